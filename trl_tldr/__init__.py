@@ -1,0 +1,53 @@
+"""The whole RLHF recipe for TRL: SFT, reward model, PPO and DPO."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trl_tldr.data import DataConfig, load_comparisons, load_summaries
+    from trl_tldr.trainers.dpo import DPOConfig, DPOTrainer
+    from trl_tldr.trainers.ppo import PPOTrainer
+    from trl_tldr.trainers.ppo_config import PPOConfig
+    from trl_tldr.trainers.reward import RewardConfig, RewardTrainer
+    from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DPOConfig",
+    "DPOTrainer",
+    "DataConfig",
+    "PPOConfig",
+    "PPOTrainer",
+    "RewardConfig",
+    "RewardTrainer",
+    "SFTConfig",
+    "SFTTrainer",
+    "load_comparisons",
+    "load_summaries",
+]
+
+# Loaded on first use, so that `import trl_tldr` and `trl_tldr --help` do not wait for torch.
+_HOMES = {
+    "DataConfig": "data",
+    "load_comparisons": "data",
+    "load_summaries": "data",
+    "SFTConfig": "trainers.sft",
+    "SFTTrainer": "trainers.sft",
+    "RewardConfig": "trainers.reward",
+    "RewardTrainer": "trainers.reward",
+    "DPOConfig": "trainers.dpo",
+    "DPOTrainer": "trainers.dpo",
+    "PPOConfig": "trainers.ppo_config",
+    "PPOTrainer": "trainers.ppo",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trl_tldr' has no attribute {name!r}")
+    return getattr(import_module(f"trl_tldr.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
