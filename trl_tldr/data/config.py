@@ -1,0 +1,107 @@
+"""The recipe's `data` section."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from trl_tldr.data.templates import template_fields
+from trl_tldr.errors import UserError
+
+Truncation = Literal["paragraph", "token", "drop"]
+
+PROMPT_ROLES = ("prompt", "subreddit", "title", "post", "article")
+COMPLETION_ROLES = ("completion", "chosen", "rejected")
+
+
+@dataclass
+class DataConfig:
+    """Where the rows are and how they become tokens.
+
+    Args:
+        summaries: Posts with reference summaries: a Hub id, a folder with a file or shards per split, one file, or
+            `bundled:summaries`.
+        comparisons: Preference pairs, likewise, or `bundled:comparisons`.
+        template: Prompt text with `{column}` placeholders. `None` is the paper's template for each row's schema.
+        columns: Maps a role (`prompt`, `completion`, `chosen`, `rejected` or a template field) to your column.
+        truncate_column: The template field that gets cut. `None` is the post or article, or in your own template
+            the row's longest field.
+        max_query_length: Most tokens in a prompt.
+        truncation: What a longer prompt loses: trailing paragraphs, trailing tokens, or its row (`drop`).
+        leading_space: Put a space between a prompt and a completion that have no whitespace between them.
+        append_eos: End each completion with the EOS token.
+        max_summary_length: Most tokens in a summary, EOS included. Longer rows are dropped, never cut.
+        max_comparison_length: The same for either side of a pair.
+        validation_fraction: Share of posts held out from a source that has no validation split.
+    """
+
+    summaries: str | None = None
+    comparisons: str | None = None
+    template: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    truncate_column: str | None = None
+    max_query_length: int = 512
+    truncation: Truncation = "paragraph"
+    leading_space: bool = True
+    append_eos: bool = True
+    max_summary_length: int | None = None
+    max_comparison_length: int | None = None
+    validation_fraction: float = 0.05
+
+    def __post_init__(self) -> None:
+        self._check_ranges()
+        self._check_columns()
+        self._check_truncation()
+
+    @classmethod
+    def paper(cls, **overrides: Any) -> "DataConfig":
+        """The paper's settings. Its completion limits are the longest in its data under Pythia's tokenizer."""
+        settings: dict[str, Any] = {"max_summary_length": 53, "max_comparison_length": 169}
+        return cls(**settings | overrides)
+
+    def column(self, role: str) -> str:
+        """The lower-cased name of the column that plays `role`."""
+        return self.columns.get(role, role).strip().lower()
+
+    def prompt_fields(self) -> list[str]:
+        """The fields that a prompt can be built from."""
+        if self.template is not None:
+            return template_fields(self.template)
+        return ["prompt"] if "prompt" in self.columns else list(PROMPT_ROLES)
+
+    def cut_field(self) -> str | None:
+        """The field that `truncate_column` names, directly or by its column."""
+        name = (self.truncate_column or "").strip().lower()
+        return next((role for role in self.prompt_fields() if name in (role, self.column(role))), None)
+
+    def _check_ranges(self) -> None:
+        for name in ("max_query_length", "max_summary_length", "max_comparison_length"):
+            value = getattr(self, name)
+            if (type(value) is not int or value < 1) and (value is not None or name == "max_query_length"):
+                raise UserError(f"`{name}` is {value!r}. Give a whole number of tokens, 1 or more.")
+        if not 0 <= self.validation_fraction < 1:
+            raise UserError(f"`validation_fraction` is {self.validation_fraction}. Give at least 0 and less than 1.")
+
+    def _check_columns(self) -> None:
+        roles = [*self.prompt_fields(), *COMPLETION_ROLES]
+        for role, column in self.columns.items():
+            if role not in roles:
+                raise UserError(
+                    f"`columns` has the role {role!r}, which nothing would read. Write `role: your column`; with "
+                    f"these settings the roles are {', '.join(roles)}."
+                )
+            if not isinstance(column, str) or not column.strip():
+                raise UserError(f"`columns` maps {role!r} to {column!r}. Give the name of a column.")
+        if self.column("chosen") == self.column("rejected"):
+            raise UserError(f"`columns` reads chosen and rejected from {self.column('chosen')!r}. Name two columns.")
+
+    def _check_truncation(self) -> None:
+        if self.truncation not in get_args(Truncation):
+            raise UserError(f"`truncation` is {self.truncation!r}. Choose from {', '.join(get_args(Truncation))}.")
+        if self.truncate_column is None:
+            return
+        if self.truncation == "drop":
+            raise UserError("`truncate_column` is set, but `truncation: drop` cuts nothing. Remove one of the two.")
+        if self.cut_field() is None:
+            raise UserError(
+                f"`truncate_column` is {self.truncate_column!r}, which is not a field of the prompt. "
+                f"Choose from {', '.join(self.prompt_fields())}."
+            )

@@ -1,0 +1,76 @@
+"""Fitting prompts to `max_query_length`."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from trl_tldr.data.config import DataConfig
+from trl_tldr.data.templates import Draft
+from trl_tldr.data.tokens import TextEncoder
+
+# A longer text can have fewer tokens, as when a word's last letter merges its pieces. So the search goes on past
+# the first cut that is too long, until the excess passes _SLACK tokens or it has tried _LOOKAHEAD more cuts.
+_SLACK = 4
+_LOOKAHEAD = 64
+# Text with more characters than this for each allowed token is unlikely to fit, so it is not tokenised whole.
+_CHARACTERS_PER_TOKEN = 8
+
+
+class Prompt(NamedTuple):
+    text: str
+    ids: Sequence[int]
+    shortened: bool
+
+
+def fit_prompts(drafts: Sequence[Draft], config: DataConfig, encoder: TextEncoder) -> list[Prompt | None]:
+    """Tokenise drafts in one batch and shorten those over the limit. `None` marks one that cannot fit."""
+    limit = config.max_query_length
+    short = {draft: draft.render() for draft in drafts if len(draft.text) <= _CHARACTERS_PER_TOKEN * limit}
+    encoded = zip(short.items(), encoder.prompts(list(short.values())), strict=True)
+    whole = {draft: Prompt(text, ids, False) for (draft, text), ids in encoded if len(ids) <= limit}
+    return [whole.get(draft) or _fit(draft, config, encoder) for draft in drafts]
+
+
+def _fit(draft: Draft, config: DataConfig, encoder: TextEncoder) -> Prompt | None:
+    limit, size = config.max_query_length, len(draft.text)
+
+    @cache
+    def ids_up_to(end: int) -> list[int]:
+        return encoder.prompts([draft.render(end)])[0]
+
+    def excess(end: int) -> int:
+        return len(ids_up_to(end)) - limit
+
+    # No cut past the horizon can fit, so the cost depends on the limit and not on the size of the text.
+    horizon = min(size, _CHARACTERS_PER_TOKEN * limit)
+    while horizon < size and excess(horizon) <= _SLACK:
+        horizon = min(size, 2 * horizon)
+    if horizon == size and excess(size) <= 0:
+        return Prompt(draft.render(), ids_up_to(size), False)
+    if config.truncation == "drop" or excess(0) > _SLACK:
+        return None
+    if config.truncation == "token":
+        end = _last_fitting([0, *encoder.token_ends(draft.text[:horizon])], excess)
+    else:
+        end = _paragraph_cut(draft.text[:horizon], excess)
+    return None if end is None else Prompt(draft.render(end), ids_up_to(end), True)
+
+
+def _paragraph_cut(text: str, excess: Callable[[int], int]) -> int | None:
+    """Where the paper's loop stops: at the last newline that fits, or else at the first line's last character."""
+    newlines = [match.start() for match in re.finditer("\n", text)]
+    end = _last_fitting(newlines, excess)
+    return _last_fitting(range(newlines[0] if newlines else len(text)), excess) if end is None else end
+
+
+def _last_fitting(cuts: Sequence[int], excess: Callable[[int], int]) -> int | None:
+    first_over = bisect_right(cuts, 0, key=excess)
+    best = cuts[first_over - 1] if first_over else None
+    for cut in cuts[first_over : first_over + _LOOKAHEAD]:
+        if excess(cut) > _SLACK:
+            break
+        if excess(cut) <= 0:
+            best = cut
+    return best
