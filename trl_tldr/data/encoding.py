@@ -72,13 +72,17 @@ class RowEncoder:
                 example.drop_reason = "prompt over max_query_length"
 
     def _spaced(self, prompt: str, completion: str) -> str:
-        touching = not (prompt[-1:].isspace() or completion[0].isspace())
+        touching = prompt[-1:].strip() and completion[:1].strip()
         return " " + completion if self._config.leading_space and touching else completion
 
     def _admit(self, example: Example, prompt: Prompt, row: dict[str, Any]) -> bool:
         limit = getattr(self._config, self._limit_name)
-        if limit is not None and any(len(row[f"{role}_ids"]) > limit for role in self._roles):
+        lengths = [len(row[f"{role}_ids"]) for role in self._roles]
+        if not all(lengths):
+            example.drop_reason = "empty completion"
+        elif limit is not None and max(lengths) > limit:
             example.drop_reason = f"completion over {self._limit_name}"
+        if example.drop_reason:
             return False
         if any(self._encoder.find_special(row[name]) for name in ("prompt", *self._roles)):
             example.notes.add("special token as text")

@@ -62,7 +62,7 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
         if len(line) > MAX_ROW_CHARACTERS:
             raise UserError(f"{path}, line {number}: {TOO_LARGE}")
         if "\0" in line:
-            raise UserError(f"{path}, line {number}: a NUL byte shows that this is not UTF-8 text. Save it as UTF-8.")
+            raise UserError(f"{path}, line {number}: it holds a NUL byte. Save the file as UTF-8 text without any.")
         yield line
 
 
@@ -115,7 +115,7 @@ def _find_header(top: list[str], wanted: Collection[str]) -> tuple[int, str]:
     best = (0, 0, 0, ",")
     for index, line in enumerate(top):
         for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter), [])
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             known = sum(column_key(cell) in wanted for cell in cells)
             best = max(best, (known, -index, len(cells), delimiter), key=lambda candidate: candidate[:3])
         if best[0] >= 2:
@@ -123,8 +123,11 @@ def _find_header(top: list[str], wanted: Collection[str]) -> tuple[int, str]:
     return -best[1], best[3]
 
 
-def _records(path: Path, lines: Iterable[str], delimiter: str, skipped: int) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+def _records(path: Path, lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[tuple[str, list[str]]]:
+    # A cell's leading space is text, unless the header shows that this file pads its delimiters.
+    header = next(lines, "")
+    padded = header.count(delimiter + " ") == header.count(delimiter) > 0
+    reader = csv.reader(chain([header], lines), delimiter=delimiter, strict=True, skipinitialspace=padded)
     line = skipped + 1
     try:
         for cells in reader:

@@ -14,6 +14,7 @@ TEXT_LABELS = ("batch", "split", "chosen_policy", "rejected_policy")
 _PROMPT_COLUMNS = ("prompt", "post", "article", "query")
 _SUMMARY_COLUMNS = ("completion", "summary", "reference_response")
 _OPENAI_COLUMNS = ("info", "summaries", "choice", "extra", "confidence")
+_CHAT_COLUMNS = ("messages", "conversations")  # read only to refuse them by name
 _PAPER_EOS, _PAPER_PAD = "<|endoftext|>", "[PAD]"
 
 
@@ -28,7 +29,9 @@ class Example:
 
 def wanted_columns(config: DataConfig) -> frozenset[str]:
     mapped = [config.column(role) for role in (*config.prompt_fields(), *COMPLETION_ROLES)]
-    return frozenset([*mapped, *PROMPT_ROLES, *_PROMPT_COLUMNS, *_SUMMARY_COLUMNS, *_OPENAI_COLUMNS, *TEXT_LABELS])
+    return frozenset(mapped).union(
+        PROMPT_ROLES, _PROMPT_COLUMNS, _SUMMARY_COLUMNS, _OPENAI_COLUMNS, _CHAT_COLUMNS, TEXT_LABELS
+    )
 
 
 class RowParser:
@@ -61,12 +64,14 @@ class RowParser:
                 return example
             texts = [_text(summary["text"], "summaries") for summary in pair]
             row |= {"chosen_policy": pair[0].get("policy"), "rejected_policy": pair[1].get("policy")}
+            was_judged = all(summary["text"] is not None for summary in pair)
         else:
             texts = [self._value(row, "chosen"), self._value(row, "rejected")]
+            was_judged = "query" in row and all(texts)
         example.labels = {name: None if _is_blank(row.get(name)) else str(row[name]) for name in TEXT_LABELS}
         example.labels["confidence"] = _confidence(row, example.notes)
         # OpenAI's labellers really judged some blank samples; elsewhere a blank cell is missing data.
-        return self._complete(example, row, texts, keep_one_blank=is_raw or "query" in row)
+        return self._complete(example, row, texts, keep_one_blank=was_judged)
 
     def _flatten(self, raw: Any) -> dict[str, Any]:
         """Lower-case the keys and lift OpenAI's nested `info` and `extra` to the top."""
@@ -135,7 +140,7 @@ class RowParser:
             texts = [text.replace(_PAPER_PAD, "").removesuffix(_PAPER_EOS) for text in texts]
         example.completions = [text.removesuffix(self._eos_token) for text in texts]
         blanks = sum(not text.strip() for text in example.completions)
-        if blanks > keep_one_blank or not all(example.completions):
+        if blanks > keep_one_blank:
             example.drop_reason = example.drop_reason or "empty completion"
         elif blanks:
             example.notes.add("blank completion")
@@ -151,13 +156,17 @@ def _is_blank(value: Any) -> bool:
 def _first_filled(row: dict[str, Any], columns: Sequence[str], role: str) -> str:
     present = [column for column in columns if column in row]
     if not present:
-        if "messages" in row:
-            raise _conversational("messages")
+        if chat := next((name for name, value in row.items() if _is_chat(value)), None):
+            raise _conversational(chat)
         raise UserError(
             f"no column {' or '.join(map(repr, columns))}; the row has {str(list(row))[1:-1]:.300}. "
             f"Name yours in the recipe with `data.columns: {{{role}: NAME}}`, or check `data.template`."
         )
     return next((column for column in present if not _is_blank(row[column])), present[0])
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(m, dict) and ("role" in m or "from" in m) for m in value[:1])
 
 
 def _conversational(column: str) -> UserError:
@@ -170,7 +179,7 @@ def _conversational(column: str) -> UserError:
 def _text(value: Any, column: str) -> str:
     if value is None or value != value:
         return ""
-    if isinstance(value, list) and value and isinstance(value[0], dict):
+    if _is_chat(value):
         raise _conversational(column)
     if isinstance(value, list | dict | bytes | bool):
         raise UserError(f"{column!r} holds the {type(value).__name__} {value!r:.60}. Store it as text.")
