@@ -1,0 +1,1 @@
+"""Loading, roles, the shared-prompt forward pass and sampling."""

@@ -1,0 +1,83 @@
+"""What a model is, and whether it can share a prompt between completions."""
+
+import inspect
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from accelerate.utils import extract_model_from_parallel
+from peft import PeftModel
+from torch import nn
+
+logger = logging.getLogger(__name__)
+
+
+def bare(model: nn.Module) -> Any:
+    """The transformers model inside a launcher's and peft's wrappers. Adapter layers stay in it."""
+    inner = extract_model_from_parallel(model, keep_torch_compile=False)
+    return inner.get_base_model() if isinstance(inner, PeftModel) else inner
+
+
+def backbone(model: nn.Module) -> Any:
+    """The model without its head."""
+    inner = bare(model)
+    return getattr(inner, inner.base_model_prefix, inner)
+
+
+def has_virtual_tokens(model: nn.Module) -> bool:
+    return isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
+
+
+def is_decoder(model: nn.Module) -> bool:
+    """Whether no token sees a later one."""
+    inner = bare(model)
+    if getattr(getattr(inner, "config", None), "is_encoder_decoder", False):
+        return False
+    return all(getattr(module, "is_causal", True) for module in inner.modules())
+
+
+def why_prompts_cannot_be_shared(model: nn.Module) -> str | None:
+    """A shared row is exact only if the attention mask and the position ids alone decide what a token sees."""
+    body = backbone(model)
+    if not getattr(body, "_supports_attention_backend", False):
+        return "its layers do not take a custom attention mask (ALiBi, local or recurrent layers)"
+    config = body.config.get_text_config()
+    if getattr(body, "_is_stateful", False):
+        return "it has recurrent layers"
+    if other_layers := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
+        return f"it has {' and '.join(sorted(other_layers))} layers"
+    if getattr(config, "sliding_window", None):
+        return "it has a sliding window"
+    if config._attn_implementation not in ("sdpa", "eager"):
+        return f"{config._attn_implementation} takes no attention mask"
+    if "position_ids" not in inspect.signature(type(body).forward).parameters:
+        return "it takes no position ids"
+    if not is_decoder(model):
+        return "it is not a plain decoder"
+    if body.training and any(getattr(module, name) > 0 for module, name in _dropout_rates(body)):
+        return "dropout is on, and every completion should draw its own"
+    return None
+
+
+def shares_prompts(model: nn.Module) -> bool:
+    """Whether the shared-prompt pass applies. If not, says why, once per model."""
+    reason, body = why_prompts_cannot_be_shared(model), backbone(model)
+    if reason is not None and getattr(body, "_reported_plain_pass", None) != reason:
+        body._reported_plain_pass = reason
+        logger.warning("%s runs the plain padded pass, without sharing prompts: %s.", type(body).__name__, reason)
+    return reason is None
+
+
+def disable_dropout(model: nn.Module) -> None:
+    for module, name in _dropout_rates(model):
+        setattr(module, name, 0.0)
+
+
+def _dropout_rates(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            yield module, "p"
+        # GPT-NeoX, Llama, OPT and others keep a rate as a plain number, out of reach of a search for Dropout layers.
+        for name, value in vars(module).items():
+            if isinstance(value, float) and ("dropout" in name or name == "layerdrop"):
+                yield module, name

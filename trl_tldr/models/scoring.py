@@ -1,0 +1,43 @@
+"""Scoring whole datasets with a reward model, and centring it."""
+
+from collections.abc import Callable
+from functools import partial
+from statistics import fmean
+
+from accelerate import PartialState
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from trl_tldr.models.forward import SCORE_OFFSET, in_passes, score_offset, scores
+from trl_tldr.models.inspection import bare
+from trl_tldr.models.processes import across_processes
+from trl_tldr.models.sampling import evaluation_mode
+from trl_tldr.models.sequences import Sequences
+
+
+def progress_bar(title: str | None, total: int) -> tqdm:
+    """A bar with the time left, on the main process only. No title, no bar."""
+    return tqdm(desc=title, total=total, leave=False, disable=title is None or not PartialState().is_main_process)
+
+
+def measure_all(
+    function: Callable[[Sequences], Tensor], model: nn.Module, sequences: Sequences, max_tokens: int, title: str | None
+) -> list[float]:
+    """One number per entry, computed in bounded passes and shared out among the processes."""
+
+    def measure(share: range) -> list[float]:
+        with evaluation_mode(model), progress_bar(title, len(share)) as bar:
+            return in_passes(function, model, sequences.select(share), max_tokens, bar.update).tolist()
+
+    return across_processes(measure, len(sequences))
+
+
+def score_all(scorer: nn.Module, sequences: Sequences, max_tokens: int, title: str | None = None) -> list[float]:
+    return measure_all(partial(scores, scorer), scorer, sequences, max_tokens, title)
+
+
+def center_scores(scorer: nn.Module, references: Sequences, max_tokens: int, title: str | None = None) -> float:
+    """Store the offset at which the references average a score of 0, and return it."""
+    offset = score_offset(scorer) + fmean(score_all(scorer, references, max_tokens, title))
+    setattr(bare(scorer).config, SCORE_OFFSET, offset)
+    return offset

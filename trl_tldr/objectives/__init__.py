@@ -1,0 +1,1 @@
+"""Losses, rewards and advantages: pure functions of tensors."""

@@ -1,0 +1,58 @@
+"""From scores to advantages. Time runs over a response's tokens, right-padded to the response length."""
+
+import torch
+from torch import Tensor
+
+
+def value_mask(mask: Tensor) -> Tensor:
+    """Extend a (batch, time) response mask by the slot after the last token, where there is one."""
+    return torch.arange(mask.shape[1], device=mask.device) <= mask.sum(1, keepdim=True)
+
+
+def treat_missing_eos(scores: Tensor, ended: Tensor, penalty: float | None, replacement: float | None) -> Tensor:
+    """Replace, or lower by `penalty`, the (batch,) scores of responses that did not end."""
+    if replacement is not None:
+        return torch.where(ended, scores, replacement)
+    return torch.where(ended, scores, scores - (penalty or 0.0))
+
+
+def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor, estimator: str) -> Tensor:
+    """(batch, time) per-token estimates of KL(policy ‖ reference) from sampled tokens, zero on padding."""
+    log_ratio = torch.where(mask, logprobs - ref_logprobs, 0.0)
+    return log_ratio if estimator == "k1" else torch.expm1(-log_ratio) + log_ratio
+
+
+def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
+    """Charge every response token for KL and pay the score one slot after the last, or on it if the row is full.
+
+    The value of that further slot is read at EOS, the one place where a critic that starts as the reward model has
+    been trained.
+
+    Args:
+        scores: (batch,) reward model outputs.
+        kl: (batch, time) per-token KL estimates.
+        mask: (batch, time) True on response tokens.
+        kl_coef: Weight of the KL penalty.
+
+    Returns:
+        (batch, time) rewards, zero outside `value_mask(mask)`.
+    """
+    slot = mask.sum(1, keepdim=True).clamp(max=mask.shape[1] - 1)
+    return torch.where(mask, -kl_coef * kl, 0.0).scatter_add(1, slot, scores[:, None])
+
+
+def whiten(values: Tensor, mask: Tensor, *, keep_mean: bool, sample_variance: bool) -> Tensor:
+    """Scale the masked-in entries to variance 1 and, unless `keep_mean`, shift them to mean 0. The rest become 0."""
+    kept = values[mask]
+    mean, variance = kept.mean(), kept.var(correction=int(sample_variance and len(kept) > 1))
+    whitened = (values - mean) * torch.rsqrt(variance + 1e-8)
+    return torch.where(mask, whitened + mean if keep_mean else whitened, 0.0)
+
+
+def generalized_advantages(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
+    """GAE over (batch, time) rewards and values, both zero once an episode is over."""
+    next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
+    advantages = rewards + gamma * next_values - values
+    for step in reversed(range(rewards.shape[1] - 1)):
+        advantages[:, step] += gamma * lam * advantages[:, step + 1]
+    return advantages
