@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trl_tldr.data import DataConfig, load_comparisons, load_summaries
     from trl_tldr.trainers.dpo import DPOConfig, DPOTrainer
-    from trl_tldr.trainers.ppo import PPOTrainer
-    from trl_tldr.trainers.ppo_config import PPOConfig
+    from trl_tldr.trainers.ppo import PPOConfig, PPOTrainer
     from trl_tldr.trainers.reward import RewardConfig, RewardTrainer
     from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
 
@@ -38,7 +37,7 @@ _HOMES = {
     "RewardTrainer": "trainers.reward",
     "DPOConfig": "trainers.dpo",
     "DPOTrainer": "trainers.dpo",
-    "PPOConfig": "trainers.ppo_config",
+    "PPOConfig": "trainers.ppo",
     "PPOTrainer": "trainers.ppo",
 }
 

@@ -1,0 +1,1 @@
+"""The SFT, reward, DPO and PPO trainers, each with its config."""

@@ -1,0 +1,131 @@
+"""What the four trainers have in common: the shared details, and repairs to `Trainer`."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from trl.trainer.base_trainer import _BaseTrainer
+
+from trl_tldr.errors import UserError
+from trl_tldr.models.inspection import bare, disable_dropout
+from trl_tldr.models.loading import add_pad_token, load_weights
+
+logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Config = TypeVar("Config")
+
+
+def as_config(config_class: type[Config], args: Any, model: Any, suffix: str) -> Config:
+    """Our config from whatever the caller passed: ours, TRL's own, `TrainingArguments` or nothing."""
+    if isinstance(args, config_class):
+        return args
+    if args is None:
+        name = model if isinstance(model, str) else model.config._name_or_path
+        values = {"output_dir": f"{name.split('/')[-1]}-{suffix}"}
+    else:
+        known = {spec.name for spec in dataclasses.fields(config_class) if spec.init}  # type: ignore[arg-type]
+        values = {spec.name: getattr(args, spec.name) for spec in dataclasses.fields(args) if spec.name in known}
+    return config_class(**values)
+
+
+def newest_checkpoint(folder: str | Path) -> Path | None:
+    """The newest complete checkpoint. The trainer's state is written last, so a torn save lacks a readable one."""
+    numbered = [path for path in Path(folder).glob("checkpoint-*") if path.name.partition("-")[2].isdigit()]
+    for path in sorted(numbered, key=lambda path: -int(path.name.partition("-")[2])):
+        try:
+            json.loads((path / "trainer_state.json").read_text())
+        except (OSError, ValueError):
+            logger.warning("Passing over %s, whose save was cut short.", path)
+        else:
+            return path
+    return None
+
+
+class CommonTrainer(_BaseTrainer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._held_back: list[Any] = []
+        super().__init__(*args, **kwargs)
+
+    def _apply_common_details(self, model: nn.Module) -> None:
+        if self.args.disable_dropout:
+            disable_dropout(model)
+        if self.args.dedicated_pad_token:
+            tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+            add_pad_token(tokenizer, model)
+            for config in (bare(model).config.get_text_config(), getattr(bare(model), "generation_config", None)):
+                if config is not None:
+                    config.pad_token_id = tokenizer.pad_token_id
+            if hasattr(self.data_collator, "pad_token_id"):
+                self.data_collator.pad_token_id = tokenizer.pad_token_id
+
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        if self.args.decay_all_parameters:
+            return [name for name, _ in model.named_parameters()]
+        return super().get_decay_parameter_names(model)
+
+    def _whole_step(self, inputs: Item) -> list[Item]:
+        """Hold micro-batches back until a step's last, then hand over all of them, to be regrouped by prompt."""
+        self._held_back.append(inputs)
+        if not self.accelerator.sync_gradients:
+            return []
+        batches, self._held_back = self._held_back, []
+        return batches
+
+    def _syncing_on_last(self, model: nn.Module, passes: Sequence[Item]) -> Iterator[Item]:
+        """Yield the passes of one optimizer step. Processes meet in the last only, so their counts may differ."""
+        for number, one_pass in enumerate(passes, start=1):
+            with nullcontext() if number == len(passes) else self.accelerator.no_sync(model):
+                yield one_pass
+
+    def _require_finite(self, loss: Tensor) -> Tensor:
+        """`Trainer` would apply the update and log the loss as 0."""
+        if not torch.isfinite(loss):
+            raise FloatingPointError(
+                f"The loss is {loss.item()} at step {self.state.global_step + 1}, so training stopped before that "
+                "update. Earlier checkpoints are intact. Try a lower learning rate, or fp32."
+            )
+        return loss
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        self._held_back = []
+        if resume_from_checkpoint is True:
+            checkpoint = newest_checkpoint(self.args.output_dir)
+            if checkpoint is None:
+                raise UserError(f"There is no complete checkpoint in '{self.args.output_dir}' to resume from.")
+            resume_from_checkpoint = str(checkpoint)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step < self.state.max_steps:  # resumed at `max_steps`, `Trainer` would take one more
+            super()._run_epoch(*args, **kwargs)
+
+    def _restore_weights(self, checkpoint: Path) -> bool:
+        """Load a checkpoint, or return False to leave it to `Trainer`, which loses Pythia's LM head."""
+        sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        if sharded or not isinstance(self.model, PreTrainedModel):
+            return False
+        load_weights(self.model, checkpoint)
+        return True
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if not self._restore_weights(Path(resume_from_checkpoint)):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        if not self._restore_weights(Path(self.state.best_model_checkpoint)):
+            super()._load_best_model()
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        token, self.args.hub_token = self.args.hub_token, None  # the arguments are pickled beside the weights
+        try:
+            super()._save(output_dir, state_dict)
+        finally:
+            self.args.hub_token = token

@@ -1,0 +1,98 @@
+"""What the four trainers' configs have in common."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
+
+from transformers import TrainingArguments
+from transformers.utils import is_torch_bf16_gpu_available
+
+from trl_tldr.errors import UserError
+from trl_tldr.presets import overlay
+
+Config = TypeVar("Config", bound="CommonConfig")
+
+
+def option(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass
+class CommonConfig(TrainingArguments):
+    global_batch_size: int | None = option(
+        None, "Examples per step over all devices. Sets `gradient_accumulation_steps` to match."
+    )
+    dedicated_pad_token: bool = option(
+        False, "Add `[PAD]` to a tokenizer that would pad with EOS, if the model has a spare embedding row."
+    )
+    decay_all_parameters: bool = option(False, "Apply weight decay to biases and norms too, as plain AdamW does.")
+
+    PAPER: ClassVar[dict[str, Any]] = {
+        "learning_rate": 3e-6,
+        "adam_epsilon": 1e-5,
+        "weight_decay": 0.01,
+        "decay_all_parameters": True,
+        "max_grad_norm": 0.0,
+        "lr_scheduler_type": "cosine",
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": 1,
+        "seed": 44413,
+        "disable_dropout": True,
+        "dedicated_pad_token": True,
+    }
+
+    @classmethod
+    def paper(cls: type[Config], **overrides: Any) -> Config:
+        """The config with every detail and hyperparameter of the N+ paper, then `overrides`."""
+        return cls(**overlay(cls.PAPER, overrides))
+
+    def __post_init__(self) -> None:
+        self.bf16: bool | None
+        if self.bf16 is None and (self.use_cpu or not is_torch_bf16_gpu_available()):
+            self.bf16 = False  # TRL's default, bf16, fails on this hardware
+        self._check_choices()
+        self.require_positive("per_device_train_batch_size", "gradient_accumulation_steps", "global_batch_size")
+        self.require_positive("per_device_eval_batch_size")
+        self.require_between(0, float("inf"), "learning_rate", "weight_decay", "num_train_epochs")
+        super().__post_init__()
+        self.dataloader_pin_memory: bool = self.dataloader_pin_memory and self.device.type != "cpu"
+        if self.global_batch_size is not None:
+            self._fit_global_batch(self.global_batch_size)
+
+    @property
+    def process_count(self) -> int:
+        """`world_size`, which `PPOConfig` turns into a plain field."""
+        return TrainingArguments.world_size.fget(self)
+
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise UserError(f"`{name}` is {value}, but must be above 0.")
+
+    def require_between(self, low: float, high: float, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
+                limits = f"at least {low}" if high == float("inf") else f"from {low} to {high}"
+                raise UserError(f"`{name}` is {value}, but must be {limits}.")
+
+    def _check_choices(self) -> None:
+        for name, spec in self.__dataclass_fields__.items():
+            if get_origin(spec.type) is Literal and getattr(self, name) not in get_args(spec.type):
+                choices = ", ".join(map(repr, get_args(spec.type)))
+                raise UserError(f"`{name}` is {getattr(self, name)!r}, but must be one of {choices}.")
+
+    def _fit_global_batch(self, global_batch: int) -> None:
+        per_process, left_over = divmod(global_batch, self.process_count)
+        if left_over:
+            raise UserError(
+                f"`global_batch_size` is {global_batch}, which {self.process_count} processes cannot share equally. "
+                "Change it, or the number of processes."
+            )
+        self.per_device_train_batch_size: int
+        self.gradient_accumulation_steps: int
+        micro_batch = max(size for size in range(1, self.per_device_train_batch_size + 1) if per_process % size == 0)
+        if self.gradient_accumulation_steps not in (1, per_process // micro_batch):
+            raise UserError(
+                f"`global_batch_size` {global_batch} needs {per_process // micro_batch} accumulation steps, but "
+                f"`gradient_accumulation_steps` is {self.gradient_accumulation_steps}. Set only one of the two."
+            )
+        self.per_device_train_batch_size, self.gradient_accumulation_steps = micro_batch, per_process // micro_batch

@@ -1,0 +1,115 @@
+"""Direct preference optimisation."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import trl
+from datasets import Dataset
+from torch import Tensor, nn
+from trl.trainer.dpo_trainer import DataCollatorForPreference
+from trl.trainer.utils import use_adapter
+
+from trl_tldr.models.forward import token_logprobs, token_stats
+from trl_tldr.models.inspection import disable_dropout
+from trl_tldr.models.sequences import Sequences, unpad
+from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
+from trl_tldr.trainers.common import as_config
+from trl_tldr.trainers.pairs import Batch, PairConfig, PairTrainer
+
+
+@dataclass
+class DPOConfig(PairConfig, trl.DPOConfig):
+    """TRL's `DPOConfig`, with the paper's details as further fields. `DPOConfig.paper()` turns them on."""
+
+    PAPER: ClassVar[dict[str, Any]] = PairConfig.PAPER | {"beta": 0.05}
+
+
+class DPOTrainer(PairTrainer, trl.DPOTrainer):
+    """TRL's `DPOTrainer`, computing a pair's prompt once and the LM head on completions only.
+
+    ```python
+    DPOTrainer("sft", args=DPOConfig.paper(output_dir="dpo", group_by_prompt=True), train_dataset=comparisons).train()
+    ```
+
+    It takes TRL's arguments and datasets, and also rows of `prompt_ids`, `chosen_ids` and `rejected_ids`.
+    """
+
+    _default_collator = DataCollatorForPreference
+
+    def __init__(self, model: Any, ref_model: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
+        super().__init__(model, ref_model, as_config(DPOConfig, args, model, "DPO"), *others, **named)
+        if self.args.disable_dropout and self.ref_model is not None:
+            disable_dropout(self.ref_model)
+
+    def _options_left_to_trl(self) -> dict[str, Any]:
+        return super()._options_left_to_trl() | {
+            "`loss_type`": list(self.args.loss_type) != ["sigmoid"],
+            "`loss_weights`": self.args.loss_weights is not None,
+            "`f_divergence_type`": self.args.f_divergence_type != "reverse_kl",
+            "`ld_alpha`": self.args.ld_alpha is not None,
+            "`use_weighting`": self.args.use_weighting,
+        }
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        limit = args.max_length
+        if not {"prompt_ids", "chosen_ids", "rejected_ids"} <= set(dataset.column_names or ()):
+            kept = super()._prepare_dataset(dataset, processing_class, args, dataset_name)
+        elif limit is not None and args.truncation_mode == "keep_start":
+            kept = dataset.filter(lambda prompt: len(prompt) < limit, input_columns="prompt_ids")
+        else:
+            kept = dataset
+        if limit is not None:
+            rows = (
+                kept.select_columns(["prompt_ids", "chosen_ids", "rejected_ids"]) if isinstance(kept, Dataset) else ()
+            )
+            lengths = (len(row["prompt_ids"]) + max(len(row["chosen_ids"]), len(row["rejected_ids"])) for row in rows)
+            self._report_rows(dataset_name, dataset, kept, shortened=sum(length > limit for length in lengths))
+        return kept
+
+    def _sequences(self, batch: Batch) -> Sequences:
+        prompt_lengths = batch["attention_mask"].sum(1) - batch["completion_mask"].sum(1)
+        return Sequences.cut(unpad(batch["input_ids"], batch["attention_mask"]), prompt_lengths.tolist())
+
+    @torch.no_grad()
+    def _reference_logprobs(self, batch: Batch, sequences: Sequences, mask: Tensor) -> Tensor:
+        if self.args.precompute_ref_log_probs:
+            return torch.cat([batch["ref_chosen_logps"], batch["ref_rejected_logps"]])
+        reference, adapter = self.ref_model, nullcontext()
+        if reference is None:
+            reference = self.accelerator.unwrap_model(self.model)
+            adapter = use_adapter(reference, "ref" if "ref" in reference.peft_config else None)
+        with adapter:
+            return token_logprobs(reference, sequences, mask, multiple_of=self.args.pad_to_multiple_of).sum(1)
+
+    def _pair_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        sequences = self._sequences(batch)
+        mask = sequences.mask()
+        # The reference goes first: switching adapters between a forward and its backward pass corrupts gradients.
+        ref_logprobs = self._reference_logprobs(batch, sequences, mask)
+        stats = token_stats(model, sequences, mask, multiple_of=self.args.pad_to_multiple_of)
+        figures = {name: values.sum(1) for name, values in stats._asdict().items()}
+        rewards = implicit_rewards(figures["logprobs"], ref_logprobs, self.beta)
+        return preference_loss(*rewards.chunk(2)), figures | {"reward": rewards, "length": sequences.lengths()}
+
+    def _pair_metrics(self, chosen: dict[str, Tensor], rejected: dict[str, Tensor]) -> dict[str, Tensor]:
+        margins = chosen["reward"] - rejected["reward"]
+        metrics = {
+            "entropy": (chosen["entropy"] + rejected["entropy"]).sum() / (chosen["length"] + rejected["length"]).sum(),
+            "mean_token_accuracy": chosen["is_top1"].sum() / chosen["length"].sum(),
+            "rewards/accuracies": (margins > 0).double().mean(),
+            "rewards/margins": margins.mean(),
+        }
+        for name, side in (("chosen", chosen), ("rejected", rejected)):
+            metrics[f"logits/{name}"] = side["mean_logit"].sum() / side["length"].sum()
+            metrics[f"rewards/{name}"] = side["reward"].mean()
+            metrics[f"logps/{name}"] = side["logprobs"].mean()
+        return metrics
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if return_outputs or self._left_to_trl:  # `compute_metrics` expects every logit
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        return self._own_loss(model, inputs)[0]

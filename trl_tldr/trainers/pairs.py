@@ -1,0 +1,140 @@
+"""What the reward and DPO trainers share: pairs of one prompt can meet in a step, and in a pass."""
+
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from datasets import Dataset
+from torch import Tensor, nn
+
+from trl_tldr.errors import UserError
+from trl_tldr.models.inspection import shares_prompts
+from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS, both_sides, plan_passes
+from trl_tldr.models.sequences import Sequences, common_prefix
+from trl_tldr.trainers.config import CommonConfig, option
+from trl_tldr.trainers.offline import OfflineTrainer
+from trl_tldr.trainers.samplers import GroupSampler
+
+# TRL's collated pairs: token tensors hold the chosen rows, then the rejected; the others hold one entry a pair.
+Batch = dict[str, Tensor]
+
+
+@dataclass
+class PairConfig(CommonConfig):
+    group_by_prompt: bool = option(False, "Put the pairs of one prompt in one step, and compute that prompt once.")
+    max_tokens_per_pass: int | None = option(
+        None,
+        "Regroup a step's pairs into passes of at most this many tokens, padding included. With `group_by_prompt` "
+        f"the default is {DEFAULT_TOKENS_PER_PASS}; without it, a pass is a micro-batch.",
+    )
+
+    PAPER: ClassVar[dict[str, Any]] = CommonConfig.PAPER | {"global_batch_size": 64, "max_length": 638}
+
+    def __post_init__(self) -> None:
+        self.require_positive("max_tokens_per_pass")
+        super().__post_init__()
+        if self.group_by_prompt and self.train_sampling_strategy not in ("random", "sequential"):
+            raise UserError(
+                f"`group_by_prompt` and `train_sampling_strategy={self.train_sampling_strategy!r}` both decide the "
+                "order of the pairs. Turn one of them off."
+            )
+
+
+class PairTrainer(OfflineTrainer):
+    """A subclass says where the prompts are, and gives the loss and the metrics."""
+
+    def _sequences(self, batch: Batch) -> Sequences:
+        raise NotImplementedError
+
+    def _pair_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The mean loss, and figures with one entry per row of the batch."""
+        raise NotImplementedError
+
+    def _pair_metrics(self, chosen: dict[str, Tensor], rejected: dict[str, Tensor]) -> dict[str, Tensor]:
+        """TRL's metrics, from the figures of `_pair_loss`."""
+        raise NotImplementedError
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._step_figures: list[dict[str, Tensor]] = []
+        super().__init__(*args, **kwargs)
+        self._apply_common_details(self.model)
+        if self.args.group_by_prompt and not isinstance(self.train_dataset, Dataset):
+            raise UserError("`group_by_prompt` has to see all rows, so it cannot take a streamed dataset.")
+        if self.args.max_tokens_per_pass is not None:
+            self._require_own_loss("max_tokens_per_pass")
+
+    @property
+    def _tokens_per_pass(self) -> int:
+        return self.args.max_tokens_per_pass or DEFAULT_TOKENS_PER_PASS
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        if not self.args.group_by_prompt:
+            return super()._get_train_sampler(train_dataset)
+        return GroupSampler(rows_by_prompt(self.train_dataset), self.args)
+
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+        if not (self.args.group_by_prompt or self.args.max_tokens_per_pass) or self._left_to_trl:
+            return super().training_step(model, inputs, num_items_in_batch)
+        loss = torch.zeros((), device=self.args.device)
+        if batches := self._whole_step(inputs):
+            model.train()
+            step = join_batches(batches)
+            sequences = self._sequences(step)
+            passes = plan_passes(sequences, shares_prompts(model), self._tokens_per_pass, paired=True)
+            for pairs in self._syncing_on_last(model, passes):
+                # `Trainer` divides every loss by the number of micro-batches.
+                weight = torch.tensor(len(batches) * len(pairs) / (len(sequences) // 2))
+                loss += super().training_step(model, select_pairs(step, pairs) | {"loss_weight": weight})
+            self._record_pairs()
+        return loss
+
+    def _own_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        with self.accelerator.autocast():
+            loss, figures = self._pair_loss(model, batch)
+        figures = {name: values.detach() for name, values in figures.items()}
+        self._step_figures.append(figures | {"tokens": batch["attention_mask"].sum(1)})
+        if "loss_weight" in batch:  # one pass of several, and another process may have more of them
+            return loss * batch["loss_weight"], figures
+        self._record_pairs()
+        return loss, figures
+
+    def _record_pairs(self) -> None:
+        joined = {
+            name: torch.cat([figures[name].view(2, -1) for figures in self._step_figures], dim=1)
+            for name in self._step_figures[0]
+        }
+        self._step_figures = []
+        chosen, rejected = (self._gather_rows({name: both[side] for name, both in joined.items()}) for side in (0, 1))
+        self._record(self._pair_metrics(chosen, rejected), chosen["tokens"] + rejected["tokens"])
+
+
+def rows_by_prompt(dataset: Dataset) -> list[list[int]]:
+    """Row numbers, grouped by the prompt column or, without one, by the tokens that a pair's rows start with."""
+    column = next((name for name in ("prompt", "prompt_ids") if name in dataset.column_names), None)
+    if column is None:
+        prompts = (common_prefix(*pair) for pair in zip(dataset["chosen_ids"], dataset["rejected_ids"], strict=True))
+    else:
+        prompts = dataset[column]
+    groups = defaultdict(list)
+    for row, prompt in enumerate(prompts):
+        groups[hashlib.sha256(repr(prompt).encode()).digest()].append(row)
+    return list(groups.values())
+
+
+def join_batches(batches: list[Batch]) -> Batch:
+    width = max(batch["input_ids"].shape[1] for batch in batches)
+
+    def join(parts: list[Tensor]) -> Tensor:
+        if parts[0].dim() == 1:
+            return torch.cat(parts)
+        padded = [nn.functional.pad(part, (0, width - part.shape[1])) for part in parts]
+        return torch.cat([part.view(2, -1, width) for part in padded], dim=1).flatten(0, 1)
+
+    return {name: join([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def select_pairs(batch: Batch, pairs: list[int]) -> Batch:
+    rows = both_sides(pairs, len(batch["input_ids"]) // 2)
+    return {name: values[pairs if values.dim() == 1 else rows] for name, values in batch.items()}

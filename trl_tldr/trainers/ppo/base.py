@@ -1,0 +1,167 @@
+"""PPO inside `Trainer`: construction, data order, optimizer, logs and checkpoints. The algorithm is in trainer.py."""
+
+import logging
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor, nn
+
+from trl_tldr.errors import UserError
+from trl_tldr.models.forward import SCORE_OFFSET
+from trl_tldr.models.inspection import bare
+from trl_tldr.models.loading import load_weights, save_weights
+from trl_tldr.models.scoring import center_scores
+from trl_tldr.trainers.common import CommonTrainer, as_config
+from trl_tldr.trainers.ppo import roles
+from trl_tldr.trainers.ppo.config import PPOConfig
+from trl_tldr.trainers.ppo.prompts import PromptCollator, require_prompts
+from trl_tldr.trainers.ppo.reporting import EpisodeClock
+from trl_tldr.trainers.references import reference_sequences
+from trl_tldr.trainers.samplers import EpisodeSampler
+
+logger = logging.getLogger(__name__)
+
+CRITIC_FOLDER = "critic"
+
+
+class PPOBase(CommonTrainer):
+    args: PPOConfig
+    model: Any
+    _tag_names = ["trl", "ppo"]  # noqa: RUF012
+    _name = "PPO"
+
+    def __init__(
+        self,
+        args: PPOConfig,
+        processing_class: Any,
+        model: Any,
+        ref_model: Any,
+        reward_model: Any,
+        train_dataset: Any,
+        value_model: Any = None,
+        data_collator: Any = None,
+        eval_dataset: Any = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        callbacks: list[Any] | None = None,
+        peft_config: Any = None,
+        *,
+        reference_dataset: Any = None,
+    ) -> None:
+        args = as_config(PPOConfig, args, model, "PPO")
+        collator = data_collator or PromptCollator.for_tokenizer(processing_class)
+        require_prompts(train_dataset, "train_dataset", collator)
+        args.derive_sizes(len(train_dataset))
+        if args.critic_learning_rate is not None and optimizers[0] is not None:
+            raise UserError("`critic_learning_rate` cannot change an optimizer that you pass. Set the rate in it.")
+        roles.require_scorer(reward_model, "reward_model")
+        roles.require_vocabulary(reward_model, "reward_model", processing_class)
+
+        self.stop_token_id = processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id
+        self.policy_model = roles.prepare_policy(model, peft_config, args)
+        self.ref_model = _placed(roles.prepare_reference(ref_model, self.policy_model, args), args)
+        self.reward_model = _placed(reward_model.eval(), args)
+        self._center_reward_model(reference_dataset, processing_class, args)
+        self.value_model = roles.prepare_critic(value_model, self.policy_model, reward_model, args)
+        roles.require_vocabulary(self.value_model, "value_model", processing_class)
+
+        use_cache = getattr(self.policy_model.config, "use_cache", True)
+        super().__init__(
+            model=roles.PolicyAndCritic(self.policy_model, self.value_model),
+            args=args,
+            data_collator=collator,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class,
+            callbacks=callbacks,
+            optimizers=optimizers,
+        )
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled or args.n_gpu > 1:
+            raise UserError(
+                "PPO runs on one device or under DDP, not under DeepSpeed, FSDP or DataParallel. Start it with "
+                "`accelerate launch --multi_gpu`, or pick one GPU with CUDA_VISIBLE_DEVICES."
+            )
+        self.policy_model.config.use_cache = use_cache  # `Trainer` turns it off, and the saved policy would keep that
+        self._apply_common_details(self.model)
+        self._metrics: dict[str, list[float]] = defaultdict(list)
+        self.state.episode = 0
+        self.callback_handler.callbacks.insert(0, EpisodeClock(len(train_dataset)))
+
+    def _center_reward_model(self, reference_dataset: Any, tokenizer: Any, args: PPOConfig) -> None:
+        if reference_dataset is not None:
+            references = reference_sequences(reference_dataset, tokenizer)
+            title = None if args.disable_tqdm else "Centring"
+            center_scores(self.reward_model, references, args.max_tokens_per_pass, title)
+        elif args.missing_eos_score is not None and not hasattr(bare(self.reward_model).config, SCORE_OFFSET):
+            logger.warning(
+                "The reward model has not been centred, so a `missing_eos_score` of %s may be no penalty at all. Pass "
+                "`reference_dataset` to centre it.",
+                args.missing_eos_score,
+            )
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> EpisodeSampler:
+        return EpisodeSampler(len(self.train_dataset), self.args)
+
+    # The model's signature says nothing about which columns a collator needs.
+    def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
+        return dataset
+
+    def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
+        return data_collator
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new and self.args.critic_learning_rate is not None:
+            critic = set(self.value_model.parameters())
+            for group in list(optimizer.param_groups):
+                moved = [parameter for parameter in group["params"] if parameter in critic]
+                group["params"] = [parameter for parameter in group["params"] if parameter not in critic]
+                optimizer.add_param_group(group | {"params": moved, "lr": self.args.critic_learning_rate})
+        return optimizer
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # The rollout count is `Trainer`'s step count for this run only, so that the config can be used again.
+        stated_steps, self.args.max_steps = self.args.max_steps, self.args.num_total_batches
+        self._started, self._episodes_sampled = time.monotonic(), 0
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self.args.max_steps = stated_steps
+
+    def _record(self, metrics: dict[str, float]) -> None:
+        self._episodes_sampled += self.args.batch_size
+        for name, value in metrics.items():
+            self._metrics[name].append(value)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._metrics:
+            logs.update({name: fmean(values) for name, values in self._metrics.items()})
+            per_second = int(self._episodes_sampled / (time.monotonic() - self._started))
+            logs.update(lr=logs["learning_rate"], episode=self.state.episode, eps=per_second)
+            self._metrics.clear()
+        super().log(logs, start_time)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        """Write the policy as a plain model or adapter, and the critic in a folder inside it."""
+        both, self.model = self.model, self.policy_model
+        try:
+            super()._save(output_dir)
+        finally:
+            self.model = both
+        if self.args.should_save:
+            save_weights(self.value_model, Path(output_dir or self.args.output_dir) / CRITIC_FOLDER)
+
+    def _restore_weights(self, checkpoint: Path) -> bool:
+        if not (checkpoint / CRITIC_FOLDER).is_dir():
+            raise UserError(f"'{checkpoint}' holds no critic, so PPO cannot resume from it. Load it as the policy.")
+        load_weights(self.policy_model, checkpoint)
+        load_weights(self.value_model, checkpoint / CRITIC_FOLDER)
+        return True
+
+
+def _placed(model: nn.Module, args: PPOConfig) -> nn.Module:
+    placed_on_loading = getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None)
+    return model if placed_on_loading else model.to(args.device)

@@ -1,0 +1,83 @@
+"""What PPO logs and prints, under TRL 1.12's names."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+import torch
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from torch import Tensor
+from transformers import TrainerCallback
+
+from trl_tldr.trainers.ppo.rollout import Rollout
+
+
+def rollout_metrics(rollout: Rollout, kl_coef: float, eos_token_id: int | None) -> dict[str, float]:
+    kl, score = rollout.kl.sum(1).mean().item(), rollout.scores.mean().item()
+    return {
+        "objective/kl": kl,
+        "objective/entropy": -rollout.logprobs.sum(1).mean().item(),
+        "objective/non_score_reward": -kl_coef * kl,
+        "objective/rlhf_reward": score - kl_coef * kl,
+        "objective/scores": score,
+        "val/num_eos_tokens": sum(response.count(eos_token_id) for response in rollout.sequences.completions),
+        "response/length": rollout.mask.sum(1).float().mean().item(),
+        "response/eos_rate": rollout.ended.float().mean().item(),
+    }
+
+
+class UpdateMetrics:
+    """Collects a rollout's training passes without waiting for the device or for other processes."""
+
+    def __init__(self) -> None:
+        self.shares: dict[str, Tensor] = {}
+        self.ratios: list[Tensor] = []
+
+    def add(self, shares: dict[str, Tensor], ratio: Tensor, mask: Tensor) -> None:
+        """Take a pass's weighted sums, and its (episodes, time) probability ratios."""
+        self.shares = {name: self.shares.get(name, 0.0) + share.detach() for name, share in shares.items()}
+        self.ratios.append((ratio.detach() * mask).sum(1) / mask.sum(1))
+
+    def averages(self, optimizer_steps: int, gather: Callable[[Tensor], Tensor]) -> dict[str, float]:
+        means = gather(torch.stack(list(self.shares.values()))[None]).mean(0) / optimizer_steps
+        ratios = gather(torch.cat(self.ratios))
+        variance = ratios.var().item() if len(ratios) > 1 else 0.0
+        return dict(zip(self.shares, means.tolist(), strict=True)) | {"val/ratio_var": variance}
+
+
+class EpisodeClock(TrainerCallback):
+    """Keeps `state.episode` and `state.epoch`. To `Trainer` a PPO run is one epoch; to a user, a pass of prompts is."""
+
+    def __init__(self, prompts: int) -> None:
+        self.prompts = prompts
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        state.episode = state.global_step * args.batch_size
+        state.epoch = state.episode / self.prompts
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.on_train_begin(args, state, control)
+        epoch_ended = state.episode // self.prompts > (state.episode - args.batch_size) // self.prompts
+        if epoch_ended and state.global_step < state.max_steps:  # `Trainer` sees the run's end by itself
+            control.should_log |= args.logging_strategy == "epoch"
+            control.should_evaluate |= args.eval_strategy == "epoch" and args.eval_delay <= state.epoch
+            control.should_save |= args.save_strategy == "epoch"
+
+
+def show_samples(samples: pd.DataFrame, report_to: list[str]) -> None:
+    """Print the first five rows, and send all of them to the trackers that take tables."""
+    table = Table(*samples.columns, show_lines=True)
+    for query, response, score in samples.head(5).itertuples(index=False):
+        table.add_row(Text(query), Text(response), f"{score:.3f}")  # as Text, a "[/b]" in a post is not markup
+    Console().print(table)
+    if "wandb" in report_to:
+        import wandb
+
+        if wandb.run is not None:
+            wandb.log({"completions": wandb.Table(dataframe=samples)})
+    if "comet_ml" in report_to:
+        from trl.trainer.utils import log_table_to_comet_experiment
+
+        log_table_to_comet_experiment(name="completions.csv", table=samples)

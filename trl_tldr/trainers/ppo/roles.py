@@ -1,0 +1,118 @@
+"""PPO's four models, checked and completed from what the caller gave."""
+
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model
+from torch import Tensor, nn
+
+from trl_tldr.errors import UserError
+from trl_tldr.models.forward import SCORE_OFFSET, TokenStats, score_offset, token_stats, token_values
+from trl_tldr.models.inspection import bare, has_virtual_tokens, is_decoder
+from trl_tldr.models.roles import critic_from_policy, critic_from_reward_model, frozen_reference
+from trl_tldr.models.sequences import Sequences
+from trl_tldr.trainers.ppo.config import PPOConfig
+
+
+class PolicyAndCritic(nn.Module):
+    """The two trained models as one, for one optimizer and one gradient synchronisation."""
+
+    def __init__(self, policy: Any, value_model: Any) -> None:
+        super().__init__()
+        self.policy, self.value_model, self.config = policy, value_model, policy.config
+
+    def forward(
+        self, sequences: Sequences, mask: Tensor, temperature: float, train_policy: bool
+    ) -> tuple[TokenStats, Tensor]:
+        with torch.set_grad_enabled(train_policy):
+            stats = token_stats(self.policy, sequences, mask, temperature)
+        return stats, response_values(self.value_model, sequences, mask.shape[1])
+
+    # `Trainer` calls one of these two, depending on its version.
+    def activation_checkpointing_enable(self, **options: Any) -> None:
+        for model in self.children():
+            model.activation_checkpointing_enable(**options)
+
+    def gradient_checkpointing_enable(self, **options: Any) -> None:
+        for model in self.children():
+            model.gradient_checkpointing_enable(**options)
+
+
+def response_values(critic: nn.Module, sequences: Sequences, width: int) -> Tensor:
+    """(episodes, width) the critic's output before each response token, and then at the last one."""
+    values = token_values(critic, sequences)
+    return nn.functional.pad(values, (0, width - values.shape[1]))  # a negative amount cuts
+
+
+def prepare_policy(model: Any, peft_config: Any, args: PPOConfig) -> Any:
+    if peft_config is not None:
+        if isinstance(model, PeftModel):
+            raise UserError("`model` already has an adapter, and `peft_config` asks for another. Give only one.")
+        model = get_peft_model(model, peft_config)
+    for field in ("model_adapter_name", "ref_adapter_name"):
+        if (name := getattr(args, field)) is not None and name not in getattr(model, "peft_config", ()):
+            raise UserError(f"`{field}` is {name!r}, but the policy has no adapter of that name.")
+    if args.model_adapter_name is not None:
+        model.set_adapter(args.model_adapter_name)
+    if has_virtual_tokens(model):
+        raise UserError("PPO does not support prompt tuning. Use LoRA.")
+    _require_trainable(model, "model")
+    return model
+
+
+def prepare_reference(ref_model: Any, policy: Any, args: PPOConfig) -> Any:
+    if ref_model is None:
+        return frozen_reference(policy, args.ref_adapter_name)
+    if args.ref_adapter_name is not None:
+        raise UserError("Both `ref_model` and `ref_adapter_name` name the reference. Give only one.")
+    if bare(ref_model) is bare(policy):
+        raise UserError("`ref_model` is the policy itself, so it would train too. Pass `ref_model=None` for a copy.")
+    return ref_model.eval()
+
+
+def prepare_critic(value_model: Any, policy: Any, reward_model: Any, args: PPOConfig) -> Any:
+    if args.value_init == "policy":
+        if value_model is not None or isinstance(policy, PeftModel):
+            raise UserError("`value_init='policy'` needs `value_model=None` and a policy without adapters.")
+        return critic_from_policy(policy)
+    if value_model is None or value_model is reward_model:
+        return critic_from_reward_model(reward_model)
+    require_scorer(value_model, "value_model")
+    _require_trainable(value_model, "value_model")
+    if args.value_init == "reward":
+        weights = reward_model.state_dict()
+        if {k: v.shape for k, v in weights.items()} != {k: v.shape for k, v in value_model.state_dict().items()}:
+            raise UserError(
+                "`value_init='reward'` cannot copy the reward model into a `value_model` of another shape. Pass "
+                "`value_model=None` for a copy, or `value_init=None` to keep yours as it is."
+            )
+        value_model.load_state_dict(weights)
+        setattr(bare(value_model).config, SCORE_OFFSET, score_offset(reward_model))
+    return value_model
+
+
+def require_scorer(model: Any, name: str) -> None:
+    inner = bare(model) if isinstance(model, nn.Module) else model
+    if not (hasattr(inner, "score") and hasattr(inner, "base_model_prefix") and is_decoder(model)):
+        raise UserError(
+            f"`{name}` is a {type(inner).__name__}, but must be a decoder with a `score` head. Load it with "
+            "`AutoModelForSequenceClassification.from_pretrained(..., num_labels=1)`."
+        )
+    if (labels := getattr(inner.score, "out_features", 1)) != 1:
+        raise UserError(f"`{name}` gives {labels} outputs, not one. Load it with `num_labels=1`.")
+    if has_virtual_tokens(model):
+        raise UserError(f"`{name}` uses prompt tuning, which PPO does not support. Use LoRA.")
+
+
+def require_vocabulary(model: Any, name: str, tokenizer: Any) -> None:
+    size = getattr(getattr(bare(model), "config", None), "vocab_size", None)
+    if size is not None and size < tokenizer.vocab_size:
+        raise UserError(
+            f"`{name}` knows {size} tokens and the tokenizer has {tokenizer.vocab_size}. It reads the policy's token "
+            "ids, so it must have been trained with the policy's tokenizer."
+        )
+
+
+def _require_trainable(model: nn.Module, name: str) -> None:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError(f"`{name}` has no trainable weights. If it is an adapter, load it with `is_trainable=True`.")

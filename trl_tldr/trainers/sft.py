@@ -1,0 +1,126 @@
+"""Supervised fine-tuning."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+import trl
+from datasets import Dataset
+from torch import Tensor, nn
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+from trl_tldr.models.forward import token_stats
+from trl_tldr.models.sequences import Sequences, pad_right, unpad
+from trl_tldr.trainers.common import as_config
+from trl_tldr.trainers.config import CommonConfig, option
+from trl_tldr.trainers.offline import OfflineTrainer
+
+IGNORED = -100
+
+
+@dataclass
+class SFTConfig(CommonConfig, trl.SFTConfig):
+    """TRL's `SFTConfig`, with the paper's details as further fields. `SFTConfig.paper()` turns them on."""
+
+    disable_dropout: bool = option(False, "Turn off every dropout in the model.")
+    loss_average: Literal["token", "sequence"] = option(
+        "token", "What weighs the same in the loss: every token, as in TRL, or every sequence, as in the paper."
+    )
+
+    PAPER: ClassVar[dict[str, Any]] = CommonConfig.PAPER | {
+        "global_batch_size": 128,
+        "max_length": 562,
+        "completion_only_loss": False,
+        "loss_average": "sequence",
+    }
+
+
+class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
+    """TRL's `SFTTrainer`, applying the LM head only where the loss reads it.
+
+    ```python
+    dataset, _ = load_summaries(DataConfig(summaries="posts.jsonl"), tokenizer, "train")
+    SFTTrainer("EleutherAI/pythia-160m", SFTConfig.paper(output_dir="sft"), train_dataset=dataset).train()
+    ```
+
+    It takes TRL's arguments and datasets, and also rows of `prompt_ids` and `completion_ids`.
+    """
+
+    _default_collator = DataCollatorForLanguageModeling
+
+    def __init__(self, model: Any, args: Any = None, *others: Any, **named: Any) -> None:
+        super().__init__(model, as_config(SFTConfig, args, model, "SFT"), *others, **named)
+        self._apply_common_details(self.model)
+        if self.args.loss_average == "sequence":
+            self._require_own_loss("loss_average")
+
+    def _options_left_to_trl(self) -> dict[str, Any]:
+        return super()._options_left_to_trl() | {
+            "packing": self.args.packing or self.args.eval_packing or self.padding_free,
+            "`loss_type`": self.args.loss_type not in ("nll", "chunked_nll"),
+            "`label_smoothing_factor`": self.args.label_smoothing_factor,
+            "`compute_loss_func`": callable(self.compute_loss_func),
+        }
+
+    def _prepare_dataset(
+        self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
+    ) -> Any:
+        if {"prompt_ids", "completion_ids"} <= set(dataset.column_names or ()):
+            dataset = dataset.map(_join_tokens, remove_columns=dataset.column_names, desc="Joining tokens")
+            self.completion_only_loss = args.completion_only_loss is not False
+        prepare = super()._prepare_dataset
+        if packing or args.max_length is None:
+            return prepare(dataset, processing_class, args, packing, formatting_func, dataset_name)
+        # Tokenise first and cut afterwards, to see what the cut does.
+        uncut_args = copy.copy(args)
+        uncut_args.max_length, uncut_args.shuffle_dataset = None, False
+        uncut = prepare(dataset, processing_class, uncut_args, False, formatting_func, dataset_name)
+        kept = prepare(uncut, processing_class, args, False, None, dataset_name)
+        too_long = sum(len(ids) > args.max_length for ids in uncut["input_ids"]) if isinstance(uncut, Dataset) else 0
+        dropped = len(uncut) - len(kept) if isinstance(uncut, Dataset) else 0
+        self._report_rows(dataset_name, uncut, kept, shortened=max(too_long - dropped, 0))
+        return kept
+
+    def _get_num_items_in_batch(self, batch_samples: list[dict[str, Tensor]], device: torch.device) -> Any:
+        tokens = super()._get_num_items_in_batch(batch_samples, device)
+        if tokens is None or self.args.loss_average == "token":
+            return tokens
+        rows = torch.tensor(sum(len(batch["labels"]) for batch in batch_samples), device=device)
+        return self.accelerator.reduce(rows, "sum") if self.args.average_tokens_across_devices else rows
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        wants_logits = return_outputs and not inputs.get("_prediction_loss_only")  # TRL 1.12 always asks for outputs
+        if wants_logits or self._left_to_trl or "attention_mask" not in inputs:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+        sequences, labels = _labelled_part(inputs)
+        mask = labels != IGNORED
+        stats = token_stats(model, sequences, mask, multiple_of=self.args.pad_to_multiple_of, labels=labels)
+        losses, counts = -stats.logprobs.sum(1), mask.sum(1).to(stats.logprobs.device)
+        items = counts.sum().clamp(min=1)
+        if self.args.loss_average == "sequence":
+            losses, items = losses / counts.clamp(min=1), torch.tensor(len(losses))
+        loss = losses.sum() / (items if num_items_in_batch is None else max(num_items_in_batch, 1))
+        if self.args.average_tokens_across_devices and num_items_in_batch is not None:
+            loss = loss * self.accelerator.num_processes  # the items of all processes were counted, and DDP averages
+
+        figures = {"entropy": stats.entropy.sum(1), "mean_token_accuracy": stats.is_top1.sum(1)}
+        rows = self._gather_rows(figures | {"counts": counts, "tokens": inputs["attention_mask"].sum(1)})
+        self._record({name: rows[name].sum() / rows["counts"].sum() for name in figures}, rows["tokens"])
+        return (loss, {}) if return_outputs else loss
+
+
+def _join_tokens(row: dict[str, Any]) -> dict[str, list[int]]:
+    prompt, completion = row["prompt_ids"], row["completion_ids"]
+    return {"input_ids": prompt + completion, "completion_mask": [0] * len(prompt) + [1] * len(completion)}
+
+
+def _labelled_part(inputs: dict[str, Tensor]) -> tuple[Sequences, Tensor]:
+    """Read everything before a row's first label as its prompt. Returns the labels of the rest too."""
+    rows, labels = (unpad(inputs[name], inputs["attention_mask"]) for name in ("input_ids", "labels"))
+    starts = [next((i for i in range(1, len(row)) if row[i] != IGNORED), len(row)) for row in labels]
+    rest = pad_right([row[start:] for row, start in zip(labels, starts, strict=True)], fill=IGNORED)
+    return Sequences.cut(rows, starts), rest
