@@ -18,12 +18,12 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 def check_source(source: str) -> None:
     """Raise `UserError` for a source that cannot work, without opening a file or the network."""
-    _local_files(source)
+    source_files(source)
 
 
 def open_source(source: str, wanted: Collection[str]) -> dict[str, Callable[[], Rows]]:
     """A row reader for `train`, and for `validation` if the source has that split."""
-    files = _local_files(source)
+    files = source_files(source)
     if files is None:
         return _open_hub(source, wanted)
     return {split: partial(_read_files, paths, wanted) for split, paths in files.items()}
@@ -34,7 +34,7 @@ def _read_files(paths: list[Path], wanted: Collection[str]) -> Rows:
         yield from read_file(path, wanted)
 
 
-def _local_files(source: str) -> dict[str, list[Path]] | None:
+def source_files(source: str) -> dict[str, list[Path]] | None:
     """The files of each split, or `None` for what can only be a Hub id."""
     if not source.strip():
         raise UserError("The data source is empty. Give a file, a folder or a Hub id.")

@@ -1,0 +1,50 @@
+# Learns from a few thousand real posts on two CPU cores.
+extends: pythia-1b
+model: EleutherAI/pythia-14m
+
+data:
+  max_summary_length: null
+  max_comparison_length: null
+
+trainer:
+  bf16: false  # bf16 wrecks the small Pythias
+  gradient_checkpointing: false
+  max_grad_norm: 1.0
+
+sft:
+  learning_rate: 2.0e-5
+  global_batch_size: 8
+  completion_only_loss: true
+  max_length: null
+  max_train_rows: 2500
+  max_eval_rows: 500
+
+reward:
+  learning_rate: 1.0e-4
+  global_batch_size: 32
+  group_by_prompt: true
+  max_length: null
+  max_train_rows: 4100
+
+ppo:
+  learning_rate: 1.0e-5
+  critic_learning_rate: 1.0e-4
+  total_episodes: 1280
+  global_batch_size: 32
+  num_generations: 8
+  num_ppo_epochs: 2
+  lam: 1.0
+  max_tokens_per_pass: 1024
+  num_sample_generations: 2
+
+dpo:
+  learning_rate: 1.0e-5
+  global_batch_size: 32
+  group_by_prompt: true
+  max_length: null
+  max_train_rows: 4100
+
+eval:
+  temperature: 0.7
+  max_eval_rows: 600
+  max_tokens_per_pass: 2048

@@ -1,0 +1,86 @@
+# The paper's 1B run, with its exact values. It was made for 8 GPUs of 80 GB.
+model: EleutherAI/pythia-1b-deduped
+seed: 44413  # the paper's others are 55513, 66613 and 77713
+stages: [sft, reward, ppo, dpo, eval]
+
+data:
+  summaries: vwxyzjn/summarize_from_feedback_tldr_3_filtered_oai_preprocessing_1706381144
+  comparisons: vwxyzjn/summarize_from_feedback_oai_preprocessing_1706381144
+  max_query_length: 512
+  truncation: paragraph
+  leading_space: true
+  append_eos: true
+  max_summary_length: 53
+  max_comparison_length: 169
+
+trainer:  # for all four training stages
+  learning_rate: 3.0e-6
+  adam_epsilon: 1.0e-5
+  weight_decay: 0.01
+  decay_all_parameters: true
+  max_grad_norm: 0.0
+  warmup_steps: 0
+  bf16: auto  # wherever the GPU has it; the weights stay fp32
+  disable_dropout: true
+  dedicated_pad_token: true
+
+sft:
+  num_train_epochs: 1
+  global_batch_size: 128
+  per_device_train_batch_size: 1
+  lr_scheduler_type: cosine
+  max_length: 562
+  completion_only_loss: false
+  loss_average: sequence
+
+reward:
+  num_train_epochs: 1
+  global_batch_size: 64
+  per_device_train_batch_size: 1
+  lr_scheduler_type: cosine
+  max_length: 638
+  head_init: scaled_normal
+  score_at_eos: true
+  center_rewards: true
+  group_by_prompt: false
+
+ppo:
+  total_episodes: 1000000
+  global_batch_size: 512
+  per_device_train_batch_size: 16
+  local_rollout_forward_batch_size: 64
+  max_tokens_per_pass: 16384  # room for a whole micro-batch
+  lr_scheduler_type: linear
+  num_generations: 1
+  num_ppo_epochs: 4
+  num_mini_batches: 1
+  response_length: 53
+  temperature: 0.7
+  stop_token: eos
+  missing_eos_score: -1.0
+  value_init: reward
+  kl_coef: 0.05
+  gamma: 1.0
+  lam: 0.95
+  cliprange: 0.2
+  cliprange_value: 0.2
+  vf_coef: 0.1
+  whiten_rewards: false
+  whiten_advantages: true
+  whitening_variance: population
+  # The paper's code whitens per GPU and averages per micro-batch, which ties its result to the hardware.
+  whitening_scope: global
+  loss_average: minibatch
+
+dpo:
+  num_train_epochs: 1
+  global_batch_size: 64
+  per_device_train_batch_size: 1
+  lr_scheduler_type: cosine
+  max_length: 638
+  beta: 0.05
+  group_by_prompt: false
+
+eval:
+  temperature: 0.01
+  response_length: 53

@@ -1,0 +1,5 @@
+import sys
+
+from trl_tldr.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Sampling from trained policies, and the figures computed from the samples."""

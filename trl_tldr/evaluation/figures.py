@@ -1,0 +1,61 @@
+"""Figures from saved rows. Nothing here loads a model."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+Row = dict[str, Any]
+
+ROUGE = ("rouge1", "rouge2", "rougeL")
+
+
+@cache
+def _rouge_scorer() -> Any:
+    from rouge_score.rouge_scorer import RougeScorer
+    from rouge_score.tokenizers import DefaultTokenizer
+
+    return RougeScorer(list(ROUGE), tokenizer=DefaultTokenizer(use_stemmer=False))
+
+
+def rouge(reference: str, summary: str) -> dict[str, float]:
+    """F-measures, without stemming."""
+    return {name: score.fmeasure for name, score in _rouge_scorer().score(reference, summary).items()}
+
+
+def estimate(name: str, values: Sequence[float]) -> dict[str, float | None]:
+    """The mean under `name`, and its standard error under `name_se`, which one value does not have."""
+    error = statistics.stdev(map(float, values)) / math.sqrt(len(values)) if len(values) > 1 else None
+    return {name: statistics.fmean(values), f"{name}_se": error}
+
+
+def policy_figures(rows: Sequence[Row], sft_rows: Sequence[Row] | None) -> dict[str, Any]:
+    """Means over one policy's samples, and its gain over the SFT model's on the same posts."""
+    figures: dict[str, Any] = {"samples": len(rows)}
+    for name in (*ROUGE, "score", "kl", "tokens"):
+        if name in rows[0]:
+            figures |= estimate(name, [row[name] for row in rows])
+    figures["eos_rate"] = statistics.fmean(row["ended"] for row in rows)
+    if sft_rows is not None and "score" in rows[0]:
+        figures |= estimate(
+            "score_gain", [row["score"] - sft["score"] for row, sft in zip(rows, sft_rows, strict=True)]
+        )
+    return figures
+
+
+def accuracy(rows: Sequence[Row], name: str) -> dict[str, float | None]:
+    """How often `name`'s value is higher for the chosen summary. A tie is wrong.
+
+    Pairs of one post are not independent, so the standard error treats a post as one draw.
+    """
+    right = [row[name][0] > row[name][1] for row in rows]
+    share = statistics.fmean(right)
+    residuals: dict[int, float] = {}
+    for row, is_right in zip(rows, right, strict=True):
+        residuals[row["post"]] = residuals.get(row["post"], 0.0) + is_right - share
+    posts, spread = len(residuals), sum(residual**2 for residual in residuals.values())
+    return {
+        "accuracy": share,
+        "accuracy_se": math.sqrt(spread * posts / (posts - 1)) / len(rows) if posts > 1 else None,
+    }

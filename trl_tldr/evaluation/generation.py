@@ -1,0 +1,27 @@
+"""Summaries from a policy."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from trl_tldr.evaluation.config import EvalConfig
+from trl_tldr.models.processes import across_processes
+from trl_tldr.models.sampling import draw_noise, sample
+from trl_tldr.models.scoring import progress_bar
+from trl_tldr.models.sequences import Sequences, Tokens
+
+
+def generate_summaries(
+    policy: nn.Module, prompts: Sequence[Tokens], eos_token_id: int, config: EvalConfig, seed: int, title: str | None
+) -> Sequences:
+    """One per prompt. With one seed, every policy draws the same random numbers, which sharpens a paired comparison."""
+    noise = draw_noise(len(prompts), config.response_length, [seed])
+
+    def generate(rows: range) -> list[Tokens]:
+        share = slice(rows.start, rows.stop)
+        with progress_bar(title, len(rows)) as bar:
+            return sample(
+                policy, prompts[share], noise[share], config.temperature, [eos_token_id], config.batch_size, bar.update
+            )
+
+    return Sequences(list(prompts), across_processes(generate, len(prompts)))

@@ -1,0 +1,50 @@
+"""What a language model makes of given completions."""
+
+import torch
+from torch import Tensor, nn
+
+from trl_tldr.models.forward import completion_logits, token_logprobs
+from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
+from trl_tldr.models.scoring import measure_all
+from trl_tldr.models.sequences import Sequences
+
+
+def completion_logprobs(model: nn.Module, sequences: Sequences, max_tokens: int, title: str | None) -> list[float]:
+    """Each completion's log-probability."""
+    return measure_all(
+        lambda part: token_logprobs(model, part, part.mask()).sum(1), model, sequences, max_tokens, title
+    )
+
+
+def summary_loss(model: nn.Module, sequences: Sequences, title: str | None = None) -> float:
+    """Nats per completion token, EOS included and the prompt left out."""
+    total = sum(completion_logprobs(model, sequences, DEFAULT_TOKENS_PER_PASS, title))
+    return -total / sequences.lengths().sum().item()
+
+
+def eos_loss(model: nn.Module, sequences: Sequences, eos_token_id: int, count: int = 8) -> float:
+    """The mean loss of EOS where the first few completions end."""
+    rows = zip(sequences.prompts[:count], sequences.completions[:count], strict=True)
+    texts = [prompt + tuple(token for token in completion if token != eos_token_id) for prompt, completion in rows]
+    return summary_loss(model, Sequences.of(texts, [[eos_token_id]] * len(texts)))
+
+
+def kl_to_reference(
+    policy: nn.Module,
+    reference: nn.Module,
+    sequences: Sequences,
+    temperature: float,
+    max_tokens: int,
+    title: str | None,
+) -> list[float]:
+    """For each completion, the sum over its positions of KL(policy ‖ reference), exact over the vocabulary."""
+
+    def divergence(part: Sequences) -> Tensor:
+        mask = part.mask()
+        ours, theirs = (
+            (completion_logits(model, part, mask) / temperature).log_softmax(1) for model in (policy, reference)
+        )
+        per_token = (ours.exp() * (ours - theirs)).nansum(1)
+        return torch.stack([tokens.sum() for tokens in per_token.split(part.lengths().tolist())])
+
+    return measure_all(divergence, policy, sequences, max_tokens, title)

@@ -1,0 +1,1 @@
+"""Recipes, stages and the run folder."""

@@ -1,0 +1,100 @@
+"""What a stage works with: the run's one tokenizer, its data, and the models of earlier stages."""
+
+import logging
+import random
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from datasets import Dataset
+
+from trl_tldr.data import DataReport, load_comparisons, load_summaries
+from trl_tldr.errors import UserError
+from trl_tldr.models.forward import SCORE_OFFSET
+from trl_tldr.models.loading import load_policy, load_reward_model, load_tokenizer
+from trl_tldr.pipeline.folder import RunFolder
+from trl_tldr.pipeline.recipe import Recipe
+from trl_tldr.pipeline.settings import Stage
+from trl_tldr.trainers.pairs import rows_by_prompt
+
+logger = logging.getLogger(__name__)
+
+LOADERS: dict[str, Any] = {"summaries": load_summaries, "comparisons": load_comparisons}
+
+
+@dataclass
+class Context:
+    recipe: Recipe
+    stages: dict[str, Stage]
+    folder: RunFolder
+    _loaded: dict[tuple[str, str], tuple[Dataset, DataReport]] = field(default_factory=dict)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """One for the whole run, so that a post has the same tokens in every stage."""
+        given = [name for name in ("sft", "ppo", "dpo", "reward") if self.stages[name].source]
+        if self.recipe.model is not None and "sft" not in given:
+            tokenizer = load_tokenizer(self.recipe.model, self.recipe.revision)
+        else:
+            tokenizer = load_tokenizer(*self.location(given[0]))
+        if tokenizer.eos_token_id is None:
+            raise UserError(f"The tokenizer of '{tokenizer.name_or_path}' has no EOS token, so nothing could end.")
+        return tokenizer
+
+    def location(self, stage: str) -> tuple[str, str | None]:
+        """Where a stage's model is, and its revision."""
+        source = self.stages[stage].source
+        return (source, self.stages[stage].values.get("revision")) if source else (str(self.folder.path / stage), None)
+
+    def has_model(self, stage: str) -> bool:
+        return self.stages[stage].source is not None or self.folder.figures(stage) is not None
+
+    def policy(self, stage: str) -> Any:
+        return load_policy(*self.location(stage))
+
+    def reward_model(self) -> Any:
+        model = load_reward_model(*self.location("reward"))
+        if SCORE_OFFSET in (figures := self.folder.figures("reward") or {}):  # a `from` model is never written to
+            setattr(model.config, SCORE_OFFSET, figures[SCORE_OFFSET])
+        return model
+
+    def load(self, source: str, split: str) -> tuple[Dataset, DataReport]:
+        if (source, split) not in self._loaded:
+            self._loaded[source, split] = LOADERS[source](self.recipe.data, self.tokenizer, split)
+            logger.info("%s", self._loaded[source, split][1])
+        return self._loaded[source, split]
+
+    def rows(self, stage: Stage, source: str, split: str) -> tuple[Dataset, dict[str, Any]]:
+        """The rows that a stage uses, and an account of those it does not."""
+        dataset, report = self.load(source, split)
+        limit = stage.values.get("max_train_rows" if split == "train" else "max_eval_rows")
+        fitting = _within_length(dataset, stage.values.get("max_length"))
+        if len(fitting) == 0:
+            raise UserError(f"No row of {report.source} ({split}) fits in `{stage.name}.max_length`. Raise it.")
+        used = _subset(fitting, limit, self.recipe.seed)
+        counts = {"over_max_length": len(dataset) - len(fitting), "used": len(used)}
+        if len(used) < len(dataset):
+            over = counts["over_max_length"]
+            logger.info("Using %d of %d %s %s (%d exceed `max_length`).", len(used), len(dataset), split, source, over)
+        return used, report.to_dict() | counts
+
+
+def _within_length(dataset: Dataset, max_length: int | None) -> Dataset:
+    """Drop long rows whole. The trainers would cut them, and a cut row has lost its EOS."""
+    if max_length is None:
+        return dataset
+    sides = [name for name in ("completion_ids", "chosen_ids", "rejected_ids") if name in dataset.column_names]
+
+    def fits(prompt: list[int], *completions: list[int]) -> bool:
+        return len(prompt) + max(map(len, completions)) <= max_length
+
+    return dataset.filter(fits, input_columns=["prompt_ids", *sides])
+
+
+def _subset(dataset: Dataset, limit: int | None, seed: int) -> Dataset:
+    """A random subset, post by post, so that a post keeps its pairs."""
+    if limit is None or limit >= len(dataset):
+        return dataset
+    groups = rows_by_prompt(dataset)
+    random.Random(seed).shuffle(groups)
+    return dataset.select(sorted([row for group in groups for row in group][:limit]))

@@ -1,0 +1,93 @@
+"""A recipe: its files and the command line's overrides, merged. Loads no torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trl_tldr.data import DataConfig
+from trl_tldr.errors import UserError
+from trl_tldr.pipeline.documents import find_recipe, read_layers
+from trl_tldr.pipeline.fields import Typed, checked, field_types, require_known
+from trl_tldr.presets import overlay
+
+TRAINING_STAGES = ("sft", "reward", "ppo", "dpo")
+STAGES = (*TRAINING_STAGES, "eval")
+SECTIONS = ("data", *STAGES)
+EVERY_TRAINER = "trainer"  # a section whose keys go to all four training stages
+TOP_LEVEL = {"model": str | None, "revision": str | None, "output_dir": str, "seed": int, "stages": list[str]}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything but the stage sections has been checked. `settings.py` checks those."""
+
+    model: str | None
+    revision: str | None
+    output_dir: str
+    seed: int
+    stages: list[str]
+    data: DataConfig
+    sections: dict[str, dict[str, Any]]
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """Read a shipped recipe or a file, then apply `--key value` and `--section.key value` overrides."""
+    path = find_recipe(name)
+    top: dict[str, Any] = {"model": None, "seed": 44413, "stages": list(STAGES)}
+    sections: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
+    for origin, layer in [*read_layers(path), ("the command line", parse_overrides(overrides))]:
+        try:
+            top = _apply(layer, top, sections)
+        except UserError as error:
+            raise UserError(f"In {origin}: {error}") from error
+    top = checked({"revision": None, "output_dir": f"runs/{path.stem}"} | top, TOP_LEVEL)
+    require_known(top["stages"], STAGES, "stages: ", f" The stages are {', '.join(STAGES)}.")
+    if not top["stages"]:
+        raise UserError(f"`stages` is empty. Choose from {', '.join(STAGES)}.")
+    if not 0 <= top["seed"] < 2**32:
+        raise UserError(f"`seed` is {top['seed']}, but must be from 0 to {2**32 - 1}.")
+    top["stages"] = [stage for stage in STAGES if stage in top["stages"]]
+    data = DataConfig(**checked(sections.pop("data"), field_types(DataConfig), "data"))
+    return Recipe(**top, data=data, sections=sections)
+
+
+def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
+    """`--a.b 1`, `--a.b=1` or a bare `--a.flag`, as a nested mapping."""
+    overrides: dict[str, Any] = {}
+    pending = list(arguments)
+    while pending:
+        argument = pending.pop(0)
+        if not argument.startswith("--"):
+            raise UserError(f"Unexpected '{argument}'. Overrides look like `--ppo.kl_coef 0.1` or `--stages sft,dpo`.")
+        key, equals, value = argument[2:].partition("=")
+        if not equals:
+            value = pending.pop(0) if pending and not pending[0].startswith("--") else "true"
+        *parents, name = key.replace("-", "_").split(".")
+        place = overrides
+        for parent in parents:
+            if not isinstance(place := place.setdefault(parent, {}), dict):
+                raise UserError(f"`--{key}` sets a part of `{parent}`, which is also set as a whole.")
+        place[name] = Typed(value)
+    return overrides
+
+
+def _apply(layer: dict[str, Any], top: dict[str, Any], sections: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    for name in ("lora", "quantization"):
+        if layer.get(name) is not None:
+            raise UserError(f"Recipes do not support `{name}`. In Python, the trainers take a `peft_config`.")
+        layer.pop(name, None)
+    hint = " A stage's setting goes in its section, as in `sft.learning_rate`; `trainer` sets it for all four."
+    require_known(layer, [*TOP_LEVEL, *SECTIONS, EVERY_TRAINER], hint=hint)
+    for name in (EVERY_TRAINER, *SECTIONS):
+        values = layer.get(name) or {}
+        if not isinstance(values, dict):
+            raise UserError(f"`{name}` is a section of keys, not {values!r}. Write `{name}.KEY`, or indent its keys.")
+        for section in TRAINING_STAGES if name == EVERY_TRAINER else (name,):
+            sections[section] = overlay(sections[section], _with_parts_kept(sections[section], values))
+    return overlay(top, {name: layer[name] for name in TOP_LEVEL if name in layer})
+
+
+def _with_parts_kept(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Changing one entry of a mapping, such as `data.columns`, keeps the others."""
+    both = [name for name in later if later[name] and all(isinstance(d.get(name), dict) for d in (earlier, later))]
+    return later | {name: earlier[name] | later[name] for name in both}

@@ -1,0 +1,130 @@
+"""Running a recipe: check all of it, then do each stage that is not finished."""
+
+import logging
+import shutil
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import yaml
+from accelerate import PartialState
+from accelerate.utils import release_memory
+
+from trl_tldr.data import check_source
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.tables import print_evaluation
+from trl_tldr.models.loading import require_same_tokens
+from trl_tldr.pipeline import training
+from trl_tldr.pipeline.context import Context
+from trl_tldr.pipeline.evaluating import evaluate, evaluated_sources
+from trl_tldr.pipeline.folder import RECIPE_FILE, SUMMARY_FILE, RunFolder
+from trl_tldr.pipeline.recipe import STAGES, TRAINING_STAGES, Recipe
+from trl_tldr.pipeline.settings import NEEDS, check_stages, dependencies, resolved_recipe
+
+logger = logging.getLogger(__name__)
+
+RUNNERS = {
+    "sft": training.train_sft,
+    "reward": training.train_reward,
+    "ppo": training.train_ppo,
+    "dpo": training.train_dpo,
+    "eval": evaluate,
+}
+
+
+def run(recipe: Recipe, only: str | None = None) -> None:
+    """Run the recipe's stages, or `only` one. Asked for by name, `eval` always evaluates afresh."""
+    context = Context(recipe, check_stages(recipe), RunFolder(Path(recipe.output_dir).expanduser()))
+    wanted, is_main = [only] if only else recipe.stages, PartialState().is_main_process
+    pending = _plan(context, wanted, redo_eval=only == "eval")
+    with context.folder.locked() if is_main else nullcontext():
+        _load_data(context, pending)
+        PartialState().wait_for_everyone()
+        if is_main:
+            context.folder.write(RECIPE_FILE, yaml.safe_dump(resolved_recipe(recipe, context.stages), sort_keys=False))
+        for name in STAGES:
+            if name in pending:
+                _run_stage(context, name)
+            elif name in wanted:
+                logger.info("%s is finished already.", name)
+        if is_main:
+            context.folder.write_summary()
+            if "eval" in wanted:
+                print_evaluation(context.folder.figures("eval") or {})
+    logger.info("The figures are in %s.", context.folder.path / SUMMARY_FILE)
+
+
+def _plan(context: Context, wanted: list[str], redo_eval: bool) -> list[str]:
+    """The stages left to do. Raises if the recipe or the folder does not allow them."""
+    recipe, stages, folder = context.recipe, context.stages, context.folder
+    for source in filter(None, (recipe.data.summaries, recipe.data.comparisons)):
+        check_source(source)
+    for name in STAGES:
+        if name != "eval" or ("eval" in wanted and not redo_eval):
+            folder.require_same_settings(name, dependencies(name, recipe, stages))
+
+    read = TRAINING_STAGES if "eval" in wanted else [earlier for name in wanted for earlier in NEEDS[name]]
+    due = [name for name in TRAINING_STAGES if name in wanted or (name in read and stages[name].source)]
+    pending = [name for name in due if folder.figures(name) is None]
+    models = _models_after(context, pending)
+    for name in pending:
+        for earlier in () if stages[name].source else NEEDS[name]:
+            if earlier not in models:
+                raise UserError(
+                    f"{name} starts from the {earlier} model, and {folder.path} has none. Run the {earlier} stage "
+                    f"first, or name a model with `--{earlier}.from`."
+                )
+        for source in stages[name].datasets:
+            if getattr(recipe.data, source) is None:
+                raise UserError(f"{name} needs `data.{source}`: a Hub id, a folder or a file.")
+    if "sft" in pending and not (stages["sft"].source or recipe.model):
+        raise UserError("`model` is not set. Name the base model that SFT starts from.")
+    if "eval" in wanted:
+        if not evaluated_sources(context, models):
+            raise UserError(f"There is nothing to evaluate: {folder.path} has no model for which `data` is set.")
+        if redo_eval or pending or (folder.figures("eval") or {}).get("models") != models:
+            pending.append("eval")
+    return pending
+
+
+def _models_after(context: Context, pending: list[str]) -> list[str]:
+    return [name for name in TRAINING_STAGES if name in pending or context.has_model(name)]
+
+
+def _load_data(context: Context, pending: list[str]) -> None:
+    """Read every file and tokenizer now, so that a bad one shows before any training."""
+    for name in pending:
+        stage = context.stages[name]
+        if stage.source:
+            require_same_tokens(context.tokenizer, *context.location(name))
+        for source in stage.datasets:
+            context.load(source, "train")
+            context.load(source, "validation")
+    if "eval" in pending:
+        for source in evaluated_sources(context, _models_after(context, pending)):
+            context.load(source, "validation")
+
+
+def _run_stage(context: Context, name: str) -> None:
+    stage, folder, state = context.stages[name], context.folder, PartialState()
+    settings, started = dependencies(name, context.recipe, context.stages), time.monotonic()
+    logger.info("\n== %s ==", name)
+    if state.is_main_process:
+        if name != "eval":  # the saved evaluation is of other models than the folder is about to hold
+            _reopen_evaluation(folder)
+        folder.write_record(name, settings)
+    state.wait_for_everyone()
+    figures = (training.adopt_model if stage.source else RUNNERS[name])(context, stage)
+    if state.is_main_process:
+        folder.write_record(name, settings, figures | {"seconds": round(time.monotonic() - started, 1)})
+        folder.write_summary()
+        if not stage.values.get("keep_checkpoints"):
+            for checkpoint in (folder.path / name).glob("checkpoint-*"):
+                shutil.rmtree(checkpoint)
+    state.wait_for_everyone()
+    release_memory()
+
+
+def _reopen_evaluation(folder: RunFolder) -> None:
+    if (record := folder.record("eval")) is not None:
+        folder.write_record("eval", record["settings"])

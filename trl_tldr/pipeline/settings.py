@@ -1,0 +1,178 @@
+"""Each stage's checked settings, and what its result depends on."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from trl_tldr.data import DataConfig
+from trl_tldr.data.sources import source_files
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.config import EvalConfig
+from trl_tldr.pipeline.fields import checked, field_defaults, field_types
+from trl_tldr.pipeline.recipe import STAGES, Recipe
+from trl_tldr.presets import overlay
+from trl_tldr.trainers.dpo import DPOConfig
+from trl_tldr.trainers.ppo import PPOConfig
+from trl_tldr.trainers.reward import RewardConfig
+from trl_tldr.trainers.sft import SFTConfig
+
+CONFIGS: dict[str, Any] = {"sft": SFTConfig, "reward": RewardConfig, "ppo": PPOConfig, "dpo": DPOConfig}
+NEEDS = {"sft": (), "reward": ("sft",), "ppo": ("sft", "reward"), "dpo": ("sft",), "eval": ()}
+
+# Keys of a stage's section that the pipeline reads, beside the fields of the stage's config.
+STAGE_KEYS = {
+    "from": str | None,
+    "revision": str | None,
+    "max_train_rows": int | None,
+    "max_eval_rows": int | None,
+    "keep_checkpoints": bool,
+}
+# A stage starts from the paper's settings, except for these.
+STAGE_DEFAULTS = {"bf16": False, "max_length": None, "save_steps": 0.1, "save_total_limit": 2}
+
+# Config fields that a recipe cannot set, each with what to do instead.
+NOT_IN_RECIPES = {
+    "output_dir": "set the top-level `output_dir`",
+    "hub_token": "a recipe is saved with its run; set the HF_TOKEN environment variable",
+    "resume_from_checkpoint": "a stage resumes by itself",
+    "sft_model_path": "set `sft.from`",
+    "reward_model_path": "set `reward.from`",
+    **dict.fromkeys(("model_init_kwargs", "trust_remote_code"), "use the trainers from Python"),
+    **dict.fromkeys(("do_train", "do_eval", "do_predict"), "set `stages`"),
+    **dict.fromkeys(("chat_template_path", "dataset_text_field", "dataset_kwargs", "eos_token"), "use `data`"),
+    **dict.fromkeys(("batch_size", "local_batch_size", "micro_batch_size", "world_size"), "set `global_batch_size`"),
+    **dict.fromkeys(("mini_batch_size", "local_mini_batch_size"), "set `num_mini_batches`"),
+    "num_total_batches": "set `total_episodes` or `max_steps`",
+}
+# Settings that change no result, so they may differ between two commands on one run folder.
+COSMETIC = (
+    *("logging_", "log_", "save_", "hub_", "trackio_", "eval_", "per_device_eval_", "dataloader_num_", "push_to_hub"),
+    *("disable_tqdm", "report_to", "run_name", "project", "keep_checkpoints", "num_sample_generations"),
+    *("gradient_checkpointing", "activation_", "local_rollout_forward_batch_size", "dataset_num_proc"),
+)
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    values: dict[str, Any]  # every key that is set, in its field's type
+    config: Any
+
+    @property
+    def source(self) -> str | None:
+        """The model that `from` names, in place of training one."""
+        return self.values.get("from")
+
+    @property
+    def datasets(self) -> tuple[str, ...]:
+        """The `data` sources that training reads."""
+        if self.name == "reward":
+            centring = ("summaries",) if self.config.center_rewards else ()
+            return centring if self.source else ("comparisons", *centring)
+        return () if self.source or self.name == "eval" else ("comparisons" if self.name == "dpo" else "summaries",)
+
+
+def check_stages(recipe: Recipe) -> dict[str, Stage]:
+    """Build every stage's config, so that a mistake in the last stage shows before the first has trained."""
+    return {name: _check_stage(name, recipe) for name in STAGES}
+
+
+def _check_stage(name: str, recipe: Recipe) -> Stage:
+    section = recipe.sections[name]
+    if name == "eval":
+        values = checked(section, field_types(EvalConfig), name)
+        return Stage(name, values, _built(name, EvalConfig, values))
+
+    types = field_types(CONFIGS[name]) | STAGE_KEYS | {"bf16": bool | Literal["auto"] | None}
+    for key in section.keys() & types.keys() & NOT_IN_RECIPES.keys():
+        raise UserError(f"A recipe cannot set `{name}.{key}`: {NOT_IN_RECIPES[key]}.")
+    defaults = CONFIGS[name].PAPER | {key: value for key, value in STAGE_DEFAULTS.items() if key in types}
+    values = overlay(defaults | {"seed": recipe.seed}, checked(section, types, name))
+    for key in ("max_train_rows", "max_eval_rows"):
+        if values.get(key) is not None and values[key] < 1:
+            raise UserError(f"`{name}.{key}` is {values[key]}, but must be above 0.")
+    if values.get("revision") and not values.get("from"):
+        raise UserError(f"`{name}.revision` picks a revision of `{name}.from`, which is not set.")
+
+    fields = {key: value for key, value in values.items() if key not in STAGE_KEYS}
+    fields["bf16"] = None if fields["bf16"] == "auto" else fields["bf16"]
+    config = _built(name, CONFIGS[name], fields | {"output_dir": str(Path(recipe.output_dir).expanduser() / name)})
+    if name == "ppo":
+        _built(name, dataclasses.replace(config).derive_sizes, {"prompts": 1})
+    return Stage(name, values, config)
+
+
+def _built(name: str, build: Any, fields: dict[str, Any]) -> Any:
+    try:
+        return build(**fields)
+    except (ValueError, TypeError, ImportError) as error:
+        raise UserError(f"In `{name}`: {error}") from error
+
+
+def resolved_recipe(recipe: Recipe, stages: dict[str, Stage]) -> dict[str, Any]:
+    """A recipe that extends nothing and gives this same run."""
+    top = {name: getattr(recipe, name) for name in ("model", "revision", "output_dir", "seed", "stages")}
+    sections = {name: dict(stage.values) for name, stage in stages.items()}
+    for values in sections.values():
+        if values.get("seed") == recipe.seed:  # so that `--seed` on the saved recipe still reaches every stage
+            del values["seed"]
+    return json.loads(json.dumps(top | {"data": dataclasses.asdict(recipe.data)} | sections))
+
+
+def dependencies(name: str, recipe: Recipe, stages: dict[str, Stage]) -> dict[str, Any]:
+    """Every setting that a stage's result depends on, by its recipe key.
+
+    Those at their field's default are left out, so that a later release can add fields and still open this folder.
+    """
+    stage = stages[name]
+    values = stage.values
+    if stage.source:
+        values = {key: values.get(key) for key in ("from", "revision", "center_rewards")}
+    settings = _changed(name, values, type(stage.config))
+    if not stage.source:
+        settings["seed"] = recipe.seed
+        if settings.get(f"{name}.seed", stage.values.get("seed")) == recipe.seed:
+            settings.pop(f"{name}.seed", None)
+        if name == "sft":
+            settings |= {key: value for key in ("model", "revision") if (value := getattr(recipe, key)) is not None}
+        for earlier in NEEDS[name]:
+            settings |= dependencies(earlier, recipe, stages)
+    if sources := ("summaries", "comparisons") if name == "eval" else stage.datasets:
+        data = dataclasses.asdict(recipe.data)
+        for source, limit in (("summaries", "max_summary_length"), ("comparisons", "max_comparison_length")):
+            data[source] = _identity(data[source]) if source in sources else None
+            data[limit] = data[limit] if source in sources else None
+        settings |= _changed("data", data, DataConfig)
+    return json.loads(json.dumps(settings))
+
+
+def _changed(section: str, values: dict[str, Any], config_class: Any) -> dict[str, Any]:
+    defaults = field_defaults(config_class)
+    # When the best checkpoint is kept, the intervals decide which one that is.
+    cosmetic = () if values.get("load_best_model_at_end") else COSMETIC
+    kept = (key for key, value in values.items() if value != defaults.get(key) and not key.startswith(cosmetic))
+    return {f"{section}.{key}": values[key] for key in kept}
+
+
+@cache
+def _digest(path: Path, size: int, modified: int) -> bytes:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.digest()
+
+
+def _identity(source: str | None) -> str | None:
+    """A Hub id as it is; local files by their content, so that they can move but not change."""
+    files = None if source is None else source_files(source)
+    if files is None:
+        return source
+    digests = (
+        _digest(path, path.stat().st_size, path.stat().st_mtime_ns) for paths in files.values() for path in paths
+    )
+    return f"files with content {hashlib.sha256(b''.join(digests)).hexdigest()[:12]}"
