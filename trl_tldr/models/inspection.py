@@ -42,8 +42,6 @@ def why_prompts_cannot_be_shared(model: nn.Module) -> str | None:
     if not getattr(body, "_supports_attention_backend", False):
         return "its layers do not take a custom attention mask (ALiBi, local or recurrent layers)"
     config = body.config.get_text_config()
-    if getattr(body, "_is_stateful", False):
-        return "it has recurrent layers"
     if other_layers := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
         return f"it has {' and '.join(sorted(other_layers))} layers"
     if getattr(config, "sliding_window", None):

@@ -69,6 +69,8 @@ def _sample_batch(
     device = next(model.parameters()).device
     accepted = inspect.signature(type(model).forward).parameters
     cache_name = next(name for name in ("cache", "cache_params", "past_key_values") if name in accepted)
+    # With no attention layer, a model reads the mask as covering its new tokens alone.
+    only_recurrent = set(getattr(model.config, "layer_types", None) or ()) == {"linear_attention"}
 
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
     tokens = pad_right([prompt[::-1] for prompt in distinct]).flip(1).to(device)
@@ -81,8 +83,9 @@ def _sample_batch(
 
     for step in range(noise.shape[1]):
         optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :], "logits_to_keep": 1}
-        inputs = {name: value for name, value in optional.items() if name in accepted}
-        output = model(input_ids=tokens, attention_mask=mask, use_cache=True, **inputs, **{cache_name: cache})
+        inputs: dict[str, object] = {name: value for name, value in optional.items() if name in accepted}
+        inputs |= {cache_name: cache, "attention_mask": None if only_recurrent and step > 0 else mask}
+        output = model(input_ids=tokens, use_cache=True, **inputs)
         cache, logits = output[cache_name], output.logits[:, -1]
         picked = pick_tokens(logits[rows] if step == 0 else logits, noise[active, step], temperature)
         for response, token in zip(active, picked.tolist(), strict=True):

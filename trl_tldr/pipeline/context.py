@@ -28,6 +28,7 @@ class Context:
     stages: dict[str, Stage]
     folder: RunFolder
     _loaded: dict[tuple[str, str], tuple[Dataset, DataReport]] = field(default_factory=dict)
+    _chosen: dict[tuple[str, str, str], tuple[Dataset, dict[str, Any]]] = field(default_factory=dict)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -58,7 +59,7 @@ class Context:
             setattr(model.config, SCORE_OFFSET, figures[SCORE_OFFSET])
         return model
 
-    def load(self, source: str, split: str) -> tuple[Dataset, DataReport]:
+    def _load(self, source: str, split: str) -> tuple[Dataset, DataReport]:
         if (source, split) not in self._loaded:
             self._loaded[source, split] = LOADERS[source](self.recipe.data, self.tokenizer, split)
             logger.info("%s", self._loaded[source, split][1])
@@ -66,7 +67,12 @@ class Context:
 
     def rows(self, stage: Stage, source: str, split: str) -> tuple[Dataset, dict[str, Any]]:
         """The rows that a stage uses, and an account of those it does not."""
-        dataset, report = self.load(source, split)
+        if (stage.name, source, split) not in self._chosen:
+            self._chosen[stage.name, source, split] = self._choose_rows(stage, source, split)
+        return self._chosen[stage.name, source, split]
+
+    def _choose_rows(self, stage: Stage, source: str, split: str) -> tuple[Dataset, dict[str, Any]]:
+        dataset, report = self._load(source, split)
         limit = stage.values.get("max_train_rows" if split == "train" else "max_eval_rows")
         fitting = _within_length(dataset, stage.values.get("max_length"))
         if len(fitting) == 0:
@@ -74,8 +80,8 @@ class Context:
         used = _subset(fitting, limit, self.recipe.seed)
         counts = {"over_max_length": len(dataset) - len(fitting), "used": len(used)}
         if len(used) < len(dataset):
-            over = counts["over_max_length"]
-            logger.info("Using %d of %d %s %s (%d exceed `max_length`).", len(used), len(dataset), split, source, over)
+            share, over = f"{len(used):,} of {len(dataset):,} {split} {source}", counts["over_max_length"]
+            logger.info("%s uses %s%s.", stage.name, share, f"; {over:,} exceed its `max_length`" if over else "")
         return used, report.to_dict() | counts
 
 

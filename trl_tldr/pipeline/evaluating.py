@@ -60,7 +60,9 @@ def _sample_rows(context: Context, config: EvalConfig, posts: Dataset, models: l
         sequences[name] = generate_summaries(
             policy, references.prompts, tokenizer.eos_token_id, config, context.recipe.seed, f"Sampling {name}"
         )
-        if sft is not None and policy is not sft:
+        if policy is sft:
+            divergences[name] = [0.0] * len(references)
+        elif sft is not None:
             divergences[name] = kl_to_reference(
                 policy, sft, sequences[name], config.kl_temperature, cap, f"KL of {name}"
             )

@@ -42,26 +42,30 @@ def require_known(names: Iterable[Any], known: Iterable[str], prefix: str = "", 
 
 def _convert(value: Any, annotation: Any, key: str) -> Any:
     adapter = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
+    problems = []
     for reading in _readings(value):
         try:
             converted = adapter.validate_python(reading)
         except ValidationError as error:
-            problem = error.errors()[0]["msg"]
+            problems.append(error.errors()[0]["msg"])
             continue
         if isinstance(reading, bool) and not isinstance(converted, bool):
-            problem = "Input should be a number"
+            problems.append("Input should be a number")
             continue
         return reading if type(reading) is int and type(converted) is float else converted
-    raise UserError(f"`{key}` cannot be {value!r}: {problem.replace('Input should', 'it should')}.")
+    raise UserError(f"`{key}` cannot be {value!r}: {problems[0].replace('Input should', 'it should')}.")
 
 
 def _readings(value: Any) -> list[Any]:
+    """What a value might mean, likeliest first."""
     if isinstance(value, dict):  # `--data.columns.prompt question`
-        return [{name: _readings(item)[0] for name, item in value.items()}]
+        return [{name: _readings(item)[0] for name, item in value.items()}, value]
     if not isinstance(value, str):
         return [value]
     text = str(value)
     readings: list[Any] = [text, [item.strip() for item in text.split(",")]]
+    if text == "None":
+        return [None, *readings]
     with suppress(yaml.YAMLError):
         if isinstance(value, Typed) and text and not isinstance(parsed := parse_yaml(text), str):
             readings.insert(0, parsed)

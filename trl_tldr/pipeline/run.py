@@ -42,7 +42,8 @@ def run(recipe: Recipe, only: str | None = None) -> None:
         PartialState().wait_for_everyone()
         if is_main:
             context.folder.write(RECIPE_FILE, yaml.safe_dump(resolved_recipe(recipe, context.stages), sort_keys=False))
-        for name in STAGES:
+        # Models named by `from` go first, so that an unfit one shows before any training.
+        for name in sorted(STAGES, key=lambda name: context.stages[name].source is None):
             if name in pending:
                 _run_stage(context, name)
             elif name in wanted:
@@ -93,16 +94,15 @@ def _models_after(context: Context, pending: list[str]) -> list[str]:
 
 def _load_data(context: Context, pending: list[str]) -> None:
     """Read every file and tokenizer now, so that a bad one shows before any training."""
-    for name in pending:
-        stage = context.stages[name]
+    for stage in (context.stages[name] for name in pending):
         if stage.source:
-            require_same_tokens(context.tokenizer, *context.location(name))
+            require_same_tokens(context.tokenizer, *context.location(stage.name))
+        for source in evaluated_sources(context, _models_after(context, pending)) if stage.name == "eval" else ():
+            context.rows(stage, source, "validation")
         for source in stage.datasets:
-            context.load(source, "train")
-            context.load(source, "validation")
-    if "eval" in pending:
-        for source in evaluated_sources(context, _models_after(context, pending)):
-            context.load(source, "validation")
+            context.rows(stage, source, "train")
+        if stage.datasets and not stage.source:
+            context.rows(stage, stage.datasets[0], "validation")
 
 
 def _run_stage(context: Context, name: str) -> None:

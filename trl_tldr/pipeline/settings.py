@@ -12,7 +12,7 @@ from trl_tldr.data import DataConfig
 from trl_tldr.data.sources import source_files
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import EvalConfig
-from trl_tldr.pipeline.fields import checked, field_defaults, field_types
+from trl_tldr.pipeline.fields import checked, field_defaults, field_types, require_known
 from trl_tldr.pipeline.recipe import STAGES, Recipe
 from trl_tldr.presets import overlay
 from trl_tldr.trainers.dpo import DPOConfig
@@ -47,6 +47,14 @@ NOT_IN_RECIPES = {
     **dict.fromkeys(("batch_size", "local_batch_size", "micro_batch_size", "world_size"), "set `global_batch_size`"),
     **dict.fromkeys(("mini_batch_size", "local_mini_batch_size"), "set `num_mini_batches`"),
     "num_total_batches": "set `total_episodes` or `max_steps`",
+}
+# TRL itself finds an unknown loss only once the stage has started.
+LOSS_TYPES = {
+    "sft": ("nll", "chunked_nll", "dft"),
+    "dpo": (
+        *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard"),
+        *("aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "udpo"),
+    ),
 }
 # Settings that change no result, so they may differ between two commands on one run folder.
 COSMETIC = (
@@ -101,6 +109,10 @@ def _check_stage(name: str, recipe: Recipe) -> Stage:
     fields = {key: value for key, value in values.items() if key not in STAGE_KEYS}
     fields["bf16"] = None if fields["bf16"] == "auto" else fields["bf16"]
     config = _built(name, CONFIGS[name], fields | {"output_dir": str(Path(recipe.output_dir).expanduser() / name)})
+    if name in LOSS_TYPES:
+        require_known(
+            [config.loss_type] if name == "sft" else config.loss_type, LOSS_TYPES[name], f"{name}.loss_type: "
+        )
     if name == "ppo":
         _built(name, dataclasses.replace(config).derive_sizes, {"prompts": 1})
     return Stage(name, values, config)
@@ -135,8 +147,9 @@ def dependencies(name: str, recipe: Recipe, stages: dict[str, Stage]) -> dict[st
     settings = _changed(name, values, type(stage.config))
     if not stage.source:
         settings["seed"] = recipe.seed
-        if settings.get(f"{name}.seed", stage.values.get("seed")) == recipe.seed:
-            settings.pop(f"{name}.seed", None)
+        settings.pop(f"{name}.seed", None)
+        if values.get("seed", recipe.seed) != recipe.seed:
+            settings[f"{name}.seed"] = values["seed"]
         if name == "sft":
             settings |= {key: value for key in ("model", "revision") if (value := getattr(recipe, key)) is not None}
         for earlier in NEEDS[name]:

@@ -1,7 +1,7 @@
 """What the four trainers' configs have in common."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available
@@ -16,8 +16,17 @@ def option(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
 
+# At run time a plain mixin: as a subclass, it would bring back `TrainingArguments`' defaults over TRL's.
+if TYPE_CHECKING:
+    _Arguments = TrainingArguments
+else:
+    _Arguments = object
+
+
 @dataclass
-class CommonConfig(TrainingArguments):
+class CommonConfig(_Arguments):
+    """Sits before TRL's config among a subclass's bases."""
+
     global_batch_size: int | None = option(
         None, "Examples per step over all devices. Sets `gradient_accumulation_steps` to match."
     )

@@ -67,10 +67,11 @@ class EpisodeClock(TrainerCallback):
 
 
 def show_samples(samples: pd.DataFrame, report_to: list[str]) -> None:
-    """Print the first five rows, and send all of them to the trackers that take tables."""
+    """Print five rows, long prompts abridged, and send all rows whole to the trackers that take tables."""
     table = Table(*samples.columns, show_lines=True)
     for query, response, score in samples.head(5).itertuples(index=False):
-        table.add_row(Text(query), Text(response), f"{score:.3f}")  # as Text, a "[/b]" in a post is not markup
+        excerpt = query if len(query) <= 240 else f"{query[:160]} [...] {query[-70:]}"
+        table.add_row(Text(excerpt), Text(response), f"{score:.3f}")  # as Text, a "[/b]" in a post is not markup
     Console().print(table)
     if "wandb" in report_to:
         import wandb

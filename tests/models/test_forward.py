@@ -1,0 +1,179 @@
+"""The shared-prompt pass against transformers' own forward on a plain padded batch."""
+
+import random
+
+import pytest
+import tiny
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.testing import assert_close
+
+from trl_tldr.models.forward import scores, token_logprobs, token_stats, token_values
+from trl_tldr.models.inspection import disable_dropout, why_prompts_cannot_be_shared
+from trl_tldr.models.layout import both_sides, lay_out, plan_passes
+from trl_tldr.models.sequences import Sequences, pad_right, split_pairs
+
+
+def groups(seed=0, sizes=(3, 1, 2)):
+    generator = random.Random(seed)
+    entries = [(prompt, tiny.tokens(generator, 1, 6)) for n in sizes for prompt in [tiny.tokens(generator, 3, 9)] * n]
+    entries.append(entries[0])
+    generator.shuffle(entries)
+    return Sequences.of(*zip(*entries, strict=True))
+
+
+def padded(sequences):
+    rows = [prompt + completion for prompt, completion in zip(sequences.prompts, sequences.completions, strict=True)]
+    return {"input_ids": pad_right(rows, fill=tiny.PAD), "attention_mask": pad_right([[1] * len(row) for row in rows])}
+
+
+def plain_logits(model, sequences):
+    logits = model(**padded(sequences), use_cache=False).logits
+    spans = zip(logits, sequences.prompts, sequences.completions, strict=True)
+    return torch.cat([row[len(prompt) - 1 :][: len(completion)] for row, prompt, completion in spans])
+
+
+def plain_logprobs(model, sequences, temperature=1.0):
+    targets = torch.tensor([token for completion in sequences.completions for token in completion])
+    return torch.distributions.Categorical(logits=plain_logits(model, sequences) / temperature).log_prob(targets)
+
+
+def outputs_and_gradients(model, outputs):
+    model.zero_grad()
+    (outputs * torch.linspace(-1, 2, len(outputs))).sum().backward()
+    return outputs.detach(), {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_same(model, ours, plain):
+    assert_close(outputs_and_gradients(model, ours), outputs_and_gradients(model, plain), atol=5e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("checkpointing", [None, "non-reentrant", "reentrant"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_outputs_and_gradients_equal_the_padded_pass(architecture, attention, checkpointing):
+    policy, scorer, sequences = tiny.policy(architecture), tiny.scorer(architecture), groups()
+    for model in (policy, scorer):
+        model.set_attn_implementation(attention)
+        assert why_prompts_cannot_be_shared(model.train()) is None
+        if checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
+    mask = sequences.mask()
+
+    assert_same(policy, token_logprobs(policy, sequences, mask, 0.7)[mask], plain_logprobs(policy, sequences, 0.7))
+    assert_same(scorer, scores(scorer, sequences), scorer(**padded(sequences)).logits[:, 0])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_values_are_those_of_each_prefix_run_alone(seed):
+    scorer, sequences = tiny.scorer("gpt2").eval(), groups(seed, sizes=(2, 1))
+
+    values = token_values(scorer, sequences, multiple_of=8)
+
+    for row, prompt, completion in zip(values, sequences.prompts, sequences.completions, strict=True):
+        alone = [scorer(torch.tensor([prompt + completion[:t]])).logits[0, 0] for t in range(len(row))]
+        assert_close(row, torch.stack(alone), atol=1e-5, rtol=1e-4)
+
+
+def test_logged_figures_equal_the_padded_pass():
+    model, sequences = tiny.policy(), groups()
+    mask, logits = sequences.mask(), plain_logits(model, sequences)
+
+    stats = token_stats(model, sequences, mask)
+
+    assert_close(stats.entropy[mask], torch.distributions.Categorical(logits=logits).entropy())
+    assert_close(stats.mean_logit[mask], logits.mean(1))
+    assert_close(stats.is_top1[mask].bool(), logits.argmax(1) == pad_right(sequences.completions)[mask])
+    assert all((figure[~mask] == 0).all() for figure in stats)
+
+
+def test_prompt_and_repeated_completion_are_computed_once_and_the_head_only_where_it_is_read():
+    model, head_rows = tiny.policy(), []
+    sequences = Sequences.of([range(2, 22)] * 3, [[5, 6], [7, 8, 9], [5, 6]])
+    embedded = tiny.count_embedded_tokens(model)
+    model.get_output_embeddings().register_forward_hook(lambda _, __, out: head_rows.append(out.shape[:-1].numel()))
+
+    token_logprobs(model, sequences, sequences.mask())
+
+    assert embedded == [20 + 2 + 3]
+    assert sum(head_rows) <= 2 + 3 + 2 + 1
+
+
+OTHER_ARCHITECTURES = [
+    ("qwen2", {}, None),
+    ("phi", {}, None),
+    ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 16}, None),
+    ("gptj", {"rotary_dim": 4}, None),
+    ("granite", {"logits_scaling": 3.0}, None),
+    ("cohere", {"logit_scale": 0.5}, None),
+    ("mistral", {"sliding_window": 3}, "sliding"),
+    ("gemma2", {"sliding_window": 3, "head_dim": 8, "final_logit_softcapping": 1.0}, "sliding"),
+    ("bloom", {}, "ALiBi"),
+    ("mamba", {"state_size": 4}, "recurrent"),
+]
+
+
+@pytest.mark.parametrize(("architecture", "settings", "reason"), OTHER_ARCHITECTURES)
+def test_other_architectures_are_exact_and_one_line_says_why_any_cannot_share(architecture, settings, reason, caplog):
+    model, sequences = tiny.policy(architecture, **settings).eval(), groups()
+    mask = sequences.mask()
+
+    for _ in range(2):
+        assert_same(model, token_logprobs(model, sequences, mask)[mask], plain_logprobs(model, sequences))
+
+    lines = [record.message for record in caplog.records if record.name.startswith("trl_tldr")]
+    assert [reason in line for line in lines] == ([] if reason is None else [True])
+
+
+def test_adapters_get_the_gradients_of_the_padded_pass():
+    lora = LoraConfig(r=2, init_lora_weights=False, target_modules="all-linear", modules_to_save=["lm_head"])
+    model, sequences = get_peft_model(tiny.policy("llama"), lora), groups()
+    mask = sequences.mask()
+
+    assert_same(model, token_logprobs(model, sequences, mask)[mask], plain_logprobs(model, sequences))
+
+
+def test_dropout_prevents_sharing_until_it_is_disabled_even_where_its_rate_is_a_plain_number():
+    model, ids = tiny.policy("llama", attention_dropout=0.5).train(), torch.tensor([[2, 3, 4, 5]])
+    assert "dropout" in why_prompts_cannot_be_shared(model)
+    assert not torch.equal(model(ids).logits, model(ids).logits)
+
+    disable_dropout(model)
+
+    assert why_prompts_cannot_be_shared(model) is None
+    assert torch.equal(model(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize("share", [False, True])
+@pytest.mark.parametrize("seed", range(10))
+def test_passes_hold_every_entry_once_and_keep_to_the_cap(seed, share, paired):
+    generator = random.Random(seed)
+    sequences, cap = groups(seed, [generator.randint(1, 12) for _ in range(6)]), generator.randint(10, 120)
+    count = len(sequences)
+    if paired:
+        sequences += Sequences.of(sequences.prompts, [tiny.tokens(generator, 1, 6) for _ in range(count)])
+
+    passes = plan_passes(sequences, share, cap, paired)
+
+    assert sorted(entry for entries in passes for entry in entries) == list(range(count))
+    for entries in passes:
+        part = sequences.select(both_sides(entries, count) if paired else entries)
+        size = lay_out(part, share, torch.device("cpu"), torch.float32).inputs["input_ids"].numel()
+        assert size <= cap or len(entries) == 1
+
+
+def test_pairs_of_one_post_get_one_prompt_though_their_summaries_open_alike():
+    post, other = tuple(range(100, 130)), (100, 101, *range(200, 228))
+    chosen = [(*post, 1, 2, 0), (*post, 3, 0), (*other, 1, 0)]
+    rejected = [(*post, 1, 4, 0), (*post, 5, 0), (*other, 1, 0)]
+
+    sequences = split_pairs(chosen, rejected)
+
+    assert sequences.prompts == [post, post, (*other, 1)] * 2
+    assert [p + c for p, c in zip(sequences.prompts, sequences.completions, strict=True)] == chosen + rejected
+
+
+def test_an_empty_prompt_is_refused():
+    with pytest.raises(ValueError, match="prompt has no tokens"):
+        Sequences.of([[]], [[3]])

@@ -1,0 +1,34 @@
+"""The shipped recipes with Pythia-14m."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import tiny
+
+pytestmark = pytest.mark.slow
+
+
+def run(recipe, *overrides):
+    tiny.run_python("-m", "trl_tldr", "run", recipe, "--output_dir", "run", *overrides, threads=None)
+    return json.loads(Path("run/summary.json").read_text())["stages"]
+
+
+def test_quickstart():
+    stages = run("quickstart")
+
+    assert stages["ppo"]["steps"] >= 4
+    assert stages["sft"]["summary_loss_after"] < stages["sft"]["summary_loss_before"]
+
+
+@pytest.mark.skipif("TRL_TLDR_DATA" not in os.environ, reason="TRL_TLDR_DATA does not name the real data's folder")
+def test_pythia_14m_learns_from_real_posts():
+    data = Path(os.environ["TRL_TLDR_DATA"])
+
+    stages = run("pythia-14m", "--data.summaries", data / "tldr", "--data.comparisons", data / "comparisons")
+
+    ppo = stages["eval"]["policies"]["ppo"]
+    assert stages["sft"]["summary_loss_before"] - stages["sft"]["summary_loss_after"] >= 0.25
+    assert stages["eval"]["preferences"]["reward"]["accuracy"] >= 0.6
+    assert ppo["score_gain"] > 2 * ppo["score_gain_se"] and ppo["eos_rate"] >= 0.9

@@ -1,0 +1,229 @@
+"""Recipes, overrides and the commands that load no model."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+import yaml
+
+from trl_tldr import DataConfig
+from trl_tldr.cli import main
+from trl_tldr.details import DETAILS, markdown_table
+from trl_tldr.errors import UserError
+from trl_tldr.pipeline.documents import shipped_recipes
+from trl_tldr.pipeline.recipe import TRAINING_STAGES, load_recipe
+from trl_tldr.pipeline.settings import CONFIGS, check_stages, dependencies, resolved_recipe
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def configs(name, *overrides):
+    recipe = load_recipe(name, overrides)
+    return {stage: checked.config for stage, checked in check_stages(recipe).items()} | {"data": recipe.data}
+
+
+@pytest.mark.parametrize(("size", "micro_batch", "chunk"), [("1b", 16, 64), ("2.8b", 4, 32), ("6.9b", 1, 4)])
+def test_paper_recipes_hold_the_published_values(size, micro_batch, chunk):
+    sft, reward, ppo, dpo, evaluation, _ = configs(f"pythia-{size}").values()
+    ppo.derive_sizes(116_722)
+
+    assert load_recipe(f"pythia-{size}").model == f"EleutherAI/pythia-{size}-deduped"
+    for stage, batch, decay in (
+        (sft, 128, "cosine"),
+        (reward, 64, "cosine"),
+        (ppo, 512, "linear"),
+        (dpo, 64, "cosine"),
+    ):
+        assert stage.per_device_train_batch_size * stage.gradient_accumulation_steps == batch
+        assert (stage.learning_rate, stage.adam_epsilon, stage.weight_decay) == (3e-6, 1e-5, 0.01)
+        assert (stage.max_grad_norm, stage.warmup_steps, stage.seed, stage.lr_scheduler_type) == (0, 0, 44413, decay)
+    assert (ppo.per_device_train_batch_size, ppo.local_rollout_forward_batch_size) == (micro_batch, chunk)
+    assert (ppo.total_episodes, ppo.kl_coef, ppo.lam, ppo.temperature, dpo.beta) == (10**6, 0.05, 0.95, 0.7, 0.05)
+    assert (ppo.num_generations, reward.group_by_prompt, dpo.group_by_prompt) == (1, False, False)
+    assert (evaluation.temperature, evaluation.response_length) == (0.01, 53)
+
+
+@pytest.mark.parametrize("name", ["pythia-410m", "pythia-160m", "pythia-14m", "quickstart"])
+def test_small_recipes_share_prompts_in_fp32(name):
+    stages = configs(name)
+
+    assert stages["reward"].group_by_prompt and stages["dpo"].group_by_prompt and stages["ppo"].num_generations > 1
+    assert not any(load_recipe(name).sections[stage]["bf16"] for stage in TRAINING_STAGES)
+    assert load_recipe(name).model != "EleutherAI/pythia-160m-deduped"
+
+
+def test_every_flag_of_the_25_details_has_its_value_in_the_paper_recipe_and_in_paper_configs():
+    recipe, papers = configs("pythia-1b"), {name: config.paper() for name, config in CONFIGS.items()}
+    papers["data"] = DataConfig.paper(summaries=recipe["data"].summaries, comparisons=recipe["data"].comparisons)
+
+    assert len(DETAILS) == 25 and all(detail.flags or detail.figure for detail in DETAILS)
+    for key, value in (flag for detail in DETAILS for flag in detail.flags.items() if flag[0] != "trainer.bf16"):
+        section, name = key.split(".")
+        for stage in TRAINING_STAGES if section == "trainer" else [section]:
+            assert getattr(recipe[stage], name) == getattr(papers[stage], name) == value, key
+
+
+def test_details_command_and_docs_page_list_all_25(capsys):
+    main(["details", "--json"])
+    assert [detail["number"] for detail in json.loads(capsys.readouterr().out)["details"]] == list(range(1, 26))
+    main(["details"])
+    assert "25. PPO: Advantages are whitened" in capsys.readouterr().out
+    assert markdown_table() in (DOCS / "details.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("stage", CONFIGS)
+def test_every_added_field_is_in_the_manual(stage):
+    manual = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
+    ours = [base for base in CONFIGS[stage].__mro__ if base.__module__.startswith("trl_tldr")]
+    fields = {name for base in ours for name in vars(base).get("__annotations__", {})} - {"PAPER"}
+
+    assert {name for name in fields if f"`{name}`" not in manual} == set()
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_resolved_recipe_gives_the_same_run(name):
+    recipe = load_recipe(name, ["--seed", "7", "--ppo.missing_eos_penalty", "1", "--sft.save_strategy", "no"])
+    Path("resolved.yaml").write_text(yaml.safe_dump(resolved_recipe(recipe, check_stages(recipe))))
+
+    again = load_recipe("resolved.yaml")
+
+    assert resolved_recipe(again, check_stages(again)) == resolved_recipe(recipe, check_stages(recipe))
+    assert configs("resolved.yaml", "--seed", "8")["dpo"].seed == 8
+
+
+@pytest.mark.parametrize(
+    ("overrides", "stage", "field", "expected"),
+    [
+        (["--ppo.kl_coef", "1e-2"], "ppo", "kl_coef", 0.01),
+        (["--ppo.kl-coef=0.5"], "ppo", "kl_coef", 0.5),
+        (["--ppo.total_episodes", "1e3"], "ppo", "total_episodes", 1000),
+        (["--ppo.missing_eos_score", "-2"], "ppo", "missing_eos_score", -2),
+        (["--ppo.missing_eos_score", "null"], "ppo", "missing_eos_score", None),
+        (["--ppo.missing_eos_score", "None"], "ppo", "missing_eos_score", None),
+        (["--ppo.missing_eos_penalty", "1"], "ppo", "missing_eos_score", None),
+        (["--ppo.num_train_epochs", "2"], "ppo", "total_episodes", None),
+        (["--ppo.whiten_rewards"], "ppo", "whiten_rewards", True),
+        (["--ppo.whiten_advantages", "False"], "ppo", "whiten_advantages", False),
+        (["--ppo.gradient_accumulation_steps", "3"], "ppo", "gradient_accumulation_steps", 3),
+        (["--trainer.learning_rate", "0.5"], "reward", "learning_rate", 0.5),
+        (["--trainer.learning_rate", "0.5", "--dpo.learning_rate", "0.1"], "dpo", "learning_rate", 0.1),
+        (["--sft.save_strategy", "no"], "sft", "save_strategy", "no"),
+        (["--sft.run_name", "2024"], "sft", "run_name", "2024"),
+        (["--sft.report_to", "none"], "sft", "report_to", []),
+        (["--dpo.loss_type", "ipo"], "dpo", "loss_type", ["ipo"]),
+        (["--data.template", "Q: {question}"], "data", "template", "Q: {question}"),
+        (["--data.columns.completion", "2024"], "data", "columns", {"completion": "2024"}),
+    ],
+)
+def test_overrides(overrides, stage, field, expected):
+    assert getattr(configs("quickstart", *overrides)[stage], field) == expected
+
+
+@pytest.mark.parametrize("stages", ["dpo,sft", "[sft, dpo]", "sft, dpo"])
+def test_stages_can_be_listed_in_several_ways(stages):
+    assert load_recipe("quickstart", ["--stages", stages]).stages == ["sft", "dpo"]
+
+
+def test_recipe_as_people_save_it():
+    Path("sub").mkdir()
+    Path("sub/quickstart.yaml").write_text("extends: quickstart\nppo: {lam: 0.5}\n")
+    text = "extends: quickstart.yaml\r\n\r\nsft:\r\n  learning_rate: 3e-5\r\n  save_strategy: no\r\n  packing: No\r\ndpo:\r\n"
+    Path("sub/mine.yml").write_bytes(text.encode("utf-8-sig"))
+
+    stages = configs("sub/mine.yml")
+
+    assert (stages["sft"].learning_rate, stages["sft"].save_strategy, stages["sft"].packing) == (3e-5, "no", False)
+    assert stages["ppo"].lam == 0.5 and Path(stages["ppo"].output_dir) == Path("runs/mine/ppo")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("sft: {}\nsft: {}", "`sft` is given twice"),
+        ("sft:\n\tlearning_rate: 1", "not valid YAML.*line 2"),
+        ("- sft", "must hold `key: value` lines"),
+        ("extends: other.yaml", "in a circle"),
+        ("extends: pythia-1B", "Did you mean `pythia-1b`"),
+        ("PPO: {}", "Did you mean `ppo`"),
+        ("ppo: 3", "is a section of keys"),
+        ("sft: {learning_rate: true}", "`sft.learning_rate` cannot be True"),
+        ("quantization: 8bit", "do not support `quantization`"),
+    ],
+)
+def test_bad_recipe_names_its_fault(text, message):
+    Path("bad.yaml").write_text(text)
+    Path("other.yaml").write_text("extends: bad.yaml")
+
+    with pytest.raises(UserError, match=message):
+        configs("bad.yaml")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--dpo.learning_rat", "1"], "Unknown key `dpo.learning_rat`. Did you mean `learning_rate`?"),
+        (["--kl_coef", "1"], "goes in its section"),
+        (["--eval.temperature", "hot"], "`eval.temperature` cannot be 'hot'"),
+        (["--ppo.gamma", "2"], "In `ppo`: `gamma` is 2"),
+        (["--ppo.num_generations", "5"], "not a multiple of `num_generations`"),
+        (["--dpo.loss_type", "sigmiod"], "Did you mean `sigmoid`?"),
+        (["--sft.lr_scheduler_type", "cosin"], "cosin is not a valid"),
+        (["--sft.hub_token", "abc"], "set the HF_TOKEN environment variable"),
+        (["--stages", "sft,rewrad"], "Did you mean `reward`?"),
+        (["--stages", "ppo"], "`--sft.from`"),
+        (["--stages", "eval"], "nothing to evaluate"),
+        (["--data.comparisons", "null"], "reward needs `data.comparisons`"),
+        (["--data.comparisons", "./missing.csv"], "missing.csv"),
+        (["--model", "null"], "`model` is not set"),
+        (["stray"], "Unexpected 'stray'"),
+    ],
+)
+def test_a_mistake_exits_with_2_before_anything_loads_or_is_written(arguments, message, capsys):
+    assert main(["run", "quickstart", "--model", "./not-a-model", *arguments]) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("runs").exists()
+
+
+def changed_stages(*overrides):
+    def settings(*overrides):
+        recipe = load_recipe("quickstart", overrides)
+        stages = check_stages(recipe)
+        return {name: dependencies(name, recipe, stages) for name in stages}
+
+    before, after = settings(), settings(*overrides)
+    return [name for name in before if before[name] != after[name]]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["--sft.learning_rate", "1"], ["sft", "reward", "ppo", "dpo"]),
+        (["--reward.head_init", "default"], ["reward", "ppo"]),
+        (["--dpo.seed", "42"], ["dpo"]),
+        (["--data.max_comparison_length", "9"], ["reward", "ppo", "dpo", "eval"]),
+        (["--eval.temperature", "1"], ["eval"]),
+        (["--ppo.kl_coef", "0.05", "--trainer.logging_steps", "3", "--output_dir", "elsewhere"], []),
+    ],
+)
+def test_a_setting_concerns_its_stage_and_those_built_on_it(overrides, expected):
+    assert changed_stages(*overrides) == expected
+
+
+def test_recipes_are_listed_shown_and_copied_without_overwriting(capsys):
+    assert main(["recipes"]) == main(["recipes", "list"]) == 0
+    assert capsys.readouterr().out.count("pythia-2.8b") == 2
+    main(["recipes", "show", "pythia-2.8b"])
+    shown = capsys.readouterr().out
+
+    assert main(["recipes", "copy", "pythia-2.8b"]) == 0
+    assert Path("pythia-2.8b.yaml").read_text() == shown
+    assert load_recipe("pythia-2.8b.yaml") == load_recipe("pythia-2.8b")
+    assert main(["recipes", "copy", "quickstart", "pythia-2.8b.yaml"]) == 2
+    assert Path("pythia-2.8b.yaml").read_text() == shown
+
+
+def test_import_and_light_commands_load_no_torch():
+    script = "import sys, trl_tldr.cli as c; c.main(['recipes']); c.main(['details']); print('torch' in sys.modules)"
+
+    assert tiny.run_python("-c", script).stdout.endswith("False\n")

@@ -1,0 +1,273 @@
+"""Whole runs through the command line, with a tiny model."""
+
+import io
+import json
+import shutil
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import tiny
+import torch
+from filelock import FileLock
+from tokenizers import ByteLevelBPETokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
+
+import trl_tldr.data
+from trl_tldr import PPOTrainer
+from trl_tldr.cli import main
+
+SAMPLE = Path(trl_tldr.data.__file__).parent / "sample"
+RECIPE = """
+extends: quickstart
+model: {model}
+output_dir: run
+trainer: {{max_steps: 2, global_batch_size: 4, learning_rate: 1e-2, max_train_rows: 8, max_eval_rows: 4, use_cpu: true}}
+ppo: {{num_generations: 2, response_length: 6, num_sample_generations: 0}}
+eval: {{max_eval_rows: 6, response_length: 8}}
+"""
+
+
+def save_base_model(folder, vocabulary=600):
+    backend = ByteLevelBPETokenizer()
+    backend.train([str(SAMPLE / "summaries/train.jsonl")], vocabulary, special_tokens=["<eos>"], show_progress=False)
+    PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, eos_token="<eos>").save_pretrained(folder)
+    tiny.policy(vocab_size=608, pad_token_id=None).save_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
+    save_base_model(folder / "base")
+    (folder / "tiny.yaml").write_text(RECIPE.format(model=folder / "base"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        assert main(["run", "tiny.yaml"]) == 0
+    return folder
+
+
+@pytest.fixture
+def recipe(original):
+    shutil.copy(original / "tiny.yaml", "tiny.yaml")
+
+
+@pytest.fixture
+def finished(original, recipe):
+    shutil.copytree(original / "run", "run")
+
+
+def stages(folder="run"):
+    return json.loads(Path(folder, "summary.json").read_text())["stages"]
+
+
+def rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def saved_weights(folder):
+    return {stage: Path(folder, stage, "model.safetensors").read_bytes() for stage in ("sft", "reward", "ppo", "dpo")}
+
+
+def test_saved_rows_and_figures_agree_with_plain_transformers(finished):
+    tokenizer, reward = (
+        AutoTokenizer.from_pretrained("run/ppo"),
+        AutoModelForSequenceClassification.from_pretrained("run/reward"),
+    )
+    policies = [AutoModelForCausalLM.from_pretrained(f"run/{name}") for name in ("dpo", "sft")]
+    pairs, figures = rows("run/eval/pairs.jsonl"), stages()["eval"]
+
+    for pair in pairs:
+        for side, name in enumerate(("chosen", "rejected")):
+            ids, length = torch.tensor([tokenizer.encode(pair["prompt"] + pair[name] + "<eos>")]), pair["tokens"][side]
+            labels = ids.masked_fill(torch.arange(ids.shape[1]) < ids.shape[1] - length, -100)
+            dpo, sft = (-length * policy(ids, labels=labels).loss.item() for policy in policies)
+            assert pair["reward"][side] == pytest.approx(
+                reward(ids).logits.item() - reward.config.score_offset, abs=1e-4
+            )
+            assert pair["dpo"][side] == pytest.approx(0.05 * (dpo - sft), abs=1e-4)
+
+    assert tokenizer.pad_token == "[PAD]" and len(pairs) == 6
+    assert figures["preferences"]["longer_wins"]["accuracy"] == fmean(p["tokens"][0] > p["tokens"][1] for p in pairs)
+    for name in ("sft", "ppo", "dpo"):
+        samples = rows(f"run/eval/samples-{name}.jsonl")
+        assert figures["policies"][name]["score"] == fmean(sample["score"] for sample in samples)
+        assert len(samples) == 6 and max(sample["tokens"] for sample in samples) == 8
+    assert figures["policies"]["ppo"]["kl"] > 0 == figures["policies"]["sft"]["kl"]
+
+
+def test_summary_accounts_for_every_stage(finished):
+    summary = json.loads(Path("run/summary.json").read_text())
+
+    assert summary["format"] == 1 and {"trl_tldr", "trl", "transformers"} <= summary["versions"].keys()
+    assert list(summary["stages"]) == ["sft", "reward", "ppo", "dpo", "eval"]
+    assert [summary["stages"]["sft"]["data"]["train"][count] for count in ("read", "kept", "used")] == [64, 64, 8]
+    assert summary["stages"]["ppo"]["episodes"] == 8
+    assert not list(Path("run").glob("*/checkpoint-*"))
+
+
+@pytest.mark.parametrize("name", ["tiny.yaml", "run/recipe.yaml"])
+def test_second_run_skips_everything_and_prints_the_table(finished, name, capsys):
+    before = stages()
+
+    assert main(["run", name, "--trainer.logging_steps", "5"]) == 0
+
+    printed = capsys.readouterr()
+    assert printed.err.count("is finished already") == 5 and "ROUGE-L" in printed.out
+    assert stages() == before
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (["--ppo.kl_coef", "0.2"], "`ppo.kl_coef` was the default and is now 0.2"),
+        (["--seed", "1"], "`seed` was 44413 and is now 1"),
+        (["--eval.temperature", "1"], "`eval.temperature` was 0.7 and is now 1"),
+    ],
+)
+def test_other_settings_are_refused_by_name(finished, override, message, capsys):
+    before = Path("run/recipe.yaml").read_text()
+
+    assert main(["run", "tiny.yaml", *override]) == 2
+    assert message in capsys.readouterr().err
+    assert Path("run/recipe.yaml").read_text() == before
+
+
+def test_data_may_move_but_not_change(finished, capsys):
+    shutil.copytree(SAMPLE / "summaries", "posts")
+    assert main(["run", "tiny.yaml", "--data.summaries", "posts"]) == 0
+
+    Path("posts/train.jsonl").write_text("\n".join(Path("posts/train.jsonl").read_text().splitlines()[1:]))
+
+    assert main(["run", "tiny.yaml", "--data.summaries", "posts"]) == 2
+    assert "`data.summaries` was" in capsys.readouterr().err
+
+
+def test_eval_command_evaluates_again_with_new_settings(finished):
+    before = stages()["eval"]["policies"]["ppo"]
+
+    assert main(["eval", "tiny.yaml", "--eval.kl_temperature", "2", "--eval.batch_size", "1"]) == 0
+    hotter = stages()["eval"]["policies"]["ppo"]
+    assert main(["eval", "tiny.yaml", "--eval.temperature", "0"]) == 0
+
+    assert hotter["score"] == before["score"] != stages()["eval"]["policies"]["ppo"]["score"]
+    assert hotter["kl"] < before["kl"]
+
+
+def test_stage_commands_and_an_interrupted_stage_give_the_unbroken_run(original, recipe, monkeypatch, capsys):
+    def interrupt_second_rollout(self, rollout, advantages=PPOTrainer._advantages):
+        if self.state.global_step == 1:
+            raise KeyboardInterrupt
+        return advantages(self, rollout)
+
+    assert [main([stage, "tiny.yaml"]) for stage in ("sft", "dpo", "eval", "reward")] == [0] * 4
+    with monkeypatch.context() as patch:
+        patch.setattr(PPOTrainer, "_advantages", interrupt_second_rollout)
+        assert main(["ppo", "tiny.yaml"]) == 130
+    assert main(["run", "tiny.yaml", "--ppo.lam", "0.1"]) == 2
+    assert main(["run", "tiny.yaml", "--ppo.keep_checkpoints"]) == 0
+
+    assert "Resuming from run/ppo/checkpoint-1" in capsys.readouterr().err
+    assert saved_weights("run") == saved_weights(original / "run")
+    assert stages()["eval"]["policies"] == stages(original / "run")["eval"]["policies"]
+    assert Path("run/ppo/checkpoint-2/critic/model.safetensors").is_file()
+
+
+def test_from_skips_training_and_centres_a_reward_model_without_touching_it(original, recipe):
+    shutil.copytree(original / "run/reward", "foreign")
+    config = json.loads(Path("foreign/config.json").read_text())
+    offset = config.pop("score_offset")
+    Path("foreign/config.json").write_text(json.dumps(config))
+
+    assert main(["ppo", "tiny.yaml", "--sft.from", str(original / "run/sft"), "--reward.from", "foreign"]) == 0
+
+    assert stages()["reward"]["score_offset"] == pytest.approx(offset)
+    assert Path("run/ppo/model.safetensors").read_bytes() == saved_weights(original / "run")["ppo"]
+    assert (
+        not Path("run/sft/model.safetensors").exists() and "score_offset" not in Path("foreign/config.json").read_text()
+    )
+
+
+def test_unfit_models_are_refused_before_any_training(original, recipe, capsys):
+    save_base_model("other", vocabulary=500)
+    shutil.copy(original / "run/reward/model.safetensors", "other")
+    Path("other/tokenizer.json").write_text(Path("other/tokenizer.json").read_text().replace('"!"', '"!?!"'))
+
+    for arguments, message in [
+        (["--reward.from", "other"], "another vocabulary"),
+        (["--reward.from", str(original / "base")], "not a trained reward model"),
+        (["--model", "./absent"], "Cannot load './absent'"),
+        (["--dpo.max_length", "5"], "`dpo.max_length`"),
+    ]:
+        assert main(["run", "tiny.yaml", *arguments]) == 2
+        assert message in capsys.readouterr().err
+        assert not Path("run/sft/model.safetensors").exists()
+
+
+def test_rows_past_max_length_are_dropped_whole_and_counted(recipe):
+    assert main(["sft", "tiny.yaml", "--sft.max_length", "170", "--sft.max_train_rows", "null"]) == 0
+
+    report = stages()["sft"]["data"]["train"]
+    assert 0 < report["over_max_length"] == 64 - report["used"]
+
+
+def test_a_folder_in_use_or_with_foreign_files_is_refused(recipe, capsys):
+    Path("run/dpo").mkdir(parents=True)
+    with FileLock("run/.lock"):
+        assert main(["sft", "tiny.yaml"]) == 2
+    Path("run/dpo/notes.txt").write_text("mine")
+
+    assert main(["run", "tiny.yaml"]) == 2
+    printed = capsys.readouterr().err
+    assert "Another trl_tldr is running" in printed and "files that trl_tldr did not write" in printed
+
+
+def test_a_base_model_that_forbids_eos_gets_a_warning(original, recipe, capsys):
+    shutil.copytree(original / "base", "stubborn")
+    model = AutoModelForCausalLM.from_pretrained("stubborn")
+    model.gpt_neox.final_layer_norm.bias.data.fill_(5.0)
+    model.get_output_embeddings().weight.data[tiny.EOS] = -5.0
+    model.save_pretrained("stubborn")
+
+    assert main(["sft", "tiny.yaml", "--output_dir", "healthy"]) == 0
+    assert "forbids EOS" not in capsys.readouterr().err
+    assert main(["sft", "tiny.yaml", "--model", "stubborn"]) == 0
+    assert "forbids EOS" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("folder", "policy"), [("run", "run/ppo"), ("run/sft", "run/sft")])
+def test_summarize_gives_the_models_greedy_answer_to_the_papers_prompt(finished, folder, policy, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("My cat sings.\n"))
+    tokenizer, model = AutoTokenizer.from_pretrained(policy), AutoModelForCausalLM.from_pretrained(policy)
+    prompt = tokenizer("SUBREDDIT: r/cats\n\nTITLE: Help\n\nPOST: My cat sings.\n\nTL;DR:", return_tensors="pt")
+    expected = model.generate(**prompt, max_new_tokens=9, do_sample=False)[0, prompt.input_ids.shape[1] :]
+
+    options = ["--title", "Help", "--subreddit", "cats", "--temperature", "0", "--response_length", "9"]
+    assert main(["summarize", folder, *options]) == 0
+
+    assert capsys.readouterr().out == tokenizer.decode(expected, skip_special_tokens=True).strip() + "\n"
+
+
+def test_another_task_from_one_csv_file(recipe, capsys):
+    Path("qa.csv").write_text("Topic;Question;Answer\n" + "".join(f"maths;{n} + 1?;{n + 1}\n" for n in range(40)))
+    data = ["--data.summaries", "qa.csv", "--data.comparisons", "null", "--data.columns.completion", "answer"]
+    data += ["--data.template", "{topic} Q: {question} A:", "--data.validation_fraction", "0.2"]
+
+    assert main(["run", "tiny.yaml", "--stages", "sft,eval", *data]) == 0
+    assert all(row["prompt"].startswith("maths Q: ") for row in rows("run/eval/samples-sft.jsonl"))
+    assert main(["summarize", "run", "--post", "2 + 2?", "--field", "topic=maths"]) == 0
+    assert main(["summarize", "run", "--post", "2 + 2?"]) == 2
+    assert "The template needs topic, question" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_two_processes_run_the_whole_recipe(original, recipe):
+    tiny.run_two_processes("-m", "trl_tldr", "run", "tiny.yaml")
+
+    alone, together = stages(original / "run"), stages()
+    assert together["sft"]["summary_loss_after"] == pytest.approx(alone["sft"]["summary_loss_after"], abs=1e-3)
+    assert together["ppo"]["episodes"] == 8 and together["eval"]["policies"]["ppo"]["samples"] == 6

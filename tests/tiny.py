@@ -1,0 +1,159 @@
+"""Tiny random models, a toy tokenizer and toy data."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+    TrainerCallback,
+)
+
+EOS, PAD, VOCABULARY = 0, 1, 24
+WORDS = [f"w{number}" for number in range(2, VOCABULARY)]
+ARCHITECTURES = ["gpt_neox", "llama", "gpt2"]
+QUIET = {"output_dir": "out", "report_to": "none", "use_cpu": True, "bf16": False, "save_strategy": "no"}
+QUIET |= {"disable_tqdm": True, "logging_steps": 1}
+
+
+def tokenizer(pad="<pad>"):
+    vocabulary = {token: number for number, token in enumerate(["<eos>", "<pad>", *WORDS])}
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token="w2"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    toy = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token=pad, padding_side="left")
+    toy.chat_template = (
+        "{% for m in messages %}{{ 'w2 ' if m.role == 'user' else 'w3 ' }}{{ m.content }} <eos> {% endfor %}"
+        "{% if add_generation_prompt %}w3 {% endif %}"
+    )
+    return toy
+
+
+def config(architecture="gpt_neox", **overrides):
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"eos_token_id": EOS, "bos_token_id": None, "pad_token_id": PAD, "initializer_range": 0.3}
+    if architecture == "gpt2":
+        sizes |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    else:
+        sizes |= {"intermediate_size": 32, "num_key_value_heads": 2}
+    return AutoConfig.for_model(architecture, **sizes | overrides)
+
+
+def policy(architecture="gpt_neox", seed=0, **overrides):
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(config(architecture, **overrides))
+
+
+def scorer(architecture="gpt_neox", seed=1, **overrides):
+    torch.manual_seed(seed)
+    return AutoModelForSequenceClassification.from_config(config(architecture, **{"num_labels": 1} | overrides))
+
+
+def tokens(generator, shortest, longest):
+    return [generator.randrange(2, VOCABULARY) for _ in range(generator.randint(shortest, longest))]
+
+
+def text(generator, shortest, longest):
+    return "".join(f" w{token}" for token in tokens(generator, shortest, longest))
+
+
+def prompts(count=8, seed=0):
+    generator = random.Random(seed)
+    return Dataset.from_dict({"input_ids": [tokens(generator, 3, 9) for _ in range(count)]})
+
+
+def completions(count=8, seed=0):
+    generator = random.Random(seed)
+    return Dataset.from_list(
+        [{"prompt": text(generator, 3, 9), "completion": text(generator, 1, 6)} for _ in range(count)]
+    )
+
+
+def pairs(posts=4, per_post=2, seed=0):
+    generator = random.Random(seed)
+    rows = [
+        {"prompt": prompt, "chosen": text(generator, 1, 6), "rejected": text(generator, 1, 6)}
+        for prompt in [text(generator, 12, 20) for _ in range(posts)]
+        for _ in range(per_post)
+    ]
+    generator.shuffle(rows)
+    return Dataset.from_list(rows)
+
+
+def trainer(stage, model=None, dataset=None, package=None, settings=None, paper=False, **arguments):
+    """A trainer of `trl_tldr`, or of `package`, on toy models and data."""
+    import trl_tldr
+
+    package, name = package or trl_tldr, {"reward": "Reward"}.get(stage, stage.upper())
+    config_class = getattr(package, f"{name}Config")
+    settings = (
+        QUIET | ({"num_sample_generations": 0, "response_length": 6} if stage == "ppo" else {}) | (settings or {})
+    )
+    if model is None:
+        model = scorer() if stage == "reward" else policy()
+    if dataset is None:
+        dataset = {"sft": completions, "ppo": prompts}.get(stage, pairs)()
+    defaults = {"processing_class": tokenizer()}
+    if stage == "dpo" and "peft_config" not in arguments:
+        defaults["ref_model"] = policy(seed=5)
+    if stage == "ppo":
+        defaults |= {"ref_model": None, "reward_model": scorer(), "value_model": None}
+    args = config_class.paper(**settings) if paper else config_class(**settings)
+    return getattr(package, f"{name}Trainer")(model=model, args=args, train_dataset=dataset, **defaults | arguments)
+
+
+def trained(*args, **kwargs):
+    result = trainer(*args, **kwargs)
+    result.train()
+    return result
+
+
+def weights(model):
+    return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+
+def distance(first, second):
+    return max((first[name] - second[name]).abs().max().item() for name in first)
+
+
+def logged(trainer, name):
+    return [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
+class Gradients(TrainerCallback):
+    def __init__(self):
+        self.steps = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        self.steps.append({name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None})
+
+
+def count_embedded_tokens(model):
+    """A list that grows by the size of every batch that enters the model."""
+    sizes = []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
+    return sizes
+
+
+def run_python(*arguments, first_on_path=None, threads=1):
+    folders = [first_on_path, Path(__file__).parent, os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(f) for f in folders if f)}
+    environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    result = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return result
+
+
+def run_two_processes(*arguments):
+    launcher = ["--nproc_per_node", "2", "--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0"]
+    return run_python("-m", "torch.distributed.run", *launcher, "--local_addr", "127.0.0.1", *arguments)
+
+
+SCRIPTS = Path(__file__).parent / "scripts"

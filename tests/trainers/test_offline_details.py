@@ -1,0 +1,163 @@
+"""The further fields of the SFT, reward and DPO trainers."""
+
+import math
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from torch.testing import assert_close
+from transformers import AutoModelForSequenceClassification
+
+from trl_tldr.errors import UserError
+from trl_tldr.models.forward import scores
+from trl_tldr.models.loading import load_reward_model
+from trl_tldr.models.sequences import Sequences
+from trl_tldr.trainers.references import reference_sequences
+
+pair_stages = pytest.mark.parametrize("stage", ["reward", "dpo"])
+
+
+def whole_rows(dataset, column="completion"):
+    return [torch.tensor([[*tiny.tokenizer().encode(row["prompt"] + row[column]), tiny.EOS]]) for row in dataset]
+
+
+@pytest.mark.parametrize("micro_batch", [1, 3, 8])
+def test_paper_sft_loss_is_the_mean_of_each_whole_sequences_own_loss(micro_batch):
+    model, rows = tiny.policy(), whole_rows(tiny.completions())
+    expected = sum(model(row, labels=row).loss.item() for row in rows) / 8
+    settings = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": math.ceil(8 / micro_batch)}
+
+    def loss(**overrides):
+        return tiny.logged(tiny.trained("sft", settings=settings | overrides, paper=True), "loss")[0]
+
+    assert loss() == pytest.approx(expected, abs=1e-5)
+    assert loss(loss_average="token") != pytest.approx(expected, abs=1e-3)
+    assert loss(completion_only_loss=True) != pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("stage", "settings", "message"),
+    [
+        ("sft", {"loss_average": "sequence", "loss_type": "dft"}, "`loss_average` cannot be combined"),
+        ("sft", {"loss_average": "row"}, "must be one of 'token', 'sequence'"),
+        ("dpo", {"max_tokens_per_pass": 99, "loss_type": "ipo"}, "`max_tokens_per_pass` cannot be combined"),
+        ("dpo", {"group_by_prompt": True, "train_sampling_strategy": "group_by_length"}, "both decide the order"),
+        ("reward", {"max_tokens_per_pass": 0}, "must be above 0"),
+    ],
+)
+def test_options_that_cannot_be_honoured_are_refused(stage, settings, message):
+    with pytest.raises(UserError, match=message):
+        tiny.trainer(stage, settings=settings)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(("head_init", "deviation"), [("scaled_normal", 1 / math.sqrt(257)), ("default", 0.3)])
+def test_head_initialisation(head_init, deviation, lora):
+    adapter = {"peft_config": LoraConfig(r=2, task_type="SEQ_CLS")} if lora else {}
+    model = tiny.scorer(hidden_size=256, num_hidden_layers=1)
+
+    tiny.trainer("reward", model, settings={"head_init": head_init}, **adapter)
+
+    (head,) = (weight for weight in model.score.parameters() if weight.requires_grad)
+    assert head.std().item() == pytest.approx(deviation, rel=0.12)
+
+
+@pytest.mark.parametrize(("score_at_eos", "position"), [(True, -1), (False, -2)])
+def test_scored_token_when_eos_pads_is_the_same_in_training_and_after_a_reload(score_at_eos, position):
+    settings = {"score_at_eos": score_at_eos, "learning_rate": 0.0, "max_steps": 1}
+    trainer = tiny.trained("reward", settings=settings, processing_class=tiny.tokenizer(pad="<eos>"))
+    trainer.save_model()
+    model, rows = trainer.model, whole_rows(tiny.pairs(), "chosen") + whole_rows(tiny.pairs(), "rejected")
+
+    expected = torch.cat([model.score(model.gpt_neox(row).last_hidden_state[0, position]) for row in rows])
+
+    assert tiny.logged(trainer, "mean_reward")[0] == pytest.approx(expected.mean().item(), abs=1e-5)
+    sequences = Sequences.cut([tuple(row[0].tolist()) for row in rows], [1] * 16)
+    assert_close(scores(load_reward_model("out"), sequences), expected)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_references_average_zero_after_centring_and_a_reload(lora):
+    tiny.scorer().save_pretrained("base")
+    references, adapter = tiny.completions(), {"peft_config": LoraConfig(r=2, task_type="SEQ_CLS")} if lora else {}
+    settings = {"center_rewards": True, "learning_rate": 1e-2}
+    trainer = tiny.trained("reward", "base", settings=settings, reference_dataset=references, **adapter)
+    trainer.save_model()
+
+    centred = scores(load_reward_model("out"), reference_sequences(references, tiny.tokenizer()))
+
+    plain_model = AutoModelForSequenceClassification.from_pretrained("out", num_labels=1)
+    plain = torch.cat([plain_model(row).logits[0] for row in whole_rows(references)])
+    assert abs(plain.mean()) > 0.05
+    assert_close(centred, plain - plain.mean())
+
+
+def test_centring_without_references_uses_the_chosen_completions_and_says_so(caplog):
+    model = tiny.trained("reward", settings={"center_rewards": True}).model
+
+    chosen = torch.cat([model(row).logits[0] for row in whole_rows(tiny.pairs(), "chosen")])
+
+    assert model.config.score_offset == pytest.approx(chosen.mean().item(), abs=1e-5)
+    assert "centred on the chosen" in caplog.text
+
+
+def test_without_centring_no_offset_is_kept_and_references_are_refused():
+    tiny.trained("reward", tiny.scorer(score_offset=3.0)).save_model()
+
+    assert "score_offset" not in Path("out/config.json").read_text()
+    with pytest.raises(UserError, match="center_rewards=True"):
+        tiny.trainer("reward", reference_dataset=tiny.completions())
+
+
+def test_dpo_from_a_trained_adapter_starts_at_ln_2():
+    model = get_peft_model(tiny.policy(), LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM"))
+
+    trainer = tiny.trained("dpo", model, settings={"max_steps": 2, "learning_rate": 1e-2}, ref_model=None)
+
+    first, second = tiny.logged(trainer, "loss")
+    assert first == pytest.approx(math.log(2)) and second < first - 1e-3
+
+
+@pair_stages
+@pytest.mark.parametrize("cap", [None, 60])
+def test_grouping_keeps_a_steps_gradient_and_metrics_and_computes_fewer_tokens(stage, cap):
+    dataset = tiny.pairs(3, 4)
+    dataset = dataset.add_column("margin", [i / 9 for i in range(12)]) if stage == "reward" else dataset
+
+    def step(**settings):
+        recorder, model = tiny.Gradients(), tiny.scorer() if stage == "reward" else tiny.policy()
+        sizes = tiny.count_embedded_tokens(model)
+        trainer = tiny.trained(stage, model, dataset, settings={"max_steps": 1} | settings, callbacks=[recorder])
+        return recorder.steps, trainer.state.log_history[0], sizes
+
+    *plain, _ = step(per_device_train_batch_size=12)
+    *_, plain_sizes = step(per_device_train_batch_size=1, global_batch_size=12)
+    *grouped, sizes = step(
+        per_device_train_batch_size=2, global_batch_size=12, group_by_prompt=True, max_tokens_per_pass=cap
+    )
+
+    assert_close(grouped, plain, atol=1e-5, rtol=1e-4)
+    assert sum(sizes) < 0.7 * sum(plain_sizes)
+    assert len(sizes) == 1 if cap is None else max(sizes) <= cap
+
+
+@pair_stages
+@pytest.mark.parametrize("implicit", [False, True])
+def test_group_by_prompt_puts_a_posts_pairs_side_by_side_and_reshuffles_each_epoch(stage, implicit):
+    rows = [{"prompt": f" w{2 + i % 6}" * 9, "chosen": f" w{2 + i}", "rejected": " w23"} for i in range(18)]
+    rows = [{side: row["prompt"] + row[side] for side in ("chosen", "rejected")} for row in rows] if implicit else rows
+
+    def epochs(grouped):
+        settings = {"group_by_prompt": grouped, "per_device_train_batch_size": 3}
+        loader = tiny.trainer(stage, dataset=Dataset.from_list(rows), settings=settings).get_train_dataloader()
+        return [[batch["input_ids"][:3, [0, 9]].T.tolist() for batch in loader] for _ in range(2)]
+
+    first, second = epochs(grouped=True)
+
+    assert all(len(set(posts)) == 1 for posts, _ in first + second)
+    assert sorted(token for _, chosen in first for token in chosen) == list(range(2, 20))
+    assert first != second
+    assert not all(len(set(posts)) == 1 for posts, _ in epochs(grouped=False)[0])
