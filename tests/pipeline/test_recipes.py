@@ -128,8 +128,8 @@ def test_stages_can_be_listed_in_several_ways(stages):
 def test_recipe_as_people_save_it():
     Path("sub").mkdir()
     Path("sub/quickstart.yaml").write_text("extends: quickstart\nppo: {lam: 0.5}\n")
-    text = "extends: quickstart.yaml\r\n\r\nsft:\r\n  learning_rate: 3e-5\r\n  save_strategy: no\r\n  packing: No\r\ndpo:\r\n"
-    Path("sub/mine.yml").write_bytes(text.encode("utf-8-sig"))
+    text = "extends: quickstart.yaml\n\nsft:\n  learning_rate: 3e-5\n  save_strategy: no\n  packing: No\ndpo:\n"
+    Path("sub/mine.yml").write_text(text, encoding="utf-8-sig", newline="\r\n")
 
     stages = configs("sub/mine.yml")
 

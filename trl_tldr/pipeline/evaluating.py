@@ -54,7 +54,7 @@ def _sample_rows(context: Context, config: EvalConfig, posts: Dataset, models: l
     device, tokenizer, cap = PartialState().device, context.tokenizer, config.max_tokens_per_pass
     references = Sequences.of(posts["prompt_ids"], posts["completion_ids"])
     sequences, divergences = {"reference": references}, {}
-    sft = context.policy("sft").to(device) if "sft" in models else None
+    sft: Any = context.policy("sft").to(device) if "sft" in models else None
     for name in (name for name in POLICIES if name in models):
         policy = sft if name == "sft" else context.policy(name).to(device)
         sequences[name] = generate_summaries(

@@ -58,7 +58,7 @@ class CommonTrainer(_BaseTrainer):
         if self.args.disable_dropout:
             disable_dropout(model)
         if self.args.dedicated_pad_token:
-            tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+            tokenizer: Any = getattr(self.processing_class, "tokenizer", self.processing_class)
             add_pad_token(tokenizer, model)
             for config in (bare(model).config.get_text_config(), getattr(bare(model), "generation_config", None)):
                 if config is not None:

@@ -18,7 +18,7 @@ def option(default: Any, help: str) -> Any:
 
 # At run time a plain mixin: as a subclass, it would bring back `TrainingArguments`' defaults over TRL's.
 if TYPE_CHECKING:
-    _Arguments = TrainingArguments
+    from transformers import TrainingArguments as _Arguments
 else:
     _Arguments = object
 

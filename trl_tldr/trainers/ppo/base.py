@@ -30,6 +30,7 @@ CRITIC_FOLDER = "critic"
 class PPOBase(CommonTrainer):
     args: PPOConfig
     model: Any
+    control: Any
     _tag_names = ["trl", "ppo"]  # noqa: RUF012
     _name = "PPO"
 

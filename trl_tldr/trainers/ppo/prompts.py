@@ -42,7 +42,7 @@ class PromptCollator:
 def prompts_of(batch: dict[str, Tensor], pad_token_id: int | None) -> list[Tokens]:
     """A collated batch's prompts. A collator that gives no mask leaves only the pad token to go by."""
     ids = batch["input_ids"]
-    return unpad(ids, batch.get("attention_mask", ids != pad_token_id))
+    return unpad(ids, batch.get("attention_mask", ids.ne(-1 if pad_token_id is None else pad_token_id)))
 
 
 def read_prompts(dataset: Any, rows: range, collate: Callable[[list[Row]], Any], pad: int | None) -> list[Tokens]:

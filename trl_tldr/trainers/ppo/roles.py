@@ -30,11 +30,11 @@ class PolicyAndCritic(nn.Module):
 
     # `Trainer` calls one of these two, depending on its version.
     def activation_checkpointing_enable(self, **options: Any) -> None:
-        for model in self.children():
+        for model in (self.policy, self.value_model):
             model.activation_checkpointing_enable(**options)
 
     def gradient_checkpointing_enable(self, **options: Any) -> None:
-        for model in self.children():
+        for model in (self.policy, self.value_model):
             model.gradient_checkpointing_enable(**options)
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -181,10 +182,8 @@ class PPOTrainer(PPOBase):
 
     def _whiten(self, values: Tensor, mask: Tensor, keep_mean: bool) -> Tensor:
         parts = self.args.world_size if self.args.whitening_scope == "process" else 1
-        options = {"keep_mean": keep_mean, "sample_variance": self.args.whitening_variance == "sample"}
-        return torch.cat(
-            [whiten(*part, **options) for part in zip(values.chunk(parts), mask.chunk(parts), strict=True)]
-        )
+        whiten_part = partial(whiten, keep_mean=keep_mean, sample_variance=self.args.whitening_variance == "sample")
+        return torch.cat(list(map(whiten_part, values.chunk(parts), mask.chunk(parts))))
 
     def _evaluation_rollout(self, dataset: Any, count: int, temperature: float) -> Rollout:
         """Answer a dataset's first prompts with the same random numbers each time, so that a change is the policy's."""
