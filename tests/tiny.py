@@ -135,10 +135,15 @@ class Gradients(TrainerCallback):
         self.steps.append({name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None})
 
 
+def real_pass(ids):
+    """The batch's size, unless it is the one-token probe that a model gets before its first pass."""
+    return [] if ids.tolist() == [[0]] else [ids.numel()]
+
+
 def count_embedded_tokens(model):
     """A list that grows by the size of every batch that enters the model."""
     sizes = []
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: sizes.extend(real_pass(inputs[0])))
     return sizes
 
 

@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 
+from trl_tldr.models import head
 from trl_tldr.models.forward import scores, token_logprobs, token_stats, token_values
 from trl_tldr.models.inspection import disable_dropout, why_prompts_cannot_be_shared
 from trl_tldr.models.layout import both_sides, lay_out, plan_passes
@@ -87,16 +88,44 @@ def test_logged_figures_equal_the_padded_pass():
     assert all((figure[~mask] == 0).all() for figure in stats)
 
 
-def test_prompt_and_repeated_completion_are_computed_once_and_the_head_only_where_it_is_read():
-    model, head_rows = tiny.policy(), []
-    sequences = Sequences.of([range(2, 22)] * 3, [[5, 6], [7, 8, 9], [5, 6]])
-    embedded = tiny.count_embedded_tokens(model)
-    model.get_output_embeddings().register_forward_hook(lambda _, __, out: head_rows.append(out.shape[:-1].numel()))
+def test_prompt_and_repeated_completion_are_computed_once_and_only_where_they_are_read(monkeypatch):
+    model, sequences = tiny.policy(), Sequences.of([range(2, 22)] * 3, [[5, 6], [7, 8, 9], [5, 6]])
+    token_logprobs(model, sequences, sequences.mask())
+    embedded, last_mlp, in_head, block = tiny.count_embedded_tokens(model), [], [], head._block
+    model.gpt_neox.layers[-1].mlp.act.register_forward_hook(lambda _, __, out: last_mlp.append(out.shape[1]))
+    monkeypatch.setattr(head, "_block", lambda states, *rest: in_head.append(len(states)) or block(states, *rest))
 
     token_logprobs(model, sequences, sequences.mask())
 
-    assert embedded == [20 + 2 + 3]
-    assert sum(head_rows) <= 2 + 3 + 2 + 1
+    assert (embedded, last_mlp, in_head) == ([20 + 2 + 3], [1 + 1 + 2], [2 + 3])
+
+
+@pytest.mark.parametrize("kept_blocks", [0, 2, 99])
+@pytest.mark.parametrize("architecture", ["gpt2", "phi"])  # a tied head, and one with a bias
+def test_head_in_blocks_is_exact_and_keeps_a_bounded_share_of_the_logits(architecture, kept_blocks, monkeypatch):
+    monkeypatch.setattr(head, "BLOCK_ELEMENTS", 3 * 50)
+    monkeypatch.setattr(head, "KEPT_ELEMENTS", kept_blocks * 3 * 50)
+    model, sequences, saved = tiny.policy(architecture, vocab_size=50), groups(sizes=(3, 4, 2)), []
+    mask = sequences.mask()
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
+        ours = token_logprobs(model, sequences, mask, 0.7)[mask]
+
+    assert_same(model, ours, plain_logprobs(model, sequences, 0.7))
+    kept = [shape[0] for shape in saved if shape[1:] == (50,) and shape != (16, 50)]  # not the weight
+    assert kept == [3] * kept_blocks if kept_blocks < 99 else len(kept) > 5
+
+
+def test_under_autocast_gradients_are_near_those_of_the_padded_pass():
+    model, sequences = tiny.policy("llama"), groups()
+    mask = sequences.mask()
+
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = token_logprobs(model, sequences, mask)[mask]
+
+    _, gradients = outputs_and_gradients(model, ours)
+    _, expected = outputs_and_gradients(model, plain_logprobs(model, sequences))
+    assert all((gradients[name] - plain).norm() < 0.15 * plain.norm() for name, plain in expected.items())
 
 
 OTHER_ARCHITECTURES = [
@@ -106,6 +135,7 @@ OTHER_ARCHITECTURES = [
     ("gptj", {"rotary_dim": 4}, None),
     ("granite", {"logits_scaling": 3.0}, None),
     ("cohere", {"logit_scale": 0.5}, None),
+    ("mixtral", {"num_local_experts": 3}, None),
     ("mistral", {"sliding_window": 3}, "sliding"),
     ("gemma2", {"sliding_window": 3, "head_dim": 8, "final_logit_softcapping": 1.0}, "sliding"),
     ("bloom", {}, "ALiBi"),
@@ -161,6 +191,12 @@ def test_passes_hold_every_entry_once_and_keep_to_the_cap(seed, share, paired):
         part = sequences.select(both_sides(entries, count) if paired else entries)
         size = lay_out(part, share, torch.device("cpu"), torch.float32).inputs["input_ids"].numel()
         assert size <= cap or len(entries) == 1
+
+
+def test_a_prompt_that_would_need_much_padding_opens_a_new_pass():
+    sequences = Sequences.of([[2] * 10, [3] * 50, [4] * 48], [[5]] * 3)
+
+    assert plan_passes(sequences, True, 999, max_padding=5) == [[1, 2], [0]]
 
 
 def test_pairs_of_one_post_get_one_prompt_though_their_summaries_open_alike():

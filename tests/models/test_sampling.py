@@ -6,7 +6,7 @@ import torch
 
 from trl_tldr.models.sampling import draw_noise, pick_tokens, sample
 
-PROMPTS = [tuple(tiny.tokens(random.Random(seed // 2), 1, 9)) for seed in range(10)]  # each twice
+PROMPTS = [tuple(tiny.tokens(random.Random(seed), 1, 9)) for seed in (0, 0, 0, 1, 2, 2, 3, 3, 3, 3)]
 
 
 def sample_alone(model, prompt, noise, temperature):

@@ -4,53 +4,34 @@ Each function takes `Sequences`, computes every distinct prompt once, and return
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
 
 import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
-from trl_tldr.models.inspection import backbone, bare, shares_prompts
+from trl_tldr.models.head import TokenStats, stats_from_logits, stats_from_states
+from trl_tldr.models.inspection import backbone, bare, computes_in, shares_prompts
 from trl_tldr.models.layout import Layout, lay_out, plan_passes
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
+from trl_tldr.models.shortcuts import has_plain_head, last_mlp_only_at
 
 Result = TypeVar("Result")
+
+# Padding beyond what one more pass costs is not worth computing. A GPU wants large batches; the figure is a guess.
+CPU_PASS_COST_IN_TOKENS = 64
+GPU_PASS_COST_IN_TOKENS = 1024
 
 # Keys in a reward model's config.json.
 SCORE_OFFSET = "score_offset"  # subtracted from every output
 SCORE_SKIPS = "score_skips_token_id"  # the model was trained to score the token before this closing one
 
 
-class TokenStats(NamedTuple):
-    """Each is (entries, time) and zero where the mask is False. Only `logprobs` carries a gradient."""
-
-    logprobs: Tensor
-    entropy: Tensor
-    is_top1: Tensor
-    mean_logit: Tensor
-
-
-def completion_logits(model: nn.Module, sequences: Sequences, mask: Tensor, multiple_of: int | None = None) -> Tensor:
+def completion_logits(model: nn.Module, sequences: Sequences, mask: Tensor) -> Tensor:
     """(masked-in tokens, vocabulary) fp32 logits of the completion tokens that the (entries, time) mask selects."""
-    layout = _layout(model, sequences, multiple_of)
-    places = layout.places[:, :-1][mask[:, : layout.places.shape[1] - 1].to(layout.places.device)]
-
-    def keep_read_states(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-        return inputs[0].flatten(0, 1)[places.to(inputs[0].device)][None]
-
-    # Narrowing the head's input, rather than calling the head ourselves, leaves the model's own forward in charge:
-    # gradient synchronisation, autocast and any scaling or capping of logits all still happen.
-    with bare(model).get_output_embeddings().register_forward_pre_hook(keep_read_states):
-        return model(**layout.inputs).logits[0].float()
-
-
-def token_logprobs(
-    model: nn.Module, sequences: Sequences, mask: Tensor, temperature: float = 1.0, multiple_of: int | None = None
-) -> Tensor:
-    """(entries, time) log-probabilities of the masked-in completion tokens, zero elsewhere."""
-    logits = completion_logits(model, sequences, mask, multiple_of)
-    targets = _targets(sequences, mask, logits.device)
-    return _spread(_log_softmax(logits, temperature).gather(1, targets)[:, 0], mask)
+    layout = _layout(model, sequences, None)
+    return _run_language_model(model, layout, _places_before(layout, mask), with_logits=True).float()
 
 
 def token_stats(
@@ -61,16 +42,37 @@ def token_stats(
     multiple_of: int | None = None,
     labels: Tensor | None = None,
 ) -> TokenStats:
-    """As `token_logprobs`, with the figures that the trainers log. (entries, time) `labels` replace the tokens."""
-    logits = completion_logits(model, sequences, mask, multiple_of)
-    targets = _targets(sequences, mask, logits.device) if labels is None else labels[mask][:, None].to(logits.device)
-    distribution = _log_softmax(logits, temperature)
-    with torch.no_grad():
-        entropy = -distribution.exp().mul_(distribution).nansum(1)  # an impossible token gives 0 × −inf
-        is_top1 = logits.argmax(1) == targets[:, 0]
-        mean_logit = logits.mean(1)
-    flat = (distribution.gather(1, targets)[:, 0], entropy, is_top1.float(), mean_logit)
-    return TokenStats(*(_spread(values, mask) for values in flat))
+    """Log-probabilities and logged figures of completion tokens: each (entries, time), and zero off the mask.
+
+    Args:
+        mask: (entries, time) on the CPU. The LM head runs only where it is True.
+        multiple_of: Pad the pass's width to a multiple of this.
+        labels: (entries, time) tokens to score in place of the completions' own.
+    """
+    layout = _layout(model, sequences, multiple_of)
+    targets = (pad_right(sequences.completions, mask.shape[1]) if labels is None else labels)[mask]
+    # A summary that is in several pairs has one set of places, so the head sees it once.
+    stride = int(targets.max()) + 1 if len(targets) else 1
+    reads, repeats = (_places_before(layout, mask) * stride + targets).unique(return_inverse=True)
+    places, targets = reads // stride, reads % stride
+
+    if has_plain_head(bare(model)):
+        states, head = (
+            _run_language_model(model, layout, places, with_logits=False),
+            bare(model).get_output_embeddings(),
+        )
+        stats = stats_from_states(head, states, targets.to(states.device), temperature)
+    else:
+        logits = _run_language_model(model, layout, places, with_logits=True)
+        stats, _ = stats_from_logits(logits, targets.to(logits.device), temperature)
+    mask, repeats = mask.to(stats.logprobs.device), repeats.to(stats.logprobs.device)
+    return TokenStats(*(values.new_zeros(mask.shape).masked_scatter(mask, values[repeats]) for values in stats))
+
+
+def token_logprobs(
+    model: nn.Module, sequences: Sequences, mask: Tensor, temperature: float = 1.0, multiple_of: int | None = None
+) -> Tensor:
+    return token_stats(model, sequences, mask, temperature, multiple_of).logprobs
 
 
 def token_values(scorer: nn.Module, sequences: Sequences, multiple_of: int | None = None) -> Tensor:
@@ -80,25 +82,27 @@ def token_values(scorer: nn.Module, sequences: Sequences, multiple_of: int | Non
         (entries, longest completion + 1). Column `t` is the output after `t` completion tokens. Past an entry's end
         its last output repeats.
     """
-    layout, inner = _layout(scorer, sequences, multiple_of), bare(scorer)
-
-    def values() -> Tensor:
-        states = backbone(inner)(**layout.inputs).last_hidden_state.flatten(0, 1)
-        return inner.score(states[layout.places.to(states.device)])[..., 0].float()
-
-    return _through_wrapper(scorer, values) - score_offset(scorer)
+    layout = _layout(scorer, sequences, multiple_of)
+    return _run_scorer(scorer, layout, layout.places)
 
 
 def scores(scorer: nn.Module, sequences: Sequences, multiple_of: int | None = None) -> Tensor:
     """(entries,) a reward model's centred output at each completion's last token, which is EOS if it has ended."""
     skipped = getattr(getattr(bare(scorer), "config", None), SCORE_SKIPS, None)
     ends = torch.tensor([_length_without(completion, skipped) for completion in sequences.completions])
-    values = token_values(scorer, sequences, multiple_of)
-    return values.gather(1, ends.to(values.device)[:, None])[:, 0]
+    layout = _layout(scorer, sequences, multiple_of)
+    return _run_scorer(scorer, layout, layout.places.gather(1, ends[:, None])[:, 0])
 
 
 def score_offset(scorer: nn.Module) -> float:
     return getattr(getattr(bare(scorer), "config", None), SCORE_OFFSET, 0.0)
+
+
+def passes_for(models: list[nn.Module], sequences: Sequences, max_tokens: int, paired: bool = False) -> list[list[int]]:
+    """Divide entries among passes that suit these models and their device. See `plan_passes`."""
+    on_cpu = computes_in(models[0])[0].type == "cpu"
+    max_padding = CPU_PASS_COST_IN_TOKENS if on_cpu else GPU_PASS_COST_IN_TOKENS
+    return plan_passes(sequences, all(map(shares_prompts, models)), max_tokens, paired, max_padding)
 
 
 @torch.no_grad()
@@ -110,7 +114,7 @@ def in_passes(
     progress: Callable[[int], object] | None = None,
 ) -> Tensor:
     """Apply a per-entry function of `model` to any number of entries, in passes of bounded size and in their order."""
-    passes = plan_passes(sequences, shares_prompts(model), max_tokens)
+    passes = passes_for([model], sequences, max_tokens)
     results = []
     for entries in passes:
         results.append(function(sequences.select(entries)))
@@ -120,22 +124,43 @@ def in_passes(
 
 
 def _layout(model: nn.Module, sequences: Sequences, multiple_of: int | None) -> Layout:
-    weight = next(parameter for parameter in backbone(model).parameters() if parameter.is_floating_point())
-    autocast = torch.is_autocast_enabled(weight.device.type)
-    dtype = torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype
-    return lay_out(sequences, shares_prompts(model), weight.device, dtype, multiple_of)
+    return lay_out(sequences, shares_prompts(model), *computes_in(model), multiple_of)
 
 
-def _targets(sequences: Sequences, mask: Tensor, device: torch.device) -> Tensor:
-    return pad_right(sequences.completions, mask.shape[1])[mask.cpu()][:, None].to(device)
+def _places_before(layout: Layout, mask: Tensor) -> Tensor:
+    """The places of the states that predict the masked-in tokens."""
+    return layout.places[:, :-1][mask[:, : layout.places.shape[1] - 1]]
 
 
-def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    return (logits if temperature == 1.0 else logits / temperature).log_softmax(1)
+def _run_language_model(model: nn.Module, layout: Layout, places: Tensor, with_logits: bool) -> Tensor:
+    """The logits at these places, or else the head's input there."""
+    states = []
+
+    def keep_read_states(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        states.append(inputs[0].flatten(0, 1)[places.to(inputs[0].device)])
+        return states[0][None, : None if with_logits else 0]
+
+    # Narrowing the head's input, rather than calling the backbone, leaves the model's own forward in charge: gradient
+    # synchronisation, autocast and any scaling or capping of logits all still happen.
+    head = bare(model).get_output_embeddings()
+    with _reading_only(model, layout, places), head.register_forward_pre_hook(keep_read_states):
+        logits = model(**layout.inputs).logits[0]
+    return logits if with_logits else states[0]
 
 
-def _spread(values: Tensor, mask: Tensor) -> Tensor:
-    return values.new_zeros(mask.shape).masked_scatter(mask.to(values.device), values)
+def _run_scorer(scorer: nn.Module, layout: Layout, places: Tensor) -> Tensor:
+    inner = bare(scorer)
+
+    def outputs() -> Tensor:
+        with _reading_only(inner, layout, places):
+            states = backbone(inner)(**layout.inputs).last_hidden_state.flatten(0, 1)
+        return inner.score(states[places.to(states.device)])[..., 0].float()
+
+    return _through_wrapper(scorer, outputs) - score_offset(scorer)
+
+
+def _reading_only(model: nn.Module, layout: Layout, places: Tensor) -> AbstractContextManager[None]:
+    return last_mlp_only_at(backbone(model), places.unique()) if layout.share else nullcontext()
 
 
 def _length_without(completion: Tokens, closing_token: int | None) -> int:

@@ -3,8 +3,10 @@
 import inspect
 import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from accelerate.utils import extract_model_from_parallel
 from peft import PeftModel
 from torch import nn
@@ -22,6 +24,13 @@ def backbone(model: nn.Module) -> Any:
     """The model without its head."""
     inner = bare(model)
     return getattr(inner, inner.base_model_prefix, inner)
+
+
+def computes_in(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """Where a model's inputs go, and the type of its activations."""
+    weight = next(parameter for parameter in backbone(model).parameters() if parameter.is_floating_point())
+    autocast = torch.is_autocast_enabled(weight.device.type)
+    return weight.device, torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype
 
 
 def has_virtual_tokens(model: nn.Module) -> bool:
@@ -64,6 +73,17 @@ def shares_prompts(model: nn.Module) -> bool:
         body._reported_plain_pass = reason
         logger.warning("%s runs the plain padded pass, without sharing prompts: %s.", type(body).__name__, reason)
     return reason is None
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def disable_dropout(model: nn.Module) -> None:

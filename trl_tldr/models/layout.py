@@ -4,6 +4,7 @@ A shared row is `prompt, completion 1, completion 2, ...`. Each completion resta
 prompt and attends to the prompt and to itself, so it sees exactly what it would see in a row of its own.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -32,13 +33,15 @@ class Layout:
 
     Attributes:
         inputs: Keyword arguments for the model.
-        places: (entries, longest completion + 1) indices into the output, flattened over rows and time. Column `t`
-            is the state after `t` completion tokens, so column 0 is the prompt's last. Past an entry's end, its last
-            place repeats.
+        places: (entries, longest completion + 1) indices into the output, flattened over rows and time, on the CPU.
+            Column `t` is the state after `t` completion tokens, so column 0 is the prompt's last. Past an entry's
+            end, its last place repeats.
+        share: Whether the model can share prompts, and so is a plain decoder without dropout.
     """
 
     inputs: dict[str, Any]
     places: Tensor
+    share: bool
 
 
 def arrange_rows(sequences: Sequences, share: bool) -> list[Row]:
@@ -80,28 +83,33 @@ def lay_out(
 
     lengths = sequences.lengths()[:, None]
     steps = torch.arange(int(lengths.max()) + 1).minimum(lengths)
-    return Layout(inputs, torch.where(steps == 0, starts[:, :1], starts[:, 1:] + steps - 1).to(device))
+    return Layout(inputs, torch.where(steps == 0, starts[:, :1], starts[:, 1:] + steps - 1), share)
 
 
-def shared_prompt_mask(segments: Tensor, dtype: torch.dtype) -> Tensor:
+def shared_prompt_mask(segments: Tensor, dtype: torch.dtype, queries: int | None = None) -> Tensor:
     """Let a token see earlier tokens of the prompt and of its own segment.
 
     Args:
         segments: (rows, time) 0 on the prompt, 1, 2, ... on the completions and -1 on padding.
+        dtype: Of the activations.
+        queries: How many of the last tokens are new, if the others are in a KV cache.
 
     Returns:
-        (rows, 1, time, time) additive mask. Eager attention would misread a boolean one.
+        (rows, 1, queries, time) additive mask. Eager attention would misread a boolean one.
     """
-    keys, queries = segments[:, None, :], segments[:, :, None]
-    visible = ((keys == 0) | (keys == queries)).tril()
+    cached = segments.shape[1] - (queries or segments.shape[1])
+    keys = segments[:, None, :]
+    visible = ((keys == 0) | (keys == segments[:, cached:, None])).tril(cached)
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
 
 
-def plan_passes(sequences: Sequences, share: bool, max_tokens: int, paired: bool = False) -> list[list[int]]:
+def plan_passes(
+    sequences: Sequences, share: bool, max_tokens: int, paired: bool = False, max_padding: float = math.inf
+) -> list[list[int]]:
     """Divide entries among passes of at most `max_tokens` tokens, padding included, keeping each prompt's together.
 
     An entry that exceeds the cap by itself gets a pass of its own. With `paired`, entries `i` and `i + n/2` stay in
-    one pass, and only the first is listed.
+    one pass, and only the first is listed. A prompt that would need over `max_padding` pad tokens opens a new pass.
     """
     count = len(sequences) // 2 if paired else len(sequences)
 
@@ -120,12 +128,13 @@ def plan_passes(sequences: Sequences, share: bool, max_tokens: int, paired: bool
     widest_first = sorted((block for group in groups.values() for block in blocks(group)), key=lambda b: -b[0])
 
     passes: list[list[int]] = []
-    free_rows, prompts = 0, set[Tokens]()
+    pass_width, free_rows, prompts = 0, 0, set[Tokens]()
     for width, height, entries in widest_first:
         prompt = sequences.prompts[entries[0]]
-        if height > free_rows or prompt in prompts:  # two parts of a split group would merge into one wide row again
+        # Two parts of a split group must not meet, or they would merge into one wide row again.
+        if height > free_rows or prompt in prompts or (pass_width - width) * height > max_padding:
             passes.append([])
-            free_rows, prompts = max_tokens // width, set()
+            pass_width, free_rows, prompts = width, max_tokens // width, set()
         passes[-1] += entries
         prompts.add(prompt)
         free_rows -= height

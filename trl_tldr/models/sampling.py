@@ -4,15 +4,16 @@
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trl_tldr.models.inspection import bare
-from trl_tldr.models.sequences import Tokens, pad_right
+from trl_tldr.models.inspection import bare, computes_in, evaluation_mode, shares_prompts
+from trl_tldr.models.layout import arrange_rows, shared_prompt_mask
+from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 
 
 def draw_noise(count: int, length: int, seed: Sequence[int]) -> Tensor:
@@ -53,50 +54,73 @@ def pick_tokens(logits: Tensor, noise: Tensor, temperature: float) -> Tensor:
     return tokens.clamp(max=logits.shape[1] - 1)
 
 
-@contextmanager
-def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    was_training = model.training
-    model.eval()
-    try:
-        yield
-    finally:
-        model.train(was_training)
-
-
 def _sample_batch(
     model: nn.Module, prompts: list[Tokens], noise: Tensor, temperature: float, stop_tokens: Collection[int]
 ) -> list[Tokens]:
-    device = next(model.parameters()).device
-    accepted = inspect.signature(type(model).forward).parameters
-    cache_name = next(name for name in ("cache", "cache_params", "past_key_values") if name in accepted)
-    # With no attention layer, a model reads the mask as covering its new tokens alone.
-    only_recurrent = set(getattr(model.config, "layer_types", None) or ()) == {"linear_attention"}
-
-    distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-    tokens = pad_right([prompt[::-1] for prompt in distinct]).flip(1).to(device)
-    mask = pad_right([[1] * len(prompt) for prompt in distinct]).flip(1).to(device)
-    # Which rows of the last forward pass go on: at first each prompt's row, once for each of its responses.
-    rows = [distinct[prompt] for prompt in prompts]
-    active = list(range(len(prompts)))
+    """A prompt's responses grow in one row of the KV cache, a token of each per step, so its keys are stored once."""
+    rows = [
+        [*row.completions[()]] for row in arrange_rows(Sequences(prompts, [()] * len(prompts)), shares_prompts(model))
+    ]
+    decoder = _Decoder(model)
+    logits = decoder.prefill([prompts[row[0]] for row in rows])[[n for n, row in enumerate(rows) for _ in row]]
     responses: list[list[int]] = [[] for _ in prompts]
-    cache, noise = None, noise.to(device)
+    noise = noise.to(logits.device)
 
     for step in range(noise.shape[1]):
-        optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :], "logits_to_keep": 1}
-        inputs: dict[str, object] = {name: value for name, value in optional.items() if name in accepted}
-        inputs |= {cache_name: cache, "attention_mask": None if only_recurrent and step > 0 else mask}
-        output = model(input_ids=tokens, use_cache=True, **inputs)
-        cache, logits = output[cache_name], output.logits[:, -1]
-        picked = pick_tokens(logits[rows] if step == 0 else logits, noise[active, step], temperature)
-        for response, token in zip(active, picked.tolist(), strict=True):
-            responses[response].append(token)
-
-        going_on = [i for i, response in enumerate(active) if responses[response][-1] not in stop_tokens]
-        if not going_on:
+        active = [entry for row in rows for entry in row]
+        for entry, token in zip(active, pick_tokens(logits, noise[active, step], temperature).tolist(), strict=True):
+            responses[entry].append(token)
+        rows = [[entry for entry in row if responses[entry][-1] not in stop_tokens] for row in rows]
+        if not any(rows) or step + 1 == noise.shape[1]:
             break
-        rows = [rows[i] for i in going_on] if step == 0 else going_on
-        if rows != list(range(len(mask))):
-            cache.reorder_cache(torch.tensor(rows, device=device))
-        active, tokens = [active[i] for i in going_on], picked[going_on, None]
-        mask = nn.functional.pad(mask[rows], (0, 1), value=1)
+        if not all(rows):
+            decoder.keep_rows([number for number, row in enumerate(rows) if row])
+            rows = [row for row in rows if row]
+        logits = decoder.extend(rows, [[responses[entry][-1] for entry in row] for row in rows])
     return [tuple(response) for response in responses]
+
+
+class _Decoder:
+    """A model with its KV cache. `segments` says whose each cached token is, as in `shared_prompt_mask`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, (self.device, self.dtype) = model, computes_in(model)
+        self.accepted = inspect.signature(type(model).forward).parameters
+        self.cache_name = next(name for name in ("cache", "cache_params", "past_key_values") if name in self.accepted)
+        self.cache: Any = None
+        self.has_shared_rows = False
+
+    def prefill(self, prompts: list[Tokens]) -> Tensor:
+        """(prompts, vocabulary) logits of each prompt's next token."""
+        tokens = pad_right([prompt[::-1] for prompt in prompts]).flip(1).to(self.device)
+        self.segments = pad_right([[0] * len(prompt) for prompt in prompts], fill=-1).flip(1).to(self.device)
+        mask = (self.segments == 0).long()
+        self.positions = mask.sum(1, keepdim=True) - 1
+        return self._forward(tokens, mask, (mask.cumsum(1) - 1).clamp(min=0), keep=1)[:, 0]
+
+    def extend(self, entries: list[list[int]], tokens: list[list[int]]) -> Tensor:
+        """Add a token to each of each row's responses. Returns their (responses, vocabulary) logits."""
+        owners = pad_right([[entry + 1 for entry in row] for row in entries], fill=-1)
+        width = owners.shape[1]
+        self.segments = torch.cat([self.segments, owners.to(self.device)], dim=1)
+        self.positions = self.positions + 1
+        self.has_shared_rows |= width > 1
+        if self.has_shared_rows:
+            mask = shared_prompt_mask(self.segments, self.dtype, queries=width)
+        elif set(getattr(self.model.config, "layer_types", None) or ()) == {"linear_attention"}:
+            mask = None  # with no attention layer, a model reads the mask as covering its new tokens alone
+        else:
+            mask = (self.segments >= 0).long()
+        logits = self._forward(pad_right(tokens).to(self.device), mask, self.positions.expand(-1, width), keep=width)
+        return logits[owners > 0]
+
+    def keep_rows(self, rows: list[int]) -> None:
+        self.cache.reorder_cache(torch.tensor(rows, device=self.device))
+        self.segments, self.positions = self.segments[rows], self.positions[rows]
+
+    def _forward(self, tokens: Tensor, mask: Tensor | None, positions: Tensor, keep: int) -> Tensor:
+        optional = {"position_ids": positions, "logits_to_keep": keep, self.cache_name: self.cache}
+        inputs = {name: value for name, value in optional.items() if name in self.accepted}
+        output = self.model(input_ids=tokens, attention_mask=mask, use_cache=True, **inputs)
+        self.cache = output[self.cache_name]
+        return output.logits[:, -keep:]

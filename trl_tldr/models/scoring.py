@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from trl_tldr.models.forward import SCORE_OFFSET, in_passes, score_offset, scores
-from trl_tldr.models.inspection import bare
+from trl_tldr.models.inspection import bare, evaluation_mode
 from trl_tldr.models.processes import across_processes
-from trl_tldr.models.sampling import evaluation_mode
 from trl_tldr.models.sequences import Sequences
 
 

@@ -10,8 +10,8 @@ from datasets import Dataset
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.inspection import shares_prompts
-from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS, both_sides, plan_passes
+from trl_tldr.models.forward import passes_for
+from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS, both_sides
 from trl_tldr.models.sequences import Sequences, common_prefix
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.offline import OfflineTrainer
@@ -82,7 +82,7 @@ class PairTrainer(OfflineTrainer):
             model.train()
             step = join_batches(batches)
             sequences = self._sequences(step)
-            passes = plan_passes(sequences, shares_prompts(model), self._tokens_per_pass, paired=True)
+            passes = passes_for([model], sequences, self._tokens_per_pass, paired=True)
             for pairs in self._syncing_on_last(model, passes):
                 # `Trainer` divides every loss by the number of micro-batches.
                 weight = torch.tensor(len(batches) * len(pairs) / (len(sequences) // 2))

@@ -98,7 +98,8 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
 
         sequences, labels = _labelled_part(inputs)
         mask = labels != IGNORED
-        stats = token_stats(model, sequences, mask, multiple_of=self.args.pad_to_multiple_of, labels=labels)
+        with self.accelerator.autocast():
+            stats = token_stats(model, sequences, mask, multiple_of=self.args.pad_to_multiple_of, labels=labels)
         losses, counts = -stats.logprobs.sum(1), mask.sum(1).to(stats.logprobs.device)
         items = counts.sum().clamp(min=1)
         if self.args.loss_average == "sequence":

@@ -7,7 +7,8 @@ from peft import PeftModel, get_peft_model
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.forward import SCORE_OFFSET, TokenStats, score_offset, token_stats, token_values
+from trl_tldr.models.forward import SCORE_OFFSET, score_offset, token_stats, token_values
+from trl_tldr.models.head import TokenStats
 from trl_tldr.models.inspection import bare, has_virtual_tokens, is_decoder
 from trl_tldr.models.roles import critic_from_policy, critic_from_reward_model, frozen_reference
 from trl_tldr.models.sequences import Sequences

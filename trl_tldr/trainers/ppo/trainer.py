@@ -10,11 +10,10 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from trl_tldr.models.forward import in_passes, scores, token_logprobs
-from trl_tldr.models.inspection import shares_prompts
-from trl_tldr.models.layout import plan_passes
+from trl_tldr.models.forward import in_passes, passes_for, scores, token_logprobs
+from trl_tldr.models.inspection import evaluation_mode
 from trl_tldr.models.processes import across_processes
-from trl_tldr.models.sampling import draw_noise, evaluation_mode, sample
+from trl_tldr.models.sampling import draw_noise, sample
 from trl_tldr.models.sequences import Sequences, Tokens
 from trl_tldr.objectives.advantages import (
     generalized_advantages,
@@ -166,10 +165,10 @@ class PPOTrainer(PPOBase):
     def _passes(self, rollout: Rollout, minibatch: Minibatch) -> Iterator[Tensor]:
         """Rows of the minibatch to train at once: a micro-batch, or with `num_generations` whatever fits the cap."""
         size = len(minibatch.episodes) if self.args.num_generations > 1 else self.args.per_device_train_batch_size
-        share = shares_prompts(self.policy_model) and shares_prompts(self.value_model)
+        models = [self.policy_model, self.value_model]
         for rows in torch.arange(len(minibatch.episodes)).split(size):
             sequences = rollout.sequences.select(minibatch.episodes[rows].tolist())
-            yield from (rows[part] for part in plan_passes(sequences, share, self.args.max_tokens_per_pass))
+            yield from (rows[part] for part in passes_for(models, sequences, self.args.max_tokens_per_pass))
 
     def _measure(self, function: Callable[[Any, Sequences], Tensor], model: nn.Module, sequences: Sequences) -> Tensor:
         """Apply a function of a model to every episode, without gradients and in bounded passes."""
