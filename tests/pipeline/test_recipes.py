@@ -11,9 +11,10 @@ from trl_tldr import DataConfig
 from trl_tldr.cli import main
 from trl_tldr.details import DETAILS, markdown_table
 from trl_tldr.errors import UserError
+from trl_tldr.pipeline.dependencies import dependencies
 from trl_tldr.pipeline.documents import shipped_recipes
 from trl_tldr.pipeline.recipe import TRAINING_STAGES, load_recipe
-from trl_tldr.pipeline.settings import CONFIGS, check_stages, dependencies, resolved_recipe
+from trl_tldr.pipeline.settings import CONFIGS, check_stages, resolved_recipe
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -176,6 +177,17 @@ def test_bad_recipe_names_its_fault(text, message):
         (["--data.comparisons", "null"], "reward needs `data.comparisons`"),
         (["--data.comparisons", "./missing.csv"], "missing.csv"),
         (["--model", "null"], "`model` is not set"),
+        (["--dpo.report_to", "wanb"], "wanb, which is not an installed tracker"),
+        (["--ppo.seed", "-1"], "`seed` is -1"),
+        (["--ppo.metric_for_best_model", "score"], "objective/scores"),
+        (["--dpo.f_divergence_type", "foo"], "Choose from reverse_kl"),
+        (["--dpo.beta", "-1"], "`beta` is -1"),
+        (["--dpo.sync_ref_model", "--dpo.precompute_ref_log_probs"], "changes the reference"),
+        (["--dpo.lr_scheduler_type", "cosine_with_min_lr"], "min_lr"),
+        (["--sft.packing"], "needs a `max_length`"),
+        (["--sft.loss_type", "dft"], "Set `loss_average` to token"),
+        (["--sft.max_steps", "0"], "no steps"),
+        (["--sft.from", "runs/quickstart/sft"], "this run's own sft stage"),
         (["stray"], "Unexpected 'stray'"),
     ],
 )
@@ -183,6 +195,13 @@ def test_a_mistake_exits_with_2_before_anything_loads_or_is_written(arguments, m
     assert main(["run", "quickstart", "--model", "./not-a-model", *arguments]) == 2
     assert message in capsys.readouterr().err
     assert not Path("runs").exists()
+
+
+def test_several_gpus_without_a_launcher_are_refused(monkeypatch):
+    monkeypatch.setattr("transformers.TrainingArguments.n_gpu", 2)
+
+    with pytest.raises(UserError, match="sees 2 GPUs"):
+        configs("quickstart")
 
 
 def changed_stages(*overrides):
@@ -203,6 +222,10 @@ def changed_stages(*overrides):
         (["--dpo.seed", "42"], ["dpo"]),
         (["--data.max_comparison_length", "9"], ["reward", "ppo", "dpo", "eval"]),
         (["--eval.temperature", "1"], ["eval"]),
+        (
+            ["--ppo.max_tokens_per_pass", "9", "--trainer.per_device_train_batch_size", "2", "--eval.batch_size", "1"],
+            [],
+        ),
         (["--ppo.kl_coef", "0.05", "--trainer.logging_steps", "3", "--output_dir", "elsewhere"], []),
     ],
 )

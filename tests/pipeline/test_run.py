@@ -91,6 +91,7 @@ def test_saved_rows_and_figures_agree_with_plain_transformers(finished):
             )
             assert pair["dpo"][side] == pytest.approx(0.05 * (dpo - sft), abs=1e-4)
 
+    assert all(policy.config.use_cache for policy in policies)
     assert tokenizer.pad_token == "[PAD]" and len(pairs) == 6
     assert figures["preferences"]["longer_wins"]["accuracy"] == fmean(p["tokens"][0] > p["tokens"][1] for p in pairs)
     for name in ("sft", "ppo", "dpo"):
@@ -147,6 +148,13 @@ def test_data_may_move_but_not_change(finished, capsys):
     assert "`data.summaries` was" in capsys.readouterr().err
 
 
+def test_a_moved_run_goes_on_from_its_own_recipe(finished, capsys):
+    shutil.move("run", "moved")
+
+    assert main(["run", "moved/recipe.yaml"]) == 0
+    assert capsys.readouterr().err.count("is finished already") == 5 and not Path("run").exists()
+
+
 def test_eval_command_evaluates_again_with_new_settings(finished):
     before = stages()["eval"]["policies"]["ppo"]
 
@@ -169,7 +177,7 @@ def test_stage_commands_and_an_interrupted_stage_give_the_unbroken_run(original,
         patch.setattr(PPOTrainer, "_advantages", interrupt_second_rollout)
         assert main(["ppo", "tiny.yaml"]) == 130
     assert main(["run", "tiny.yaml", "--ppo.lam", "0.1"]) == 2
-    assert main(["run", "tiny.yaml", "--ppo.keep_checkpoints"]) == 0
+    assert main(["run", "tiny.yaml", "--ppo.keep_checkpoints", "--ppo.per_device_train_batch_size", "2"]) == 0
 
     assert "Resuming from run/ppo/checkpoint-1" in capsys.readouterr().err
     assert saved_weights("run") == saved_weights(original / "run")
@@ -192,12 +200,53 @@ def test_from_skips_training_and_centres_a_reward_model_without_touching_it(orig
     )
 
 
+def test_a_replaced_from_model_is_noticed(original, recipe, capsys):
+    shutil.copytree(original / "run/sft", "start")
+    assert main(["sft", "tiny.yaml", "--sft.from", "start"]) == 0
+    shutil.copy(original / "run/dpo/model.safetensors", "start")
+
+    assert main(["dpo", "tiny.yaml", "--sft.from", "start"]) == 2
+    assert "`sft.from` was" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("at_eos", [True, False])
+def test_a_foreign_reward_model_that_pads_with_eos_is_read_as_asked(original, recipe, at_eos, capsys):
+    model, tokenizer = (
+        tiny.scorer(vocab_size=608, pad_token_id=tiny.EOS),
+        AutoTokenizer.from_pretrained(original / "base"),
+    )
+    for saved in (model, tokenizer):
+        saved.save_pretrained("foreign")
+    options = ["--reward.from", "foreign", "--reward.center_rewards", "false", "--reward.score_at_eos", str(at_eos)]
+
+    assert main(["eval", "tiny.yaml", *options]) == 0
+
+    pair = rows("run/eval/pairs.jsonl")[0]
+    plain = model(torch.tensor([tokenizer.encode(pair["prompt"] + pair["chosen"] + "<eos>")])).logits.item()
+    assert (
+        (pair["reward"][0] != pytest.approx(plain, abs=1e-4)) == at_eos == ("pads with EOS" in capsys.readouterr().err)
+    )
+
+
 def test_unfit_models_are_refused_before_any_training(original, recipe, capsys):
     save_base_model("other", vocabulary=500)
     shutil.copy(original / "run/reward/model.safetensors", "other")
     Path("other/tokenizer.json").write_text(Path("other/tokenizer.json").read_text().replace('"!"', '"!?!"'))
 
+    for name, model in (
+        ("two", tiny.scorer(num_labels=2)),
+        ("torn", tiny.policy()),
+        ("short", tiny.policy("gpt2", vocab_size=608, n_positions=20)),
+    ):
+        shutil.copytree(original / "base", name)
+        model.save_pretrained(name)
+    Path("torn/model.safetensors").write_bytes(Path("torn/model.safetensors").read_bytes()[:999])
+
     for arguments, message in [
+        (["--reward.from", "two"], "classifier with one label"),
+        (["--sft.from", "torn"], "Cannot load 'torn'"),
+        (["--sft.from", str(original / "run")], "names a run folder"),
+        (["--model", "short"], "has only 20 positions"),
         (["--reward.from", "other"], "another vocabulary"),
         (["--reward.from", str(original / "base")], "not a trained reward model"),
         (["--model", "./absent"], "Cannot load './absent'"),
@@ -262,6 +311,19 @@ def test_another_task_from_one_csv_file(recipe, capsys):
     assert main(["summarize", "run", "--post", "2 + 2?", "--field", "topic=maths"]) == 0
     assert main(["summarize", "run", "--post", "2 + 2?"]) == 2
     assert "The template needs topic, question" in capsys.readouterr().err
+
+
+def test_summarize_gives_a_model_trained_on_ready_made_prompts_the_text_as_it_is(recipe, monkeypatch):
+    Path("qa.jsonl").write_text("".join(json.dumps({"prompt": f"Q{n}?", "completion": "A"}) + "\n" for n in range(60)))
+    assert main(["sft", "tiny.yaml", "--data.summaries", "qa.jsonl", "--data.validation_fraction", "0.2"]) == 0
+    seen = []
+    monkeypatch.setattr(
+        "trl_tldr.evaluation.generation.sample", lambda _, prompts, *rest: seen.extend(prompts) or [(0,)]
+    )
+
+    assert main(["summarize", "run", "--post", "Q5?"]) == 0
+    assert AutoTokenizer.from_pretrained("run/sft").decode(list(seen[0])) == "Q5?"
+    assert main(["summarize", "run", "--post", "Q5?", "--title", "unused"]) == 2
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Fields and repairs that all four trainers have."""
 
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from torch.testing import assert_close
-from transformers import TrainerCallback
+from transformers import HfArgumentParser, TrainerCallback
 
 from trl_tldr import DPOConfig, PPOConfig, RewardConfig, SFTConfig
 from trl_tldr.errors import UserError
@@ -98,6 +99,20 @@ def test_accumulation_replaces_the_papers_global_batch_but_cannot_contradict_a_s
     assert config_class.paper(**tiny.QUIET, gradient_accumulation_steps=3).gradient_accumulation_steps == 3
     with pytest.raises(UserError, match="Set only one"):
         config_class(**tiny.QUIET, global_batch_size=16, gradient_accumulation_steps=3)
+
+
+@every_config
+def test_a_copy_with_another_batch_derives_its_accumulation_anew(config_class):
+    config = dataclasses.replace(config_class.paper(**tiny.QUIET), global_batch_size=48, per_device_train_batch_size=8)
+
+    assert config.gradient_accumulation_steps == 6
+
+
+@every_config
+def test_command_line_parser_of_trl_scripts_reads_the_config(config_class):
+    (config,) = HfArgumentParser(config_class).parse_args_into_dataclasses(["--global_batch_size", "16"])
+
+    assert config.gradient_accumulation_steps == 2
 
 
 class StopAt(TrainerCallback):

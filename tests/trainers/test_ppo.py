@@ -248,6 +248,41 @@ def test_an_epoch_is_a_pass_over_the_prompts():
     assert (trainer.args.num_total_batches, trainer.args.max_steps) == (4, -1)
 
 
+def test_an_epoch_shows_every_prompt_however_many_responses_each_gets(rollouts):
+    trainer = ppo({"max_steps": -1, "num_train_epochs": 1, "num_generations": 4, "num_ppo_epochs": 1})
+
+    assert len({prompt for rollout, *_ in rollouts for prompt in rollout.sequences.prompts}) == 8
+    assert (trainer.state.episode, trainer.state.epoch) == (32, 1)
+
+
+def test_fp16_models_train_as_their_fp32_values_do():
+    def run(convert):
+        models = {"model": tiny.policy(), "ref_model": tiny.policy(), "value_model": tiny.scorer()}
+        return tiny.weights(ppo(**{name: convert(model.half()) for name, model in models.items()}).model)
+
+    assert_close(run(lambda model: model), run(lambda model: model.float()), atol=0, rtol=0)
+
+
+def test_own_optimizer_trains_both_models():
+    model, critic = tiny.policy(), tiny.scorer()
+    optimizer = torch.optim.Adam([*model.parameters(), *critic.parameters()], lr=0.05)
+
+    trainer = ppo({"num_ppo_epochs": 1}, model=model, value_model=critic, optimizers=(optimizer, None))
+
+    assert moved(trainer) == pytest.approx((0.05, 0.05), rel=1e-3)
+
+
+def test_lasting_negative_kl_warns(answer_with, caplog):
+    reference = tiny.policy(seed=5)
+    liked_by_the_reference = sample(reference, [(2, 3)], torch.zeros(1, 3), 0.0, [], 1)
+    answer_with(*liked_by_the_reference)
+    settings = {"max_steps": 10, "learning_rate": 0.0, "per_device_train_batch_size": 1, "num_ppo_epochs": 1}
+
+    ppo(settings, ref_model=reference, dataset=[{"input_ids": [2, 3]}])
+
+    assert caplog.text.count("KL has been negative") == 1
+
+
 def test_max_grad_norm_clips_every_optimizer_step():
     def norms(**settings):
         recorder = tiny.Gradients()
@@ -382,19 +417,22 @@ def test_a_reward_adapter_is_active_and_its_critic_trains_only_a_copy_of_it(roll
     )
 
 
-@pytest.mark.parametrize("form", ["left", "right", "with a mask", "collator", "extra columns"])
+@pytest.mark.parametrize("form", ["left", "right", "with EOS", "with a mask", "collator", "extra columns"])
 def test_padded_prompts_give_the_result_of_bare_ones(form):
     rows, pad = [row["input_ids"] for row in tiny.prompts()], [tiny.PAD] * 2
     dataset = {
         "left": [{"input_ids": pad + row} for row in rows],
         "right": [{"input_ids": row + pad} for row in rows],
+        "with EOS": [{"input_ids": [tiny.EOS] * 2 + row} for row in rows],
         "with a mask": [{"input_ids": [9, *row], "attention_mask": [0] + [1] * len(row)} for row in rows],
         "collator": [{"input_ids": row} for row in rows],
         "extra columns": [{"prompt_ids": row, "prompt": "text"} for row in rows],
     }[form]
     collator = DataCollatorWithPadding(tiny.tokenizer()) if form == "collator" else None
 
-    trainer = ppo(dataset=Dataset.from_list(dataset), data_collator=collator)
+    tokenizer = tiny.tokenizer("<eos>" if form == "with EOS" else "<pad>")
+
+    trainer = ppo(dataset=Dataset.from_list(dataset), data_collator=collator, processing_class=tokenizer)
 
     assert tiny.distance(tiny.weights(trainer.model), tiny.weights(ppo().model)) == 0
 
@@ -446,6 +484,8 @@ def test_sample_tables(tables, capsys):
         ({"value_init": "reward"}, lambda: {"value_model": tiny.scorer("llama")}, "another shape"),
         ({}, lambda: {"dataset": tiny.completions()}, "columns are prompt, completion"),
         ({}, lambda: {"dataset": tiny.prompts().to_iterable_dataset()}, "is streamed"),
+        ({"stop_token_id": 999}, dict, "the tokenizer has 24 ids"),
+        ({}, lambda: {"optimizers": (torch.optim.SGD(tiny.policy().parameters()), None)}, "does not hold"),
         ({}, lambda: {"dataset": []}, "has no rows"),
     ],
 )

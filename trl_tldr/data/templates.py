@@ -63,6 +63,12 @@ def fill_template(template: str, values: dict[str, str], cut_field: str) -> Draf
     return Draft(tuple(frame), values[cut_field])
 
 
+def field_of_prompt(prompt: str) -> str:
+    """The field that holds the text of prompts like this one: that of a paper's template, or else `prompt` itself."""
+    fitting = (name for name, template in PAPER_TEMPLATES.items() if prompt.startswith(template.partition("{")[0]))
+    return next(fitting, "prompt")
+
+
 def split_ready_made(prompt: str) -> Draft:
     """Find the frame of a prompt that came without a template, so that a cut spares its head and final cue."""
     cue = _CUE.search(prompt, max(1, len(prompt) - _CUE_WINDOW))

@@ -27,7 +27,7 @@ class EvalConfig:
     max_tokens_per_pass: int = DEFAULT_TOKENS_PER_PASS
 
     def __post_init__(self) -> None:
-        if self.temperature < 0:
+        if not self.temperature >= 0:
             raise UserError(f"`temperature` is {self.temperature}, but must be at least 0.")
         for name in ("kl_temperature", "response_length", "max_eval_rows", "batch_size", "max_tokens_per_pass"):
             if (value := getattr(self, name)) is not None and value <= 0:

@@ -12,7 +12,7 @@ from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
 from trl_tldr.models.head import TokenStats, stats_from_logits, stats_from_states
-from trl_tldr.models.inspection import backbone, bare, computes_in, shares_prompts
+from trl_tldr.models.inspection import backbone, bare, computes_in, require_positions, shares_prompts
 from trl_tldr.models.layout import Layout, lay_out, plan_passes
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 from trl_tldr.models.shortcuts import has_plain_head, last_mlp_only_at
@@ -124,6 +124,9 @@ def in_passes(
 
 
 def _layout(model: nn.Module, sequences: Sequences, multiple_of: int | None) -> Layout:
+    require_positions(
+        model, max(len(p) + len(c) for p, c in zip(sequences.prompts, sequences.completions, strict=True))
+    )
     return lay_out(sequences, shares_prompts(model), *computes_in(model), multiple_of)
 
 

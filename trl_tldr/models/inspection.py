@@ -11,6 +11,8 @@ from accelerate.utils import extract_model_from_parallel
 from peft import PeftModel
 from torch import nn
 
+from trl_tldr.errors import UserError
+
 logger = logging.getLogger(__name__)
 
 
@@ -31,6 +33,17 @@ def computes_in(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     weight = next(parameter for parameter in backbone(model).parameters() if parameter.is_floating_point())
     autocast = torch.is_autocast_enabled(weight.device.type)
     return weight.device, torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype
+
+
+def require_positions(model: nn.Module, length: int) -> None:
+    """Past its table of learned positions, a model fails with a bare index error."""
+    body = backbone(model)
+    limit = getattr(getattr(body, "config", None), "max_position_embeddings", None)
+    if limit is not None and length > limit and sum(isinstance(module, nn.Embedding) for module in body.modules()) > 1:
+        raise UserError(
+            f"A prompt with its completion has {length} tokens, but {type(body).__name__} has only {limit} positions. "
+            "Lower `data.max_query_length`, `max_length` or `response_length`."
+        )
 
 
 def has_virtual_tokens(model: nn.Module) -> bool:

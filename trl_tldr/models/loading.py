@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
+from safetensors import SafetensorError
 from safetensors.torch import load_model, save_model
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
@@ -26,6 +27,8 @@ ADAPTER_SCORING_FILE = "scoring.json"
 
 
 def load_tokenizer(source: str, revision: str | None = None) -> Any:
+    if Path(source).is_dir() and not any(Path(source).glob("*token*")) and not any(Path(source).glob("vocab*")):
+        raise UserError(f"The folder '{source}' holds no tokenizer. Name a model's folder, with its tokenizer in it.")
     with _explained(source):
         return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
 
@@ -36,7 +39,7 @@ def require_same_tokens(tokenizer: Any, source: str, revision: str | None = None
         other = load_tokenizer(source, revision)
     except UserError:
         other = None
-    if other is None or other.vocab_size <= len(other.all_special_ids):  # a folder without tokenizer files gives a stub
+    if other is None:
         logger.warning("'%s' has no tokenizer to compare, so it is taken to use the run's.", source)
         return
     ours, added = tokenizer.get_vocab(), other.get_added_vocab()
@@ -57,8 +60,9 @@ def load_reward_model(source: str, revision: str | None = None, *, new_head: boo
     if (Path(source) / ADAPTER_SCORING_FILE).is_file():
         model.config.update(json.loads((Path(source) / ADAPTER_SCORING_FILE).read_text()))
     if untrained := [name for name in missing if not (new_head and name.startswith("score."))]:
+        names = ", ".join(sorted(untrained)[:3])
         raise UserError(
-            f"'{source}' is not a trained reward model: it has no weights for {', '.join(sorted(untrained)[:3])}. "
+            f"'{source}' is not a trained reward model: it has no fitting weights for {names}. "
             "Give a sequence classifier with one label."
         )
     return model
@@ -115,11 +119,12 @@ def _load(auto_class: Any, source: str, revision: str | None, **options: Any) ->
                 dtype=torch.float32,
                 trust_remote_code=False,
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # reported below, with the missing ones
                 **options,
             )
     finally:
         transformers.logging.set_verbosity(verbosity)
-    missing = list(report["missing_keys"])
+    missing = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
     if missing and auto_class is AutoModelForCausalLM:
         raise UserError(f"'{source}' is not a language model: it has no weights for {', '.join(sorted(missing)[:3])}.")
     return model, missing
@@ -129,6 +134,6 @@ def _load(auto_class: Any, source: str, revision: str | None, **options: Any) ->
 def _explained(source: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"Cannot load '{source}' as a folder or as a Hub id: {cause}") from error

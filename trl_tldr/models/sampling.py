@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trl_tldr.models.inspection import bare, computes_in, evaluation_mode, shares_prompts
+from trl_tldr.models.inspection import bare, computes_in, evaluation_mode, require_positions, shares_prompts
 from trl_tldr.models.layout import arrange_rows, shared_prompt_mask
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 
@@ -35,6 +35,7 @@ def sample(
     progress: Callable[[int], object] | None = None,
 ) -> list[Tokens]:
     """One response per prompt, of at most `noise.shape[1]` tokens. A stop token ends a response and is part of it."""
+    require_positions(model, max(map(len, prompts), default=0) + noise.shape[1])
     order = sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), prompts[i]))
     responses: dict[int, Tokens] = {}
     with evaluation_mode(model):  # gradient checkpointing turns the KV cache off in training mode

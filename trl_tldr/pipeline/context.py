@@ -12,6 +12,7 @@ from trl_tldr.data import DataReport, load_comparisons, load_summaries
 from trl_tldr.errors import UserError
 from trl_tldr.models.forward import SCORE_OFFSET
 from trl_tldr.models.loading import load_policy, load_reward_model, load_tokenizer
+from trl_tldr.models.scoring import follow_transformers_scoring
 from trl_tldr.pipeline.folder import RunFolder
 from trl_tldr.pipeline.recipe import Recipe
 from trl_tldr.pipeline.settings import Stage
@@ -55,7 +56,11 @@ class Context:
 
     def reward_model(self) -> Any:
         model = load_reward_model(*self.location("reward"))
-        if SCORE_OFFSET in (figures := self.folder.figures("reward") or {}):  # a `from` model is never written to
+        # A `from` model is never written to, so what the run has decided about it is applied on each load.
+        if self.stages["reward"].source and not self.stages["reward"].config.score_at_eos:
+            follow_transformers_scoring(model, self.tokenizer.eos_token_id)
+        figures = self.folder.figures("reward") or {}
+        if SCORE_OFFSET in figures and not hasattr(model.config, SCORE_OFFSET):
             setattr(model.config, SCORE_OFFSET, figures[SCORE_OFFSET])
         return model
 

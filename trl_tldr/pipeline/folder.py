@@ -13,10 +13,9 @@ from filelock import FileLock, Timeout
 
 from trl_tldr import __version__
 from trl_tldr.errors import UserError
-from trl_tldr.pipeline.recipe import STAGES
+from trl_tldr.pipeline.recipe import RECIPE_FILE, STAGES
 
 FORMAT = 1
-RECIPE_FILE = "recipe.yaml"
 SUMMARY_FILE = "summary.json"
 RECORD_FILE = "stage.json"
 

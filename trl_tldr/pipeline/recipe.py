@@ -1,5 +1,6 @@
 """A recipe: its files and the command line's overrides, merged. Loads no torch."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from trl_tldr.pipeline.documents import find_recipe, read_layers
 from trl_tldr.pipeline.fields import Typed, checked, field_types, require_known
 from trl_tldr.presets import overlay
 
+RECIPE_FILE = "recipe.yaml"  # in a run folder
 TRAINING_STAGES = ("sft", "reward", "ppo", "dpo")
 STAGES = (*TRAINING_STAGES, "eval")
 SECTIONS = ("data", *STAGES)
@@ -35,7 +37,10 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     path = find_recipe(name)
     top: dict[str, Any] = {"model": None, "seed": 44413, "stages": list(STAGES)}
     sections: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
-    for origin, layer in [*read_layers(path), ("the command line", parse_overrides(overrides))]:
+    layers = read_layers(path)
+    if path.name == RECIPE_FILE and any(path.parent.glob("*/stage.json")):  # a run's own, wherever that is by now
+        layers[-1][1]["output_dir"] = os.path.relpath(path.parent)
+    for origin, layer in [*layers, ("the command line", parse_overrides(overrides))]:
         try:
             top = _apply(layer, top, sections)
         except UserError as error:
@@ -46,6 +51,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         raise UserError(f"`stages` is empty. Choose from {', '.join(STAGES)}.")
     if not 0 <= top["seed"] < 2**32:
         raise UserError(f"`seed` is {top['seed']}, but must be from 0 to {2**32 - 1}.")
+    top["model"] = top["model"] and os.path.expanduser(top["model"])
     top["stages"] = [stage for stage in STAGES if stage in top["stages"]]
     data = DataConfig(**checked(sections.pop("data"), field_types(DataConfig), "data"))
     return Recipe(**top, data=data, sections=sections)

@@ -16,10 +16,11 @@ from trl_tldr.evaluation.tables import print_evaluation
 from trl_tldr.models.loading import require_same_tokens
 from trl_tldr.pipeline import training
 from trl_tldr.pipeline.context import Context
+from trl_tldr.pipeline.dependencies import dependencies
 from trl_tldr.pipeline.evaluating import evaluate, evaluated_sources
-from trl_tldr.pipeline.folder import RECIPE_FILE, SUMMARY_FILE, RunFolder
-from trl_tldr.pipeline.recipe import STAGES, TRAINING_STAGES, Recipe
-from trl_tldr.pipeline.settings import NEEDS, check_stages, dependencies, resolved_recipe
+from trl_tldr.pipeline.folder import SUMMARY_FILE, RunFolder
+from trl_tldr.pipeline.recipe import RECIPE_FILE, STAGES, TRAINING_STAGES, Recipe
+from trl_tldr.pipeline.settings import NEEDS, check_stages, resolved_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,8 @@ def _plan(context: Context, wanted: list[str], redo_eval: bool) -> list[str]:
     recipe, stages, folder = context.recipe, context.stages, context.folder
     for source in filter(None, (recipe.data.summaries, recipe.data.comparisons)):
         check_source(source)
+    for name in TRAINING_STAGES:
+        _check_from(name, stages[name].source, folder)
     for name in STAGES:
         if name != "eval" or ("eval" in wanted and not redo_eval):
             folder.require_same_settings(name, dependencies(name, recipe, stages))
@@ -86,6 +89,17 @@ def _plan(context: Context, wanted: list[str], redo_eval: bool) -> list[str]:
         if redo_eval or pending or (folder.figures("eval") or {}).get("models") != models:
             pending.append("eval")
     return pending
+
+
+def _check_from(name: str, source: str | None, folder: RunFolder) -> None:
+    if source is None:
+        return
+    if Path(source).resolve() == (folder.path / name).resolve():
+        raise UserError(
+            f"`{name}.from` is this run's own {name} stage. Leave it out, or choose another `--output_dir`."
+        )
+    if (Path(source) / RECIPE_FILE).is_file():
+        raise UserError(f"`{name}.from` names a run folder. Name the model in it: {Path(source) / name}.")
 
 
 def _models_after(context: Context, pending: list[str]) -> list[str]:

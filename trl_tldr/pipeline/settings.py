@@ -1,18 +1,16 @@
-"""Each stage's checked settings, and what its result depends on."""
+"""Each stage's checked settings."""
 
 import dataclasses
-import hashlib
 import json
+import os
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from trl_tldr.data import DataConfig
-from trl_tldr.data.sources import source_files
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import EvalConfig
-from trl_tldr.pipeline.fields import checked, field_defaults, field_types, require_known
+from trl_tldr.pipeline.fields import checked, field_types
+from trl_tldr.pipeline.preflight import preflight
 from trl_tldr.pipeline.recipe import STAGES, Recipe
 from trl_tldr.presets import overlay
 from trl_tldr.trainers.dpo import DPOConfig
@@ -39,6 +37,7 @@ NOT_IN_RECIPES = {
     "output_dir": "set the top-level `output_dir`",
     "hub_token": "a recipe is saved with its run; set the HF_TOKEN environment variable",
     "resume_from_checkpoint": "a stage resumes by itself",
+    "pad_token": "set `dedicated_pad_token`",
     "sft_model_path": "set `sft.from`",
     "reward_model_path": "set `reward.from`",
     **dict.fromkeys(("model_init_kwargs", "trust_remote_code"), "use the trainers from Python"),
@@ -48,20 +47,6 @@ NOT_IN_RECIPES = {
     **dict.fromkeys(("mini_batch_size", "local_mini_batch_size"), "set `num_mini_batches`"),
     "num_total_batches": "set `total_episodes` or `max_steps`",
 }
-# TRL itself finds an unknown loss only once the stage has started.
-LOSS_TYPES = {
-    "sft": ("nll", "chunked_nll", "dft"),
-    "dpo": (
-        *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard"),
-        *("aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "udpo"),
-    ),
-}
-# Settings that change no result, so they may differ between two commands on one run folder.
-COSMETIC = (
-    *("logging_", "log_", "save_", "hub_", "trackio_", "eval_", "per_device_eval_", "dataloader_num_", "push_to_hub"),
-    *("disable_tqdm", "report_to", "run_name", "project", "keep_checkpoints", "num_sample_generations"),
-    *("gradient_checkpointing", "activation_", "local_rollout_forward_batch_size", "dataset_num_proc"),
-)
 
 
 @dataclass(frozen=True)
@@ -73,7 +58,8 @@ class Stage:
     @property
     def source(self) -> str | None:
         """The model that `from` names, in place of training one."""
-        return self.values.get("from")
+        source = self.values.get("from")
+        return source and os.path.expanduser(source)
 
     @property
     def datasets(self) -> tuple[str, ...]:
@@ -109,12 +95,7 @@ def _check_stage(name: str, recipe: Recipe) -> Stage:
     fields = {key: value for key, value in values.items() if key not in STAGE_KEYS}
     fields["bf16"] = None if fields["bf16"] == "auto" else fields["bf16"]
     config = _built(name, CONFIGS[name], fields | {"output_dir": str(Path(recipe.output_dir).expanduser() / name)})
-    if name in LOSS_TYPES:
-        require_known(
-            [config.loss_type] if name == "sft" else config.loss_type, LOSS_TYPES[name], f"{name}.loss_type: "
-        )
-    if name == "ppo":
-        _built(name, dataclasses.replace(config).derive_sizes, {"prompts": 1})
+    _built(name, preflight, {"stage": name, "config": config})
     return Stage(name, values, config)
 
 
@@ -133,59 +114,3 @@ def resolved_recipe(recipe: Recipe, stages: dict[str, Stage]) -> dict[str, Any]:
         if values.get("seed") == recipe.seed:  # so that `--seed` on the saved recipe still reaches every stage
             del values["seed"]
     return json.loads(json.dumps(top | {"data": dataclasses.asdict(recipe.data)} | sections))
-
-
-def dependencies(name: str, recipe: Recipe, stages: dict[str, Stage]) -> dict[str, Any]:
-    """Every setting that a stage's result depends on, by its recipe key.
-
-    Those at their field's default are left out, so that a later release can add fields and still open this folder.
-    """
-    stage = stages[name]
-    values = stage.values
-    if stage.source:
-        values = {key: values.get(key) for key in ("from", "revision", "center_rewards")}
-    settings = _changed(name, values, type(stage.config))
-    if not stage.source:
-        settings["seed"] = recipe.seed
-        settings.pop(f"{name}.seed", None)
-        if values.get("seed", recipe.seed) != recipe.seed:
-            settings[f"{name}.seed"] = values["seed"]
-        if name == "sft":
-            settings |= {key: value for key in ("model", "revision") if (value := getattr(recipe, key)) is not None}
-        for earlier in NEEDS[name]:
-            settings |= dependencies(earlier, recipe, stages)
-    if sources := ("summaries", "comparisons") if name == "eval" else stage.datasets:
-        data = dataclasses.asdict(recipe.data)
-        for source, limit in (("summaries", "max_summary_length"), ("comparisons", "max_comparison_length")):
-            data[source] = _identity(data[source]) if source in sources else None
-            data[limit] = data[limit] if source in sources else None
-        settings |= _changed("data", data, DataConfig)
-    return json.loads(json.dumps(settings))
-
-
-def _changed(section: str, values: dict[str, Any], config_class: Any) -> dict[str, Any]:
-    defaults = field_defaults(config_class)
-    # When the best checkpoint is kept, the intervals decide which one that is.
-    cosmetic = () if values.get("load_best_model_at_end") else COSMETIC
-    kept = (key for key, value in values.items() if value != defaults.get(key) and not key.startswith(cosmetic))
-    return {f"{section}.{key}": values[key] for key in kept}
-
-
-@cache
-def _digest(path: Path, size: int, modified: int) -> bytes:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.digest()
-
-
-def _identity(source: str | None) -> str | None:
-    """A Hub id as it is; local files by their content, so that they can move but not change."""
-    files = None if source is None else source_files(source)
-    if files is None:
-        return source
-    digests = (
-        _digest(path, path.stat().st_size, path.stat().st_mtime_ns) for paths in files.values() for path in paths
-    )
-    return f"files with content {hashlib.sha256(b''.join(digests)).hexdigest()[:12]}"

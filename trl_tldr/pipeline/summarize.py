@@ -1,17 +1,20 @@
 """Trying a trained model on one post."""
 
 import logging
+import os
 from pathlib import Path
 
 from accelerate import PartialState
 
 from trl_tldr.data import DataConfig, encode_prompt
+from trl_tldr.data.templates import PAPER_TEMPLATES, template_fields
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.generation import generate_summaries
 from trl_tldr.models.loading import load_policy, load_tokenizer
-from trl_tldr.pipeline.folder import RECIPE_FILE, RunFolder
-from trl_tldr.pipeline.recipe import load_recipe
+from trl_tldr.pipeline.fields import require_known
+from trl_tldr.pipeline.folder import RunFolder
+from trl_tldr.pipeline.recipe import RECIPE_FILE, load_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -21,9 +24,9 @@ def summarize(model: str, text: str, fields: dict[str, str], config: EvalConfig,
 
     The prompt is built as in the run that trained the model, with `text` in the first field that `fields` leaves open.
     """
-    source, revision, data = _find_policy(model)
+    source, revision, data, prompt_field = _find_policy(model)
     tokenizer = load_tokenizer(source, revision)
-    prompt, shortened = encode_prompt(data, tokenizer, _with_text(text, fields, data))
+    prompt, shortened = encode_prompt(data, tokenizer, _with_text(text, fields, data, prompt_field))
     if shortened:
         logger.warning("The post was shortened to fit %d tokens.", data.max_query_length)
     policy = load_policy(source, revision).to(PartialState().device)
@@ -33,22 +36,34 @@ def summarize(model: str, text: str, fields: dict[str, str], config: EvalConfig,
     return tokenizer.decode(list(tokens), skip_special_tokens=True).strip()
 
 
-def _find_policy(model: str) -> tuple[str, str | None, DataConfig]:
+def _find_policy(model: str) -> tuple[str, str | None, DataConfig, str]:
+    """The model, its revision, and how its run built prompts: the data settings and the field that held the text."""
     path = Path(model).expanduser().resolve()
     if (path / RECIPE_FILE).is_file():
-        folder, recipe = RunFolder(path), load_recipe(str(path / RECIPE_FILE))
-        for stage in ("ppo", "dpo", "sft"):
-            if (figures := folder.figures(stage)) is not None:
-                logger.info("Using the %s policy.", stage)
-                return figures.get("from") or str(path / stage), recipe.sections[stage].get("revision"), recipe.data
-        raise UserError(f"{model} holds no finished policy yet.")
-    in_run = path.is_dir() and (path.parent / RECIPE_FILE).is_file()
-    return model, None, load_recipe(str(path.parent / RECIPE_FILE)).data if in_run else DataConfig()
+        folder, stages = RunFolder(path), ["ppo", "dpo", "sft"]
+    elif path.name in ("ppo", "dpo", "sft") and (path.parent / RECIPE_FILE).is_file():
+        folder, stages = RunFolder(path.parent), [path.name]
+    else:
+        return os.path.expanduser(model), None, DataConfig(), "post"
+    recipe = load_recipe(str(folder.path / RECIPE_FILE))
+    for stage in stages:
+        if (figures := folder.figures(stage)) is not None:
+            logger.info("Using the %s policy.", stage)
+            source = figures.get("from") or str(folder.path / stage)
+            return source, recipe.sections[stage].get("revision"), recipe.data, figures.get("prompt_field", "post")
+    raise UserError(f"{model} holds no finished policy yet.")
 
 
-def _with_text(text: str, fields: dict[str, str], data: DataConfig) -> dict[str, str]:
+def _with_text(text: str, fields: dict[str, str], data: DataConfig, prompt_field: str) -> dict[str, str]:
     if data.template is None and "prompt" not in data.columns:
-        return fields | {"post": text}
+        known = [
+            name for name in template_fields(PAPER_TEMPLATES.get(prompt_field, "{prompt}")) if name != prompt_field
+        ]
+        require_known(
+            fields, known, hint=f" Beside the text, this model's prompt takes: {', '.join(known) or 'nothing'}."
+        )
+        return fields | {prompt_field: text}
+    require_known(fields, [*data.prompt_fields(), *map(data.column, data.prompt_fields())])
     open_fields = [name for name in data.prompt_fields() if not {name, data.column(name)} & fields.keys()]
     if len(open_fields) != 1:
         raise UserError(

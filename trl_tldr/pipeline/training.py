@@ -6,11 +6,13 @@ from typing import Any
 
 from transformers import ProgressCallback, set_seed
 
+from trl_tldr.data.templates import field_of_prompt
+from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import eos_loss, summary_loss
 from trl_tldr.models.forward import SCORE_OFFSET
 from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.models.loading import load_policy, load_reward_model
-from trl_tldr.models.scoring import center_scores
+from trl_tldr.models.scoring import center_scores, warn_if_scored_token_is_unknown
 from trl_tldr.pipeline.context import Context
 from trl_tldr.pipeline.progress import StageProgress
 from trl_tldr.pipeline.settings import Stage
@@ -42,7 +44,7 @@ def train_sft(context: Context, stage: Stage) -> Figures:
             context.recipe.model,
             nats,
         )
-    figures = _fit(SFTTrainer(model=model, **inputs), stage)
+    figures = _fit(stage, SFTTrainer, model=model, **inputs)
     after = summary_loss(model, validation, "Summary loss after SFT")
     logger.info("Validation loss per summary token: %.3f before SFT, %.3f after.", before, after)
     return figures | {"summary_loss_before": before, "summary_loss_after": after, "data": data}
@@ -54,19 +56,20 @@ def train_reward(context: Context, stage: Stage) -> Figures:
     inputs, data = _trainer_inputs(context, stage, "comparisons")
     if stage.config.center_rewards:
         inputs["reference_dataset"], data["references"] = context.rows(stage, "summaries", "train")
-    return _fit(RewardTrainer(model=model, **inputs), stage) | _offset_of(model) | {"data": data}
+    return _fit(stage, RewardTrainer, model=model, **inputs) | _offset_of(model) | {"data": data}
 
 
 def train_ppo(context: Context, stage: Stage) -> Figures:
     inputs, data = _trainer_inputs(context, stage, "summaries")
-    trainer = PPOTrainer(model=context.policy("sft"), ref_model=None, reward_model=context.reward_model(), **inputs)
-    return _fit(trainer, stage) | {"episodes": trainer.state.episode, "data": data}
+    models = {"model": context.policy("sft"), "ref_model": None, "reward_model": context.reward_model()}
+    figures = _fit(stage, PPOTrainer, **models, **inputs)
+    return figures | {"episodes": figures["steps"] * stage.config.batch_size, "data": data}
 
 
 def train_dpo(context: Context, stage: Stage) -> Figures:
     inputs, data = _trainer_inputs(context, stage, "comparisons")
-    trainer = DPOTrainer(model=context.policy("sft"), ref_model=context.policy("sft"), **inputs)
-    return _fit(trainer, stage) | {"data": data}
+    models = {"model": context.policy("sft"), "ref_model": context.policy("sft")}
+    return _fit(stage, DPOTrainer, **models, **inputs) | {"data": data}
 
 
 def adopt_model(context: Context, stage: Stage) -> Figures:
@@ -76,6 +79,7 @@ def adopt_model(context: Context, stage: Stage) -> Figures:
         context.policy(stage.name)  # fails now, rather than after the stages in between
         return figures
     model = context.reward_model().to(stage.config.device)
+    warn_if_scored_token_is_unknown(model, context.tokenizer.eos_token_id)
     if stage.config.center_rewards and not hasattr(model.config, SCORE_OFFSET):
         references = reference_sequences(context.rows(stage, "summaries", "train")[0], context.tokenizer)
         center_scores(model, references, stage.config.max_tokens_per_pass or DEFAULT_TOKENS_PER_PASS, "Centring")
@@ -97,14 +101,22 @@ def _trainer_inputs(context: Context, stage: Stage, source: str) -> tuple[dict[s
     return inputs, {"train": train_report, "validation": report}
 
 
-def _fit(trainer: Any, stage: Stage) -> Figures:
+def _fit(stage: Stage, trainer_class: Any, **arguments: Any) -> Figures:
+    try:
+        trainer = trainer_class(**arguments)
+    except ValueError as error:  # TRL's own checks of its options
+        raise UserError(f"In `{stage.name}`: {error}") from error
+    if len(trainer.get_train_dataloader()) == 0:
+        raise UserError(f"`{stage.name}.dataloader_drop_last` leaves no batch. Turn it off, or lower the batch size.")
     if trainer.pop_callback(ProgressCallback) is not None:
         trainer.add_callback(StageProgress(stage.name))
     checkpoint = newest_checkpoint(stage.config.output_dir)
     if checkpoint is not None:
         logger.info("Resuming from %s.", checkpoint)
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    arguments["model"].config.use_cache = True  # `Trainer` turns it off, which would slow down users of the model
     trainer.save_model()
     trainer.save_state()
     logs = [entry for entry in trainer.state.log_history if "loss" in entry] or trainer.state.log_history
-    return {"steps": trainer.state.global_step, "last_log": logs[-1]}
+    prompt_field = field_of_prompt(arguments["train_dataset"][0]["prompt"])
+    return {"steps": trainer.state.global_step, "last_log": logs[-1], "prompt_field": prompt_field}

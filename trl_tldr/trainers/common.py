@@ -36,6 +36,14 @@ def as_config(config_class: type[Config], args: Any, model: Any, suffix: str) ->
     return config_class(**values)
 
 
+def require_one_device_per_process(args: Any) -> None:
+    if args.n_gpu > 1:
+        raise UserError(
+            f"This process sees {args.n_gpu} GPUs, and DataParallel is not supported. To use them all, start it with "
+            "`accelerate launch` or `torchrun`; to use one, set CUDA_VISIBLE_DEVICES."
+        )
+
+
 def newest_checkpoint(folder: str | Path) -> Path | None:
     """The newest complete checkpoint. The trainer's state is written last, so a torn save lacks a readable one."""
     numbered = [path for path in Path(folder).glob("checkpoint-*") if path.name.partition("-")[2].isdigit()]
@@ -53,6 +61,9 @@ class CommonTrainer(_BaseTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._held_back: list[Any] = []
         super().__init__(*args, **kwargs)
+        require_one_device_per_process(self.args)
+        if halves := {p.dtype for p in self.model.parameters() if p.requires_grad} & {torch.float16, torch.bfloat16}:
+            logger.warning("Small updates vanish in %s weights. Load trained models in torch.float32.", halves.pop())
 
     def _apply_common_details(self, model: nn.Module) -> None:
         if self.args.disable_dropout:

@@ -12,6 +12,10 @@ from trl_tldr.presets import overlay
 Config = TypeVar("Config", bound="CommonConfig")
 
 
+class _Derived(int):
+    """An accumulation that `global_batch_size` has set. A copy with other batch fields derives it anew."""
+
+
 def option(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
@@ -62,6 +66,7 @@ class CommonConfig(_Arguments):
         self.require_positive("per_device_train_batch_size", "gradient_accumulation_steps", "global_batch_size")
         self.require_positive("per_device_eval_batch_size")
         self.require_between(0, float("inf"), "learning_rate", "weight_decay", "num_train_epochs")
+        self.require_between(0, 2**32 - 1, "seed", "data_seed")
         super().__post_init__()
         self.dataloader_pin_memory: bool = self.dataloader_pin_memory and self.device.type != "cpu"
         if self.global_batch_size is not None:
@@ -99,9 +104,11 @@ class CommonConfig(_Arguments):
         self.per_device_train_batch_size: int
         self.gradient_accumulation_steps: int
         micro_batch = max(size for size in range(1, self.per_device_train_batch_size + 1) if per_process % size == 0)
-        if self.gradient_accumulation_steps not in (1, per_process // micro_batch):
+        stated = 1 if isinstance(self.gradient_accumulation_steps, _Derived) else self.gradient_accumulation_steps
+        if stated not in (1, per_process // micro_batch):
             raise UserError(
                 f"`global_batch_size` {global_batch} needs {per_process // micro_batch} accumulation steps, but "
                 f"`gradient_accumulation_steps` is {self.gradient_accumulation_steps}. Set only one of the two."
             )
-        self.per_device_train_batch_size, self.gradient_accumulation_steps = micro_batch, per_process // micro_batch
+        self.per_device_train_batch_size = micro_batch
+        self.gradient_accumulation_steps = _Derived(per_process // micro_batch)

@@ -1,5 +1,6 @@
 """Direct preference optimisation."""
 
+import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,12 +19,20 @@ from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.pairs import Batch, PairConfig, PairTrainer
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass
 class DPOConfig(PairConfig, trl.DPOConfig):
     """TRL's `DPOConfig`, with the paper's details as further fields. `DPOConfig.paper()` turns them on."""
 
     PAPER: ClassVar[dict[str, Any]] = PairConfig.PAPER | {"beta": 0.05}
+
+    def __post_init__(self) -> None:
+        self.require_positive("beta")
+        super().__post_init__()
+        if self.label_smoothing and self.loss_type == ["sigmoid"]:
+            logger.warning("As in TRL, `label_smoothing` has no effect on the sigmoid loss. Use `loss_type='robust'`.")
 
 
 class DPOTrainer(PairTrainer, trl.DPOTrainer):

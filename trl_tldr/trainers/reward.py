@@ -84,6 +84,7 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
             return
         if self.args.score_at_eos:
             self._require_own_loss("score_at_eos")
+            setattr(config, SCORE_SKIPS, None)
         else:
             setattr(config, SCORE_SKIPS, tokenizer.eos_token_id)  # so that PPO reads the token that was trained
 

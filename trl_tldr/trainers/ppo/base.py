@@ -13,7 +13,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.forward import SCORE_OFFSET
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.loading import load_weights, save_weights
-from trl_tldr.models.scoring import center_scores
+from trl_tldr.models.scoring import center_scores, warn_if_scored_token_is_unknown
 from trl_tldr.trainers.common import CommonTrainer, as_config
 from trl_tldr.trainers.ppo import roles
 from trl_tldr.trainers.ppo.config import PPOConfig
@@ -25,6 +25,7 @@ from trl_tldr.trainers.samplers import EpisodeSampler
 logger = logging.getLogger(__name__)
 
 CRITIC_FOLDER = "critic"
+LASTING_NEGATIVE_KL = 10  # rollouts
 
 
 class PPOBase(CommonTrainer):
@@ -55,17 +56,28 @@ class PPOBase(CommonTrainer):
         collator = data_collator or PromptCollator.for_tokenizer(processing_class)
         require_prompts(train_dataset, "train_dataset", collator)
         args.derive_sizes(len(train_dataset))
-        if args.critic_learning_rate is not None and optimizers[0] is not None:
-            raise UserError("`critic_learning_rate` cannot change an optimizer that you pass. Set the rate in it.")
+        _check_optimizer(args, optimizers[0], critic_is_given=value_model not in (None, reward_model))
+        if args.stop_token_id is not None and not 0 <= args.stop_token_id < len(processing_class):
+            raise UserError(
+                f"`stop_token_id` is {args.stop_token_id}, but the tokenizer has {len(processing_class)} ids."
+            )
+        if args.critic_warmup_steps >= args.num_total_batches:
+            logger.warning(
+                "`critic_warmup_steps` covers all %d rollouts: the policy will not train.", args.num_total_batches
+            )
         roles.require_scorer(reward_model, "reward_model")
+        warn_if_scored_token_is_unknown(reward_model, processing_class.eos_token_id)
         roles.require_vocabulary(reward_model, "reward_model", processing_class)
 
         self.stop_token_id = processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id
         self.policy_model = roles.prepare_policy(model, peft_config, args)
+        if roles.widen_fp16(self.policy_model) and ref_model is not None:
+            ref_model.float()  # in another precision it would not start at a KL of 0
         self.ref_model = _placed(roles.prepare_reference(ref_model, self.policy_model, args), args)
         self.reward_model = _placed(reward_model.eval(), args)
         self._center_reward_model(reference_dataset, processing_class, args)
         self.value_model = roles.prepare_critic(value_model, self.policy_model, reward_model, args)
+        roles.widen_fp16(self.value_model)
         roles.require_vocabulary(self.value_model, "value_model", processing_class)
 
         use_cache = getattr(self.policy_model.config, "use_cache", True)
@@ -79,16 +91,13 @@ class PPOBase(CommonTrainer):
             callbacks=callbacks,
             optimizers=optimizers,
         )
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled or args.n_gpu > 1:
-            raise UserError(
-                "PPO runs on one device or under DDP, not under DeepSpeed, FSDP or DataParallel. Start it with "
-                "`accelerate launch --multi_gpu`, or pick one GPU with CUDA_VISIBLE_DEVICES."
-            )
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
+            raise UserError("PPO runs on one device or under DDP, not under DeepSpeed or FSDP.")
         self.policy_model.config.use_cache = use_cache  # `Trainer` turns it off, and the saved policy would keep that
         self._apply_common_details(self.model)
         self._metrics: dict[str, list[float]] = defaultdict(list)
-        self.state.episode = 0
-        self.callback_handler.callbacks.insert(0, EpisodeClock(len(train_dataset)))
+        self.state.episode = self._negative_kl_streak = 0
+        self.callback_handler.callbacks.insert(0, EpisodeClock(len(train_dataset) * args.num_generations))
 
     def _center_reward_model(self, reference_dataset: Any, tokenizer: Any, args: PPOConfig) -> None:
         if reference_dataset is not None:
@@ -136,6 +145,16 @@ class PPOBase(CommonTrainer):
         self._episodes_sampled += self.args.batch_size
         for name, value in metrics.items():
             self._metrics[name].append(value)
+        self._negative_kl_streak = self._negative_kl_streak + 1 if metrics["objective/kl"] < 0 else 0
+        if self._negative_kl_streak == LASTING_NEGATIVE_KL:
+            logger.warning(
+                "KL has been negative for %d rollouts, which samples from the policy almost never give. Check that "
+                "nothing alters the responses, and that the policy and the reference have the same precision.",
+                LASTING_NEGATIVE_KL,
+            )
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        raise UserError("PPO has no labels to predict. Use `evaluate()` or `generate_completions()`.")
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._metrics:
@@ -161,6 +180,16 @@ class PPOBase(CommonTrainer):
         load_weights(self.policy_model, checkpoint)
         load_weights(self.value_model, checkpoint / CRITIC_FOLDER)
         return True
+
+
+def _check_optimizer(args: PPOConfig, optimizer: Any, critic_is_given: bool) -> None:
+    if optimizer is not None and args.critic_learning_rate is not None:
+        raise UserError("`critic_learning_rate` cannot change an optimizer that you pass. Set the rate in it.")
+    if optimizer is not None and not critic_is_given:
+        raise UserError(
+            "The critic will be a new copy, which your optimizer does not hold. Pass a `value_model` that is not the "
+            "reward model itself, and put its parameters in the optimizer."
+        )
 
 
 def _placed(model: nn.Module, args: PPOConfig) -> nn.Module:

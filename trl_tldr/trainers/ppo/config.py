@@ -38,7 +38,9 @@ class PPOConfig(CommonConfig, _BaseConfig):
     logging_steps: float = option(1, "Rollouts between log lines.")
 
     # Sampling
-    total_episodes: int | None = option(None, "Responses to sample in all. Default: `num_train_epochs` × prompts.")
+    total_episodes: int | None = option(
+        None, "Responses to sample in all. Default: `num_train_epochs` passes of prompts."
+    )
     num_generations: int = option(1, "Responses sampled for each prompt. They share its forward passes.")
     response_length: int = option(53, "Most tokens in a response.")
     temperature: float = option(0.7, "Divides the logits of policy and reference, in sampling and in training.")
@@ -141,7 +143,7 @@ class PPOConfig(CommonConfig, _BaseConfig):
         self.mini_batch_size = self.local_mini_batch_size * self.world_size
         _divide(self.batch_size, self.num_generations, "num_generations")
         if self.total_episodes is None:
-            self.total_episodes = int(self.num_train_epochs * prompts)
+            self.total_episodes = int(self.num_train_epochs * prompts * self.num_generations)
         rollouts = max(math.ceil(self.total_episodes / self.batch_size), 1)
         self.num_total_batches = self.max_steps if self.max_steps > 0 else rollouts
 

@@ -16,12 +16,12 @@ Row = dict[str, Any]
 class PromptCollator:
     """Reads `input_ids` or `prompt_ids`, padded on either side or not at all. Other columns are left alone."""
 
-    pad_token_id: int | None  # None where the pad token also occurs in text, as EOS does
+    pad_token_id: int | None
+    bos_pads: bool  # the tokenizer starts every text with its pad token, so one of them is not padding
 
     @classmethod
     def for_tokenizer(cls, tokenizer: Any) -> "PromptCollator":
-        also_in_text = tokenizer.pad_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id)
-        return cls(None if also_in_text else tokenizer.pad_token_id)
+        return cls(tokenizer.pad_token_id, tokenizer("a")["input_ids"][:1] == [tokenizer.pad_token_id])
 
     def __call__(self, rows: list[Row]) -> dict[str, Tensor]:
         prompts = [self._tokens(row) for row in rows]
@@ -36,7 +36,9 @@ class PromptCollator:
         ids = as_tensor(ids).tolist()
         if "attention_mask" in row:
             return [token for token, keep in zip(ids, row["attention_mask"], strict=True) if keep]
-        return [token for token in ids if token != self.pad_token_id]
+        # Only the ends are padding: a pad token that is also EOS can close a turn of a chat.
+        text = [at for at, token in enumerate(ids) if token != self.pad_token_id]
+        return ids[max(text[0] - self.bos_pads, 0) : text[-1] + 1] if text else ids[:1]
 
 
 def prompts_of(batch: dict[str, Tensor], pad_token_id: int | None) -> list[Tokens]:

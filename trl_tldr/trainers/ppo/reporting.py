@@ -50,16 +50,16 @@ class UpdateMetrics:
 class EpisodeClock(TrainerCallback):
     """Keeps `state.episode` and `state.epoch`. To `Trainer` a PPO run is one epoch; to a user, a pass of prompts is."""
 
-    def __init__(self, prompts: int) -> None:
-        self.prompts = prompts
+    def __init__(self, episodes_per_epoch: int) -> None:
+        self.per_epoch = episodes_per_epoch
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         state.episode = state.global_step * args.batch_size
-        state.epoch = state.episode / self.prompts
+        state.epoch = state.episode / self.per_epoch
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.on_train_begin(args, state, control)
-        epoch_ended = state.episode // self.prompts > (state.episode - args.batch_size) // self.prompts
+        epoch_ended = state.episode // self.per_epoch > (state.episode - args.batch_size) // self.per_epoch
         if epoch_ended and state.global_step < state.max_steps:  # `Trainer` sees the run's end by itself
             control.should_log |= args.logging_strategy == "epoch"
             control.should_evaluate |= args.eval_strategy == "epoch" and args.eval_delay <= state.epoch

@@ -1,5 +1,6 @@
 """PPO's four models, checked and completed from what the caller gave."""
 
+import logging
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from trl_tldr.models.inspection import bare, has_virtual_tokens, is_decoder
 from trl_tldr.models.roles import critic_from_policy, critic_from_reward_model, frozen_reference
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.trainers.ppo.config import PPOConfig
+
+logger = logging.getLogger(__name__)
 
 
 class PolicyAndCritic(nn.Module):
@@ -43,6 +46,15 @@ def response_values(critic: nn.Module, sequences: Sequences, width: int) -> Tens
     """(episodes, width) the critic's output before each response token, and then at the last one."""
     values = token_values(critic, sequences)
     return nn.functional.pad(values, (0, width - values.shape[1]))  # a negative amount cuts
+
+
+def widen_fp16(model: nn.Module) -> bool:
+    """transformers loads Pythia in fp16 unless told otherwise, and Adam's state underflows in that type."""
+    narrow = [weight for weight in model.parameters() if weight.requires_grad and weight.dtype == torch.float16]
+    if narrow:
+        logger.warning("%s has fp16 weights, which PPO cannot train. They are now fp32.", type(model).__name__)
+        model.float()
+    return bool(narrow)
 
 
 def prepare_policy(model: Any, peft_config: Any, args: PPOConfig) -> Any:
