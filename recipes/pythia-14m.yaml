@@ -9,6 +9,8 @@ data:
 trainer:
   bf16: false  # bf16 wrecks the small Pythias
   gradient_checkpointing: false
+  max_train_rows: 5000  # keeps a run short on the full datasets
+  max_eval_rows: 600
   max_grad_norm: 1.0
 
 sft:
@@ -16,15 +18,12 @@ sft:
   global_batch_size: 8
   completion_only_loss: true
   max_length: null
-  max_train_rows: 2500
-  max_eval_rows: 500
 
 reward:
   learning_rate: 1.0e-4
   global_batch_size: 32
   group_by_prompt: true
   max_length: null
-  max_train_rows: 4100
 
 ppo:
   learning_rate: 1.0e-5
@@ -38,13 +37,13 @@ ppo:
   num_sample_generations: 2
 
 dpo:
-  learning_rate: 1.0e-5
+  learning_rate: 3.0e-6
+  beta: 0.3  # at the paper's 0.05, this model forgets how to stop
   global_batch_size: 32
   group_by_prompt: true
   max_length: null
-  max_train_rows: 4100
 
 eval:
-  temperature: 0.7
   max_eval_rows: 600
+  temperature: 0.7
   max_tokens_per_pass: 2048

@@ -89,7 +89,7 @@ def test_references_average_zero_after_centring_and_a_reload(lora):
 
     centred = scores(load_reward_model("out"), reference_sequences(references, tiny.tokenizer()))
 
-    plain_model = AutoModelForSequenceClassification.from_pretrained("out", num_labels=1)
+    plain_model = trainer.model if lora else AutoModelForSequenceClassification.from_pretrained("out")
     plain = torch.cat([plain_model(row).logits[0] for row in whole_rows(references)])
     assert abs(plain.mean()) > 0.05
     assert_close(centred, plain - plain.mean())
@@ -147,7 +147,7 @@ def test_grouping_keeps_a_steps_gradient_and_metrics_and_computes_fewer_tokens(s
 @pair_stages
 @pytest.mark.parametrize("implicit", [False, True])
 def test_group_by_prompt_puts_a_posts_pairs_side_by_side_and_reshuffles_each_epoch(stage, implicit):
-    rows = [{"prompt": f" w{2 + i % 6}" * 9, "chosen": f" w{2 + i}", "rejected": " w23"} for i in range(18)]
+    rows = [{"prompt": f" w{2 + i % 6}" * 9, "chosen": f" w{2 + i}", "rejected": " <eos>"} for i in range(18)]
     rows = [{side: row["prompt"] + row[side] for side in ("chosen", "rejected")} for row in rows] if implicit else rows
 
     def epochs(grouped):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
+from peft import PeftConfig, PeftModel, load_peft_weights, set_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import load_model, save_model
 from torch import nn
@@ -56,9 +56,9 @@ def load_policy(source: str, revision: str | None = None) -> Any:
 
 def load_reward_model(source: str, revision: str | None = None, *, new_head: bool = False) -> Any:
     """A trained reward model, or with `new_head` a language model under an untrained scalar head."""
+    if (Path(source) / "adapter_config.json").is_file():
+        return _load_reward_adapter(Path(source))
     model, missing = _load(AutoModelForSequenceClassification, source, revision, num_labels=1)
-    if (Path(source) / ADAPTER_SCORING_FILE).is_file():
-        model.config.update(json.loads((Path(source) / ADAPTER_SCORING_FILE).read_text()))
     if untrained := [name for name in missing if not (new_head and name.startswith("score."))]:
         names = ", ".join(sorted(untrained)[:3])
         raise UserError(
@@ -66,6 +66,14 @@ def load_reward_model(source: str, revision: str | None = None, *, new_head: boo
             "Give a sequence classifier with one label."
         )
     return model
+
+
+def _load_reward_adapter(folder: Path) -> Any:
+    adapter = PeftConfig.from_pretrained(str(folder))
+    base = load_reward_model(adapter.base_model_name_or_path, adapter.revision, new_head=adapter.task_type == "SEQ_CLS")
+    if (folder / ADAPTER_SCORING_FILE).is_file():
+        base.config.update(json.loads((folder / ADAPTER_SCORING_FILE).read_text()))
+    return PeftModel.from_pretrained(base, str(folder))
 
 
 def save_adapter_scoring(model: nn.Module, folder: str | Path) -> None:
