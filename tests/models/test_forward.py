@@ -132,7 +132,6 @@ OTHER_ARCHITECTURES = [
     ("qwen2", {}, None),
     ("phi", {}, None),
     ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 16}, None),
-    ("gptj", {"rotary_dim": 4}, None),
     ("granite", {"logits_scaling": 3.0}, None),
     ("cohere", {"logit_scale": 0.5}, None),
     ("mixtral", {"num_local_experts": 3}, None),

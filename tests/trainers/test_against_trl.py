@@ -103,7 +103,8 @@ def test_compute_metrics_gets_trls_predictions(stage):
         ours, theirs = (run(package, stage, TWO_STEPS)[0] for package in (trl_tldr, trl))
         assert_close(*(side.predict(side.train_dataset).predictions for side in (ours, theirs)), atol=1e-4, rtol=0)
     else:
-        assert_equals_trl(stage, eval_dataset=data_for(stage), compute_metrics=compute_metrics)
+        settings = {"loss_type": "nll"} if stage == "sft" else {}  # TRL 1.12's default loss has no logits to give
+        assert_equals_trl(stage, settings, eval_dataset=data_for(stage), compute_metrics=compute_metrics)
 
 
 @pytest.mark.parametrize(

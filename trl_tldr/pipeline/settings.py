@@ -94,6 +94,10 @@ def _check_stage(name: str, recipe: Recipe) -> Stage:
 
     fields = {key: value for key, value in values.items() if key not in STAGE_KEYS}
     fields["bf16"] = None if fields["bf16"] == "auto" else fields["bf16"]
+    if (
+        "gradient_checkpointing" in fields and "activation_checkpointing" in types
+    ):  # its newer name, which does not warn
+        fields["activation_checkpointing"] = fields.pop("gradient_checkpointing")
     config = _built(name, CONFIGS[name], fields | {"output_dir": str(Path(recipe.output_dir).expanduser() / name)})
     _built(name, preflight, {"stage": name, "config": config})
     return Stage(name, values, config)

@@ -1,0 +1,36 @@
+"""The benchmark's formulas against PyTorch's count of what the passes really multiply."""
+
+import pytest
+import tiny
+import torch
+from arithmetic import Group, Shape, baseline, ours
+from torch.utils.flop_counter import FlopCounterMode
+
+from trl_tldr.models.forward import scores, token_logprobs
+from trl_tldr.models.sequences import Sequences
+
+SHAPE = Shape(width=16, layers=2, vocabulary=tiny.VOCABULARY)
+SEQUENCES = Sequences.of([range(2, 22)] * 3, [[5, 6], [7, 8, 9], [5, 6]])
+GROUP = Group(prompt=20, distinct=[2, 3], every=[2, 3, 2])
+
+
+def multiply_adds(loss):
+    loss()  # the first pass probes the model
+    with FlopCounterMode(display=False) as counter:
+        loss().backward()
+    linear = ("aten.mm", "aten.addmm")
+    return sum(count for op, count in counter.get_flop_counts()["Global"].items() if str(op) in linear) / 2
+
+
+def test_formulas_match_counted_operations():
+    policy, scorer = tiny.policy(intermediate_size=64), tiny.scorer(intermediate_size=64)
+    rows = [torch.tensor([p + c]) for p, c in zip(SEQUENCES.prompts, SEQUENCES.completions, strict=True)]
+
+    plain = multiply_adds(lambda: sum(policy(row, labels=row).loss for row in rows))
+    shared = multiply_adds(lambda: token_logprobs(policy, SEQUENCES, SEQUENCES.mask()).sum())
+
+    assert plain == baseline("sft", SHAPE, GROUP)
+    assert shared == pytest.approx(ours("sft", SHAPE, GROUP), rel=0.01)  # the counter misses one in-place product
+    assert multiply_adds(lambda: scores(scorer, SEQUENCES).sum()) == pytest.approx(
+        ours("reward", SHAPE, GROUP), rel=0.001
+    )
