@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
+    BitsAndBytesConfig,
     DataCollatorWithPadding,
     TrainerCallback,
 )
@@ -384,6 +385,21 @@ def test_reference_is_the_policy_as_it_started(start):
     first, *_, last = tiny.logged(ppo({"max_steps": 3, "kl_estimator": "k3"}, **arguments), "objective/kl")
 
     assert first == 0 and last > 1e-3
+
+
+@pytest.mark.parametrize("bits", ["load_in_8bit", "load_in_4bit"])
+def test_an_adapter_trains_on_quantised_weights_that_the_reference_shares(bits):
+    pytest.importorskip("bitsandbytes")
+    tiny.policy(hidden_size=64, intermediate_size=64).save_pretrained("base")
+    model = AutoModelForCausalLM.from_pretrained("base", quantization_config=BitsAndBytesConfig(**{bits: True}))
+
+    trainer = ppo({"max_steps": 2, "kl_estimator": "k3"}, model=model, peft_config=LoraConfig(task_type="CAUSAL_LM"))
+
+    first, second = tiny.logged(trainer, "objective/kl")
+    assert first == 0 < second
+    assert (
+        trainer.ref_model.gpt_neox.layers[0].attention.dense.weight is model.gpt_neox.layers[0].attention.dense.weight
+    )
 
 
 def test_named_adapters_are_the_policy_and_the_reference():

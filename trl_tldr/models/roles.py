@@ -43,7 +43,8 @@ def _copy(model: nn.Module, shared: list[nn.Parameter]) -> Any:
     """A module tree of its own, so that no role has to switch adapters between a forward and a backward pass."""
     memo: dict[int, Any] = {id(parameter): parameter for parameter in shared}
     for module in model.modules():
-        if type(module).__name__ == "Linear8bitLt":  # its quantised weights live in `state` after the first call
+        # An 8-bit layer's weights live in its `state` after the first call.
+        if type(getattr(module, "state", None)).__name__ == "MatmulLtState":
             memo[id(module.state)] = module.state
     clone = copy.deepcopy(model, memo)
     for module in clone.modules():
