@@ -116,6 +116,21 @@ def test_head_in_blocks_is_exact_and_keeps_a_bounded_share_of_the_logits(archite
     assert kept == [3] * kept_blocks if kept_blocks < 99 else len(kept) > 5
 
 
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_gradients_accumulate_as_in_the_padded_pass_and_stay_dense(architecture):
+    passes = [groups(0), groups(1), Sequences.of([[2, tiny.PAD]], [[3]])]  # Llama does not train its pad's row
+
+    def accumulated(logprobs):
+        model = tiny.policy(architecture)
+        for sequences in passes:
+            logprobs(model, sequences).sum().backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    ours = accumulated(lambda model, sequences: token_logprobs(model, sequences, sequences.mask()))
+
+    assert_close(ours, accumulated(plain_logprobs), atol=1e-4, rtol=1e-4)
+
+
 def test_under_autocast_gradients_are_near_those_of_the_padded_pass():
     model, sequences = tiny.policy("llama"), groups()
     mask = sequences.mask()

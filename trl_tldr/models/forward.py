@@ -3,8 +3,8 @@
 Each function takes `Sequences`, computes every distinct prompt once, and returns one row per completion.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from trl_tldr.models.head import TokenStats, stats_from_logits, stats_from_state
 from trl_tldr.models.inspection import backbone, bare, computes_in, require_positions, shares_prompts
 from trl_tldr.models.layout import Layout, lay_out, plan_passes
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
-from trl_tldr.models.shortcuts import has_plain_head, last_mlp_only_at
+from trl_tldr.models.shortcuts import has_plain_head, last_mlp_only_at, sparse_embedding_gradient
 
 Result = TypeVar("Result")
 
@@ -162,8 +162,13 @@ def _run_scorer(scorer: nn.Module, layout: Layout, places: Tensor) -> Tensor:
     return _through_wrapper(scorer, outputs) - score_offset(scorer)
 
 
-def _reading_only(model: nn.Module, layout: Layout, places: Tensor) -> AbstractContextManager[None]:
-    return last_mlp_only_at(backbone(model), places.unique()) if layout.share else nullcontext()
+@contextmanager
+def _reading_only(model: nn.Module, layout: Layout, places: Tensor) -> Iterator[None]:
+    if not layout.share:
+        yield
+        return
+    with last_mlp_only_at(backbone(model), places.unique()), sparse_embedding_gradient(backbone(model)):
+        yield
 
 
 def _length_without(completion: Tokens, closing_token: int | None) -> int:

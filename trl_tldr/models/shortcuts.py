@@ -1,7 +1,7 @@
 """Work that a forward pass can leave out. Whether a model allows it is found by trying, not from its architecture."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -86,3 +86,33 @@ def last_mlp_only_at(body: Any, places: Tensor) -> Iterator[None]:
             yield
     finally:
         layer.gradient_checkpointing = checkpointed
+
+
+def sparse_embedding_gradient(body: Any) -> AbstractContextManager[Any]:
+    """Add a pass's embedding gradient row by row. On a CPU, a fresh table for each pass costs a small model 10%."""
+    table = body.get_input_embeddings()
+    is_plain = type(table) is nn.Embedding and table.max_norm is None and not table.scale_grad_by_freq
+    if not (is_plain and table.weight.is_cpu and table.weight.requires_grad and torch.is_grad_enabled()):
+        return nullcontext()
+
+    def look_up(_: nn.Module, inputs: tuple[Tensor], __: Tensor) -> Tensor:
+        tokens, places = inputs[0].unique(return_inverse=True)
+        return nn.functional.embedding(places, _Rows.apply(table.weight, tokens, table.padding_idx))
+
+    return table.register_forward_hook(look_up, prepend=True)
+
+
+class _Rows(torch.autograd.Function):
+    """`weight[tokens]` for distinct tokens. The gradient is sparse only where there is a dense one to add it to."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, tokens: Tensor, untrained_token: int | None) -> Tensor:
+        ctx.weight, ctx.tokens = weight, tokens
+        ctx.trained = tokens != (-1 if untrained_token is None else untrained_token)
+        return weight[tokens]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        rows = ctx.tokens[ctx.trained][None], upstream[ctx.trained]
+        gradient = torch.sparse_coo_tensor(*rows, ctx.weight.shape, check_invariants=False, is_coalesced=True)
+        return gradient.to_dense() if ctx.weight.grad is None else gradient, None, None
