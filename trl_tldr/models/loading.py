@@ -30,7 +30,8 @@ def load_tokenizer(source: str, revision: str | None = None) -> Any:
     if Path(source).is_dir() and not any(Path(source).glob("*token*")) and not any(Path(source).glob("vocab*")):
         raise UserError(f"The folder '{source}' holds no tokenizer. Name a model's folder, with its tokenizer in it.")
     with _explained(source):
-        return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+        options = {"trust_remote_code": False, "clean_up_tokenization_spaces": False}  # decode just what was sampled
+        return AutoTokenizer.from_pretrained(source, revision=revision, **options)
 
 
 def require_same_tokens(tokenizer: Any, source: str, revision: str | None = None) -> None:
