@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import tiny
 import yaml
+from transformers import HfArgumentParser
 
 from trl_tldr import DataConfig
 from trl_tldr.cli import main
@@ -124,6 +125,12 @@ def test_overrides(overrides, stage, field, expected):
 @pytest.mark.parametrize("stages", ["dpo,sft", "[sft, dpo]", "sft, dpo"])
 def test_stages_can_be_listed_in_several_ways(stages):
     assert load_recipe("quickstart", ["--stages", stages]).stages == ["sft", "dpo"]
+
+
+def test_recipes_still_load_after_a_script_has_parsed_its_arguments():
+    HfArgumentParser(CONFIGS["sft"])
+
+    assert configs("quickstart")["sft"].max_length is None
 
 
 def test_recipe_as_people_save_it():

@@ -1,6 +1,7 @@
 """Checking a recipe's keys and values against the fields of a config class."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -17,7 +18,9 @@ class Typed(str):
 
 
 def field_types(config_class: Any) -> dict[str, Any]:
-    return {spec.name: spec.type for spec in dataclasses.fields(config_class) if spec.init}
+    # From the annotations, because `HfArgumentParser` strips None from the type of every field that it sees.
+    types = {name: kind for base in config_class.__mro__[::-1] for name, kind in inspect.get_annotations(base).items()}
+    return {spec.name: types[spec.name] for spec in dataclasses.fields(config_class) if spec.init}
 
 
 def field_defaults(config_class: Any) -> dict[str, Any]:
