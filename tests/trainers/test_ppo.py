@@ -240,6 +240,15 @@ def test_minibatches_take_optimizer_steps_and_a_step_is_a_rollout():
     assert (trainer.state.episode, trainer.state.epoch) == (32, 4)
 
 
+def test_derived_sizes():
+    settings = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 4, "num_mini_batches": 2}
+
+    args = tiny.trainer("ppo", settings=settings | {"total_episodes": 25}).args
+
+    assert (args.world_size, args.micro_batch_size, args.local_batch_size, args.batch_size) == (1, 3, 12, 12)
+    assert (args.local_mini_batch_size, args.mini_batch_size, args.num_total_batches) == (6, 6, 3)
+
+
 def test_an_epoch_is_a_pass_over_the_prompts():
     settings = {"max_steps": -1, "num_train_epochs": 2, "per_device_train_batch_size": 4, "save_strategy": "epoch"}
 
