@@ -20,8 +20,7 @@ def generate_summaries(
     def generate(rows: range) -> list[Tokens]:
         share = slice(rows.start, rows.stop)
         with progress_bar(title, len(rows)) as bar:
-            return sample(
-                policy, prompts[share], noise[share], config.temperature, [eos_token_id], config.batch_size, bar.update
-            )
+            drawn = (prompts[share], noise[share], config.temperature, [eos_token_id])
+            return sample(policy, *drawn, config.batch_size, bar.update, config.max_tokens_per_pass)
 
     return Sequences(list(prompts), across_processes(generate, len(prompts)))

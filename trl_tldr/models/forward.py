@@ -3,6 +3,7 @@
 Each function takes `Sequences`, computes every distinct prompt once, and returns one row per completion.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -11,8 +12,9 @@ import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
-from trl_tldr.models.head import TokenStats, stats_from_logits, stats_from_states
-from trl_tldr.models.inspection import backbone, bare, computes_in, require_positions, shares_prompts
+from trl_tldr.models.devices import send
+from trl_tldr.models.head import TokenStats, project, stats_from_logits, stats_from_states
+from trl_tldr.models.inspection import backbone, bare, computes_in, packs_rows, require_positions, shares_prompts
 from trl_tldr.models.layout import Layout, lay_out, plan_passes
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 from trl_tldr.models.shortcuts import has_plain_head, last_mlp_only_at, sparse_embedding_gradient
@@ -22,6 +24,7 @@ Result = TypeVar("Result")
 # Padding beyond what one more pass costs is not worth computing. A GPU wants large batches; the figure is a guess.
 CPU_PASS_COST_IN_TOKENS = 64
 GPU_PASS_COST_IN_TOKENS = 1024
+CPU_FULL_PASS_IN_TOKENS = 1024  # a larger pass takes more memory there, and no less time per token
 
 # Keys in a reward model's config.json.
 SCORE_OFFSET = "score_offset"  # subtracted from every output
@@ -30,8 +33,16 @@ SCORE_SKIPS = "score_skips_token_id"  # the model was trained to score the token
 
 def completion_logits(model: nn.Module, sequences: Sequences, mask: Tensor) -> Tensor:
     """(masked-in tokens, vocabulary) fp32 logits of the completion tokens that the (entries, time) mask selects."""
-    layout = _layout(model, sequences, None)
-    return _run_language_model(model, layout, _places_before(layout, mask), with_logits=True).float()
+    layout = layout_for(model, sequences)
+    return logits_at(model, layout, _places_before(layout, mask)).float()
+
+
+def logits_at(model: nn.Module, layout: Layout, places: Tensor) -> Tensor:
+    """(places, vocabulary) logits, in whichever precision the model computes them."""
+    if not has_plain_head(bare(model)):
+        return _run_language_model(model, layout, places, with_logits=True)
+    head = bare(model).get_output_embeddings()
+    return project(_run_language_model(model, layout, places, with_logits=False), head.weight, head.bias)
 
 
 def token_stats(
@@ -49,7 +60,7 @@ def token_stats(
         multiple_of: Pad the pass's width to a multiple of this.
         labels: (entries, time) tokens to score in place of the completions' own.
     """
-    layout = _layout(model, sequences, multiple_of)
+    layout = layout_for(model, sequences, multiple_of)
     targets = (pad_right(sequences.completions, mask.shape[1]) if labels is None else labels)[mask]
     # A summary that is in several pairs has one set of places, so the head sees it once.
     stride = int(targets.max()) + 1 if len(targets) else 1
@@ -57,16 +68,15 @@ def token_stats(
     places, targets = reads // stride, reads % stride
 
     if has_plain_head(bare(model)):
-        states, head = (
-            _run_language_model(model, layout, places, with_logits=False),
-            bare(model).get_output_embeddings(),
-        )
-        stats = stats_from_states(head, states, targets.to(states.device), temperature)
+        states = _run_language_model(model, layout, places, with_logits=False)
+        head = bare(model).get_output_embeddings()
+        stats = stats_from_states(head, states, send(targets, states.device), temperature)
     else:
         logits = _run_language_model(model, layout, places, with_logits=True)
-        stats, _ = stats_from_logits(logits, targets.to(logits.device), temperature)
-    mask, repeats = mask.to(stats.logprobs.device), repeats.to(stats.logprobs.device)
-    return TokenStats(*(values.new_zeros(mask.shape).masked_scatter(mask, values[repeats]) for values in stats))
+        stats, _ = stats_from_logits(logits, send(targets, logits.device), temperature)
+    # Slots off the mask read a zero. Scattering by the mask would make the host wait for the device.
+    slots = send(torch.full(mask.shape, len(reads)).masked_scatter(mask, repeats), stats.logprobs.device)
+    return TokenStats(*(nn.functional.pad(values, (0, 1))[slots] for values in stats))
 
 
 def token_logprobs(
@@ -82,7 +92,7 @@ def token_values(scorer: nn.Module, sequences: Sequences, multiple_of: int | Non
         (entries, longest completion + 1). Column `t` is the output after `t` completion tokens. Past an entry's end
         its last output repeats.
     """
-    layout = _layout(scorer, sequences, multiple_of)
+    layout = layout_for(scorer, sequences, multiple_of)
     return _run_scorer(scorer, layout, layout.places)
 
 
@@ -90,7 +100,7 @@ def scores(scorer: nn.Module, sequences: Sequences, multiple_of: int | None = No
     """(entries,) a reward model's centred output at each completion's last token, which is EOS if it has ended."""
     skipped = getattr(getattr(bare(scorer), "config", None), SCORE_SKIPS, None)
     ends = torch.tensor([_length_without(completion, skipped) for completion in sequences.completions])
-    layout = _layout(scorer, sequences, multiple_of)
+    layout = layout_for(scorer, sequences, multiple_of)
     return _run_scorer(scorer, layout, layout.places.gather(1, ends[:, None])[:, 0])
 
 
@@ -98,11 +108,14 @@ def score_offset(scorer: nn.Module) -> float:
     return getattr(getattr(bare(scorer), "config", None), SCORE_OFFSET, 0.0)
 
 
-def passes_for(models: list[nn.Module], sequences: Sequences, max_tokens: int, paired: bool = False) -> list[list[int]]:
+def passes_for(
+    models: list[nn.Module], sequences: Sequences, max_tokens: int, paired: bool = False, max_entries: float = math.inf
+) -> list[list[int]]:
     """Divide entries among passes that suit these models and their device. See `plan_passes`."""
-    on_cpu = computes_in(models[0])[0].type == "cpu"
+    on_cpu, share = computes_in(models[0])[0].type == "cpu", all(map(shares_prompts, models))
     max_padding = CPU_PASS_COST_IN_TOKENS if on_cpu else GPU_PASS_COST_IN_TOKENS
-    return plan_passes(sequences, all(map(shares_prompts, models)), max_tokens, paired, max_padding)
+    pack_to = (CPU_FULL_PASS_IN_TOKENS if on_cpu else max_tokens) if share and all(map(packs_rows, models)) else None
+    return plan_passes(sequences, share, max_tokens, paired, max_padding, pack_to, max_entries)
 
 
 @torch.no_grad()
@@ -112,9 +125,10 @@ def in_passes(
     sequences: Sequences,
     max_tokens: int,
     progress: Callable[[int], object] | None = None,
+    max_entries: float = math.inf,
 ) -> Tensor:
     """Apply a per-entry function of `model` to any number of entries, in passes of bounded size and in their order."""
-    passes = passes_for([model], sequences, max_tokens)
+    passes = passes_for([model], sequences, max_tokens, max_entries=max_entries)
     results = []
     for entries in passes:
         results.append(function(sequences.select(entries)))
@@ -123,11 +137,12 @@ def in_passes(
     return torch.cat(results)[torch.tensor([entry for entries in passes for entry in entries]).argsort()]
 
 
-def _layout(model: nn.Module, sequences: Sequences, multiple_of: int | None) -> Layout:
+def layout_for(model: nn.Module, sequences: Sequences, multiple_of: int | None = None) -> Layout:
     require_positions(
         model, max(len(p) + len(c) for p, c in zip(sequences.prompts, sequences.completions, strict=True))
     )
-    return lay_out(sequences, shares_prompts(model), *computes_in(model), multiple_of)
+    share = shares_prompts(model)
+    return lay_out(sequences, share, *computes_in(model), multiple_of, pack=share and packs_rows(model))
 
 
 def _places_before(layout: Layout, mask: Tensor) -> Tensor:
@@ -140,7 +155,7 @@ def _run_language_model(model: nn.Module, layout: Layout, places: Tensor, with_l
     states = []
 
     def keep_read_states(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-        states.append(inputs[0].flatten(0, 1)[places.to(inputs[0].device)])
+        states.append(inputs[0].flatten(0, 1)[send(places, inputs[0].device)])
         return states[0][None, : None if with_logits else 0]
 
     # Narrowing the head's input, rather than calling the backbone, leaves the model's own forward in charge: gradient
@@ -157,7 +172,7 @@ def _run_scorer(scorer: nn.Module, layout: Layout, places: Tensor) -> Tensor:
     def outputs() -> Tensor:
         with _reading_only(inner, layout, places):
             states = backbone(inner)(**layout.inputs).last_hidden_state.flatten(0, 1)
-        return inner.score(states[places.to(states.device)])[..., 0].float()
+        return inner.score(states[send(places, states.device)])[..., 0].float()
 
     return _through_wrapper(scorer, outputs) - score_offset(scorer)
 

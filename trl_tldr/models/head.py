@@ -8,6 +8,7 @@ from torch import Tensor, nn
 BLOCK_ELEMENTS = 2**23  # logits computed at once on a CPU: few enough for its cache and the allocator's free list
 GPU_BLOCK_ELEMENTS = 2**26
 KEPT_ELEMENTS = 2**26  # kept for the backward pass; the rest are computed again there
+FEW_TOKENS = 64
 
 
 class TokenStats(NamedTuple):
@@ -17,6 +18,13 @@ class TokenStats(NamedTuple):
     entropy: Tensor
     is_top1: Tensor
     mean_logit: Tensor
+
+
+def project(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """(tokens, vocabulary) logits. For a few tokens, a CPU takes up to a third of the time with the weight first."""
+    if not states.is_cpu or len(states) > FEW_TOKENS:
+        return nn.functional.linear(states, weight, bias)
+    return (weight @ states.T if bias is None else torch.addmm(bias[:, None], weight, states.T)).T.contiguous()
 
 
 def stats_from_logits(logits: Tensor, targets: Tensor, temperature: float) -> tuple[TokenStats, Tensor]:
@@ -41,7 +49,7 @@ def stats_from_states(head: nn.Linear, states: Tensor, targets: Tensor, temperat
 
 
 class _BlockwiseHead(torch.autograd.Function):
-    """A target's log-probability has the gradient (one-hot − probabilities) / temperature in its row of logits."""
+    """A target's log-probability has the gradient (probabilities − one-hot) / −temperature in its row of logits."""
 
     @staticmethod
     def forward(
@@ -51,10 +59,10 @@ class _BlockwiseHead(torch.autograd.Function):
         ctx.blocks = [slice(start, start + rows) for start in range(0, max(len(states), 1), rows)]
         figures, kept = [], []
         for block in ctx.blocks:
-            stats, slopes = _block(states[block], weight, bias, targets[block], temperature)
+            stats, errors = _block(states[block], weight, bias, targets[block], temperature)
             figures.append(stats)
             if block.stop * len(weight) <= keep:
-                kept.append(slopes)
+                kept.append(errors)
         ctx.save_for_backward(states, weight, bias, targets, *kept)
         ctx.temperature = temperature
         joined = tuple(torch.cat(parts) for parts in zip(*figures, strict=True))
@@ -66,28 +74,56 @@ class _BlockwiseHead(torch.autograd.Function):
         states, weight, bias, targets, *kept = ctx.saved_tensors
         needs_states, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         to_states = torch.zeros_like(states) if needs_states else None
-        to_weight = torch.zeros_like(weight, dtype=torch.float32) if needs_weight else None
+        weight_sum, to_weight = _weight_gradient(weight) if needs_weight else (None, None)
         to_bias = torch.zeros_like(bias, dtype=torch.float32) if needs_bias else None
         for number, block in enumerate(ctx.blocks):
             if number < len(kept):
-                slopes = kept[number]
+                errors = kept[number]
             else:
-                slopes = _block(states[block], weight, bias, targets[block], ctx.temperature)[1]
-            scale = (upstream[block] / ctx.temperature)[:, None]
+                errors = _block(states[block], weight, bias, targets[block], ctx.temperature)[1]
+            scale = (upstream[block] / -ctx.temperature)[:, None]
             if to_states is not None:
-                to_states[block] = scale * (slopes @ weight)
-            if to_weight is not None and slopes.dtype == to_weight.dtype:
-                to_weight.addmm_(slopes.T, scale * states[block])
-            elif to_weight is not None:  # half precision multiplies fast, but would round the running sum
-                to_weight += slopes.T @ (scale * states[block]).to(slopes.dtype)
+                to_states[block] = scale * (errors @ weight)
+            if weight_sum is not None and errors.dtype == weight_sum.dtype:
+                weight_sum.addmm_(errors.T, scale * states[block])
+            elif weight_sum is not None:  # half precision multiplies fast, but would round the running sum
+                weight_sum += errors.T @ (scale * states[block]).to(errors.dtype)
             if to_bias is not None:
-                to_bias += (scale * slopes).sum(0)
+                to_bias += (scale * errors).sum(0)
         return to_states, to_weight, to_bias, None, None, None
 
 
 def _block(
     states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float
 ) -> tuple[TokenStats, Tensor]:
-    stats, probabilities = stats_from_logits(nn.functional.linear(states, weight, bias), targets, temperature)
-    slopes = probabilities.neg_().scatter_add_(1, targets[:, None], probabilities.new_ones(len(targets), 1))
-    return stats, slopes.to(weight.dtype)
+    """`stats_from_logits` in place, which halves its time. Also returns probabilities − one-hot."""
+    logits, targets = project(states, weight, bias).float(), targets[:, None]
+    mean_logit = logits.mean(1)
+    gaps = logits.sub_(logits.amax(1, keepdim=True)).div_(temperature)
+    probabilities, target_gaps = gaps.softmax(1), gaps.gather(1, targets)[:, 0]
+    top_logprob = probabilities.amax(1).log()
+    entropy = -top_logprob - gaps.mul_(probabilities).nansum(1)
+    errors = probabilities.scatter_add_(1, targets, probabilities.new_full(targets.shape, -1))
+    return TokenStats(top_logprob + target_gaps, entropy, (target_gaps == 0).float(), mean_logit), errors.to(
+        weight.dtype
+    )
+
+
+def _weight_gradient(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Where to sum the weight's gradient, and what to hand to autograd.
+
+    On a CPU a fresh table takes longer to allocate than to fill, so the sum goes into `.grad` where autograd would add
+    it there anyway. Autograd then gets an empty table, and runs DDP's hooks as usual.
+    """
+    is_plain = weight.is_cpu and weight.is_leaf and weight.dtype == torch.float32 and not weight._backward_hooks
+    if is_plain and weight.grad is not None and _will_accumulate_into(weight):
+        return weight.grad, torch.zeros_like(weight, layout=torch.sparse_coo)
+    fresh = torch.zeros_like(weight, dtype=torch.float32)
+    return fresh, fresh
+
+
+def _will_accumulate_into(leaf: Tensor) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)  # type: ignore[attr-defined]
+    except RuntimeError:  # `torch.autograd.grad` wants the gradient returned
+        return False

@@ -12,6 +12,7 @@ from peft import PeftModel
 from torch import nn
 
 from trl_tldr.errors import UserError
+from trl_tldr.models.devices import packs_on
 
 logger = logging.getLogger(__name__)
 
@@ -86,6 +87,11 @@ def shares_prompts(model: nn.Module) -> bool:
         body._reported_plain_pass = reason
         logger.warning("%s runs the plain padded pass, without sharing prompts: %s.", type(body).__name__, reason)
     return reason is None
+
+
+def packs_rows(model: nn.Module) -> bool:
+    """Whether a model that shares prompts also takes a pass as one row. Eager attention would skip no block of it."""
+    return packs_on(computes_in(model)[0]) and backbone(model).config.get_text_config()._attn_implementation == "sdpa"
 
 
 @contextmanager

@@ -1,21 +1,26 @@
 """How sequences are laid out in the rows of a forward pass, and divided among passes.
 
 A shared row is `prompt, completion 1, completion 2, ...`. Each completion restarts its positions at the end of the
-prompt and attends to the prompt and to itself, so it sees exactly what it would see in a row of its own.
+prompt and attends to the prompt and to itself, so it sees exactly what it would see in a row of its own. A pass's rows
+are either packed end to end, or padded to one width.
 """
 
 import math
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from trl_tldr.models.attention import Block, PackedMask, shared_prompt_mask
+from trl_tldr.models.devices import send
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 
 DEFAULT_TOKENS_PER_PASS = 4096
+COMPLETION_TOKENS_PER_BLOCK = 192  # more would waste attention on one another, fewer would copy the prompt more often
 
 
 @dataclass(frozen=True)
@@ -55,84 +60,144 @@ def arrange_rows(sequences: Sequences, share: bool) -> list[Row]:
 
 
 def lay_out(
-    sequences: Sequences, share: bool, device: torch.device, dtype: torch.dtype, multiple_of: int | None = None
+    sequences: Sequences,
+    share: bool,
+    device: torch.device,
+    dtype: torch.dtype,
+    multiple_of: int | None = None,
+    pack: bool = False,
 ) -> Layout:
     """Build the inputs of one pass. Without `share` they are the plain right-padded batch."""
     rows = arrange_rows(sequences, share)
-    width = max(map(len, rows))
+    lines = [rows] if pack else [[row] for row in rows]
+    width = max(sum(map(len, line)) for line in lines)
     width += -width % (multiple_of or 1)
-    tokens, positions, segments = [], [], []
-    starts = torch.zeros(len(sequences), 2, dtype=torch.long)  # the prompt's last place, the completion's first
-    for number, row in enumerate(rows):
-        tokens.append(list(row.prompt))
-        positions.append(list(range(len(row.prompt))))
-        segments.append([0] * len(row.prompt))
-        for segment, (completion, entries) in enumerate(row.completions.items(), start=1):
-            starts[entries] = number * width + torch.tensor([len(row.prompt) - 1, len(tokens[-1])])
-            tokens[-1] += completion
-            positions[-1] += range(len(row.prompt), len(row.prompt) + len(completion))
-            segments[-1] += [segment] * len(completion)
+    tokens: list[list[int]] = [[] for _ in lines]
+    positions: list[list[int]] = [[] for _ in lines]
+    starts = [(0, 0)] * len(sequences)  # the prompt's last place, the completion's first
+    for number, row in ((number, row) for number, line in enumerate(lines) for row in line):
+        tokens[number] += row.prompt
+        positions[number] += range(len(row.prompt))
+        prompt_end = number * width + len(tokens[number]) - 1
+        for completion, entries in row.completions.items():
+            for entry in entries:
+                starts[entry] = (prompt_end, number * width + len(tokens[number]))
+            tokens[number] += completion
+            positions[number] += range(len(row.prompt), len(row.prompt) + len(completion))
 
-    inputs = {"input_ids": pad_right(tokens, width).to(device), "use_cache": False}
-    segment_ids = pad_right(segments, width, fill=-1).to(device)
-    if any(len(row.completions) > 1 for row in rows):
-        inputs["position_ids"] = pad_right(positions, width).to(device)
-        inputs["attention_mask"] = shared_prompt_mask(segment_ids, dtype)
+    inputs = {"input_ids": send(pad_right(tokens, width), device), "use_cache": False}
+    if pack or any(len(row.completions) > 1 for row in rows):
+        inputs["position_ids"] = send(pad_right(positions, width), device)
+        inputs["attention_mask"] = (_packed_mask if pack else _padded_mask)(rows, width, device, dtype)
     elif not share:  # a model that can share is causal, so right padding needs no mask and takes the fastest kernel
-        inputs["attention_mask"] = (segment_ids >= 0).long()
+        inputs["attention_mask"] = send(pad_right([[1] * len(row) for row in rows], width), device)
 
-    lengths = sequences.lengths()[:, None]
+    lengths, (prompt_ends, firsts) = sequences.lengths()[:, None], torch.tensor(starts).split(1, dim=1)
     steps = torch.arange(int(lengths.max()) + 1).minimum(lengths)
-    return Layout(inputs, torch.where(steps == 0, starts[:, :1], starts[:, 1:] + steps - 1), share)
+    return Layout(inputs, torch.where(steps == 0, prompt_ends, firsts + steps - 1), share)
 
 
-def shared_prompt_mask(segments: Tensor, dtype: torch.dtype, queries: int | None = None) -> Tensor:
-    """Let a token see earlier tokens of the prompt and of its own segment.
+def _segments(*parts: Tokens) -> list[int]:
+    return [number for number, part in enumerate(parts) for _ in part]
 
-    Args:
-        segments: (rows, time) 0 on the prompt, 1, 2, ... on the completions and -1 on padding.
-        dtype: Of the activations.
-        queries: How many of the last tokens are new, if the others are in a KV cache.
 
-    Returns:
-        (rows, 1, queries, time) additive mask. Eager attention would misread a boolean one.
-    """
-    cached = segments.shape[1] - (queries or segments.shape[1])
-    keys = segments[:, None, :]
-    visible = ((keys == 0) | (keys == segments[:, cached:, None])).tril(cached)
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
+def _padded_mask(rows: list[Row], width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    segments = pad_right([_segments(row.prompt, *row.completions) for row in rows], width, fill=-1)
+    return shared_prompt_mask(send(segments, device), dtype)
+
+
+def _packed_mask(rows: list[Row], width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    blocks = []
+    for row in rows:
+        if len(row.completions) == 1:
+            blocks.append(Block(len(row)))
+            continue
+        prompt = len(blocks)
+        blocks.append(Block(len(row.prompt)))
+        runs: list[list[Tokens]] = []
+        for completion in filter(None, row.completions):
+            if not runs or sum(map(len, runs[-1])) + len(completion) > COMPLETION_TOKENS_PER_BLOCK:
+                runs.append([])
+            runs[-1].append(completion)
+        for run in runs:
+            segments, length = send(torch.tensor([_segments(row.prompt, *run)]), device), sum(map(len, run))
+            blocks.append(Block(length, prompt, shared_prompt_mask(segments, dtype, queries=length)))
+    if padding := width - sum(map(len, rows)):
+        blocks.append(Block(padding))
+    return PackedMask.of(blocks, device, dtype)
 
 
 def plan_passes(
-    sequences: Sequences, share: bool, max_tokens: int, paired: bool = False, max_padding: float = math.inf
+    sequences: Sequences,
+    share: bool,
+    max_tokens: int,
+    paired: bool = False,
+    max_padding: float = math.inf,
+    pack_to: int | None = None,
+    max_entries: float = math.inf,
 ) -> list[list[int]]:
     """Divide entries among passes of at most `max_tokens` tokens, padding included, keeping each prompt's together.
 
-    An entry that exceeds the cap by itself gets a pass of its own. With `paired`, entries `i` and `i + n/2` stay in
-    one pass, and only the first is listed. A prompt that would need over `max_padding` pad tokens opens a new pass.
+    An entry that exceeds the cap by itself gets a pass of its own.
+
+    Args:
+        paired: Entries `i` and `i + n/2` stay in one pass, and only the first is listed.
+        max_padding: A prompt that would need more pad tokens opens a new pass.
+        pack_to: The passes will be packed, and take a further prompt only while they stay within this many tokens.
+        max_entries: The most that a pass lists.
     """
     count = len(sequences) // 2 if paired else len(sequences)
 
-    def blocks(group: list[int]) -> Iterator[tuple[int, int, list[int]]]:
-        rows = arrange_rows(sequences.select(both_sides(group, count) if paired else group), share)
-        width = max(map(len, rows))
-        if len(group) == 1 or width * len(rows) <= max_tokens:
-            yield width, len(rows), group
+    def parts(entries: list[int]) -> Iterator[_Part]:
+        rows = arrange_rows(sequences.select(both_sides(entries, count) if paired else entries), share)
+        width, height = (max(map(len, rows)), len(rows)) if pack_to is None else (sum(map(len, rows)), 1)
+        if len(entries) == 1 or (width * height <= max_tokens and len(entries) <= max_entries):
+            yield _Part(width, height, rows[0].prompt, entries)
         else:
-            yield from blocks(group[: len(group) // 2])
-            yield from blocks(group[len(group) // 2 :])
+            yield from parts(entries[: len(entries) // 2])
+            yield from parts(entries[len(entries) // 2 :])
 
     groups = defaultdict(list)
     for entry in range(count):
         groups[sequences.prompts[entry]].append(entry)
-    widest_first = sorted((block for group in groups.values() for block in blocks(group)), key=lambda b: -b[0])
+    widest_first = sorted((part for group in groups.values() for part in parts(group)), key=lambda part: -part.width)
+    if pack_to is not None:
+        return _fill_packed(widest_first, min(pack_to, max_tokens), max_entries)
+    return _fill_padded(widest_first, max_tokens, max_padding, max_entries)
 
+
+class _Part(NamedTuple):
+    """Entries of one prompt that fit in a pass."""
+
+    width: int
+    height: int
+    prompt: Tokens
+    entries: list[int]
+
+
+def _fill_packed(widest_first: list[_Part], size: int, max_entries: float) -> list[list[int]]:
+    """Open each pass with the widest part left, and add the widest that still fit."""
+    waiting, passes = widest_first[::-1], list[list[int]]()
+    while waiting:
+        first = waiting.pop()
+        passes.append(first.entries)
+        free = size - first.width
+        while fitting := bisect_right(waiting, free, key=lambda part: part.width):
+            if len(passes[-1]) + len(waiting[fitting - 1].entries) > max_entries:
+                break
+            part = waiting.pop(fitting - 1)
+            passes[-1] += part.entries
+            free -= part.width
+    return passes
+
+
+def _fill_padded(widest_first: list[_Part], max_tokens: int, max_padding: float, max_entries: float) -> list[list[int]]:
     passes: list[list[int]] = []
     pass_width, free_rows, prompts = 0, 0, set[Tokens]()
-    for width, height, entries in widest_first:
-        prompt = sequences.prompts[entries[0]]
+    for width, height, prompt, entries in widest_first:
+        is_full = height > free_rows or len(passes[-1]) + len(entries) > max_entries
         # Two parts of a split group must not meet, or they would merge into one wide row again.
-        if height > free_rows or prompt in prompts or (pass_width - width) * height > max_padding:
+        if is_full or prompt in prompts or (pass_width - width) * height > max_padding:
             passes.append([])
             pass_width, free_rows, prompts = width, max_tokens // width, set()
         passes[-1] += entries

@@ -3,17 +3,21 @@
 `generate` would add top-k and whatever the checkpoint's generation config holds.
 """
 
-import inspect
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trl_tldr.models.inspection import bare, computes_in, evaluation_mode, require_positions, shares_prompts
-from trl_tldr.models.layout import arrange_rows, shared_prompt_mask
-from trl_tldr.models.sequences import Sequences, Tokens, pad_right
+from trl_tldr.models.decoding import Decoder, PlainDecoder, SharedDecoder
+from trl_tldr.models.devices import send
+from trl_tldr.models.inspection import bare, evaluation_mode, require_positions, shares_prompts
+from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
+from trl_tldr.models.sequences import Tokens
+
+# Finding out which responses have ended makes the host wait for a GPU. In between, they grow on and are cut later.
+CPU_STEPS_PER_LOOK = 1
+GPU_STEPS_PER_LOOK = 8
 
 
 def draw_noise(count: int, length: int, seed: Sequence[int]) -> Tensor:
@@ -33,15 +37,21 @@ def sample(
     stop_tokens: Collection[int],
     batch_size: int,
     progress: Callable[[int], object] | None = None,
+    max_tokens: int = DEFAULT_TOKENS_PER_PASS,
 ) -> list[Tokens]:
-    """One response per prompt, of at most `noise.shape[1]` tokens. A stop token ends a response and is part of it."""
+    """One response per prompt, of at most `noise.shape[1]` tokens. A stop token ends a response and is part of it.
+
+    `batch_size` responses grow at once. A model that shares prompts reads them in passes of at most `max_tokens`.
+    """
     require_positions(model, max(map(len, prompts), default=0) + noise.shape[1])
     order = sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), prompts[i]))
     responses: dict[int, Tokens] = {}
+    inner = bare(model)
     with evaluation_mode(model):  # gradient checkpointing turns the KV cache off in training mode
         for start in range(0, len(order), batch_size):
             chunk = order[start : start + batch_size]
-            sampled = _sample_batch(bare(model), [prompts[i] for i in chunk], noise[chunk], temperature, stop_tokens)
+            decoder = SharedDecoder(inner, noise.shape[1], max_tokens) if shares_prompts(inner) else PlainDecoder(inner)
+            sampled = _sample_batch(decoder, [prompts[i] for i in chunk], noise[chunk], temperature, stop_tokens)
             responses.update(zip(chunk, sampled, strict=True))
             if progress is not None:
                 progress(len(chunk))
@@ -56,72 +66,25 @@ def pick_tokens(logits: Tensor, noise: Tensor, temperature: float) -> Tensor:
 
 
 def _sample_batch(
-    model: nn.Module, prompts: list[Tokens], noise: Tensor, temperature: float, stop_tokens: Collection[int]
+    decoder: Decoder, prompts: list[Tokens], noise: Tensor, temperature: float, stop_tokens: Collection[int]
 ) -> list[Tokens]:
-    """A prompt's responses grow in one row of the KV cache, a token of each per step, so its keys are stored once."""
-    rows = [
-        [*row.completions[()]] for row in arrange_rows(Sequences(prompts, [()] * len(prompts)), shares_prompts(model))
-    ]
-    decoder = _Decoder(model)
-    logits = decoder.prefill([prompts[row[0]] for row in rows])[[n for n, row in enumerate(rows) for _ in row]]
-    responses: list[list[int]] = [[] for _ in prompts]
-    noise = noise.to(logits.device)
+    logits = decoder.prefill(prompts)
+    noise, stops = (send(on_host, logits.device) for on_host in (noise, torch.tensor([*stop_tokens], dtype=torch.long)))
+    tokens = torch.full(noise.shape, -1, device=logits.device)
+    steps_per_look = CPU_STEPS_PER_LOOK if logits.is_cpu else GPU_STEPS_PER_LOOK
 
     for step in range(noise.shape[1]):
-        active = [entry for row in rows for entry in row]
-        for entry, token in zip(active, pick_tokens(logits, noise[active, step], temperature).tolist(), strict=True):
-            responses[entry].append(token)
-        rows = [[entry for entry in row if responses[entry][-1] not in stop_tokens] for row in rows]
-        if not any(rows) or step + 1 == noise.shape[1]:
-            break
-        if not all(rows):
-            decoder.keep_rows([number for number, row in enumerate(rows) if row])
-            rows = [row for row in rows if row]
-        logits = decoder.extend(rows, [[responses[entry][-1] for entry in row] for row in rows])
-    return [tuple(response) for response in responses]
+        if step > 0:
+            if stop_tokens and step % steps_per_look == 0:
+                ended = (tokens[..., None] == stops).flatten(1).any(1).tolist()
+                if all(ended):
+                    break
+                decoder.drop(ended)
+            logits = decoder.extend(tokens[:, step - 1])
+        growing = decoder.growing.to(logits.device)
+        tokens[growing, step] = pick_tokens(logits, noise[growing, step], temperature)
+    return [_until_stop(response, stop_tokens) for response in tokens.tolist()]
 
 
-class _Decoder:
-    """A model with its KV cache. `segments` says whose each cached token is, as in `shared_prompt_mask`."""
-
-    def __init__(self, model: Any) -> None:
-        self.model, (self.device, self.dtype) = model, computes_in(model)
-        self.accepted = inspect.signature(type(model).forward).parameters
-        self.cache_name = next(name for name in ("cache", "cache_params", "past_key_values") if name in self.accepted)
-        self.cache: Any = None
-        self.has_shared_rows = False
-
-    def prefill(self, prompts: list[Tokens]) -> Tensor:
-        """(prompts, vocabulary) logits of each prompt's next token."""
-        tokens = pad_right([prompt[::-1] for prompt in prompts]).flip(1).to(self.device)
-        self.segments = pad_right([[0] * len(prompt) for prompt in prompts], fill=-1).flip(1).to(self.device)
-        mask = (self.segments == 0).long()
-        self.positions = mask.sum(1, keepdim=True) - 1
-        return self._forward(tokens, mask, (mask.cumsum(1) - 1).clamp(min=0), keep=1)[:, 0]
-
-    def extend(self, entries: list[list[int]], tokens: list[list[int]]) -> Tensor:
-        """Add a token to each of each row's responses. Returns their (responses, vocabulary) logits."""
-        owners = pad_right([[entry + 1 for entry in row] for row in entries], fill=-1)
-        width = owners.shape[1]
-        self.segments = torch.cat([self.segments, owners.to(self.device)], dim=1)
-        self.positions = self.positions + 1
-        self.has_shared_rows |= width > 1
-        if self.has_shared_rows:
-            mask = shared_prompt_mask(self.segments, self.dtype, queries=width)
-        elif set(getattr(self.model.config, "layer_types", None) or ()) == {"linear_attention"}:
-            mask = None  # with no attention layer, a model reads the mask as covering its new tokens alone
-        else:
-            mask = (self.segments >= 0).long()
-        logits = self._forward(pad_right(tokens).to(self.device), mask, self.positions.expand(-1, width), keep=width)
-        return logits[owners > 0]
-
-    def keep_rows(self, rows: list[int]) -> None:
-        self.cache.reorder_cache(torch.tensor(rows, device=self.device))
-        self.segments, self.positions = self.segments[rows], self.positions[rows]
-
-    def _forward(self, tokens: Tensor, mask: Tensor | None, positions: Tensor, keep: int) -> Tensor:
-        optional = {"position_ids": positions, "logits_to_keep": keep, self.cache_name: self.cache}
-        inputs = {name: value for name, value in optional.items() if name in self.accepted}
-        output = self.model(input_ids=tokens, attention_mask=mask, use_cache=True, **inputs)
-        self.cache = output[self.cache_name]
-        return output.logits[:, -keep:]
+def _until_stop(tokens: list[int], stop_tokens: Collection[int]) -> Tokens:
+    return tuple(tokens[: next((at + 1 for at, token in enumerate(tokens) if token in stop_tokens), None)])

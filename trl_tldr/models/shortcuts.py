@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import evaluation_mode
 
 Answer = TypeVar("Answer")
@@ -72,11 +73,11 @@ def last_mlp_only_at(body: Any, places: Tensor) -> Iterator[None]:
 
     def narrow(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         shapes.append(inputs[0].shape[:2])
-        return inputs[0].flatten(0, 1)[places.to(inputs[0].device)][None]
+        return inputs[0].flatten(0, 1)[send(places, inputs[0].device)][None]
 
     def widen(_: nn.Module, __: tuple[Tensor], output: Tensor) -> Tensor:
         blank = output.new_zeros(shapes[0].numel(), output.shape[2])
-        return blank.index_copy(0, places.to(output.device), output[0]).unflatten(0, shapes[0])
+        return blank.index_copy_(0, send(places, output.device), output[0]).unflatten(0, shapes[0])
 
     # Recomputed later, the layer would run without these hooks. Its activations are the first that the backward pass
     # needs, so checkpointing it lowers no peak.

@@ -56,3 +56,8 @@ def generalized_advantages(rewards: Tensor, values: Tensor, gamma: float, lam: f
     for step in reversed(range(rewards.shape[1] - 1)):
         advantages[:, step] += gamma * lam * advantages[:, step + 1]
     return advantages
+
+
+def lambda_returns(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
+    """The critic's (batch, time) targets. Each row depends on its own episode alone."""
+    return generalized_advantages(rewards, values, gamma, lam) + values

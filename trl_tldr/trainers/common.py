@@ -90,10 +90,10 @@ class CommonTrainer(_BaseTrainer):
         batches, self._held_back = self._held_back, []
         return batches
 
-    def _syncing_on_last(self, model: nn.Module, passes: Sequence[Item]) -> Iterator[Item]:
+    def _syncing_on_last(self, model: nn.Module, passes: Sequence[Item], sync: bool = True) -> Iterator[Item]:
         """Yield the passes of one optimizer step. Processes meet in the last only, so their counts may differ."""
         for number, one_pass in enumerate(passes, start=1):
-            with nullcontext() if number == len(passes) else self.accelerator.no_sync(model):
+            with nullcontext() if sync and number == len(passes) else self.accelerator.no_sync(model):
                 yield one_pass
 
     def _require_finite(self, loss: Tensor) -> Tensor:

@@ -1,25 +1,31 @@
 """Direct preference optimisation."""
 
 import logging
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import trl
 from datasets import Dataset
+from peft import PeftModel
 from torch import Tensor, nn
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.utils import use_adapter
 
-from trl_tldr.models.forward import token_logprobs, token_stats
-from trl_tldr.models.inspection import disable_dropout
+from trl_tldr.models.forward import in_passes, token_logprobs, token_stats
+from trl_tldr.models.inspection import disable_dropout, evaluation_mode
 from trl_tldr.models.sequences import Sequences, unpad
 from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
 from trl_tldr.trainers.common import as_config
-from trl_tldr.trainers.pairs import Batch, PairConfig, PairTrainer
+from trl_tldr.trainers.pairs import Batch, PairConfig, PairTrainer, rows_by_prompt
 
 logger = logging.getLogger(__name__)
+
+PRECOMPUTED_PAIRS_AT_ONCE = 256  # in passes of bounded size
 
 
 @dataclass
@@ -81,23 +87,41 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
         prompt_lengths = batch["attention_mask"].sum(1) - batch["completion_mask"].sum(1)
         return Sequences.cut(unpad(batch["input_ids"], batch["attention_mask"]), prompt_lengths.tolist())
 
-    @torch.no_grad()
-    def _reference_logprobs(self, batch: Batch, sequences: Sequences, mask: Tensor) -> Tensor:
-        if self.args.precompute_ref_log_probs:
-            return torch.cat([batch["ref_chosen_logps"], batch["ref_rejected_logps"]])
-        reference, adapter = self.ref_model, nullcontext()
-        if reference is None:
-            reference = self.accelerator.unwrap_model(self.model)
-            adapter = use_adapter(reference, "ref" if "ref" in reference.peft_config else None)
-        with adapter:
-            return token_logprobs(reference, sequences, mask, multiple_of=self.args.pad_to_multiple_of).sum(1)
+    @contextmanager
+    def _reference(self) -> Iterator[nn.Module]:
+        model = self.accelerator.unwrap_model(self.model) if self.ref_model is None else self.ref_model
+        adapter = nullcontext()
+        if self.ref_model is None and isinstance(model, PeftModel):
+            adapter = use_adapter(model, "ref" if "ref" in model.peft_config else None)
+        with torch.no_grad(), adapter:
+            yield model
+
+    def _summed_logprobs(self, model: nn.Module, sequences: Sequences) -> Tensor:
+        return token_logprobs(model, sequences, sequences.mask(), multiple_of=self.args.pad_to_multiple_of).sum(1)
+
+    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
+        """Go through the pairs by prompt, so that each prompt and each of its completions is computed once."""
+        if self._left_to_trl or not isinstance(dataset, Dataset):
+            return super()._precompute_ref_logps(dataset, name, batch_size)
+        order = [row for group in rows_by_prompt(dataset) for row in group]
+        batch_size = self.args.precompute_ref_batch_size or PRECOMPUTED_PAIRS_AT_ONCE
+        return super()._precompute_ref_logps(dataset.select(order), name, batch_size).select(np.argsort(order))
+
+    def compute_ref_log_probs(self, model: nn.Module, inputs: Batch) -> tuple[Tensor, ...]:
+        if self._left_to_trl:
+            return super().compute_ref_log_probs(model, inputs)
+        with self._reference() as reference, evaluation_mode(reference), self.accelerator.autocast():
+            function = partial(self._summed_logprobs, reference)
+            return in_passes(function, reference, self._sequences(inputs), self._tokens_per_pass).chunk(2)
 
     def _pair_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         sequences = self._sequences(batch)
-        mask = sequences.mask()
-        # The reference goes first: switching adapters between a forward and its backward pass corrupts gradients.
-        ref_logprobs = self._reference_logprobs(batch, sequences, mask)
-        stats = token_stats(model, sequences, mask, multiple_of=self.args.pad_to_multiple_of)
+        if self.args.precompute_ref_log_probs:
+            ref_logprobs = torch.cat([batch["ref_chosen_logps"], batch["ref_rejected_logps"]])
+        else:  # first, because switching adapters between a forward and its backward pass corrupts gradients
+            with self._reference() as reference:
+                ref_logprobs = self._summed_logprobs(reference, sequences)
+        stats = token_stats(model, sequences, sequences.mask(), multiple_of=self.args.pad_to_multiple_of)
         figures = {name: values.sum(1) for name, values in stats._asdict().items()}
         rewards = implicit_rewards(figures["logprobs"], ref_logprobs, self.beta)
         return preference_loss(*rewards.chunk(2)), figures | {"reward": rewards, "length": sequences.lengths()}

@@ -10,15 +10,24 @@ from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.inspection import has_virtual_tokens
+from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.trainers.common import CommonTrainer
 
 logger = logging.getLogger(__name__)
+
+Batch = dict[str, Tensor]
 
 
 class OfflineTrainer(CommonTrainer):
     """Sits before TRL's trainer among a subclass's bases."""
 
     _default_collator: type
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._apply_common_details(self.model)
+        if self.args.max_tokens_per_pass is not None:
+            self._require_own_loss("max_tokens_per_pass")
 
     def _options_left_to_trl(self) -> dict[str, Any]:
         """Options that our loss does not cover, each with whether it is in use."""
@@ -69,5 +78,40 @@ class OfflineTrainer(CommonTrainer):
             self._total_train_tokens += int(tokens.sum())
         self._metrics[mode]["num_tokens"] = [self._total_train_tokens]
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Tensor], num_items_in_batch: Any = None) -> Tensor:
-        return self._require_finite(super().training_step(model, inputs, num_items_in_batch))
+    @property
+    def _tokens_per_pass(self) -> int:
+        return self.args.max_tokens_per_pass or DEFAULT_TOKENS_PER_PASS
+
+    @property
+    def _regroups(self) -> bool:
+        return self.args.max_tokens_per_pass is not None
+
+    def _regrouped(self, model: nn.Module, batches: list[Batch]) -> list[Batch]:
+        """A step's micro-batches as passes, each with the `loss_weight` that keeps the step's gradient."""
+        raise NotImplementedError
+
+    def _record_figures(self, passes: list[dict[str, Tensor]]) -> None:
+        """Log TRL's metrics, from figures with one entry for each row of these passes."""
+        raise NotImplementedError
+
+    def _finish_pass(self, loss: Tensor, figures: dict[str, Tensor], batch: Batch) -> Tensor:
+        figures = {name: values.detach() for name, values in figures.items()}
+        figures["tokens"] = batch["attention_mask"].sum(1)
+        if "loss_weight" not in batch:
+            self._record_figures([figures])
+            return loss
+        self._step_figures.append(figures)  # processes meet once a step, because their numbers of passes differ
+        return loss * batch["loss_weight"]
+
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+        if not self._regroups or self._left_to_trl:
+            return self._require_finite(super().training_step(model, inputs, num_items_in_batch))
+        loss = torch.zeros((), device=self.args.device)
+        if batches := self._whole_step(inputs):
+            model.train()
+            self._step_figures: list[dict[str, Tensor]] = []
+            for batch in self._syncing_on_last(model, self._regrouped(model, batches)):
+                loss += super().training_step(model, batch, num_items_in_batch)
+            self._record_figures(self._step_figures)
+            self._require_finite(loss)
+        return loss

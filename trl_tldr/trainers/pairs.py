@@ -14,11 +14,8 @@ from trl_tldr.models.forward import passes_for
 from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS, both_sides
 from trl_tldr.models.sequences import Sequences, common_prefix
 from trl_tldr.trainers.config import CommonConfig, option
-from trl_tldr.trainers.offline import OfflineTrainer
+from trl_tldr.trainers.offline import Batch, OfflineTrainer
 from trl_tldr.trainers.samplers import GroupSampler
-
-# TRL's collated pairs: token tensors hold the chosen rows, then the rejected; the others hold one entry a pair.
-Batch = dict[str, Tensor]
 
 
 @dataclass
@@ -43,7 +40,10 @@ class PairConfig(CommonConfig):
 
 
 class PairTrainer(OfflineTrainer):
-    """A subclass says where the prompts are, and gives the loss and the metrics."""
+    """A subclass says where the prompts are, and gives the loss and the metrics.
+
+    In TRL's batches, token tensors hold the chosen rows and then the rejected; the others hold one entry a pair.
+    """
 
     def _sequences(self, batch: Batch) -> Sequences:
         raise NotImplementedError
@@ -57,55 +57,35 @@ class PairTrainer(OfflineTrainer):
         raise NotImplementedError
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._step_figures: list[dict[str, Tensor]] = []
         super().__init__(*args, **kwargs)
-        self._apply_common_details(self.model)
         if self.args.group_by_prompt and not isinstance(self.train_dataset, Dataset):
             raise UserError("`group_by_prompt` has to see all rows, so it cannot take a streamed dataset.")
-        if self.args.max_tokens_per_pass is not None:
-            self._require_own_loss("max_tokens_per_pass")
-
-    @property
-    def _tokens_per_pass(self) -> int:
-        return self.args.max_tokens_per_pass or DEFAULT_TOKENS_PER_PASS
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         if not self.args.group_by_prompt:
             return super()._get_train_sampler(train_dataset)
         return GroupSampler(rows_by_prompt(self.train_dataset), self.args)
 
-    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
-        if not (self.args.group_by_prompt or self.args.max_tokens_per_pass) or self._left_to_trl:
-            return super().training_step(model, inputs, num_items_in_batch)
-        loss = torch.zeros((), device=self.args.device)
-        if batches := self._whole_step(inputs):
-            model.train()
-            step = join_batches(batches)
-            sequences = self._sequences(step)
-            passes = passes_for([model], sequences, self._tokens_per_pass, paired=True)
-            for pairs in self._syncing_on_last(model, passes):
-                # `Trainer` divides every loss by the number of micro-batches.
-                weight = torch.tensor(len(batches) * len(pairs) / (len(sequences) // 2))
-                loss += super().training_step(model, select_pairs(step, pairs) | {"loss_weight": weight})
-            self._record_pairs()
-        return loss
+    @property
+    def _regroups(self) -> bool:
+        return self.args.group_by_prompt or super()._regroups
+
+    def _regrouped(self, model: nn.Module, batches: list[Batch]) -> list[Batch]:
+        step = join_batches(batches)
+        sequences = self._sequences(step)
+        weight_of_pair = len(batches) / (len(sequences) // 2)  # `Trainer` divides by the number of micro-batches
+        return [
+            select_pairs(step, pairs) | {"loss_weight": torch.tensor(weight_of_pair * len(pairs))}
+            for pairs in passes_for([model], sequences, self._tokens_per_pass, paired=True)
+        ]
 
     def _own_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         with self.accelerator.autocast():
             loss, figures = self._pair_loss(model, batch)
-        figures = {name: values.detach() for name, values in figures.items()}
-        self._step_figures.append(figures | {"tokens": batch["attention_mask"].sum(1)})
-        if "loss_weight" in batch:  # one pass of several, and another process may have more of them
-            return loss * batch["loss_weight"], figures
-        self._record_pairs()
-        return loss, figures
+        return self._finish_pass(loss, figures, batch), figures
 
-    def _record_pairs(self) -> None:
-        joined = {
-            name: torch.cat([figures[name].view(2, -1) for figures in self._step_figures], dim=1)
-            for name in self._step_figures[0]
-        }
-        self._step_figures = []
+    def _record_figures(self, passes: list[dict[str, Tensor]]) -> None:
+        joined = {name: torch.cat([figures[name].view(2, -1) for figures in passes], dim=1) for name in passes[0]}
         chosen, rejected = (self._gather_rows({name: both[side] for name, both in joined.items()}) for side in (0, 1))
         self._record(self._pair_metrics(chosen, rejected), chosen["tokens"] + rejected["tokens"])
 

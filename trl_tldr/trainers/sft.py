@@ -10,11 +10,13 @@ from datasets import Dataset
 from torch import Tensor, nn
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from trl_tldr.models.forward import token_stats
-from trl_tldr.models.sequences import Sequences, pad_right, unpad
+from trl_tldr.errors import UserError
+from trl_tldr.models.devices import send
+from trl_tldr.models.forward import passes_for, token_stats
+from trl_tldr.models.sequences import Sequences, Tokens, pad_right, unpad
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import CommonConfig, option
-from trl_tldr.trainers.offline import OfflineTrainer
+from trl_tldr.trainers.offline import Batch, OfflineTrainer
 
 IGNORED = -100
 
@@ -27,6 +29,9 @@ class SFTConfig(CommonConfig, trl.SFTConfig):
     loss_average: Literal["token", "sequence"] = option(
         "token", "What weighs the same in the loss: every token, as in TRL, or every sequence, as in the paper."
     )
+    max_tokens_per_pass: int | None = option(
+        None, "Regroup a step's rows into passes of at most this many tokens. By default, a pass is a micro-batch."
+    )
 
     PAPER: ClassVar[dict[str, Any]] = CommonConfig.PAPER | {
         "global_batch_size": 128,
@@ -34,6 +39,10 @@ class SFTConfig(CommonConfig, trl.SFTConfig):
         "completion_only_loss": False,
         "loss_average": "sequence",
     }
+
+    def __post_init__(self) -> None:
+        self.require_positive("max_tokens_per_pass")
+        super().__post_init__()
 
 
 class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
@@ -51,9 +60,13 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
 
     def __init__(self, model: Any, args: Any = None, *others: Any, **named: Any) -> None:
         super().__init__(model, as_config(SFTConfig, args, model, "SFT"), *others, **named)
-        self._apply_common_details(self.model)
         if self.args.loss_average == "sequence":
             self._require_own_loss("loss_average")
+        if self._regroups and not self.model_accepts_loss_kwargs:
+            raise UserError(
+                f"{type(self.model).__name__} averages its loss in each micro-batch, so regrouping would change the "
+                "result. Leave `max_tokens_per_pass` unset."
+            )
 
     def _options_left_to_trl(self) -> dict[str, Any]:
         return super()._options_left_to_trl() | {
@@ -96,11 +109,12 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         if wants_logits or self._left_to_trl or "attention_mask" not in inputs:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
-        sequences, labels = _labelled_part(inputs)
+        rows, row_labels = (unpad(inputs[name], inputs["attention_mask"]) for name in ("input_ids", "labels"))
+        sequences, labels = _labelled_part(rows, row_labels)
         mask = labels != IGNORED
         with self.accelerator.autocast():
             stats = token_stats(model, sequences, mask, multiple_of=self.args.pad_to_multiple_of, labels=labels)
-        losses, counts = -stats.logprobs.sum(1), mask.sum(1).to(stats.logprobs.device)
+        losses, counts = -stats.logprobs.sum(1), send(mask.sum(1), stats.logprobs.device)
         items = counts.sum().clamp(min=1)
         if self.args.loss_average == "sequence":
             losses, items = losses / counts.clamp(min=1), torch.tensor(len(losses))
@@ -108,10 +122,30 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         if self.args.average_tokens_across_devices and num_items_in_batch is not None:
             loss = loss * self.accelerator.num_processes  # the items of all processes were counted, and DDP averages
 
-        figures = {"entropy": stats.entropy.sum(1), "mean_token_accuracy": stats.is_top1.sum(1)}
-        rows = self._gather_rows(figures | {"counts": counts, "tokens": inputs["attention_mask"].sum(1)})
-        self._record({name: rows[name].sum() / rows["counts"].sum() for name in figures}, rows["tokens"])
+        figures = {"entropy": stats.entropy.sum(1), "mean_token_accuracy": stats.is_top1.sum(1), "counts": counts}
+        loss = self._finish_pass(loss, figures, inputs)
         return (loss, {}) if return_outputs else loss
+
+    def _record_figures(self, passes: list[dict[str, Tensor]]) -> None:
+        rows = self._gather_rows({name: torch.cat([figures[name] for figures in passes]) for name in passes[0]})
+        means = {name: rows[name].sum() / rows["counts"].sum() for name in ("entropy", "mean_token_accuracy")}
+        self._record(means, rows["tokens"])
+
+    def _regrouped(self, model: nn.Module, batches: list[Batch]) -> list[Batch]:
+        rows, labels = (
+            [row for batch in batches for row in unpad(batch[name], batch["attention_mask"])]
+            for name in ("input_ids", "labels")
+        )
+        sequences, _ = _labelled_part(rows, labels)
+        return [
+            {
+                "input_ids": pad_right([rows[i] for i in entries]),
+                "labels": pad_right([labels[i] for i in entries], fill=IGNORED),
+                "attention_mask": pad_right([[1] * len(rows[i]) for i in entries]),
+                "loss_weight": torch.tensor(1.0),  # the loss is divided by the whole step's items already
+            }
+            for entries in passes_for([model], sequences, self._tokens_per_pass)
+        ]
 
 
 def _join_tokens(row: dict[str, Any]) -> dict[str, list[int]]:
@@ -119,9 +153,8 @@ def _join_tokens(row: dict[str, Any]) -> dict[str, list[int]]:
     return {"input_ids": prompt + completion, "completion_mask": [0] * len(prompt) + [1] * len(completion)}
 
 
-def _labelled_part(inputs: dict[str, Tensor]) -> tuple[Sequences, Tensor]:
+def _labelled_part(rows: list[Tokens], labels: list[Tokens]) -> tuple[Sequences, Tensor]:
     """Read everything before a row's first label as its prompt. Returns the labels of the rest too."""
-    rows, labels = (unpad(inputs[name], inputs["attention_mask"]) for name in ("input_ids", "labels"))
     starts = [next((i for i in range(1, len(row)) if row[i] != IGNORED), len(row)) for row in labels]
     rest = pad_right([row[start:] for row, start in zip(labels, starts, strict=True)], fill=IGNORED)
     return Sequences.cut(rows, starts), rest

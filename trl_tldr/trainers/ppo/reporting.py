@@ -35,10 +35,11 @@ class UpdateMetrics:
         self.shares: dict[str, Tensor] = {}
         self.ratios: list[Tensor] = []
 
-    def add(self, shares: dict[str, Tensor], ratio: Tensor, mask: Tensor) -> None:
-        """Take a pass's weighted sums, and its (episodes, time) probability ratios."""
-        self.shares = {name: self.shares.get(name, 0.0) + share.detach() for name, share in shares.items()}
-        self.ratios.append((ratio.detach() * mask).sum(1) / mask.sum(1))
+    def add(self, shares: dict[str, Tensor], ratio: Tensor | None = None, mask: Tensor | None = None) -> None:
+        """Take a pass's weighted sums and, from the policy, its (episodes, time) probability ratios."""
+        self.shares |= {name: self.shares.get(name, 0.0) + share.detach() for name, share in shares.items()}
+        if ratio is not None and mask is not None:
+            self.ratios.append((ratio.detach() * mask).sum(1) / mask.sum(1))
 
     def averages(self, optimizer_steps: int, gather: Callable[[Tensor], Tensor]) -> dict[str, float]:
         means = gather(torch.stack(list(self.shares.values()))[None]).mean(0) / optimizer_steps

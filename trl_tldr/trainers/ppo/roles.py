@@ -1,7 +1,7 @@
 """PPO's four models, checked and completed from what the caller gave."""
 
 import logging
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from peft import PeftModel, get_peft_model
@@ -26,11 +26,23 @@ class PolicyAndCritic(nn.Module):
         self.policy, self.value_model, self.config = policy, value_model, policy.config
 
     def forward(
-        self, sequences: Sequences, mask: Tensor, temperature: float, train_policy: bool
-    ) -> tuple[TokenStats, Tensor]:
-        with torch.set_grad_enabled(train_policy):
-            stats = token_stats(self.policy, sequences, mask, temperature)
-        return stats, response_values(self.value_model, sequences, mask.shape[1])
+        self,
+        sequences: Sequences,
+        mask: Tensor,
+        temperature: float,
+        train_policy: bool,
+        only: Literal["policy", "critic"] | None = None,
+    ) -> tuple[TokenStats | None, Tensor | None]:
+        """The policy's figures and the critic's values. Taking one at a time halves the activations held."""
+        stats = values = None
+        if only != "critic":
+            with torch.set_grad_enabled(train_policy):
+                stats = token_stats(self.policy, sequences, mask, temperature)
+                if only == "policy":
+                    stats = stats._replace(logprobs=_AlsoReaching.apply(stats.logprobs, *self.value_model.parameters()))
+        if only != "policy":
+            values = response_values(self.value_model, sequences, mask.shape[1])
+        return stats, values
 
     # `Trainer` calls one of these two, depending on its version.
     def activation_checkpointing_enable(self, **options: Any) -> None:
@@ -40,6 +52,18 @@ class PolicyAndCritic(nn.Module):
     def gradient_checkpointing_enable(self, **options: Any) -> None:
         for model in (self.policy, self.value_model):
             model.gradient_checkpointing_enable(**options)
+
+
+class _AlsoReaching(torch.autograd.Function):
+    """Adds nothing to these parameters' gradients, but lets DDP see the backward pass arrive, and so average them."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, *parameters: Tensor) -> Tensor:
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return upstream, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def response_values(critic: nn.Module, sequences: Sequences, width: int) -> Tensor:

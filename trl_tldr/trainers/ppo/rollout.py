@@ -7,8 +7,10 @@ from operator import add
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from trl_tldr.models.devices import send
+from trl_tldr.models.forward import passes_for
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.objectives.advantages import value_mask
 from trl_tldr.objectives.ppo import token_weights
@@ -23,7 +25,7 @@ class Rollout:
     mask: Tensor  # (episodes, time) True on response tokens
     logprobs: Tensor  # (episodes, time) under the policy that sampled them
     kl: Tensor  # (episodes, time) estimated against the reference
-    values: Tensor  # (episodes, time) zero outside `value_mask(mask)`
+    values: Tensor  # (episodes, time) zero outside `value_mask(mask)`, and everywhere until the critic has run
     scores: Tensor  # (episodes,) after a missing EOS has been treated
     ended: Tensor  # (episodes,)
 
@@ -40,6 +42,33 @@ class Minibatch:
     episodes: Tensor  # (episodes,) indices into the rollout
     policy_weights: Tensor  # (episodes, time)
     value_weights: Tensor  # (episodes, time)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The episodes of a minibatch that train at once. The weights are on the device, the rest on the CPU."""
+
+    episodes: Tensor
+    sequences: Sequences
+    mask: Tensor
+    policy_weights: Tensor
+    value_weights: Tensor
+
+    def rows_of(self, whole: Tensor) -> Tensor:
+        """These episodes' rows of a rollout's tensor, on the device."""
+        return send(whole[self.episodes], self.policy_weights.device)
+
+
+def training_passes(rollout: Rollout, minibatch: Minibatch, models: list[nn.Module], args: PPOConfig) -> list[Pass]:
+    """A pass holds at most a micro-batch of episodes of like length, or with `num_generations` whatever fits."""
+    sequences = rollout.sequences.select(minibatch.episodes.tolist())
+    size = len(sequences) if args.num_generations > 1 else args.per_device_train_batch_size
+    passes = []
+    for rows in passes_for(models, sequences, args.max_tokens_per_pass, max_entries=size):
+        episodes = minibatch.episodes[rows]
+        weights = (send(whole[rows], args.device) for whole in (minibatch.policy_weights, minibatch.value_weights))
+        passes.append(Pass(episodes, sequences.select(rows), rollout.mask[episodes], *weights))
+    return passes
 
 
 def minibatches(mask: Tensor, args: PPOConfig, step: int) -> Iterator[Minibatch]:

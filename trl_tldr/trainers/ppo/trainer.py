@@ -1,7 +1,8 @@
 """The PPO loop: sample, score, advantages, update."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from trl_tldr.models.forward import in_passes, passes_for, scores, token_logprobs
+from trl_tldr.models.forward import in_passes, scores, token_logprobs
 from trl_tldr.models.inspection import evaluation_mode
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sampling import draw_noise, sample
@@ -18,6 +19,7 @@ from trl_tldr.models.sequences import Sequences, Tokens
 from trl_tldr.objectives.advantages import (
     generalized_advantages,
     kl_estimate,
+    lambda_returns,
     token_rewards,
     treat_missing_eos,
     value_mask,
@@ -28,7 +30,7 @@ from trl_tldr.trainers.ppo.base import PPOBase
 from trl_tldr.trainers.ppo.prompts import prompts_of, read_prompts, require_prompts
 from trl_tldr.trainers.ppo.reporting import UpdateMetrics, rollout_metrics, show_samples
 from trl_tldr.trainers.ppo.roles import response_values
-from trl_tldr.trainers.ppo.rollout import Minibatch, Rollout, minibatches
+from trl_tldr.trainers.ppo.rollout import Pass, Rollout, minibatches, training_passes
 
 SAMPLE_TABLE_TEMPERATURE = 0.01
 
@@ -67,17 +69,16 @@ class PPOTrainer(PPOBase):
         noise = draw_noise(args.batch_size, args.response_length, [args.seed, step, 0])
         sequences = self._sample(prompts, noise.chunk(args.world_size)[args.process_index], args.logit_divisor)
         rollout = Rollout.join(gather_object([self._score(sequences)]))  # small, so every process holds all of it
-        advantages, returns = self._advantages(rollout)
-        losses = self._update(model, rollout, advantages, returns)
+        losses = self._update(model, rollout)
 
         self._record(rollout_metrics(rollout, args.kl_coef, self.processing_class.eos_token_id) | losses)
         return torch.tensor(losses["loss/policy_avg"] + args.vf_coef * losses["loss/value_avg"], device=args.device)
 
     def _sample(self, prompts: list[Tokens], noise: Tensor, temperature: float) -> Sequences:
         stop_tokens = () if self.stop_token_id is None else (self.stop_token_id,)
-        batch_size = self.args.local_rollout_forward_batch_size
+        limits = (self.args.local_rollout_forward_batch_size, None, self.args.max_tokens_per_pass)
         with self.accelerator.autocast():
-            return Sequences(prompts, sample(self.policy_model, prompts, noise, temperature, stop_tokens, batch_size))
+            return Sequences(prompts, sample(self.policy_model, prompts, noise, temperature, stop_tokens, *limits))
 
     def _score(self, sequences: Sequences) -> Rollout:
         args, width = self.args, self.args.response_length
@@ -87,7 +88,6 @@ class PPOTrainer(PPOBase):
 
         logprobs = self._measure(logprobs_of, self.policy_model, sequences)
         ref_logprobs = self._measure(logprobs_of, self.ref_model, sequences)
-        values = self._measure(lambda critic, part: response_values(critic, part, width), self.value_model, sequences)
         raw_scores = self._measure(scores, self.reward_model, sequences)
 
         mask, end_tokens = sequences.mask(width), {self.stop_token_id, self.processing_class.eos_token_id}
@@ -97,62 +97,97 @@ class PPOTrainer(PPOBase):
             mask=mask,
             logprobs=logprobs,
             kl=kl_estimate(logprobs, ref_logprobs, mask, args.kl_estimator),
-            values=torch.where(value_mask(mask), values, 0.0),
+            values=torch.zeros(mask.shape),
             scores=treat_missing_eos(raw_scores, ended, args.missing_eos_penalty, args.missing_eos_score),
             ended=ended,
         )
 
+    def _rewards(self, rollout: Rollout) -> Tensor:
+        """(episodes, time) the KL penalties and the score."""
+        rewards = token_rewards(rollout.scores, rollout.kl, rollout.mask, self.args.kl_coef)
+        return self._whiten(rewards, value_mask(rollout.mask), keep_mean=True) if self.args.whiten_rewards else rewards
+
     def _advantages(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         """(episodes, time) advantages and returns."""
         args, mask = self.args, rollout.mask
-        rewards = token_rewards(rollout.scores, rollout.kl, mask, args.kl_coef)
-        if args.whiten_rewards:
-            rewards = self._whiten(rewards, value_mask(mask), keep_mean=True)
-        advantages = generalized_advantages(rewards, rollout.values, args.gamma, args.lam)
+        advantages = generalized_advantages(self._rewards(rollout), rollout.values, args.gamma, args.lam)
         returns = advantages + rollout.values
         if args.whiten_advantages:
             advantages = self._whiten(advantages, mask, keep_mean=False)
         return torch.where(mask, advantages, 0.0), returns
 
-    def _update(self, model: nn.Module, rollout: Rollout, advantages: Tensor, returns: Tensor) -> dict[str, float]:
+    def _update(self, model: nn.Module, rollout: Rollout) -> dict[str, float]:
         """Take an optimizer step for every minibatch but the last, whose gradient is left for `Trainer` to apply."""
         args, metrics = self.args, UpdateMetrics()
-        train_policy = self.state.global_step >= args.critic_warmup_steps
-        baseline = rollout.logprobs.clone()
+        old_logprobs, returns = rollout.logprobs.clone(), None
+        if args.num_mini_batches > 1 or not args.disable_dropout:  # else the critic's first passes give the values
+            rollout = self._with_values(rollout, *self._measure_values(rollout))
+            advantages, returns = self._advantages(rollout)
+
         model.train()
         for number, minibatch in enumerate(minibatches(rollout.mask, args, self.state.global_step)):
             if number > 0:
                 self._optimizer_step(model)
-            for rows in self._syncing_on_last(model, list(self._passes(rollout, minibatch))):
-                episodes = minibatch.episodes[rows]
-                sequences, mask = rollout.sequences.select(episodes.tolist()), rollout.mask[episodes]
-                stats, values = model(sequences, mask, args.logit_divisor, train_policy)
-                if number == 0 and args.disable_dropout:
-                    # No weight has moved yet, so the ratio is 1. In bf16 or int8, another batching would say otherwise.
-                    baseline[episodes] = stats.logprobs.detach().cpu()
+            passes = training_passes(rollout, minibatch, [self.policy_model, self.value_model], args)
+            episodes = torch.cat([part.episodes for part in passes])
 
-                old_logprobs, advantage, old_values, target = (
-                    tensor[episodes].to(values.device) for tensor in (baseline, advantages, rollout.values, returns)
-                )
-                log_ratio = stats.logprobs - old_logprobs
-                policy = policy_loss(log_ratio, advantage, args.cliprange)
-                value = value_loss(values, old_values, target, args.cliprange_value)
+            values = self._train_critic(model, passes, rollout, returns, metrics)
+            if returns is None:
+                rollout = self._with_values(rollout, episodes, values)
+                advantages, returns = self._advantages(rollout)
 
-                policy_weights = minibatch.policy_weights[rows].to(values.device)
-                value_weights = minibatch.value_weights[rows].to(values.device)
-                shares = {
-                    "loss/policy_avg": (policy_weights * policy.loss).sum(),
-                    "loss/value_avg": (value_weights * value.loss).sum(),
-                    "policy/clipfrac_avg": (policy_weights * policy.clipped).sum(),
-                    "val/clipfrac_avg": (value_weights * value.clipped).sum(),
-                    "policy/approxkl_avg": (policy_weights * log_ratio.square()).sum() / 2,
-                    "policy/entropy_avg": (policy_weights * stats.entropy).sum(),
-                    "val/ratio": (policy_weights * log_ratio.exp()).sum(),
-                }
-                loss = shares["loss/policy_avg"] + args.vf_coef * shares["loss/value_avg"]
-                self.accelerator.backward(self._require_finite(loss))
-                metrics.add(shares, log_ratio.exp(), policy_weights > 0)
+            # Until a weight moves, the ratio is 1. In bf16 or int8, log-probabilities batched otherwise would differ.
+            is_unmoved = number == 0 and args.disable_dropout
+            logprobs = self._train_policy(model, passes, None if is_unmoved else old_logprobs, advantages, metrics)
+            if is_unmoved:
+                old_logprobs[episodes] = logprobs.cpu()
+            self._require_finite(metrics.shares["loss/policy_avg"] + metrics.shares["loss/value_avg"])
         return metrics.averages(args.num_ppo_epochs * args.num_mini_batches, self.accelerator.gather)
+
+    def _train_critic(
+        self, model: nn.Module, passes: list[Pass], rollout: Rollout, returns: Tensor | None, metrics: UpdateMetrics
+    ) -> Tensor:
+        """Add the value loss's gradient, and return the values. Without `returns`, they are the rollout's own."""
+        args, rewards, seen = self.args, self._rewards(rollout), []
+        for part in self._syncing_on_last(model, passes, sync=not self._trains_policy):
+            _, values = model(part.sequences, part.mask, args.logit_divisor, self._trains_policy, only="critic")
+            seen.append(torch.where(part.value_weights > 0, values.detach(), 0.0))
+            if returns is None:
+                old_values, targets = seen[-1], lambda_returns(part.rows_of(rewards), seen[-1], args.gamma, args.lam)
+            else:
+                old_values, targets = part.rows_of(rollout.values), part.rows_of(returns)
+            terms = value_loss(values, old_values, targets, args.cliprange_value)
+            loss = (part.value_weights * terms.loss).sum()
+            self.accelerator.backward(args.vf_coef * loss)
+            metrics.add({"loss/value_avg": loss, "val/clipfrac_avg": (part.value_weights * terms.clipped).sum()})
+        return torch.cat(seen)
+
+    def _train_policy(
+        self, model: nn.Module, passes: list[Pass], old: Tensor | None, advantages: Tensor, metrics: UpdateMetrics
+    ) -> Tensor:
+        """Add the policy loss's gradient, and return the log-probabilities. Without `old`, they are the old ones."""
+        args, seen = self.args, []
+        for part in self._syncing_on_last(model, passes, sync=self._trains_policy):
+            stats, _ = model(part.sequences, part.mask, args.logit_divisor, self._trains_policy, only="policy")
+            seen.append(stats.logprobs.detach())
+            log_ratio = stats.logprobs - (seen[-1] if old is None else part.rows_of(old))
+            terms = policy_loss(log_ratio, part.rows_of(advantages), args.cliprange)
+            per_token = {
+                "loss/policy_avg": terms.loss,
+                "policy/clipfrac_avg": terms.clipped,
+                "policy/approxkl_avg": log_ratio.square() / 2,
+                "policy/entropy_avg": stats.entropy,
+                "val/ratio": log_ratio.exp(),
+            }
+            shares = {name: (part.policy_weights * figure).sum() for name, figure in per_token.items()}
+            if self._trains_policy:
+                self.accelerator.backward(shares["loss/policy_avg"])
+            metrics.add(shares, per_token["val/ratio"], part.policy_weights > 0)
+        return torch.cat(seen)
+
+    @property
+    def _trains_policy(self) -> bool:
+        return self.state.global_step >= self.args.critic_warmup_steps
 
     def _optimizer_step(self, model: nn.Module) -> None:
         if self.args.max_grad_norm > 0:
@@ -160,24 +195,27 @@ class PPOTrainer(PPOBase):
         self.callback_handler.on_pre_optimizer_step(self.args, self.state, self.control)
         self.optimizer.step()
         self.callback_handler.on_optimizer_step(self.args, self.state, self.control)
-        model.zero_grad()
+        model.zero_grad(set_to_none=False)  # the next minibatch needs the same memory
 
-    def _passes(self, rollout: Rollout, minibatch: Minibatch) -> Iterator[Tensor]:
-        """Rows of the minibatch to train at once: a micro-batch, or with `num_generations` whatever fits the cap."""
-        size = len(minibatch.episodes) if self.args.num_generations > 1 else self.args.per_device_train_batch_size
-        models = [self.policy_model, self.value_model]
-        for rows in torch.arange(len(minibatch.episodes)).split(size):
-            sequences = rollout.sequences.select(minibatch.episodes[rows].tolist())
-            yield from (rows[part] for part in passes_for(models, sequences, self.args.max_tokens_per_pass))
+    def _measure_values(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        """This process's episodes, and their values."""
+        args = self.args
+        episodes = torch.arange(len(rollout.mask)).chunk(args.world_size)[args.process_index]
+        values_of = partial(response_values, width=args.response_length)
+        return episodes, self._measure(values_of, self.value_model, rollout.sequences.select(episodes.tolist()))
+
+    def _with_values(self, rollout: Rollout, episodes: Tensor, values: Tensor) -> Rollout:
+        """Fill in the values, of which each process brings its own episodes'."""
+        whole = torch.zeros_like(rollout.values)
+        for rows, their_values in gather_object([(episodes, values.cpu())]):
+            whole[rows] = their_values
+        return replace(rollout, values=torch.where(value_mask(rollout.mask), whole, 0.0))
 
     def _measure(self, function: Callable[[Any, Sequences], Tensor], model: nn.Module, sequences: Sequences) -> Tensor:
         """Apply a function of a model to every episode, without gradients and in bounded passes."""
         size, cap = self.args.local_rollout_forward_batch_size, self.args.max_tokens_per_pass
-        chunks = (sequences.select(range(len(sequences))[at : at + size]) for at in range(0, len(sequences), size))
         with evaluation_mode(model), self.accelerator.autocast():
-            return torch.cat(
-                [in_passes(lambda part: function(model, part), model, chunk, cap) for chunk in chunks]
-            ).cpu()
+            return in_passes(partial(function, model), model, sequences, cap, max_entries=size).cpu()
 
     def _whiten(self, values: Tensor, mask: Tensor, keep_mean: bool) -> Tensor:
         parts = self.args.world_size if self.args.whitening_scope == "process" else 1
