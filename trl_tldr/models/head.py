@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-BLOCK_ELEMENTS = 2**23  # logits computed at once on a CPU: few enough for its cache and the allocator's free list
+BLOCK_ELEMENTS = 2**23  # logits computed at once on a CPU: few enough for the allocator's free list
 GPU_BLOCK_ELEMENTS = 2**26
 KEPT_ELEMENTS = 2**26  # kept for the backward pass; the rest are computed again there
 FEW_TOKENS = 64
+WEIGHT_SLICE_ELEMENTS, LOGIT_SLICE_ELEMENTS = 2**17, 2**20  # that stay in a CPU's caches
 
 
 class TokenStats(NamedTuple):
@@ -96,17 +97,30 @@ class _BlockwiseHead(torch.autograd.Function):
 def _block(
     states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float
 ) -> tuple[TokenStats, Tensor]:
-    """`stats_from_logits` in place, which halves its time. Also returns probabilities − one-hot."""
-    logits, targets = project(states, weight, bias).float(), targets[:, None]
-    mean_logit = logits.mean(1)
+    """What `stats_from_logits` gives, and probabilities − one-hot. A CPU takes half the time if it works in slices."""
+    if not states.is_cpu or len(states) <= FEW_TOKENS:
+        logits = project(states, weight, bias).float()
+    else:
+        logits, words = states.new_empty(len(states), len(weight)), max(WEIGHT_SLICE_ELEMENTS // weight.shape[1], 1)
+        for part, columns in zip(weight.split(words), logits.split(words, 1), strict=True):
+            torch.mm(states, part.T, out=columns)
+        logits = (logits if bias is None else logits.add_(bias)).float()
+    rows = max(LOGIT_SLICE_ELEMENTS // len(weight) if states.is_cpu else len(states), 1)
+    figures = [
+        _into_errors(part, ids, temperature) for part, ids in zip(logits.split(rows), targets.split(rows), strict=True)
+    ]
+    return TokenStats(*map(torch.cat, zip(*figures, strict=True))), logits.to(weight.dtype)
+
+
+def _into_errors(logits: Tensor, targets: Tensor, temperature: float) -> TokenStats:
+    """Take the figures, and overwrite the logits with probabilities − one-hot."""
+    mean_logit, targets = logits.mean(1), targets[:, None]
     gaps = logits.sub_(logits.amax(1, keepdim=True)).div_(temperature)
     probabilities, target_gaps = gaps.softmax(1), gaps.gather(1, targets)[:, 0]
     top_logprob = probabilities.amax(1).log()
     entropy = -top_logprob - gaps.mul_(probabilities).nansum(1)
-    errors = probabilities.scatter_add_(1, targets, probabilities.new_full(targets.shape, -1))
-    return TokenStats(top_logprob + target_gaps, entropy, (target_gaps == 0).float(), mean_logit), errors.to(
-        weight.dtype
-    )
+    logits.copy_(probabilities).scatter_add_(1, targets, logits.new_full(targets.shape, -1))
+    return TokenStats(top_logprob + target_gaps, entropy, (target_gaps == 0).float(), mean_logit)
 
 
 def _weight_gradient(weight: Tensor) -> tuple[Tensor, Tensor]:
