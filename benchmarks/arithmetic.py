@@ -12,6 +12,7 @@ class Shape(NamedTuple):
     width: int
     layers: int
     vocabulary: int = 50304
+    heads: int = 8
 
     @property
     def body(self) -> int:
@@ -26,7 +27,7 @@ class Shape(NamedTuple):
         return self.width * self.vocabulary
 
 
-PYTHIAS = {"70m": Shape(512, 6), "1B": Shape(2048, 16), "6.9B": Shape(4096, 32, 50432)}
+PYTHIAS = {"70m": Shape(512, 6), "1B": Shape(2048, 16), "6.9B": Shape(4096, 32, 50432, 32)}
 
 
 class Group(NamedTuple):
@@ -47,12 +48,15 @@ def shared_pass(shape: Shape, group: Group, reads: str) -> int:
 
 def ours(stage: str, shape: Shape, group: Group, ppo_epochs: int = 4) -> int:
     logprobs, values, scores = (shared_pass(shape, group, reads) for reads in ("logprobs", "values", "scores"))
-    sampling = (group.prompt + sum(group.every)) * shape.body + sum(group.every) * shape.head
+    later_tokens = sum(group.every) - len(group.every)
+    sampling = (
+        group.prompt * (shape.body - shape.mlp) + shape.mlp + shape.head + later_tokens * (shape.body + shape.head)
+    )
     return {
         "sft": TRAINING * logprobs,
         "reward": TRAINING * scores,
         "dpo": (1 + TRAINING) * logprobs,
-        "ppo": sampling + 2 * logprobs + values + scores + ppo_epochs * TRAINING * (logprobs + values),
+        "ppo": sampling + 2 * logprobs + scores + ppo_epochs * TRAINING * (logprobs + values),
     }[stage]
 
 
@@ -68,5 +72,10 @@ def baseline(stage: str, shape: Shape, group: Group, ppo_epochs: int = 4) -> int
     }[stage]
 
 
-def ratio(stage: str, shape: Shape, groups: list[Group]) -> float:
-    return sum(baseline(stage, shape, group) for group in groups) / sum(ours(stage, shape, group) for group in groups)
+def ratio(stage: str, shape: Shape, groups: list[Group], padded: bool = False) -> float:
+    """With `padded`, the baseline fills prompts and responses to the longest, as TRL's PPO does in a large rollout."""
+    theirs = groups
+    if padded:
+        prompt, response = max(group.prompt for group in groups), max(max(group.every) for group in groups)
+        theirs = [Group(prompt, [], [response] * len(group.every)) for group in groups]
+    return sum(baseline(stage, shape, group) for group in theirs) / sum(ours(stage, shape, group) for group in groups)

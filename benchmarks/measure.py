@@ -1,4 +1,4 @@
-"""One measurement in a process of its own: `measure.py JOB.json RESULT.json`. `against_trl.py` writes the jobs."""
+"""One measurement in a process of its own: `measure.py JOB.json RESULT.json`. `bench.py` writes the jobs."""
 
 import json
 import resource
@@ -15,7 +15,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 NAMES = {"sft": "SFT", "reward": "Reward", "dpo": "DPO", "ppo": "PPO"}
-PPO_PHASES = {"sample": "_sample", "score": "_score", "advantages": "_advantages", "update": "_update"}
+PPO_PHASES = {"sample": "_sample", "score": "_score", "critic": "_train_critic", "policy": "_train_policy"}
 
 
 def now() -> float:
@@ -25,13 +25,31 @@ def now() -> float:
 
 
 class Stopwatch(TrainerCallback):
-    """From the start of training to the end of the last step, so loading and tokenising are left out."""
+    """Times the last step, as one in the middle of a run: loading, tokenising and Adam's allocation come before it."""
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self) -> None:
+        self.running = Counter[str]()
+
+    def time_phase(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            started = now()
+            result = method(*args)
+            self.running[name] += now() - started
+            return result
+
+        return call
+
+    def on_train_begin(self, *args: Any, optimizer: Any, **kwargs: Any) -> None:
+        optimizer = getattr(optimizer, "optimizer", optimizer)
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            parameter.grad = torch.zeros_like(parameter)
+        optimizer.step()  # without gradient or decay, it moves no weight
+        optimizer.zero_grad()
         self.started = now()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.seconds = now() - self.started
+        self.seconds, self.started = now() - self.started, now()
+        self.phases, self.running = self.running, Counter[str]()
 
 
 def build_trainer(job: dict[str, Any], stopwatch: Stopwatch) -> Any:
@@ -53,35 +71,31 @@ def build_trainer(job: dict[str, Any], stopwatch: Stopwatch) -> Any:
         models |= {"reward_model": scorer(), "value_model": scorer()}
 
     settings = {"output_dir": job["scratch"], "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-    settings |= {"bf16": False, "gradient_checkpointing": False, "learning_rate": 3e-6, "num_train_epochs": 1}
-    settings |= {"per_device_train_batch_size": job["micro_batch"]}
-    settings |= {"gradient_accumulation_steps": job["batch"] // job["micro_batch"]} | job["settings"]
+    settings |= {"gradient_checkpointing": False, "learning_rate": 3e-6, "lr_scheduler_type": "constant"}
+    settings |= {"total_episodes": job["steps"] * job["batch"]} if stage == "ppo" else {"max_steps": job["steps"]}
+    settings |= job["settings"]
+    settings["gradient_accumulation_steps"] = job["batch"] // settings["per_device_train_batch_size"]
     args = getattr(package, f"{NAMES[stage]}Config")(**settings)
     return getattr(package, f"{NAMES[stage]}Trainer")(
         args=args, processing_class=tokenizer, train_dataset=Dataset.from_list(rows), callbacks=[stopwatch], **models
     )
 
 
-def timed(method: Callable[..., Any], name: str, seconds: Counter[str]) -> Callable[..., Any]:
-    def call(*args: Any) -> Any:
-        started = now()
-        result = method(*args)
-        seconds[name] += now() - started
-        return result
-
-    return call
-
-
 def measure(job: dict[str, Any]) -> dict[str, Any]:
-    stopwatch, phases = Stopwatch(), Counter[str]()
+    stopwatch, is_our_ppo = Stopwatch(), (job["package"], job["stage"]) == ("trl_tldr", "ppo")
     trainer = build_trainer(job, stopwatch)
-    if (job["package"], job["stage"]) == ("trl_tldr", "ppo"):
-        for name, method in PPO_PHASES.items():
-            setattr(trainer, method, timed(getattr(trainer, method), name, phases))
+    for name, method in PPO_PHASES.items() if is_our_ppo else ():
+        setattr(trainer, method, stopwatch.time_phase(name, getattr(trainer, method)))
     trainer.train()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
-    return {"seconds": stopwatch.seconds, "peak_gib": peak / 2**30, "phases": phases}
+    result = {"seconds": stopwatch.seconds, "peak_gib": peak / 2**30}
+    if is_our_ppo:
+        return result | {
+            "phases": stopwatch.phases,
+            "response_tokens": trainer.state.log_history[-2]["response/length"],
+        }
+    return result
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""The rows and settings that both sides of each comparison train on."""
+"""The rows and settings that both sides of each comparison train on.
+
+A step is small, so its rows are picked to be like the whole training set. A plain random draw of 16 pairs can have
+half or twice as many pairs to a post.
+"""
 
 import random
 from collections import defaultdict
@@ -8,40 +12,75 @@ from typing import Any
 from arithmetic import Group
 
 RESPONSES_PER_PROMPT = 8
+DRAWS = 2000
+
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Workload:
     stage: str
-    rows: list[dict[str, Any]]
+    rows: list[Row]
     settings: dict[str, Any]  # for both sides
     variants: dict[str, dict[str, Any]]  # ours: each compared with the same run of TRL
 
 
-def by_post(rows: Any) -> list[list[dict[str, Any]]]:
-    """Posts in a fixed random order, each with its rows."""
+def by_post(rows: Any) -> list[list[Row]]:
     posts = defaultdict(list)
     for row in rows:
         posts[row["prompt"]].append(row)
-    return random.Random(0).sample(list(posts.values()), len(posts))
+    return list(posts.values())
+
+
+def typical_posts(summaries: list[Row], count: int) -> list[Row]:
+    """Posts at evenly spaced quantiles of length, in random order."""
+    ranked = sorted(summaries, key=lambda row: len(row["prompt_ids"]))
+    return random.Random(0).sample([ranked[(2 * at + 1) * len(ranked) // (2 * count)] for at in range(count)], count)
+
+
+def typical_pairs(comparisons: list[Row], count: int) -> list[Row]:
+    """Of many draws of whole posts, the one whose tokens per pair are nearest the whole set's, shared and not."""
+    posts, generator = by_post(comparisons), random.Random(0)
+
+    def tokens_per_pair(rows: list[Row]) -> tuple[float, float]:
+        groups = [pair_group(post) for post in by_post(rows)]
+        whole = sum(group.prompt * len(group.every) + sum(group.every) for group in groups)
+        return whole / len(rows), sum(group.prompt + sum(group.distinct) for group in groups) / len(rows)
+
+    wanted = tokens_per_pair(comparisons)
+    draws = ([row for post in generator.sample(posts, min(count, len(posts))) for row in post] for _ in range(DRAWS))
+    return min(
+        (rows[:count] for rows in draws),
+        key=lambda rows: max(abs(got / aim - 1) for got, aim in zip(tokens_per_pair(rows), wanted, strict=True)),
+    )
+
+
+def ppo_workload(summaries: list[Row], episodes: int, grouped: bool) -> Workload:
+    """With grouping, TRL gets each prompt as many times as we sample it."""
+    responses = RESPONSES_PER_PROMPT if grouped else 1
+    prompts = [{"input_ids": row["prompt_ids"]} for row in typical_posts(summaries, episodes // responses)]
+    variant = {"grouped": {"num_generations": responses, "rows": prompts}} if grouped else {"same maths": {}}
+    return Workload("ppo", prompts * responses, {"stop_token": "eos", "num_sample_generations": 0}, variant)
 
 
 def workloads(summaries: Any, comparisons: Any, batch: int, episodes: int) -> list[Workload]:
-    posts = [rows[0] for rows in by_post(summaries)]
-    texts = [{"prompt": row["prompt"], "completion": row["completion"]} for row in posts[:batch]]
-    pairs = [{k: row[k] for k in ("prompt", "chosen", "rejected")} for rows in by_post(comparisons) for row in rows]
+    summaries = list(summaries)
+    texts = [{name: row[name] for name in ("prompt", "completion")} for row in typical_posts(summaries, batch)]
+    chosen = typical_pairs(list(comparisons), batch)
+    pairs = [{name: row[name] for name in ("prompt", "chosen", "rejected")} for row in chosen]
     pair_variants: dict[str, dict[str, Any]] = {"same maths": {}, "grouped": {"group_by_prompt": True}}
-    prompts = [{"input_ids": row["prompt_ids"]} for row in posts[:episodes]]
-    few = prompts[: episodes // RESPONSES_PER_PROMPT]
-    ppo = {"stop_token": "eos", "total_episodes": episodes, "num_sample_generations": 0}
-    grouped = {"num_generations": RESPONSES_PER_PROMPT, "rows": few}
     return [
         Workload("sft", texts, {}, {"same maths": {}}),
-        Workload("reward", pairs[:batch], {}, pair_variants),
-        Workload("dpo", pairs[:batch], {}, pair_variants),
-        Workload("ppo", prompts, ppo, {"same maths": {}}),
-        Workload("ppo", few * RESPONSES_PER_PROMPT, ppo, {"grouped": grouped}),
+        Workload("reward", pairs, {}, pair_variants),
+        Workload("dpo", pairs, {}, pair_variants),
+        ppo_workload(summaries, episodes, grouped=False),
+        ppo_workload(summaries, max(episodes, 2 * RESPONSES_PER_PROMPT), grouped=True),  # one prompt has no spread
     ]
+
+
+def pair_group(rows: list[Row]) -> Group:
+    every = [tuple(row[side]) for row in rows for side in ("chosen_ids", "rejected_ids")]
+    return Group(len(rows[0]["prompt_ids"]), list(map(len, set(every))), list(map(len, every)))
 
 
 def token_groups(stage: str, variant: str, summaries: Any, comparisons: Any) -> list[Group]:
@@ -50,8 +89,4 @@ def token_groups(stage: str, variant: str, summaries: Any, comparisons: Any) -> 
         count = RESPONSES_PER_PROMPT if variant == "grouped" else 1
         lengths = ((len(row["prompt_ids"]), [len(row["completion_ids"])] * count) for row in summaries)
         return [Group(prompt, completions, completions) for prompt, completions in lengths]
-    groups = []
-    for rows in by_post(comparisons) if variant == "grouped" else ([row] for row in comparisons):
-        every = [tuple(row[side]) for row in rows for side in ("chosen_ids", "rejected_ids")]
-        groups.append(Group(len(rows[0]["prompt_ids"]), list(map(len, set(every))), list(map(len, every))))
-    return groups
+    return list(map(pair_group, by_post(comparisons) if variant == "grouped" else ([row] for row in comparisons)))

@@ -18,6 +18,10 @@ def multiply_adds(loss):
     loss()  # the first pass probes the model
     with FlopCounterMode(display=False) as counter:
         loss().backward()
+    return in_linear_layers(counter)
+
+
+def in_linear_layers(counter):
     linear = ("aten.mm", "aten.addmm")
     return sum(count for op, count in counter.get_flop_counts()["Global"].items() if str(op) in linear) / 2
 
@@ -34,3 +38,15 @@ def test_formulas_match_counted_operations():
     assert multiply_adds(lambda: scores(scorer, SEQUENCES).sum()) == pytest.approx(
         ours("reward", SHAPE, GROUP), rel=0.001
     )
+
+
+def test_ppo_formula_matches_a_counted_rollout():
+    sizes = {"intermediate_size": 64}
+    settings = {"max_steps": 1, "num_generations": 8, "temperature": 9.0, "gradient_checkpointing": False}
+    models = {"model": tiny.policy(**sizes), "reward_model": tiny.scorer(**sizes)}
+    trainer = tiny.trained("ppo", dataset=[{"input_ids": list(range(2, 22))}], settings=settings, **models)
+
+    with FlopCounterMode(display=False) as counter:
+        trainer.train()
+
+    assert in_linear_layers(counter) == pytest.approx(ours("ppo", SHAPE, Group(20, [6] * 8, [6] * 8)), rel=0.015)

@@ -1,0 +1,55 @@
+import json
+import random
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import tiny
+from arithmetic import Shape
+from bench import random_policy
+from workloads import by_post, typical_pairs, typical_posts
+
+from trl_tldr.models.sampling import draw_noise, sample
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+def test_posts_are_taken_at_even_quantiles_of_length():
+    posts = [{"prompt_ids": [2] * length} for length in random.Random(0).sample(range(100), 100)]
+
+    assert sorted(len(post["prompt_ids"]) for post in typical_posts(posts, 5)) == [10, 30, 50, 70, 90]
+
+
+def test_a_step_has_as_many_pairs_to_a_post_as_the_whole_set():
+    sizes = [1, 1, 1, 13] * 10
+    rows = [
+        {"prompt": post, "prompt_ids": [2] * 50, "chosen_ids": [3, pair], "rejected_ids": [4, pair]}
+        for post, size in enumerate(sizes)
+        for pair in range(size)
+    ]
+
+    step = typical_pairs(rows, 16)
+
+    assert (len(step), len(by_post(step))) == (16, 4)
+
+
+def test_a_random_policy_writes_responses_of_real_length():
+    model = random_policy(Shape(16, 1, tiny.VOCABULARY, heads=2), tiny.tokenizer())
+
+    responses = sample(model, [(2, 3 + i % 20) for i in range(300)], draw_noise(300, 53, [0]), 0.7, [tiny.EOS], 300)
+
+    assert fmean(map(len, responses)) == pytest.approx(50 * (1 - 0.98**53), abs=3)
+
+
+@pytest.mark.slow
+def test_with_a_shape_a_filled_work_folder_needs_no_network(monkeypatch):
+    data = ["--summaries", "bundled:summaries", "--comparisons", "bundled:comparisons", "--work", "work"]
+    command = [BENCHMARKS / "against_trl.py", *data, "--batch", "1", "--stages", "reward"]
+    tiny.run_python(*command, "--repeats", "0")
+    for name, value in {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty", "PIP_NO_INDEX": "1"}.items():
+        monkeypatch.setenv(name, value)
+
+    printed = tiny.run_python(*command, "--shape", "70m", "--repeats", "1", "--warm-up", "1").stdout
+
+    assert "| reward | grouped | TRL" in printed
+    assert [row["variant"] for row in json.loads(Path("work/results.json").read_text())] == ["same maths", "grouped"]
