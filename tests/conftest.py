@@ -21,6 +21,13 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(params=["packed", "padded"])
+def layout(request, monkeypatch):
+    """Run with a CPU's layout, and with a GPU's."""
+    monkeypatch.setenv("TRL_TLDR_PACK", str(int(request.param == "packed")))
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def trl_112(request):
     """A folder that holds TRL 1.12, the last release with PPO, for the `PYTHONPATH` of a subprocess."""

@@ -137,7 +137,7 @@ class Gradients(TrainerCallback):
 
 def real_pass(ids):
     """The batch's size, unless it is the one-token probe that a model gets before its first pass."""
-    return [] if ids.tolist() == [[0]] else [ids.numel()]
+    return [] if not ids.is_meta and ids.tolist() == [[0]] else [ids.numel()]
 
 
 def count_embedded_tokens(model):

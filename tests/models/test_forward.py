@@ -52,7 +52,7 @@ def assert_same(model, ours, plain):
 @pytest.mark.parametrize("checkpointing", [None, "non-reentrant", "reentrant"])
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_outputs_and_gradients_equal_the_padded_pass(architecture, attention, checkpointing):
+def test_outputs_and_gradients_equal_the_padded_pass(architecture, attention, checkpointing, layout):
     policy, scorer, sequences = tiny.policy(architecture), tiny.scorer(architecture), groups()
     for model in (policy, scorer):
         model.set_attn_implementation(attention)
@@ -66,7 +66,7 @@ def test_outputs_and_gradients_equal_the_padded_pass(architecture, attention, ch
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_values_are_those_of_each_prefix_run_alone(seed):
+def test_values_are_those_of_each_prefix_run_alone(seed, layout):
     scorer, sequences = tiny.scorer("gpt2").eval(), groups(seed, sizes=(2, 1))
 
     values = token_values(scorer, sequences, multiple_of=8)
@@ -105,6 +105,8 @@ def test_prompt_and_repeated_completion_are_computed_once_and_only_where_they_ar
 def test_head_in_blocks_is_exact_and_keeps_a_bounded_share_of_the_logits(architecture, kept_blocks, monkeypatch):
     monkeypatch.setattr(head, "BLOCK_ELEMENTS", 3 * 50)
     monkeypatch.setattr(head, "KEPT_ELEMENTS", kept_blocks * 3 * 50)
+    for name, size in {"FEW_TOKENS": 2, "WEIGHT_SLICE_ELEMENTS": 7 * 16, "LOGIT_SLICE_ELEMENTS": 2 * 50}.items():
+        monkeypatch.setattr(head, name, size)
     model, sequences, saved = tiny.policy(architecture, vocab_size=50), groups(sizes=(3, 4, 2)), []
     mask = sequences.mask()
 
@@ -131,7 +133,29 @@ def test_gradients_accumulate_as_in_the_padded_pass_and_stay_dense(architecture)
     assert_close(ours, accumulated(plain_logprobs), atol=1e-4, rtol=1e-4)
 
 
-def test_under_autocast_gradients_are_near_those_of_the_padded_pass():
+def test_the_head_adds_to_an_existing_gradient_only_where_autograd_would():
+    model, sequences, seen = tiny.policy(), groups(), []
+    weight = model.get_output_embeddings().weight
+
+    def loss():
+        return token_logprobs(model, sequences, sequences.mask()).sum()
+
+    (expected,) = torch.autograd.grad(plain_logprobs(model, sequences).sum(), weight)
+    weight.grad = torch.zeros_like(weight)
+
+    assert_close(torch.autograd.grad(loss(), weight)[0], expected)
+    loss().backward(inputs=[model.gpt_neox.final_layer_norm.weight])
+    assert not weight.grad.any()
+    with weight.register_hook(seen.append):
+        loss().backward()
+    with weight.register_post_accumulate_grad_hook(lambda _: seen.append(weight.grad / 2)):
+        loss().backward()
+    assert_close(seen, [expected, expected])
+
+
+@pytest.mark.parametrize("few_tokens", [2, 99])
+def test_under_autocast_gradients_are_near_those_of_the_padded_pass(few_tokens, layout, monkeypatch):
+    monkeypatch.setattr(head, "FEW_TOKENS", few_tokens)
     model, sequences = tiny.policy("llama"), groups()
     mask = sequences.mask()
 
@@ -158,7 +182,9 @@ OTHER_ARCHITECTURES = [
 
 
 @pytest.mark.parametrize(("architecture", "settings", "reason"), OTHER_ARCHITECTURES)
-def test_other_architectures_are_exact_and_one_line_says_why_any_cannot_share(architecture, settings, reason, caplog):
+def test_other_architectures_are_exact_and_one_line_says_why_any_cannot_share(
+    architecture, settings, reason, caplog, layout
+):
     model, sequences = tiny.policy(architecture, **settings).eval(), groups()
     mask = sequences.mask()
 
@@ -189,22 +215,28 @@ def test_dropout_prevents_sharing_until_it_is_disabled_even_where_its_rate_is_a_
 
 
 @pytest.mark.parametrize("paired", [False, True])
-@pytest.mark.parametrize("share", [False, True])
+@pytest.mark.parametrize(("share", "pack"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("seed", range(10))
-def test_passes_hold_every_entry_once_and_keep_to_the_cap(seed, share, paired):
+def test_passes_hold_every_entry_once_and_keep_to_the_caps(seed, share, pack, paired):
     generator = random.Random(seed)
     sequences, cap = groups(seed, [generator.randint(1, 12) for _ in range(6)]), generator.randint(10, 120)
-    count = len(sequences)
+    count, most = len(sequences), generator.choice([1, 3, 8, 99])
     if paired:
         sequences += Sequences.of(sequences.prompts, [tiny.tokens(generator, 1, 6) for _ in range(count)])
 
-    passes = plan_passes(sequences, share, cap, paired)
+    passes = plan_passes(sequences, share, cap, paired, pack_to=999 if pack else None, max_entries=most)
 
     assert sorted(entry for entries in passes for entry in entries) == list(range(count))
     for entries in passes:
         part = sequences.select(both_sides(entries, count) if paired else entries)
-        size = lay_out(part, share, torch.device("cpu"), torch.float32).inputs["input_ids"].numel()
-        assert size <= cap or len(entries) == 1
+        size = lay_out(part, share, torch.device("cpu"), torch.float32, pack=pack).inputs["input_ids"].numel()
+        assert (size <= cap or len(entries) == 1) and len(entries) <= most
+
+
+def test_packed_passes_are_filled_up_and_a_large_group_stays_whole():
+    sequences = Sequences.of([[2] * 69, [3] * 59, [4] * 39, [5] * 29, [6] * 150, [6] * 150], [[7]] * 5 + [[8]])
+
+    assert plan_passes(sequences, True, 200, pack_to=100) == [[4, 5], [0, 3], [1, 2]]
 
 
 def test_a_prompt_that_would_need_much_padding_opens_a_new_pass():

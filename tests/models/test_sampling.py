@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 
+from trl_tldr.models import sampling
 from trl_tldr.models.sampling import draw_noise, pick_tokens, sample
 
 PROMPTS = [tuple(tiny.tokens(random.Random(seed), 1, 9)) for seed in (0, 0, 0, 1, 2, 2, 3, 3, 3, 3)]
@@ -33,6 +34,33 @@ def test_responses_are_those_of_each_prompt_run_alone(architecture, settings, ba
 
     assert responses == [sample_alone(model, *row, 1.3) for row in zip(PROMPTS, noise, strict=True)]
     assert len(responses[0]) == 1 and max(map(len, responses)) == 8
+
+
+@pytest.mark.parametrize("steps_per_look", [1, 3])
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [("llama", {"num_key_value_heads": 1}), ("granite", {"logits_scaling": 3.0}), ("bloom", {})],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_responses_do_not_depend_on_passes_or_on_when_rows_leave(
+    seed, architecture, settings, steps_per_look, layout, monkeypatch
+):
+    monkeypatch.setattr(sampling, "CPU_STEPS_PER_LOOK", steps_per_look)
+    model, noise = tiny.policy(architecture, **settings).eval(), draw_noise(len(PROMPTS), 8, [seed])
+    noise[draw_noise(len(PROMPTS), 8, [seed, 1]) < 0.25] = 0.0
+
+    responses = sample(model, PROMPTS, noise, 1.3, [tiny.EOS], 10, max_tokens=16)
+
+    assert responses == [sample_alone(model, *row, 1.3) for row in zip(PROMPTS, noise, strict=True)]
+
+
+def test_prompts_are_read_without_padding_in_passes_under_the_cap():
+    model, prompts = tiny.policy(), [(2,) * 9, (3,) * 7, (4,) * 3, (5,)]
+    embedded = tiny.count_embedded_tokens(model)
+
+    sample(model, prompts, torch.rand(4, 1), 1.0, [], 4, max_tokens=10)
+
+    assert embedded == [9 + 1, 7 + 3]
 
 
 def test_tokens_follow_the_tempered_distribution_whatever_the_checkpoint_says():

@@ -69,7 +69,7 @@ def test_defaults(stage, architecture):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_accumulation(stage):
+def test_accumulation(stage, layout):
     assert_equals_trl(stage)
 
 

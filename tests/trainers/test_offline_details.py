@@ -42,6 +42,8 @@ def test_paper_sft_loss_is_the_mean_of_each_whole_sequences_own_loss(micro_batch
     ("stage", "settings", "message"),
     [
         ("sft", {"loss_average": "sequence", "loss_type": "dft"}, "`loss_average` cannot be combined"),
+        ("sft", {"max_tokens_per_pass": 99, "loss_type": "dft"}, "`max_tokens_per_pass` cannot be combined"),
+        ("sft", {"max_tokens_per_pass": -1}, "must be above 0"),
         ("sft", {"loss_average": "row"}, "must be one of 'token', 'sequence'"),
         ("dpo", {"max_tokens_per_pass": 99, "loss_type": "ipo"}, "`max_tokens_per_pass` cannot be combined"),
         ("dpo", {"group_by_prompt": True, "train_sampling_strategy": "group_by_length"}, "both decide the order"),
@@ -121,9 +123,56 @@ def test_dpo_from_a_trained_adapter_starts_at_ln_2():
     assert first == pytest.approx(math.log(2)) and second < first - 1e-3
 
 
+@pytest.mark.parametrize("paper", [False, True])
+def test_regrouped_sft_keeps_a_steps_gradient_and_metrics_and_pads_less(paper, layout):
+    def step(**settings):
+        recorder, model = tiny.Gradients(), tiny.policy()
+        sizes, settings = tiny.count_embedded_tokens(model), settings | {"max_steps": 1, "global_batch_size": 16}
+        trainer = tiny.trained("sft", model, tiny.completions(16), settings=settings, paper=paper, callbacks=[recorder])
+        return recorder.steps, trainer.state.log_history[0], sizes
+
+    *plain, plain_sizes = step(per_device_train_batch_size=16)
+    *regrouped, sizes = step(per_device_train_batch_size=2, max_tokens_per_pass=50)
+
+    assert_close(regrouped, plain, atol=1e-5, rtol=1e-4)
+    assert max(sizes) <= 50 and len(sizes) < 8
+    assert (
+        sum(sizes) == sum(plain_sizes) == plain[1]["num_tokens"] if layout == "packed" else sum(sizes) < plain_sizes[0]
+    )
+
+
+@pytest.mark.parametrize("reference", ["a model", "the policy", "an adapter"])
+def test_a_precomputed_reference_takes_each_prompt_and_summary_once_and_gives_the_same_run(reference):
+    rows = [*tiny.pairs(3, 4)]
+    rows += [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows]
+
+    def run(precompute):
+        model, anchor = tiny.policy(), tiny.policy(seed=5 if reference == "a model" else 0)
+        if reference == "an adapter":
+            model = get_peft_model(model, LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM"))
+        given = reference == "a model" or (reference == "the policy" and not precompute)
+        sizes = tiny.count_embedded_tokens(anchor if given else model)
+        settings = {"precompute_ref_log_probs": precompute, "num_train_epochs": 2, "per_device_train_batch_size": 6}
+        settings |= {"learning_rate": 1e-2, "adam_epsilon": 1e-3}
+        trainer = tiny.trainer(
+            "dpo", model, Dataset.from_list(rows), settings=settings, ref_model=anchor if given else None
+        )
+        before_training = sum(sizes)
+        trainer.train()
+        return tiny.logged(trainer, "loss"), before_training, sum(sizes)
+
+    (expected, *_), (losses, before_training, in_all) = run(False), run(True)
+
+    distinct = {(row["prompt"], row["chosen"]) for row in rows}
+    prompt_tokens = sum(len(prompt.split()) for prompt in {prompt for prompt, _ in distinct})
+    assert before_training == prompt_tokens + sum(len(summary.split()) + 1 for _, summary in distinct)
+    assert (in_all == before_training) == (reference == "a model")
+    assert losses == pytest.approx(expected, abs=1e-4)
+
+
 @pair_stages
 @pytest.mark.parametrize("cap", [None, 60])
-def test_grouping_keeps_a_steps_gradient_and_metrics_and_computes_fewer_tokens(stage, cap):
+def test_grouping_keeps_a_steps_gradient_and_metrics_and_computes_fewer_tokens(stage, cap, layout):
     dataset = tiny.pairs(3, 4)
     dataset = dataset.add_column("margin", [i / 9 for i in range(12)]) if stage == "reward" else dataset
 

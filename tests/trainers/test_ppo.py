@@ -21,7 +21,9 @@ from transformers import (
 from trl_tldr import PPOTrainer
 from trl_tldr.errors import UserError
 from trl_tldr.models.sampling import draw_noise, sample
+from trl_tldr.objectives.advantages import value_mask
 from trl_tldr.trainers.ppo import trainer as loop
+from trl_tldr.trainers.ppo.roles import response_values
 
 
 def ppo(settings=None, **arguments):
@@ -198,7 +200,8 @@ def test_num_generations_gives_the_update_of_repeated_prompts_for_fewer_tokens()
     assert max(capped_sizes) <= 40 < max(sizes)
 
 
-def test_rollout_chunk_bounds_sampling_and_scoring():
+def test_rollout_chunk_bounds_sampling_and_scoring(monkeypatch):
+    monkeypatch.setenv("TRL_TLDR_PACK", "0")  # so that a row is an episode
     model, reward_model, rows = tiny.policy(), tiny.scorer(), []
     for watched in (model, reward_model):
         watched.get_input_embeddings().register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
@@ -210,6 +213,29 @@ def test_rollout_chunk_bounds_sampling_and_scoring():
     )
 
     assert max(rows) == 3
+
+
+def test_a_training_pass_holds_at_most_a_micro_batch_of_like_lengths(monkeypatch):
+    monkeypatch.setenv("TRL_TLDR_PACK", "0")
+    critic, dataset = tiny.scorer(), [{"input_ids": [2 + row] * length} for row, length in enumerate([3, 40] * 4)]
+    sizes = tiny.count_embedded_tokens(critic)
+
+    ppo({"per_device_train_batch_size": 4, "global_batch_size": 8}, value_model=critic, dataset=dataset)
+
+    assert sizes == [4 * (40 + 6), 4 * (3 + 6)] * 4
+
+
+@pytest.mark.parametrize(("settings", "passes"), [({}, 4), ({"disable_dropout": False}, 5)])
+def test_values_come_from_the_first_training_pass_where_they_are_the_same(settings, passes, rollouts):
+    critic = tiny.scorer(seed=7)
+    sizes = tiny.count_embedded_tokens(critic)
+
+    ppo(settings | {"stop_token": "eos"}, value_model=critic)
+
+    rollout = rollouts[0][0]
+    expected = response_values(tiny.scorer(seed=7), rollout.sequences, 6) * value_mask(rollout.mask)
+    assert_close(rollout.values, expected)
+    assert len(sizes) == passes
 
 
 class Events(TrainerCallback):

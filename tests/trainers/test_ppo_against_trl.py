@@ -27,7 +27,7 @@ def oracle(trl_112, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_rewards_advantages_losses_and_weights(oracle, case, monkeypatch):
+def test_rewards_advantages_losses_and_weights(oracle, case, layout, monkeypatch):
     (architecture, settings), rollouts = CASES[case], oracle[case]["rollouts"]
     responses, rewards, advantages = iter(rollouts), [], []
     gae, whole = loop.generalized_advantages, PPOTrainer._advantages

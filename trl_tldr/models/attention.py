@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_map_only
 
+METADATA = {"shape", "size", "ndim", "dim", "dtype", "device", "requires_grad", "grad", "is_floating_point"}
+
 
 def shared_prompt_mask(segments: Tensor, dtype: torch.dtype, queries: int | None = None) -> Tensor:
     """Let a token see earlier tokens of the prompt and of its own segment.
@@ -58,7 +60,7 @@ class PackedMask(Tensor):
                 return kwargs["attn_mask"]._attend(*args, kwargs)
             if function is Tensor.detach:  # reentrant checkpointing
                 return cls.of(args[0].blocks, args[0].device, args[0].dtype)
-            if not _reads_metadata(function):
+            if not _concerns_metadata(function):
                 args, kwargs = tree_map_only(cls, cls._whole, (args, kwargs))
             return function(*args, **kwargs)
 
@@ -72,8 +74,8 @@ class PackedMask(Tensor):
                 parts[own] if block.prompt is None else torch.cat([parts[block.prompt], parts[own]], 1)
                 for parts in (keys, values)
             )
-            inputs = (part.transpose(1, 2) for part in (queries[own], *seen))
-            visible = {"attn_mask": block.mask, "is_causal": block.mask is None}
+            inputs: list[Any] = [part.transpose(1, 2) for part in (queries[own], *seen)]
+            visible: dict[str, Any] = {"attn_mask": block.mask, "is_causal": block.mask is None}
             outputs.append(scaled_dot_product_attention(*inputs, **options | visible).transpose(1, 2))
         return torch.cat(outputs, 1).transpose(1, 2)
 
@@ -90,7 +92,7 @@ class PackedMask(Tensor):
         return whole
 
 
-def _reads_metadata(function: Any) -> bool:
-    is_property = function.__name__ == "__get__"
+def _concerns_metadata(function: Any) -> bool:
+    is_property = function.__name__ in ("__get__", "__set__")
     name = function.__self__.__name__ if is_property else function.__name__
-    return name in ("shape", "size", "ndim", "dim", "dtype", "device", "requires_grad", "is_floating_point", "__len__")
+    return name in METADATA

@@ -47,7 +47,7 @@ class PPOConfig(CommonConfig, _BaseConfig):
     stop_token: Literal["eos", None] = option(None, "'eos' ends a response at the tokenizer's EOS.")
     stop_token_id: int | None = option(None, "A token that ends a response.")
     local_rollout_forward_batch_size: int = option(64, "Most episodes sampled or scored at once.")
-    max_tokens_per_pass: int = option(DEFAULT_TOKENS_PER_PASS, "Most tokens, with padding, scored or trained at once.")
+    max_tokens_per_pass: int = option(DEFAULT_TOKENS_PER_PASS, "Most tokens, with padding, in one forward pass.")
     num_sample_generations: int = option(10, "Tables of sample responses printed during a run.")
 
     # Rewards and advantages
