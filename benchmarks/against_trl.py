@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import math
+import sys
 from importlib.metadata import version
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from workloads import RESPONSES_PER_PROMPT, Workload, ppo_workload, token_groups
 from trl_tldr import DataConfig, load_comparisons, load_summaries
 
 Peer = tuple[str, int]  # a release of TRL, and its micro-batch
+CLEARLY_SLOWER = 1.1
 GROWTH_EPISODES = (8, 80)
 
 
@@ -24,29 +27,33 @@ def measure(bench: Bench, workload: Workload, release: str | None, micro_batch: 
 
 
 def best_peer(bench: Bench, workload: Workload) -> Peer:
-    """The faster release, and then its micro-batch, doubled for as long as that helps."""
-    releases = [OLD_TRL] if workload.stage == "ppo" else sorted({OLD_TRL, version("trl")})
-    seconds, release = min((measure(bench, workload, release, 1)["seconds"], release) for release in releases)
-    size = 1
-    while len(workload.rows) % (2 * size) == 0:
-        try:
-            doubled = measure(bench, workload, release, 2 * size)["seconds"]
-        except OutOfMemoryError:
-            break
-        if doubled >= seconds:
-            break
-        seconds, size = doubled, 2 * size
-    return release, size
+    """The fastest release and micro-batch. Each release's is doubled until it is clearly slower than its own best."""
+    seconds: dict[Peer, float] = {}
+    for release in [OLD_TRL] if workload.stage == "ppo" else sorted({OLD_TRL, version("trl")}):
+        size, own_best = 1, math.inf
+        while len(workload.rows) % size == 0:
+            try:
+                seconds[release, size] = latest = measure(bench, workload, release, size)["seconds"]
+            except OutOfMemoryError:
+                break
+            # Larger batches can close any gap on a GPU. A CPU gains little from them.
+            is_out_of_reach = not torch.cuda.is_available() and latest > 2 * min(seconds.values())
+            if latest > CLEARLY_SLOWER * own_best or is_out_of_reach:
+                break
+            size, own_best = 2 * size, min(own_best, latest)
+    if not seconds:
+        sys.exit(f"TRL's {workload.stage} does not fit in memory. Choose a smaller --shape.")
+    return min(seconds, key=seconds.__getitem__)
 
 
 def compare(bench: Bench, workload: Workload, peer: Peer, repeats: int) -> list[dict[str, Any]]:
     """Alternate the sides, so that a drift in the machine's speed meets both."""
     theirs: list[Result] = []
     ours: dict[str, list[Result]] = {variant: [] for variant in workload.variants}
-    for _ in range(repeats):
-        theirs.append(measure(bench, workload, *peer))
+    for seed in range(repeats):  # PPO's responses, and so its work, vary with the seed
+        theirs.append(measure(bench, workload, *peer, seed=seed))
         for variant, settings in workload.variants.items():
-            ours[variant].append(measure(bench, workload, None, peer[1], **settings))
+            ours[variant].append(measure(bench, workload, None, peer[1], seed=seed, **settings))
     return [
         {"stage": workload.stage, "variant": variant, "peer": peer, "theirs": theirs, "ours": results}
         for variant, results in ours.items()
@@ -67,7 +74,7 @@ def print_speed(comparisons: list[dict[str, Any]]) -> None:
     for row in (row for row in comparisons if row["stage"] == "ppo"):
         runs = row["ours"]
         shares = (f"{name} {median(r['phases'][name] / r['seconds'] for r in runs):.0%}" for name in runs[0]["phases"])
-        length = runs[0]["response_tokens"]
+        length = fmean(run["response_tokens"] for run in runs)
         print(f"\nPPO's time, {row['variant']}: {', '.join(shares)}. Its responses average {length:.0f} tokens.")
 
 

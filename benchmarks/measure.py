@@ -81,14 +81,20 @@ def build_trainer(job: dict[str, Any], stopwatch: Stopwatch) -> Any:
     )
 
 
+def peak_resident_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux's `ru_maxrss` starts at the parent's peak.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 def measure(job: dict[str, Any]) -> dict[str, Any]:
     stopwatch, is_our_ppo = Stopwatch(), (job["package"], job["stage"]) == ("trl_tldr", "ppo")
     trainer = build_trainer(job, stopwatch)
     for name, method in PPO_PHASES.items() if is_our_ppo else ():
         setattr(trainer, method, stopwatch.time_phase(name, getattr(trainer, method)))
     trainer.train()
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
+    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak_resident_bytes()
     result = {"seconds": stopwatch.seconds, "peak_gib": peak / 2**30}
     if is_our_ppo:
         return result | {

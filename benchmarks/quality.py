@@ -4,6 +4,7 @@ Each seed trains with the `pythia-14m` recipe's settings, on one thread, so that
 """
 
 import argparse
+import hashlib
 import json
 import math
 import time
@@ -106,14 +107,18 @@ def policy(options: argparse.Namespace, seed: int, responses: int, time_limit: f
     prompts = context.rows(stage, "summaries", "train")[0]
     trainer = PPOTrainer(stage.config, context.tokenizer, context.policy("sft"), None, context.reward_model(), prompts)
     name = "paper" if responses == 1 else f"{responses} a prompt"
+    names = [name] if time_limit == math.inf else [name, f"{name}, equal time"]
 
     def look(step: int, seconds: float) -> bool:
-        episodes, is_time = step * stage.config.batch_size, seconds * (step + 1) / step > time_limit
-        if is_time or episodes == options.episodes:
+        episodes = step * stage.config.batch_size
+        due = [name] if episodes == options.episodes else []
+        if seconds * (step + 1) / step > time_limit and names[-1] not in points:
+            due.append(names[-1])
+        if due:
             curve = [[log["objective/kl"], log["objective/scores"]] for log in trainer.state.log_history]
             figures = {"episodes": episodes, "seconds": seconds} | policy_figures(context, trainer)
-            points[f"{name}, equal time" if is_time else name] = figures | {"curve": curve}
-        return is_time or (episodes == options.episodes and time_limit == math.inf)
+            points.update(dict.fromkeys(due, figures | {"curve": curve}))
+        return points.keys() >= set(names)
 
     if responses == 1 and seed == options.seeds[0]:
         points["SFT"] = {"episodes": 0, "seconds": 0} | policy_figures(context, trainer)
@@ -130,7 +135,8 @@ def ppo_study(options: argparse.Namespace, seed: int) -> dict[str, Row]:
 
 def run_study(options: argparse.Namespace, stage: str, seed: int) -> dict[str, Row]:
     """Saved as it ends, so that the same command goes on where it stopped."""
-    saved = options.work / f"{stage}-{seed}.json"
+    decisive = {name: value for name, value in vars(options).items() if name not in ("stages", "seeds", "workers")}
+    saved = options.work / f"{stage}-{seed}-{hashlib.sha256(repr(decisive).encode()).hexdigest()[:8]}.json"
     if not saved.exists():
         torch.set_num_threads(1)
         saved.write_text(json.dumps({"reward": reward_study, "ppo": ppo_study}[stage](options, seed)))

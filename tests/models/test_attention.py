@@ -13,6 +13,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.models import layout as layouts
 from trl_tldr.models.attention import PackedMask
 from trl_tldr.models.forward import scores, token_logprobs
+from trl_tldr.models.inspection import packs_rows
 from trl_tldr.models.sequences import Sequences
 
 
@@ -78,3 +79,18 @@ def test_an_unknown_choice_of_layout_is_refused(monkeypatch):
 
     with pytest.raises(UserError, match="must be 1, 0 or unset"):
         scores(tiny.scorer(), Sequences.of([[2]], [[3]]))
+
+
+@pytest.mark.parametrize("way", ["wrapped", "in place", "a layer", "forward"])
+def test_a_compiled_model_is_not_packed(way):
+    model = tiny.policy("llama")
+    assert packs_rows(model)
+
+    if way == "wrapped":
+        model = torch.compile(model, backend="eager")
+    elif way == "forward":
+        model.forward = torch.compile(model.forward, backend="eager")
+    else:
+        (model if way == "in place" else model.model.layers[0]).compile(backend="eager")
+
+    assert not packs_rows(model)

@@ -176,6 +176,7 @@ OTHER_ARCHITECTURES = [
     ("mixtral", {"num_local_experts": 3}, None),
     ("mistral", {"sliding_window": 3}, "sliding"),
     ("gemma2", {"sliding_window": 3, "head_dim": 8, "final_logit_softcapping": 1.0}, "sliding"),
+    ("roberta", {"is_decoder": True}, "positions"),
     ("bloom", {}, "ALiBi"),
     ("mamba", {"state_size": 4}, "recurrent"),
 ]

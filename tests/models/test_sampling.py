@@ -39,7 +39,7 @@ def test_responses_are_those_of_each_prompt_run_alone(architecture, settings, ba
 @pytest.mark.parametrize("steps_per_look", [1, 3])
 @pytest.mark.parametrize(
     ("architecture", "settings"),
-    [("llama", {"num_key_value_heads": 1}), ("granite", {"logits_scaling": 3.0}), ("bloom", {})],
+    [("llama", {"num_key_value_heads": 1}), ("granite", {"logits_scaling": 3.0}), ("roberta", {"is_decoder": True})],
 )
 @pytest.mark.parametrize("seed", range(3))
 def test_responses_do_not_depend_on_passes_or_on_when_rows_leave(
@@ -47,6 +47,8 @@ def test_responses_do_not_depend_on_passes_or_on_when_rows_leave(
 ):
     monkeypatch.setattr(sampling, "CPU_STEPS_PER_LOOK", steps_per_look)
     model, noise = tiny.policy(architecture, **settings).eval(), draw_noise(len(PROMPTS), 8, [seed])
+    if architecture == "roberta":  # left to itself, it gives a sampled pad token no position
+        model.get_output_embeddings().bias.data[tiny.PAD] = -99
     noise[draw_noise(len(PROMPTS), 8, [seed, 1]) < 0.25] = 0.0
 
     responses = sample(model, PROMPTS, noise, 1.3, [tiny.EOS], 10, max_tokens=16)

@@ -21,7 +21,7 @@ CASES = {
     "dpo-grouped": ("dpo", True, GROUPED),
     "ppo": ("ppo", True, PPO),
     "ppo-grouped": ("ppo", True, PPO | {"num_generations": 2, "num_mini_batches": 2, "max_tokens_per_pass": 24}),
-    "ppo-all-used": ("ppo", True, PPO | {"ddp_find_unused_parameters": False}),
+    "ppo-all-used": ("ppo", True, PPO | {"ddp_find_unused_parameters": False, "ddp_static_graph": True}),
     "ppo-warm-up": ("ppo", True, PPO | {"critic_warmup_steps": 1, "whiten_rewards": True}),
     "ppo-process-whitening": ("ppo", True, PPO | {"whitening_scope": "process"}),
     "ppo-trl": ("ppo", False, PPO),

@@ -29,7 +29,7 @@ def test_ppo_trains_a_pass_without_reading_from_the_device(layout):
     trainer = tiny.trainer("ppo", settings={"gradient_checkpointing": False})
     rollout, metrics, weights = trainer._score(SEQUENCES), UpdateMetrics(), torch.ones(3, 6, device="meta")
     on_meta(trainer.policy_model, trainer.value_model)
-    passes = [Pass(torch.arange(3), SEQUENCES, rollout.mask, weights, weights)]
+    passes = [Pass(torch.arange(3), SEQUENCES, weights, weights)]
 
     trainer._train_critic(trainer.model, passes, rollout, None, metrics)
     trainer._train_policy(trainer.model, passes, rollout.logprobs, torch.ones(3, 6), metrics)

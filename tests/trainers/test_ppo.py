@@ -238,6 +238,25 @@ def test_values_come_from_the_first_training_pass_where_they_are_the_same(settin
     assert len(sizes) == passes
 
 
+def test_training_passes_take_no_tensor_that_ddp_would_move_and_equal_a_joint_pass():
+    trainer, calls = tiny.trainer("ppo", settings={"max_steps": 1, "num_ppo_epochs": 1, "learning_rate": 0.0}), []
+    with trainer.model.register_forward_hook(lambda _, inputs, outputs: calls.append((inputs, outputs))):
+        trainer.train()
+
+    (inputs, (_, values)), (_, (stats, _)) = calls
+    assert not any(isinstance(argument, torch.Tensor) for arguments, _ in calls for argument in arguments)
+    assert_close((stats, values), trainer.model(inputs[0], inputs[0].mask(6), inputs[2], True))
+
+
+def test_a_routers_jitter_does_not_reach_the_values(rollouts):
+    def critic():
+        return tiny.scorer("mixtral", num_local_experts=3, router_jitter_noise=0.3)
+
+    ppo(value_model=critic())
+
+    assert_close(rollouts[0][0].values, response_values(critic().eval(), rollouts[0][0].sequences, 6))
+
+
 class Events(TrainerCallback):
     def __init__(self):
         self.counts = Counter()

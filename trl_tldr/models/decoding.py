@@ -11,7 +11,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 from trl_tldr.models.attention import shared_prompt_mask
 from trl_tldr.models.devices import send
 from trl_tldr.models.forward import layout_for, logits_at, passes_for
-from trl_tldr.models.inspection import computes_in
+from trl_tldr.models.inspection import computes_in, first_position
 from trl_tldr.models.layout import Layout
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 
@@ -64,7 +64,7 @@ class PlainDecoder(Decoder):
             self.growing, self.mask = self.growing[rows], self.mask[rows]
 
     def _forward(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
-        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :] + first_position(self.model)
         optional = {"position_ids": positions, "logits_to_keep": 1, self.cache_name: self.cache}
         inputs = {name: value for name, value in optional.items() if name in self.accepted}
         output = self.model(input_ids=tokens, attention_mask=mask, use_cache=True, **inputs)

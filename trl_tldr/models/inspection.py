@@ -47,6 +47,13 @@ def require_positions(model: nn.Module, length: int) -> None:
         )
 
 
+def first_position(model: nn.Module) -> int:
+    """RoBERTa and its kin keep a position for padding, and count on from there."""
+    table = getattr(getattr(backbone(model), "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else padding + 1
+
+
 def has_virtual_tokens(model: nn.Module) -> bool:
     return isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
 
@@ -73,6 +80,8 @@ def why_prompts_cannot_be_shared(model: nn.Module) -> str | None:
         return f"{config._attn_implementation} takes no attention mask"
     if "position_ids" not in inspect.signature(type(body).forward).parameters:
         return "it takes no position ids"
+    if first_position(model):
+        return "its positions do not start at 0"
     if not is_decoder(model):
         return "it is not a plain decoder"
     if body.training and any(getattr(module, name) > 0 for module, name in _dropout_rates(body)):
@@ -90,8 +99,11 @@ def shares_prompts(model: nn.Module) -> bool:
 
 
 def packs_rows(model: nn.Module) -> bool:
-    """Whether a model that shares prompts also takes a pass as one row. Eager attention would skip no block of it."""
-    return packs_on(computes_in(model)[0]) and backbone(model).config.get_text_config()._attn_implementation == "sdpa"
+    """Whether a model that shares prompts also takes a pass as one row, which only uncompiled SDPA splits up again."""
+    if not packs_on(computes_in(model)[0]) or backbone(model).config.get_text_config()._attn_implementation != "sdpa":
+        return False
+    calls = (vars(module).get(name) for module in model.modules() for name in ("forward", "_compiled_call_impl"))
+    return not any(hasattr(call, "_torchdynamo_orig_callable") for call in calls)
 
 
 @contextmanager
@@ -116,5 +128,5 @@ def _dropout_rates(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
             yield module, "p"
         # GPT-NeoX, Llama, OPT and others keep a rate as a plain number, out of reach of a search for Dropout layers.
         for name, value in vars(module).items():
-            if isinstance(value, float) and ("dropout" in name or name == "layerdrop"):
+            if isinstance(value, float) and ("dropout" in name or name in ("layerdrop", "jitter_noise")):
                 yield module, name

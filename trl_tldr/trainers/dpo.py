@@ -18,6 +18,7 @@ from trl.trainer.utils import use_adapter
 
 from trl_tldr.models.forward import in_passes, token_logprobs, token_stats
 from trl_tldr.models.inspection import disable_dropout, evaluation_mode
+from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sequences import Sequences, unpad
 from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
 from trl_tldr.trainers.common import as_config
@@ -105,7 +106,18 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
             return super()._precompute_ref_logps(dataset, name, batch_size)
         order = [row for group in rows_by_prompt(dataset) for row in group]
         batch_size = self.args.precompute_ref_batch_size or PRECOMPUTED_PAIRS_AT_ONCE
-        return super()._precompute_ref_logps(dataset.select(order), name, batch_size).select(np.argsort(order))
+        by_prompt = dataset.select(order)
+        if dataset.cache_files:  # TRL keeps the result beside them; without any, its processes would not find it
+            return super()._precompute_ref_logps(by_prompt, name, batch_size).select(np.argsort(order))
+
+        def compute(share: range) -> list[list[float]]:
+            starts = range(0, len(share), batch_size)
+            batches = (self.data_collator([*by_prompt.select(share[at : at + batch_size])]) for at in starts)
+            results = (torch.stack(self.compute_ref_log_probs(self.model, batch), 1) for batch in batches)
+            return [pair for result in results for pair in result.tolist()]
+
+        chosen, rejected = np.array(across_processes(compute, len(order)), dtype=np.float32)[np.argsort(order)].T
+        return dataset.add_column("ref_chosen_logps", chosen).add_column("ref_rejected_logps", rejected)
 
     def compute_ref_log_probs(self, model: nn.Module, inputs: Batch) -> tuple[Tensor, ...]:
         if self._left_to_trl:

@@ -1,5 +1,6 @@
 """PPO's settings."""
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -9,6 +10,8 @@ from trl.trainer.base_config import _BaseConfig
 from trl_tldr.errors import UserError
 from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.trainers.config import CommonConfig, option
+
+logger = logging.getLogger(__name__)
 
 # Inherited fields that have no meaning in PPO or that its loop cannot serve, each with the reason.
 REFUSED = {
@@ -123,6 +126,9 @@ class PPOConfig(CommonConfig, _BaseConfig):
                 raise UserError(f"PPO does not support `{name}`: {reason}.")
         if self.critic_warmup_steps and self.ddp_find_unused_parameters is False:
             raise UserError("`critic_warmup_steps` leaves the policy unused, so it needs `ddp_find_unused_parameters`.")
+        if getattr(self, "ddp_static_graph", None):
+            logger.warning("`ddp_static_graph` is now off: PPO's passes alternate between the critic and the policy.")
+            self.ddp_static_graph = False
         if self.train_sampling_strategy not in ("random", "sequential"):
             raise UserError("PPO's `train_sampling_strategy` must be 'random' or 'sequential'.")
         super().__post_init__()

@@ -28,12 +28,16 @@ class PolicyAndCritic(nn.Module):
     def forward(
         self,
         sequences: Sequences,
-        mask: Tensor,
+        mask: Tensor | int,
         temperature: float,
         train_policy: bool,
         only: Literal["policy", "critic"] | None = None,
     ) -> tuple[TokenStats | None, Tensor | None]:
-        """The policy's figures and the critic's values. Taking one at a time halves the activations held."""
+        """The policy's figures and the critic's values. Taking one at a time halves the activations held.
+
+        Under DDP, give the mask's width in its place: a tensor argument would be moved to the GPU.
+        """
+        mask = sequences.mask(mask) if isinstance(mask, int) else mask
         stats = values = None
         if only != "critic":
             with torch.set_grad_enabled(train_policy):

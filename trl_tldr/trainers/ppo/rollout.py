@@ -46,11 +46,10 @@ class Minibatch:
 
 @dataclass(frozen=True)
 class Pass:
-    """The episodes of a minibatch that train at once. The weights are on the device, the rest on the CPU."""
+    """The episodes of a minibatch that train at once. The weights are on the device."""
 
     episodes: Tensor
     sequences: Sequences
-    mask: Tensor
     policy_weights: Tensor
     value_weights: Tensor
 
@@ -67,7 +66,7 @@ def training_passes(rollout: Rollout, minibatch: Minibatch, models: list[nn.Modu
     for rows in passes_for(models, sequences, args.max_tokens_per_pass, max_entries=size):
         episodes = minibatch.episodes[rows]
         weights = (send(whole[rows], args.device) for whole in (minibatch.policy_weights, minibatch.value_weights))
-        passes.append(Pass(episodes, sequences.select(rows), rollout.mask[episodes], *weights))
+        passes.append(Pass(episodes, sequences.select(rows), *weights))
     return passes
 
 

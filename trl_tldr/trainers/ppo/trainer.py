@@ -150,7 +150,7 @@ class PPOTrainer(PPOBase):
         """Add the value loss's gradient, and return the values. Without `returns`, they are the rollout's own."""
         args, rewards, seen = self.args, self._rewards(rollout), []
         for part in self._syncing_on_last(model, passes, sync=not self._trains_policy):
-            _, values = model(part.sequences, part.mask, args.logit_divisor, self._trains_policy, only="critic")
+            _, values = self._forward(model, part, "critic")
             seen.append(torch.where(part.value_weights > 0, values.detach(), 0.0))
             if returns is None:
                 old_values, targets = seen[-1], lambda_returns(part.rows_of(rewards), seen[-1], args.gamma, args.lam)
@@ -168,7 +168,7 @@ class PPOTrainer(PPOBase):
         """Add the policy loss's gradient, and return the log-probabilities. Without `old`, they are the old ones."""
         args, seen = self.args, []
         for part in self._syncing_on_last(model, passes, sync=self._trains_policy):
-            stats, _ = model(part.sequences, part.mask, args.logit_divisor, self._trains_policy, only="policy")
+            stats, _ = self._forward(model, part, "policy")
             seen.append(stats.logprobs.detach())
             log_ratio = stats.logprobs - (seen[-1] if old is None else part.rows_of(old))
             terms = policy_loss(log_ratio, part.rows_of(advantages), args.cliprange)
@@ -184,6 +184,9 @@ class PPOTrainer(PPOBase):
                 self.accelerator.backward(shares["loss/policy_avg"])
             metrics.add(shares, per_token["val/ratio"], part.policy_weights > 0)
         return torch.cat(seen)
+
+    def _forward(self, model: nn.Module, part: Pass, role: str) -> Any:
+        return model(part.sequences, self.args.response_length, self.args.logit_divisor, self._trains_policy, role)
 
     @property
     def _trains_policy(self) -> bool:
