@@ -17,6 +17,7 @@ from workloads import RESPONSES_PER_PROMPT, Workload, ppo_workload, token_groups
 from trl_tldr import DataConfig, load_comparisons, load_summaries
 
 Peer = tuple[str, int]  # a release of TRL, and its micro-batch
+STAGES = ("sft", "reward", "dpo", "ppo")
 CLEARLY_SLOWER = 1.1
 GROWTH_EPISODES = (8, 80)
 
@@ -83,7 +84,7 @@ def print_growth(bench: Bench, summaries: list[Any]) -> None:
     for grouped, episodes in ((grouped, episodes) for grouped in (False, True) for episodes in GROWTH_EPISODES):
         workload = ppo_workload(summaries, episodes, grouped)
         ((variant, settings),) = workload.variants.items()
-        result = measure(bench, workload, None, 4, **settings)
+        result = measure(bench, workload, None, 4, num_ppo_epochs=1, **settings)  # further epochs repeat the first
         print(f"| {variant} | {episodes} | {result['seconds'] / episodes:.2f} | {result['peak_gib']:.2f} |", flush=True)
 
 
@@ -96,6 +97,13 @@ def print_arithmetic(chosen: list[Workload], summaries: Any, comparisons: Any) -
             print(f"| {stage}{', against padding' if padded else ''} | {variant} | {ratios} |")
 
 
+def known_peer(text: str) -> tuple[str, Peer]:
+    stage, release, micro_batch = text.split(":")
+    if stage not in STAGES or release not in (OLD_TRL, version("trl")) or int(micro_batch) < 1:
+        raise ValueError(text)
+    return stage, (release, int(micro_batch))
+
+
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--summaries", required=True, help="as a recipe's data.summaries")
@@ -103,11 +111,12 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--model", default="EleutherAI/pythia-70m")
     parser.add_argument("--shape", choices=PYTHIAS, help="random weights of this size, with the tokenizer of --model")
     parser.add_argument("--bf16", action="store_true", help="autocast on both sides")
-    parser.add_argument("--stages", nargs="+", choices=["sft", "reward", "dpo", "ppo"])
+    parser.add_argument("--stages", nargs="+", choices=STAGES)
     parser.add_argument("--batch", type=int, default=16, help="posts or pairs in the step")
     parser.add_argument("--episodes", type=int, default=8, help="in PPO's rollout; a multiple of 8")
     parser.add_argument("--repeats", type=int, default=3, help="0 only fills --work and prints the arithmetic")
     parser.add_argument("--warm-up", type=int, default=int(torch.cuda.is_available()), help="untimed steps; 1 on a GPU")
+    parser.add_argument("--peers", nargs="+", type=known_peer, default=[], help="skip a search, as in ppo:1.12.0:4")
     parser.add_argument("--growth", action="store_true", help="also time our PPO at 8 and at 80 episodes a rollout")
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark"))
     options = parser.parse_args()
@@ -115,6 +124,9 @@ def read_options() -> argparse.Namespace:
         parser.error(f"--batch must be above 0, and --episodes a multiple of {RESPONSES_PER_PROMPT}")
     if min(options.repeats, options.warm_up) < 0:
         parser.error("--repeats and --warm-up cannot be negative")
+    for stage, (_, micro_batch) in options.peers:
+        if (options.episodes if stage == "ppo" else options.batch) % micro_batch:
+            parser.error(f"a micro-batch of {micro_batch} does not divide {stage}'s step")
     return options
 
 
@@ -136,7 +148,7 @@ def main() -> None:
         else:
             bench.fine_tune(options.model, options.summaries)
     if options.repeats:
-        peers, results = dict[str, Peer](), []
+        peers, results = dict(options.peers), []
         for workload in chosen:
             peers[workload.stage] = peers.get(workload.stage) or best_peer(bench, workload)
             results += compare(bench, workload, peers[workload.stage], options.repeats)

@@ -16,6 +16,7 @@ trainer:
 sft:
   learning_rate: 2.0e-5
   global_batch_size: 8
+  per_device_train_batch_size: 4
   completion_only_loss: true
   max_length: null
 
