@@ -66,6 +66,9 @@ def load_reward_model(source: str, revision: str | None = None, *, new_head: boo
             f"'{source}' is not a trained reward model: it has no fitting weights for {names}. "
             "Give a sequence classifier with one label."
         )
+    # Left mapped from its file, the head's one row may be unaligned, and a CPU then rounds unlike it did in training.
+    for weight in model.score.parameters() if hasattr(model, "score") else ():
+        weight.data = weight.data.clone()
     return model
 
 
