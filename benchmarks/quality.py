@@ -115,7 +115,7 @@ def policy(options: argparse.Namespace, seed: int, responses: int, time_limit: f
         if seconds * (step + 1) / step > time_limit and names[-1] not in points:
             due.append(names[-1])
         if due:
-            curve = [[log["objective/kl"], log["objective/scores"]] for log in trainer.state.log_history]
+            curve = [[log["objective/kl"], log["objective/scores"]] for log in trainer.state.log_history]  # to plot
             figures = {"episodes": episodes, "seconds": seconds} | policy_figures(context, trainer)
             points.update(dict.fromkeys(due, figures | {"curve": curve}))
         return points.keys() >= set(names)

@@ -1,4 +1,5 @@
-# Learns from a few thousand real posts on two CPU cores.
+# Learns from a few thousand real posts on two CPU cores. Grouping triples its speed, and cost no quality that
+# three seeds could show: see docs/speed.md.
 extends: pythia-1b
 model: EleutherAI/pythia-14m
 
