@@ -3,6 +3,7 @@
 `generate` would add top-k and whatever the checkpoint's generation config holds.
 """
 
+import math
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -11,13 +12,14 @@ from torch import Tensor, nn
 
 from trl_tldr.models.decoding import Decoder, PlainDecoder, SharedDecoder
 from trl_tldr.models.devices import send
-from trl_tldr.models.inspection import bare, evaluation_mode, require_positions, shares_prompts
+from trl_tldr.models.inspection import bare, computes_in, evaluation_mode, require_positions, shares_prompts
 from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.models.sequences import Tokens
 
 # Finding out which responses have ended makes the host wait for a GPU. In between, they grow on and are cut later.
 CPU_STEPS_PER_LOOK = 1
 GPU_STEPS_PER_LOOK = 8
+CPU_CACHE_TOKENS = 20_000  # about 35 posts with their responses; a larger cache would set PPO's peak memory
 
 
 def draw_noise(count: int, length: int, seed: Sequence[int]) -> Tensor:
@@ -41,15 +43,14 @@ def sample(
 ) -> list[Tokens]:
     """One response per prompt, of at most `noise.shape[1]` tokens. A stop token ends a response and is part of it.
 
-    `batch_size` responses grow at once. A model that shares prompts reads them in passes of at most `max_tokens`.
+    Up to `batch_size` responses grow at once. A model that shares prompts reads them in passes of at most `max_tokens`.
     """
     require_positions(model, max(map(len, prompts), default=0) + noise.shape[1])
     order = sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), prompts[i]))
     responses: dict[int, Tokens] = {}
-    inner = bare(model)
+    inner, cache_tokens = bare(model), CPU_CACHE_TOKENS if computes_in(model)[0].type == "cpu" else math.inf
     with evaluation_mode(model):  # gradient checkpointing turns the KV cache off in training mode
-        for start in range(0, len(order), batch_size):
-            chunk = order[start : start + batch_size]
+        for chunk in _chunks(order, prompts, noise.shape[1], batch_size, cache_tokens):
             decoder = SharedDecoder(inner, noise.shape[1], max_tokens) if shares_prompts(inner) else PlainDecoder(inner)
             sampled = _sample_batch(decoder, [prompts[i] for i in chunk], noise[chunk], temperature, stop_tokens)
             responses.update(zip(chunk, sampled, strict=True))
@@ -63,6 +64,21 @@ def pick_tokens(logits: Tensor, noise: Tensor, temperature: float) -> Tensor:
     cumulative = (logits.float() / max(temperature, 1e-7)).softmax(1).cumsum(1)
     tokens = torch.searchsorted(cumulative, noise[:, None] * cumulative[:, -1:], right=True)[:, 0]
     return tokens.clamp(max=logits.shape[1] - 1)
+
+
+def _chunks(
+    shortest_first: list[int], prompts: Sequence[Tokens], length: int, size: int, cache_tokens: float
+) -> list[list[int]]:
+    """Runs of at most `size` entries, whose distinct prompts, padded, and responses fit in `cache_tokens`."""
+    chunks, distinct = list[list[int]](), set[Tokens]()
+    for entry in shortest_first:
+        distinct.add(prompt := prompts[entry])
+        count = len(chunks[-1]) + 1 if chunks else math.inf
+        if count > size or len(distinct) * len(prompt) + count * length > cache_tokens:
+            chunks.append([])
+            distinct = {prompt}
+        chunks[-1].append(entry)
+    return chunks
 
 
 def _sample_batch(
