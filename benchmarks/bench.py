@@ -31,7 +31,7 @@ class Bench:
     work: Path
     settings: dict[str, Any]  # for every trainer on both sides
     warm_up_steps: int = 0
-    model: Path | None = None
+    model: Path | str | None = None
 
     def fetch(self, model: str) -> Any:
         """Keep TRL 1.12 and the tokenizer in the work folder, which can then go to a machine without network."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 NAMES = {"sft": "SFT", "reward": "Reward", "dpo": "DPO", "ppo": "PPO"}
@@ -42,7 +43,7 @@ class Stopwatch(TrainerCallback):
     def on_train_begin(self, *args: Any, optimizer: Any, **kwargs: Any) -> None:
         optimizer = getattr(optimizer, "optimizer", optimizer)
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-            parameter.grad = torch.zeros_like(parameter)
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         optimizer.step()  # without gradient or decay, it moves no weight
         optimizer.zero_grad()
         self.started = now()
@@ -52,23 +53,45 @@ class Stopwatch(TrainerCallback):
         self.phases, self.running = self.running, Counter[str]()
 
 
-def build_trainer(job: dict[str, Any], stopwatch: Stopwatch) -> Any:
-    stage, rows, folder = job["stage"], job["rows"], job["model"]
-    package = import_module("trl.experimental.ppo" if (job["package"], stage) == ("trl", "ppo") else job["package"])
-    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left" if stage == "ppo" else "right")
-
+def whole_models(stage: str, folder: str) -> dict[str, Any]:
     def policy() -> Any:
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     def scorer() -> Any:
         return AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32, num_labels=1)
 
-    torch.manual_seed(0)
     models = {"model": scorer() if stage == "reward" else policy()}
     if stage in ("dpo", "ppo"):
         models["ref_model"] = policy()
-    if stage == "ppo":
-        models |= {"reward_model": scorer(), "value_model": scorer()}
+    return models | ({"reward_model": scorer(), "value_model": scorer()} if stage == "ppo" else {})
+
+
+def lora_models(package: str, folder: str, quantization: str | None = None, lean: bool = False) -> dict[str, Any]:
+    """PPO's roles as each package's LoRA has them. `lean` adds what a user of TRL could do by hand."""
+    lora = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+    if package == "trl_tldr":
+        backbone = import_module(package).Backbone(folder, quantization=quantization, lora=LoraConfig(**lora))
+        return {"model": backbone.policy(), "ref_model": None, "reward_model": backbone.reward_model()}
+    models = whole_models("sft", folder) | {"ref_model": None, "peft_config": LoraConfig(**lora, task_type="CAUSAL_LM")}
+    models |= {role: whole_models("reward", folder)["model"] for role in ("reward_model", "value_model")}
+    if lean:
+        import_module("trl_tldr.models.allocator").return_freed_memory()
+        for role in ("model", "value_model"):
+            models[role].gradient_checkpointing_enable()
+        models["value_model"] = get_peft_model(models["value_model"], LoraConfig(**lora, task_type="SEQ_CLS"))
+        models["value_model"] = models["value_model"].get_base_model()  # TRL looks for its backbone by name
+    return models
+
+
+def build_trainer(job: dict[str, Any], stopwatch: Stopwatch) -> Any:
+    stage, rows, folder = job["stage"], job["rows"], job["model"]
+    package = import_module("trl.experimental.ppo" if (job["package"], stage) == ("trl", "ppo") else job["package"])
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left" if stage == "ppo" else "right")
+    if tokenizer.pad_token is None:
+        tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    torch.manual_seed(0)
+    lora = job["settings"].pop("lora", None)
+    models = whole_models(stage, folder) if lora is None else lora_models(job["package"], folder, **lora)
 
     settings = {"output_dir": job["scratch"], "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
     settings |= {"gradient_checkpointing": False, "learning_rate": 3e-6, "lr_scheduler_type": "constant"}

@@ -2,12 +2,17 @@
 
 import os
 import random
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
+import transformers
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
 from datasets import Dataset
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoConfig,
@@ -16,6 +21,8 @@ from transformers import (
     PreTrainedTokenizerFast,
     TrainerCallback,
 )
+
+import trl_tldr
 
 EOS, PAD, VOCABULARY = 0, 1, 24
 WORDS = [f"w{number}" for number in range(2, VOCABULARY)]
@@ -56,6 +63,13 @@ def scorer(architecture="gpt_neox", seed=1, **overrides):
     return AutoModelForSequenceClassification.from_config(config(architecture, **{"num_labels": 1} | overrides))
 
 
+def adapted(model, seed=2):
+    """Under an adapter that changes its outputs."""
+    torch.manual_seed(seed)
+    task = "SEQ_CLS" if hasattr(model, "score") else "CAUSAL_LM"
+    return get_peft_model(model, LoraConfig(r=2, init_lora_weights=False, target_modules="all-linear", task_type=task))
+
+
 def tokens(generator, shortest, longest):
     return [generator.randrange(2, VOCABULARY) for _ in range(generator.randint(shortest, longest))]
 
@@ -89,8 +103,6 @@ def pairs(posts=4, per_post=2, seed=0):
 
 def trainer(stage, model=None, dataset=None, package=None, settings=None, paper=False, **arguments):
     """A trainer of `trl_tldr`, or of `package`, on toy models and data."""
-    import trl_tldr
-
     package, name = package or trl_tldr, {"reward": "Reward"}.get(stage, stage.upper())
     config_class = getattr(package, f"{name}Config")
     settings = (
@@ -159,6 +171,32 @@ def run_python(*arguments, first_on_path=None, threads=1):
 def run_two_processes(*arguments):
     launcher = ["--nproc_per_node", "2", "--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0"]
     return run_python("-m", "torch.distributed.run", *launcher, "--local_addr", "127.0.0.1", *arguments)
+
+
+def launch(engine, *arguments):
+    """Two processes under a shipped launcher config, on a free port."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launcher = ["--config_file", Path(__file__).parents[1] / f"recipes/launchers/{engine}.yaml", "--num_processes", 2]
+    return run_python("-m", "accelerate.commands.launch", *launcher, "--main_process_port", port, *arguments)
+
+
+def let_engines_start_on_cpu():
+    """accelerate starts FSDP, and transformers allows bf16, only on a GPU."""
+    if torch.cuda.is_available():
+        return
+    transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+    start = AcceleratorState.__init__
+
+    def start_with_fsdp(state, *args, fsdp_plugin=None, **kwargs):
+        start(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            if state.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state.mixed_precision)
+
+    AcceleratorState.__init__ = start_with_fsdp
 
 
 SCRIPTS = Path(__file__).parent / "scripts"

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trl_tldr.data import DataConfig, load_comparisons, load_summaries
+    from trl_tldr.models.adapters import Backbone
+    from trl_tldr.models.loading import load_policy, load_reward_model
     from trl_tldr.trainers.dpo import DPOConfig, DPOTrainer
     from trl_tldr.trainers.ppo import PPOConfig, PPOTrainer
     from trl_tldr.trainers.reward import RewardConfig, RewardTrainer
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Backbone",
     "DPOConfig",
     "DPOTrainer",
     "DataConfig",
@@ -23,6 +26,8 @@ __all__ = [
     "SFTConfig",
     "SFTTrainer",
     "load_comparisons",
+    "load_policy",
+    "load_reward_model",
     "load_summaries",
 ]
 
@@ -31,6 +36,9 @@ _HOMES = {
     "DataConfig": "data",
     "load_comparisons": "data",
     "load_summaries": "data",
+    "Backbone": "models.adapters",
+    "load_policy": "models.loading",
+    "load_reward_model": "models.loading",
     "SFTConfig": "trainers.sft",
     "SFTTrainer": "trainers.sft",
     "RewardConfig": "trainers.reward",

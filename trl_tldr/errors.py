@@ -1,5 +1,12 @@
-"""The one exception that the command line reports without a traceback."""
+"""The failures that the command line reports without a traceback."""
 
 
 class UserError(ValueError):
     """A mistake in a recipe, a file or an argument. The message names the cause and the fix."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """A GPU's or the host's. PyTorch has a class for only the first."""
+    return isinstance(error, MemoryError) or any(
+        words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory")
+    )

@@ -66,13 +66,13 @@ def test_prompts_are_read_without_padding_in_passes_under_the_cap():
 
 
 def test_a_cpu_grows_only_as_many_responses_as_fit_its_cache(monkeypatch):
-    monkeypatch.setattr(sampling, "CPU_CACHE_TOKENS", 25)
+    monkeypatch.setattr(sampling, "CPU_CACHE_TOKENS", 27)
     model, prompts = tiny.policy(), [(2,) * 5, (3,) * 6, (3,) * 6, (4,) * 7, (5,) * 30]
     embedded = tiny.count_embedded_tokens(model)
 
     sample(model, prompts, torch.rand(5, 1), 1.0, [], 64)
 
-    assert embedded == [5 + 6 + 7, 30]  # 3 rows of 7 tokens, and 4 responses
+    assert embedded == [5 + 6 + 7, 30]  # 3 rows, each with room for 7 tokens and 2 responses
 
 
 def test_tokens_follow_the_tempered_distribution_whatever_the_checkpoint_says():

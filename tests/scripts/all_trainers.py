@@ -5,43 +5,70 @@ import sys
 
 import tiny
 import torch
+from accelerate.state import AcceleratorState
+
+from trl_tldr.models.sharding import whole_weights
 
 SHARED = {"global_batch_size": 8, "per_device_train_batch_size": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-3}
 PPO = {"total_episodes": 24, "num_ppo_epochs": 2}
 GROUPED = {"group_by_prompt": True, "max_tokens_per_pass": 48}
-# name: stage, whether it starts from `Config.paper()`, settings
+# name: stage, whether it starts from `Config.paper()`, settings. `rows` and `lora` are this script's.
 CASES = {
     "sft": ("sft", False, {}),
     "sft-paper": ("sft", True, {}),
     "sft-regrouped": ("sft", True, {"max_tokens_per_pass": 24}),
+    "sft-odd": ("sft", False, {"rows": 13, "num_train_epochs": 2}),
+    "sft-one-over": ("sft", True, {"rows": 9, "max_tokens_per_pass": 24}),
     "reward": ("reward", True, {}),
     "reward-grouped": ("reward", True, GROUPED),
+    "reward-odd": ("reward", True, {"rows": 15}),
+    "reward-lora": ("reward", True, GROUPED | {"lora": True}),
     "dpo": ("dpo", False, {}),
     "dpo-precomputed": ("dpo", True, {"precompute_ref_log_probs": True}),
     "dpo-grouped": ("dpo", True, GROUPED),
+    "dpo-one-over": ("dpo", True, GROUPED | {"rows": 9}),
+    "dpo-lora": ("dpo", True, GROUPED | {"lora": True}),
     "ppo": ("ppo", True, PPO),
     "ppo-grouped": ("ppo", True, PPO | {"num_generations": 2, "num_mini_batches": 2, "max_tokens_per_pass": 24}),
     "ppo-all-used": ("ppo", True, PPO | {"ddp_find_unused_parameters": False, "ddp_static_graph": True}),
     "ppo-warm-up": ("ppo", True, PPO | {"critic_warmup_steps": 1, "whiten_rewards": True}),
+    "ppo-lora": ("ppo", True, PPO | {"lora": True}),
     "ppo-process-whitening": ("ppo", True, PPO | {"whitening_scope": "process"}),
     "ppo-trl": ("ppo", False, PPO),
 }
 
 
-def run(name):
+def build(name, **overrides):
     stage, paper, settings = CASES[name]
+    settings = SHARED | settings | overrides
     dataset = {"sft": tiny.completions(16), "ppo": tiny.prompts(10)}.get(stage, tiny.pairs(8, 2))
-    trainer = tiny.trainer(
-        stage, dataset=dataset, settings=SHARED | settings, paper=paper, eval_dataset=dataset.select(range(3))
+    dataset, models = dataset.select(range(settings.pop("rows", len(dataset)))), {}
+    if settings.pop("lora", False):
+        models["model"] = tiny.adapted(tiny.scorer() if stage == "reward" else tiny.policy())
+        models |= {"dpo": {"ref_model": None}, "ppo": {"reward_model": tiny.adapted(tiny.scorer())}}.get(stage, {})
+    AcceleratorState._reset_state()  # DeepSpeed allows one `Accelerator`
+    return tiny.trainer(
+        stage, dataset=dataset, settings=settings, paper=paper, eval_dataset=dataset.select(range(3)), **models
     )
-    before = tiny.weights(trainer.model)
+
+
+def weights(trainer):
+    return {name: weight.clone() for name, weight in whole_weights(trainer.model)}
+
+
+def run(name, **overrides):
+    trainer = build(name, **overrides)
+    before = weights(trainer)
     trainer.train()
     trainer.evaluate()
+    trainer.save_model()
+    after = weights(trainer)
     return {
-        "moved": tiny.distance(before, tiny.weights(trainer.model)),
-        "weights": tiny.weights(trainer.model),
+        "moved": tiny.distance(before, after),
+        "weights": after,
         "processes": trainer.args.world_size,
         "losses": tiny.logged(trainer, "loss"),
+        "tokens": tiny.logged(trainer, "num_tokens"),
         "offset": getattr(trainer.model.config, "score_offset", 0.0),
     }
 

@@ -27,7 +27,11 @@ def on_meta(policy, critic):
 
 def test_ppo_trains_a_pass_without_reading_from_the_device(layout):
     trainer = tiny.trainer("ppo", settings={"gradient_checkpointing": False})
-    rollout, metrics, weights = trainer._score(SEQUENCES), UpdateMetrics(), torch.ones(3, 6, device="meta")
+    rollout, metrics, weights = (
+        trainer._score(trainer.policy_model, SEQUENCES),
+        UpdateMetrics(),
+        torch.ones(3, 6, device="meta"),
+    )
     on_meta(trainer.policy_model, trainer.value_model)
     passes = [Pass(torch.arange(3), SEQUENCES, weights, weights)]
 

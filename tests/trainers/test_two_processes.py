@@ -31,5 +31,5 @@ def test_two_processes_give_the_result_of_one_unless_ppo_whitens_per_process(ran
     if case in DEPEND_ON_LAYOUT:
         assert tiny.distance(alone["weights"], together["weights"]) > 1e-3
     else:
-        for name in ("weights", "losses", "offset"):
+        for name in ("weights", "losses", "tokens", "offset"):
             assert_close(together[name], alone[name], atol=5e-5, rtol=1e-4)

@@ -1,9 +1,11 @@
-"""Getting a pass onto its device."""
+"""Getting a pass, or a model, onto its device."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
 
@@ -13,6 +15,19 @@ PACK_VARIABLE = "TRL_TLDR_PACK"
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy from the host. A blocking copy would first wait for all the work queued on a GPU."""
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+@contextmanager
+def visiting(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Bring a frozen model to the device for a while. The host keeps its copy, so nothing travels back."""
+    at_home = {tensor: tensor.data for tensor in (*model.parameters(), *model.buffers())}
+    try:
+        for tensor, data in at_home.items():
+            tensor.data = send(data, device)
+        yield
+    finally:
+        for tensor, data in at_home.items():
+            tensor.data = data
 
 
 def packs_on(device: torch.device) -> bool:

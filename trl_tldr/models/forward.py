@@ -17,6 +17,7 @@ from trl_tldr.models.head import TokenStats, project, stats_from_logits, stats_f
 from trl_tldr.models.inspection import backbone, bare, computes_in, packs_rows, require_positions, shares_prompts
 from trl_tldr.models.layout import Layout, lay_out, plan_passes
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
+from trl_tldr.models.sharding import is_sharded
 from trl_tldr.models.shortcuts import has_plain_head, last_mlp_only_at, sparse_embedding_gradient
 
 Result = TypeVar("Result")
@@ -39,7 +40,7 @@ def completion_logits(model: nn.Module, sequences: Sequences, mask: Tensor) -> T
 
 def logits_at(model: nn.Module, layout: Layout, places: Tensor) -> Tensor:
     """(places, vocabulary) logits, in whichever precision the model computes them."""
-    if not has_plain_head(bare(model)):
+    if not _can_bypass_head(model):
         return _run_language_model(model, layout, places, with_logits=True)
     head = bare(model).get_output_embeddings()
     return project(_run_language_model(model, layout, places, with_logits=False), head.weight, head.bias)
@@ -67,13 +68,13 @@ def token_stats(
     reads, repeats = (_places_before(layout, mask) * stride + targets).unique(return_inverse=True)
     places, targets = reads // stride, reads % stride
 
-    if has_plain_head(bare(model)):
+    if _can_bypass_head(model):
         states = _run_language_model(model, layout, places, with_logits=False)
         head = bare(model).get_output_embeddings()
         stats = stats_from_states(head, states, send(targets, states.device), temperature)
     else:
         logits = _run_language_model(model, layout, places, with_logits=True)
-        stats, _ = stats_from_logits(logits, send(targets, logits.device), temperature)
+        stats = stats_from_logits(logits, send(targets, logits.device), temperature)
     # Slots off the mask read a zero. Scattering by the mask would make the host wait for the device.
     slots = send(torch.full(mask.shape, len(reads)).masked_scatter(mask, repeats), stats.logprobs.device)
     return TokenStats(*(nn.functional.pad(values, (0, 1))[slots] for values in stats))
@@ -145,6 +146,10 @@ def layout_for(model: nn.Module, sequences: Sequences, multiple_of: int | None =
     return lay_out(sequences, share, *computes_in(model), multiple_of, pack=share and packs_rows(model))
 
 
+def _can_bypass_head(model: nn.Module) -> bool:
+    return not is_sharded(model) and has_plain_head(bare(model))
+
+
 def _places_before(layout: Layout, mask: Tensor) -> Tensor:
     """The places of the states that predict the masked-in tokens."""
     return layout.places[:, :-1][mask[:, : layout.places.shape[1] - 1]]
@@ -172,14 +177,15 @@ def _run_scorer(scorer: nn.Module, layout: Layout, places: Tensor) -> Tensor:
     def outputs() -> Tensor:
         with _reading_only(inner, layout, places):
             states = backbone(inner)(**layout.inputs).last_hidden_state.flatten(0, 1)
-        return inner.score(states[send(places, states.device)])[..., 0].float()
+        head_dtype = [*inner.score.parameters()][-1].dtype  # a trained head is fp32, whatever its frozen backbone is
+        return inner.score(states[send(places, states.device)].to(head_dtype))[..., 0].float()
 
     return _through_wrapper(scorer, outputs) - score_offset(scorer)
 
 
 @contextmanager
 def _reading_only(model: nn.Module, layout: Layout, places: Tensor) -> Iterator[None]:
-    if not layout.share:
+    if not layout.share or is_sharded(model):
         yield
         return
     with last_mlp_only_at(backbone(model), places.unique()), sparse_embedding_gradient(backbone(model)):
@@ -194,9 +200,9 @@ def _length_without(completion: Tokens, closing_token: int | None) -> int:
 
 
 def _through_wrapper(model: nn.Module, function: Callable[[], Result]) -> Result:
-    """Run `function` as the model's forward. Calling a submodule directly would skip DDP's gradient sync."""
+    """Run `function` as the model's forward. Calling a submodule directly would skip the engine's hooks."""
     inner = extract_model_from_parallel(model, keep_torch_compile=False)
-    if inner is model:
+    if inner is model and not is_sharded(model):
         return function()
     forward = inner.forward
     inner.forward = lambda _: function()

@@ -28,8 +28,8 @@ def project(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return (weight @ states.T if bias is None else torch.addmm(bias[:, None], weight, states.T)).T.contiguous()
 
 
-def stats_from_logits(logits: Tensor, targets: Tensor, temperature: float) -> tuple[TokenStats, Tensor]:
-    """From (tokens, vocabulary) logits and (tokens,) targets: the figures, and the probabilities without gradient."""
+def stats_from_logits(logits: Tensor, targets: Tensor, temperature: float) -> TokenStats:
+    """From (tokens, vocabulary) logits and (tokens,) targets."""
     logits = logits.float()
     distribution = (logits if temperature == 1.0 else logits / temperature).log_softmax(1)
     logprobs = distribution.gather(1, targets[:, None])[:, 0]
@@ -37,7 +37,7 @@ def stats_from_logits(logits: Tensor, targets: Tensor, temperature: float) -> tu
         probabilities = distribution.exp()
         entropy = -(probabilities * distribution).nansum(1)  # an impossible token gives 0 × −inf
         is_top1 = logits.gather(1, targets[:, None])[:, 0] == logits.amax(1)
-        return TokenStats(logprobs, entropy, is_top1.float(), logits.mean(1)), probabilities
+        return TokenStats(logprobs, entropy, is_top1.float(), logits.mean(1))
 
 
 def stats_from_states(head: nn.Linear, states: Tensor, targets: Tensor, temperature: float) -> TokenStats:

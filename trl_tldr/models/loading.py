@@ -5,23 +5,34 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 import transformers
 from peft import PeftConfig, PeftModel, load_peft_weights, set_peft_model_state_dict
 from safetensors import SafetensorError
-from safetensors.torch import load_model, save_model
-from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
+from safetensors.torch import load_model, save_file, save_model
+from torch import Tensor, nn
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedModel,
+)
 
 from trl_tldr.errors import UserError
+from trl_tldr.models import paper_format
 from trl_tldr.models.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.inspection import bare
+from trl_tldr.models.quantization import Quantization, keep_4bit_trainable, keep_activations_whole, loading_options
+from trl_tldr.models.sharding import loading_whole
 
 logger = logging.getLogger(__name__)
 
 PAD_TOKEN = "[PAD]"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 # An adapter's folder has no config.json, so a LoRA reward model keeps its scoring keys here.
 ADAPTER_SCORING_FILE = "scoring.json"
 
@@ -29,7 +40,7 @@ ADAPTER_SCORING_FILE = "scoring.json"
 def load_tokenizer(source: str, revision: str | None = None) -> Any:
     if Path(source).is_dir() and not any(Path(source).glob("*token*")) and not any(Path(source).glob("vocab*")):
         raise UserError(f"The folder '{source}' holds no tokenizer. Name a model's folder, with its tokenizer in it.")
-    with _explained(source):
+    with explained(source):
         options = {"trust_remote_code": False, "clean_up_tokenization_spaces": False}  # decode just what was sampled
         return AutoTokenizer.from_pretrained(source, revision=revision, **options)
 
@@ -51,15 +62,46 @@ def require_same_tokens(tokenizer: Any, source: str, revision: str | None = None
         )
 
 
-def load_policy(source: str, revision: str | None = None) -> Any:
-    return _load(AutoModelForCausalLM, source, revision)[0]
+def load_policy(
+    source: str,
+    revision: str | None = None,
+    *,
+    quantization: Quantization | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Any:
+    """A language model, or an adapter on its base."""
+    if (adapter := adapter_config(source, revision)) is not None:
+        base = load_policy(adapter.base_model_name_or_path, adapter.revision, quantization=quantization, dtype=dtype)
+        return attach_adapter(base, source, revision)
+    model, missing = _load(AutoModelForCausalLM, source, revision, quantization, dtype)
+    if missing:
+        raise UserError(f"'{source}' is not a language model: it has no weights for {', '.join(sorted(missing)[:3])}.")
+    return model
 
 
-def load_reward_model(source: str, revision: str | None = None, *, new_head: bool = False) -> Any:
-    """A trained reward model, or with `new_head` a language model under an untrained scalar head."""
-    if (Path(source) / "adapter_config.json").is_file():
-        return _load_reward_adapter(Path(source))
-    model, missing = _load(AutoModelForSequenceClassification, source, revision, num_labels=1)
+def load_reward_model(
+    source: str,
+    revision: str | None = None,
+    *,
+    new_head: bool = False,
+    quantization: Quantization | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Any:
+    """A trained reward model, or with `new_head` a language model under an untrained scalar head.
+
+    It may be a sequence classifier, an adapter of one, or in the format of the N+ paper's released checkpoints.
+    """
+    if (adapter := adapter_config(source, revision)) is not None:
+        options: dict[str, Any] = {"quantization": quantization, "dtype": dtype}
+        options["new_head"] = new_head or adapter.task_type == "SEQ_CLS"
+        base = load_reward_model(adapter.base_model_name_or_path, adapter.revision, **options)
+        return attach_adapter(base, source, revision)
+    with explained(source):
+        paper_config = paper_format.classifier_config(source, revision)
+    if paper_config is None:
+        model, missing = _load(AutoModelForSequenceClassification, source, revision, quantization, dtype, num_labels=1)
+    else:
+        model, missing = _load_paper_reward_model(source, revision, quantization, dtype, paper_config)
     if untrained := [name for name in missing if not (new_head and name.startswith("score."))]:
         names = ", ".join(sorted(untrained)[:3])
         raise UserError(
@@ -72,19 +114,41 @@ def load_reward_model(source: str, revision: str | None = None, *, new_head: boo
     return model
 
 
-def _load_reward_adapter(folder: Path) -> Any:
-    adapter = PeftConfig.from_pretrained(str(folder))
-    base = load_reward_model(adapter.base_model_name_or_path, adapter.revision, new_head=adapter.task_type == "SEQ_CLS")
-    if (folder / ADAPTER_SCORING_FILE).is_file():
-        base.config.update(json.loads((folder / ADAPTER_SCORING_FILE).read_text()))
-    return PeftModel.from_pretrained(base, str(folder))
+def _load_paper_reward_model(
+    source: str, revision: str | None, quantization: Quantization | None, dtype: torch.dtype, config: Any
+) -> tuple[Any, list[str]]:
+    model_class = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+    with explained(source):
+        weights, head_bias = paper_format.classifier_weights(source, revision, model_class.base_model_prefix)
+    setattr(config, SCORE_OFFSET, getattr(config, SCORE_OFFSET) - head_bias)
+    return _load(model_class, source, revision, quantization, dtype, config=config, state_dict=weights)
+
+
+def adapter_config(source: str, revision: str | None = None) -> Any:
+    """The peft config of an adapter's folder or Hub id, or None for a whole model."""
+    with explained(source):
+        saved = paper_format.read_json(source, revision, ADAPTER_CONFIG_FILE)
+        return None if saved is None else PeftConfig.from_pretrained(source, revision=revision)
+
+
+def attach_adapter(base: Any, source: str, revision: str | None = None, trainable: bool = False) -> Any:
+    with explained(source):
+        base.config.update(paper_format.read_json(source, revision, ADAPTER_SCORING_FILE) or {})
+        config = adapter_config(source, revision)
+        config.base_model_name_or_path = base.name_or_path
+        try:
+            return PeftModel.from_pretrained(base, source, config=config, revision=revision, is_trainable=trainable)
+        except RuntimeError as error:
+            if "size mismatch" not in str(error):
+                raise
+            raise ValueError(f"the adapter was made for another shape than '{base.name_or_path}'") from error
 
 
 def save_adapter_scoring(model: nn.Module, folder: str | Path) -> None:
     config = bare(model).config
-    keys = {key: getattr(config, key) for key in (SCORE_OFFSET, SCORE_SKIPS) if hasattr(config, key)}
-    if isinstance(model, PeftModel):
-        (Path(folder) / ADAPTER_SCORING_FILE).write_text(json.dumps(keys))
+    if isinstance(model, PeftModel) and hasattr(bare(model), "score"):
+        names = (name for name in (SCORE_OFFSET, SCORE_SKIPS, "pad_token_id") if hasattr(config, name))
+        (Path(folder) / ADAPTER_SCORING_FILE).write_text(json.dumps({name: getattr(config, name) for name in names}))
 
 
 def add_pad_token(tokenizer: Any, model: nn.Module) -> None:
@@ -98,54 +162,74 @@ def add_pad_token(tokenizer: Any, model: nn.Module) -> None:
         logger.warning("No embedding row is free for %s, so EOS pads. Masks come from lengths: EOS trains.", PAD_TOKEN)
 
 
-def save_weights(model: nn.Module, folder: Path) -> None:
+def save_weights(model: nn.Module, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+    """Write a model, or in its place the `weights` that were gathered from its shards."""
     if isinstance(model, PreTrainedModel | PeftModel):
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=weights)
         save_adapter_scoring(model, folder)
-    else:
-        folder.mkdir(parents=True, exist_ok=True)
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    if weights is None:
         save_model(model, str(folder / "model.safetensors"))
+    else:
+        save_file(weights, folder / "model.safetensors")
 
 
 def load_weights(model: nn.Module, folder: Path) -> None:
     """Restore what `save_pretrained` or `save_weights` wrote, in place."""
     if isinstance(model, PeftModel):
-        adapter = model.active_adapter
-        weights = load_peft_weights(str(folder if adapter == "default" else folder / adapter), device="cpu")
-        set_peft_model_state_dict(model, weights, adapter_name=adapter)
+        for adapter in model.peft_config:
+            place = folder if adapter == "default" else folder / adapter
+            if place.is_dir() or adapter == model.active_adapter:
+                set_peft_model_state_dict(model, load_peft_weights(str(place), device="cpu"), adapter_name=adapter)
     elif isinstance(model, PreTrainedModel):
         # Names on disk can differ from names in memory (Pythia's LM head does), and only from_pretrained maps them.
-        model.load_state_dict(type(model).from_pretrained(folder, dtype=model.dtype).state_dict())
+        with loading_whole():
+            model.load_state_dict(type(model).from_pretrained(folder, dtype=model.dtype).state_dict())
     else:
         load_model(model, folder / "model.safetensors")
 
 
-def _load(auto_class: Any, source: str, revision: str | None, **options: Any) -> tuple[Any, list[str]]:
+def _load(
+    model_class: Any,
+    source: str,
+    revision: str | None,
+    quantization: Quantization | None,
+    dtype: torch.dtype,
+    **options: Any,
+) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that `source` lacks."""
+    options |= loading_options(quantization, dtype)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its table of unused and new weights alarms when a head is swapped
     try:
-        with _explained(source):
-            model, report = auto_class.from_pretrained(
-                source,
+        with explained(source), loading_whole():
+            model, report = model_class.from_pretrained(
+                None if "state_dict" in options else source,
                 revision=revision,
-                dtype=torch.float32,
+                dtype=dtype,
                 trust_remote_code=False,
                 output_loading_info=True,
-                ignore_mismatched_sizes=True,  # reported below, with the missing ones
+                ignore_mismatched_sizes=True,  # reported with the missing ones
                 **options,
             )
     finally:
         transformers.logging.set_verbosity(verbosity)
-    missing = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
-    if missing and auto_class is AutoModelForCausalLM:
-        raise UserError(f"'{source}' is not a language model: it has no weights for {', '.join(sorted(missing)[:3])}.")
-    return model, missing
+    model.name_or_path, model.config.name_or_path, model.loaded_revision = source, source, revision
+    if quantization is not None:
+        keep_activations_whole(model)
+        keep_4bit_trainable(model)
+    return model, [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
 
 
 @contextmanager
-def _explained(source: str) -> Iterator[None]:
+def explained(source: str) -> Iterator[None]:
     try:
         yield
+    except UserError:
+        raise
+    except UnpicklingError as error:
+        raise UserError(f"'{source}' holds a pickle with more than tensors in it, which is never run.") from error
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"Cannot load '{source}' as a folder or as a Hub id: {cause}") from error

@@ -1,18 +1,30 @@
-"""PPO's further roles, made from the models at hand: a frozen reference and a critic."""
+"""Further roles, made from the models at hand: a frozen reference, a critic, a scorer. They share what never trains."""
 
 import copy
+import operator
 from typing import Any
 
+import torch
 from peft import PeftModel
 from torch import nn
 from transformers import AutoModelForSequenceClassification
 
+from trl_tldr.errors import UserError
 from trl_tldr.models.inspection import backbone, bare
+from trl_tldr.models.sharding import loading_whole
+
+# What transformers, peft and accelerate read to learn how a model was loaded.
+LOADING_NOTES = (
+    *("name_or_path", "loaded_revision", "hf_device_map", "hf_quantizer", "quantization_method"),
+    *("is_quantized", "is_loaded_in_8bit", "is_loaded_in_4bit"),
+)
 
 
 def frozen_reference(policy: nn.Module, adapter: str | None = None) -> nn.Module:
     """The policy as it is now, or with another of its adapters active. Weights that never train are not copied."""
-    reference = _copy(policy, shared=[parameter for parameter in policy.parameters() if not parameter.requires_grad])
+    reference = copy_sharing(
+        policy, shared=[parameter for parameter in policy.parameters() if not parameter.requires_grad]
+    )
     if adapter is not None:
         reference.set_adapter(adapter)
     return reference.requires_grad_(False).eval()
@@ -21,10 +33,10 @@ def frozen_reference(policy: nn.Module, adapter: str | None = None) -> nn.Module
 def critic_from_reward_model(reward_model: nn.Module) -> nn.Module:
     """A trainable copy, head included. Of a peft model, only the adapter is copied and trained."""
     if not isinstance(reward_model, PeftModel):
-        return _copy(reward_model, shared=[]).requires_grad_(True)
+        return copy_sharing(reward_model, shared=[]).requires_grad_(True)
     adapter = reward_model.active_adapter
     base = [parameter for name, parameter in reward_model.named_parameters() if adapter not in name.split(".")]
-    critic = _copy(reward_model, shared=base)
+    critic = copy_sharing(reward_model, shared=base)
     critic.set_adapter(adapter)
     return critic
 
@@ -33,19 +45,78 @@ def critic_from_policy(policy: nn.Module) -> nn.Module:
     """A copy of the policy's backbone under a head that starts at zero."""
     config = copy.deepcopy(bare(policy).config)
     config.num_labels = 1
-    critic = AutoModelForSequenceClassification.from_config(config)
+    with loading_whole():
+        critic = AutoModelForSequenceClassification.from_config(config)
     backbone(critic).load_state_dict(backbone(policy).state_dict())
     nn.init.zeros_(critic.score.weight)
     return critic
 
 
-def _copy(model: nn.Module, shared: list[nn.Parameter]) -> Any:
-    """A module tree of its own, so that no role has to switch adapters between a forward and a backward pass."""
-    memo: dict[int, Any] = {id(parameter): parameter for parameter in shared}
+def scorer_over(language_model: Any) -> Any:
+    """The language model's own backbone under an untrained scalar head."""
+    config, body = language_model.config, backbone(language_model)
+    config.num_labels = 1
+    with loading_whole(), torch.device("meta"):
+        scorer = AutoModelForSequenceClassification.from_config(config)
+    if {name for name, _ in scorer.named_children()} != {scorer.base_model_prefix, "score"}:
+        raise UserError(f"{type(scorer).__name__} is more than a backbone and a `score` head, so it cannot share one.")
+    setattr(scorer, scorer.base_model_prefix, body)
+    scorer.config, scorer.score = config, nn.Linear(scorer.score.in_features, 1, bias=False, device=body.device)
+    nn.init.normal_(scorer.score.weight, std=getattr(config, "initializer_range", 0.02))
+    vars(scorer).update({name: value for name, value in vars(language_model).items() if name in LOADING_NOTES})
+    return scorer.eval()
+
+
+def share_backbone(model: nn.Module, owner: nn.Module) -> bool:
+    """If two models are adapters over equal frozen weights, let the first use the second's. Returns whether it does."""
+    ours, theirs = _base_layers(model), _base_layers(owner)
+    if not ours or ours.keys() != theirs.keys() or not all(_equal(ours[name], theirs[name]) for name in ours):
+        return False
+    for name, layer in ours.items():
+        for key, weight in theirs[name].named_parameters(recurse=False):
+            setattr(layer, key, weight)
+        vars(layer).update({key: value for key, value in vars(theirs[name]).items() if key in ("state", "quant_state")})
+    return True
+
+
+def _base_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The backbone's layers that hold weights, adapters left out, by the names they had before peft wrapped them."""
+    if not isinstance(model, PeftModel):
+        return {}
+    return {
+        name.replace(".base_layer", "").replace(".original_module", ""): layer
+        for name, layer in backbone(model).named_modules()
+        if list(layer.parameters(recurse=False)) and model.peft_config.keys().isdisjoint(name.split("."))
+    }
+
+
+def _equal(first: nn.Module, second: nn.Module) -> bool:
+    if any(weight.requires_grad for layer in (first, second) for weight in layer.parameters(recurse=False)):
+        return False
+    if all(map(operator.is_, first.parameters(), second.parameters())):
+        return True
+    ours, theirs = first.state_dict(), second.state_dict()  # these hold a quantised weight's scales too
+    return ours.keys() == theirs.keys() and all(
+        (ours[key].dtype, ours[key].device) == (theirs[key].dtype, theirs[key].device)
+        and torch.equal(ours[key], theirs[key])
+        for key in ours
+    )
+
+
+def copy_sharing(model: nn.Module, shared: list[Any], replaced: dict[int, Any] | None = None) -> Any:
+    """A module tree of its own, so that no role has to switch adapters between a forward and a backward pass.
+
+    Args:
+        shared: Parameters and other parts that the copy keeps.
+        replaced: By the `id` of a part, what takes its place in the copy.
+    """
+    memo = {id(part): part for part in shared} | (replaced or {})
     for module in model.modules():
         # An 8-bit layer's weights live in its `state` after the first call.
         if type(getattr(module, "state", None)).__name__ == "MatmulLtState":
             memo[id(module.state)] = module.state
+        if (scales := vars(module).get("quant_state")) is not None:
+            memo[id(scales)] = scales
     clone = copy.deepcopy(model, memo)
     for module in clone.modules():
         # TRL's trainers and accelerate replace `forward` with closures, which would go on calling the original.

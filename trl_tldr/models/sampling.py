@@ -4,6 +4,7 @@
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -40,18 +41,21 @@ def sample(
     batch_size: int,
     progress: Callable[[int], object] | None = None,
     max_tokens: int = DEFAULT_TOKENS_PER_PASS,
+    max_cache_tokens: int | None = None,
 ) -> list[Tokens]:
     """One response per prompt, of at most `noise.shape[1]` tokens. A stop token ends a response and is part of it.
 
-    Up to `batch_size` responses grow at once. A model that shares prompts reads them in passes of at most `max_tokens`.
+    Up to `batch_size` responses grow at once, in a KV cache of at most `max_cache_tokens` or one response. A model that
+    shares prompts reads them in passes of at most `max_tokens`.
     """
     require_positions(model, max(map(len, prompts), default=0) + noise.shape[1])
     order = sorted(range(len(prompts)), key=lambda i: (len(prompts[i]), prompts[i]))
     responses: dict[int, Tokens] = {}
-    inner, cache_tokens = bare(model), CPU_CACHE_TOKENS if computes_in(model)[0].type == "cpu" else math.inf
+    cache_tokens = max_cache_tokens or (CPU_CACHE_TOKENS if computes_in(model)[0].type == "cpu" else math.inf)
     with evaluation_mode(model):  # gradient checkpointing turns the KV cache off in training mode
-        for chunk in _chunks(order, prompts, noise.shape[1], batch_size, cache_tokens):
-            decoder = SharedDecoder(inner, noise.shape[1], max_tokens) if shares_prompts(inner) else PlainDecoder(inner)
+        inner, share = bare(model), shares_prompts(model)
+        for chunk in _chunks(order, prompts, noise.shape[1], batch_size, cache_tokens, share):
+            decoder = SharedDecoder(inner, noise.shape[1], max_tokens) if share else PlainDecoder(inner)
             sampled = _sample_batch(decoder, [prompts[i] for i in chunk], noise[chunk], temperature, stop_tokens)
             responses.update(zip(chunk, sampled, strict=True))
             if progress is not None:
@@ -67,16 +71,17 @@ def pick_tokens(logits: Tensor, noise: Tensor, temperature: float) -> Tensor:
 
 
 def _chunks(
-    shortest_first: list[int], prompts: Sequence[Tokens], length: int, size: int, cache_tokens: float
+    shortest_first: list[int], prompts: Sequence[Tokens], length: int, size: int, cache_tokens: float, share: bool
 ) -> list[list[int]]:
-    """Runs of at most `size` entries, whose distinct prompts, padded, and responses fit in `cache_tokens`."""
-    chunks, distinct = list[list[int]](), set[Tokens]()
+    """Runs of at most `size` entries, whose cache fits in `cache_tokens`. Each row has the room that any needs."""
+    chunks, rows = list[list[int]](), Counter[Tokens | int]()
     for entry in shortest_first:
-        distinct.add(prompt := prompts[entry])
-        count = len(chunks[-1]) + 1 if chunks else math.inf
-        if count > size or len(distinct) * len(prompt) + count * length > cache_tokens:
+        row = prompts[entry] if share else entry
+        rows[row] += 1
+        needed = len(rows) * (len(prompts[entry]) + length * max(rows.values()))
+        if not chunks or len(chunks[-1]) == size or needed > cache_tokens:
             chunks.append([])
-            distinct = {prompt}
+            rows = Counter([row])
         chunks[-1].append(entry)
     return chunks
 

@@ -3,24 +3,30 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from trl.trainer.base_trainer import _BaseTrainer
 
-from trl_tldr.errors import UserError
+from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.models.inspection import bare, disable_dropout
 from trl_tldr.models.loading import add_pad_token, load_weights
+from trl_tldr.models.quantization import keep_4bit_trainable
+from trl_tldr.trainers.engines import EngineTrainer
+from trl_tldr.trainers.publishing import PublishingTrainer
 
 logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Config = TypeVar("Config")
+
+OUT_OF_MEMORY = (
+    "Memory ran out in step %d. Earlier checkpoints are intact, and resume with a lower `max_tokens_per_pass` or "
+    "`max_cache_tokens`, or with `gradient_checkpointing`. LoRA and quantised weights save far more."
+)
 
 
 def as_config(config_class: type[Config], args: Any, model: Any, suffix: str) -> Config:
@@ -57,15 +63,17 @@ def newest_checkpoint(folder: str | Path) -> Path | None:
     return None
 
 
-class CommonTrainer(_BaseTrainer):
+class CommonTrainer(PublishingTrainer, EngineTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._held_back: list[Any] = []
         super().__init__(*args, **kwargs)
         require_one_device_per_process(self.args)
-        if halves := {p.dtype for p in self.model.parameters() if p.requires_grad} & {torch.float16, torch.bfloat16}:
-            logger.warning("Small updates vanish in %s weights. Load trained models in torch.float32.", halves.pop())
 
     def _apply_common_details(self, model: nn.Module) -> None:
+        trained = {weight.dtype for weight in model.parameters() if weight.requires_grad}
+        if (halves := trained & {torch.float16, torch.bfloat16}) and not self._has_engine:  # they keep fp32 copies
+            logger.warning("Small updates vanish in %s weights. Load trained models in torch.float32.", halves.pop())
+        keep_4bit_trainable(model)
         if self.args.disable_dropout:
             disable_dropout(model)
         if self.args.dedicated_pad_token:
@@ -90,12 +98,6 @@ class CommonTrainer(_BaseTrainer):
         batches, self._held_back = self._held_back, []
         return batches
 
-    def _syncing_on_last(self, model: nn.Module, passes: Sequence[Item], sync: bool = True) -> Iterator[Item]:
-        """Yield the passes of one optimizer step. Processes meet in the last only, so their counts may differ."""
-        for number, one_pass in enumerate(passes, start=1):
-            with nullcontext() if sync and number == len(passes) else self.accelerator.no_sync(model):
-                yield one_pass
-
     def _require_finite(self, loss: Tensor) -> Tensor:
         """`Trainer` would apply the update and log the loss as 0."""
         if not torch.isfinite(loss):
@@ -112,7 +114,14 @@ class CommonTrainer(_BaseTrainer):
             if checkpoint is None:
                 raise UserError(f"There is no complete checkpoint in '{self.args.output_dir}' to resume from.")
             resume_from_checkpoint = str(checkpoint)
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        if resume_from_checkpoint:
+            self._require_same_engine(Path(resume_from_checkpoint))
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                logger.error(OUT_OF_MEMORY, self.state.global_step + 1)
+            raise
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self.state.global_step < self.state.max_steps:  # resumed at `max_steps`, `Trainer` would take one more
@@ -120,23 +129,15 @@ class CommonTrainer(_BaseTrainer):
 
     def _restore_weights(self, checkpoint: Path) -> bool:
         """Load a checkpoint, or return False to leave it to `Trainer`, which loses Pythia's LM head."""
-        sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
-        if sharded or not isinstance(self.model, PreTrainedModel):
+        if not isinstance(self.model, PreTrainedModel | PeftModel):
             return False
         load_weights(self.model, checkpoint)
         return True
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if not self._restore_weights(Path(resume_from_checkpoint)):
+        if self._has_engine or not self._restore_weights(Path(resume_from_checkpoint)):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
-        if not self._restore_weights(Path(self.state.best_model_checkpoint)):
+        if self._has_engine or not self._restore_weights(Path(self.state.best_model_checkpoint)):
             super()._load_best_model()
-
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
-        token, self.args.hub_token = self.args.hub_token, None  # the arguments are pickled beside the weights
-        try:
-            super()._save(output_dir, state_dict)
-        finally:
-            self.args.hub_token = token

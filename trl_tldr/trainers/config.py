@@ -1,13 +1,17 @@
 """What the four trainers' configs have in common."""
 
+import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
+import torch
+from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available
 
 from trl_tldr.errors import UserError
 from trl_tldr.presets import overlay
+from trl_tldr.trainers.engines import require_installed_engine
 
 Config = TypeVar("Config", bound="CommonConfig")
 
@@ -62,6 +66,8 @@ class CommonConfig(_Arguments):
         self.bf16: bool | None
         if self.bf16 is None and (self.use_cpu or not is_torch_bf16_gpu_available()):
             self.bf16 = False  # TRL's default, bf16, fails on this hardware
+        require_installed_engine(self.deepspeed)
+        self._join_cpu_processes()
         self._check_choices()
         self.require_positive("per_device_train_batch_size", "gradient_accumulation_steps", "global_batch_size")
         self.require_positive("per_device_eval_batch_size")
@@ -87,6 +93,14 @@ class CommonConfig(_Arguments):
             if (value := getattr(self, name)) is not None and not low <= value <= high:
                 limits = f"at least {low}" if high == float("inf") else f"from {low} to {high}"
                 raise UserError(f"`{name}` is {value}, but must be {limits}.")
+
+    def _join_cpu_processes(self) -> None:
+        """Launched on a machine without GPUs, each process would take itself for the only one."""
+        if "LOCAL_RANK" in os.environ and not self.use_cpu and not torch.accelerator.is_available():
+            if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
+                self.ddp_backend: str | None = self.ddp_backend or "gloo"
+            elif not self.deepspeed:
+                self.use_cpu: bool = True
 
     def _check_choices(self) -> None:
         for name, spec in self.__dataclass_fields__.items():

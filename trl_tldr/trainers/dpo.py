@@ -102,7 +102,7 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         """Go through the pairs by prompt, so that each prompt and each of its completions is computed once."""
-        if self._left_to_trl or not isinstance(dataset, Dataset):
+        if self._left_to_trl or self._has_engine or not isinstance(dataset, Dataset):
             return super()._precompute_ref_logps(dataset, name, batch_size)
         order = [row for group in rows_by_prompt(dataset) for row in group]
         batch_size = self.args.precompute_ref_batch_size or PRECOMPUTED_PAIRS_AT_ONCE
@@ -120,7 +120,7 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
         return dataset.add_column("ref_chosen_logps", chosen).add_column("ref_rejected_logps", rejected)
 
     def compute_ref_log_probs(self, model: nn.Module, inputs: Batch) -> tuple[Tensor, ...]:
-        if self._left_to_trl:
+        if self._left_to_trl or self._has_engine:  # an engine's processes must take equally many passes
             return super().compute_ref_log_probs(model, inputs)
         with self._reference() as reference, evaluation_mode(reference), self.accelerator.autocast():
             function = partial(self._summed_logprobs, reference)

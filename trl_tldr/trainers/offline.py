@@ -1,16 +1,21 @@
 """What the SFT, reward and DPO trainers share: when our loss replaces TRL's, and how it reports."""
 
 import logging
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from datasets import Dataset
+from peft import PeftModel
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.inspection import has_virtual_tokens
 from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
+from trl_tldr.models.quantization import quantization_of
 from trl_tldr.trainers.common import CommonTrainer
 
 logger = logging.getLogger(__name__)
@@ -23,8 +28,13 @@ class OfflineTrainer(CommonTrainer):
 
     _default_collator: type
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        given = {p: p.data for p in model.parameters() if p.requires_grad} if isinstance(model, PeftModel) else {}
+        self._rows_in_last_step: int | None = None  # of all processes, while an epoch's short last step runs
+        super().__init__(model, *args, **kwargs)
+        if quantization_of(self.model):  # TRL has rounded its adapter to bf16, in which small updates vanish
+            for weight in (weight for weight in self.model.parameters() if weight.requires_grad):
+                weight.data = given.get(weight, weight.data).to(weight.device, torch.float32)
         self._apply_common_details(self.model)
         if self.args.max_tokens_per_pass is not None:
             self._require_own_loss("max_tokens_per_pass")
@@ -33,7 +43,7 @@ class OfflineTrainer(CommonTrainer):
         """Options that our loss does not cover, each with whether it is in use."""
         return {
             "a custom data collator": type(self.data_collator) is not self._default_collator,
-            "DeepSpeed or FSDP": self.is_deepspeed_enabled or self.is_fsdp_enabled,
+            "FSDP1": self.is_fsdp_enabled and not self.accelerator.is_fsdp2,
             "tensor, context or sequence parallelism": getattr(self.accelerator, "parallelism_config", None),
             "`torch_compile`": self.args.torch_compile,
             "`use_liger_kernel`": self.args.use_liger_kernel,
@@ -66,8 +76,13 @@ class OfflineTrainer(CommonTrainer):
 
     def _gather_rows(self, columns: dict[str, Tensor]) -> dict[str, Tensor]:
         """Join (examples,) figures over the processes, without the repeats that fill an evaluation's last batch."""
-        gather = self.accelerator.gather if self.model.training else self.accelerator.gather_for_metrics
-        table = gather(torch.stack([column.detach().float().to(self.args.device) for column in columns.values()], 1))
+        table = torch.stack([column.detach().float().to(self.args.device) for column in columns.values()], 1)
+        if not self.model.training:
+            table = self.accelerator.gather_for_metrics(table)
+        elif self._rows_in_last_step is None:
+            table = self.accelerator.gather(table)
+        else:
+            table = torch.cat(gather_object([table.cpu()]))
         return dict(zip(columns, table.cpu().double().T, strict=True))
 
     def _record(self, metrics: dict[str, Tensor], tokens: Tensor) -> None:
@@ -87,8 +102,18 @@ class OfflineTrainer(CommonTrainer):
         return self.args.max_tokens_per_pass is not None
 
     def _regrouped(self, model: nn.Module, batches: list[Batch]) -> list[Batch]:
-        """A step's micro-batches as passes, each with the `loss_weight` that keeps the step's gradient."""
+        """A step's micro-batches as passes of bounded size."""
         raise NotImplementedError
+
+    def _first_rows(self, batch: Batch, count: int) -> Batch:
+        return {name: values[:count] for name, values in batch.items()}
+
+    def _count_rows(self, batch: Batch) -> int:
+        return len(batch["input_ids"])
+
+    def _loss_weight(self, share: float) -> float:
+        """What keeps the step's gradient, for a pass with this share of the rows that a process has on average."""
+        return share * self.current_gradient_accumulation_steps  # `Trainer` divides by that
 
     def _record_figures(self, passes: list[dict[str, Tensor]]) -> None:
         """Log TRL's metrics, from figures with one entry for each row of these passes."""
@@ -103,15 +128,51 @@ class OfflineTrainer(CommonTrainer):
         self._step_figures.append(figures)  # processes meet once a step, because their numbers of passes differ
         return loss * batch["loss_weight"]
 
+    def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device) -> Any:
+        """In an epoch's last step, take out the repeated rows with which accelerate gives all processes as many."""
+        batches, self._rows_in_last_step = list(islice(epoch_iterator, num_batches)), None
+        size, processes = self._train_batch_size, self.args.world_size
+        left_over = self._rows_left_over() if batches and self.accelerator.gradient_state.end_of_dataloader else 0
+        if left_over and self._left_to_trl and processes > 1:
+            logger.warning("%d rows repeat, to fill the epoch's last batch.", size * processes - left_over)
+        elif left_over and not self._left_to_trl and (processes > 1 or self.args.global_batch_size):
+            self._rows_in_last_step = (len(batches) - 1) * size * processes + left_over
+            self._spare_row = self._first_rows(batches[-1], 1)
+            batches[-1] = self._first_rows(batches[-1], max(left_over - size * self.args.process_index, 0))
+        return super().get_batch_samples(iter(batches), num_batches, device)
+
+    def _rows_left_over(self) -> int:
+        """Those that do not fill a last micro-batch on every process."""
+        dealing = self.args.accelerator_config
+        is_dealt_in_turn = dealing.even_batches and not (dealing.split_batches or dealing.dispatch_batches)
+        if self.args.dataloader_drop_last or not is_dealt_in_turn or not hasattr(self.train_dataset, "__len__"):
+            return 0
+        return len(self.train_dataset) % (self._train_batch_size * self.args.world_size)
+
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
-        if not self._regroups or self._left_to_trl:
+        if self._left_to_trl or not (self._regroups or self._rows_in_last_step):
             return self._require_finite(super().training_step(model, inputs, num_items_in_batch))
         loss = torch.zeros((), device=self.args.device)
         if batches := self._whole_step(inputs):
             model.train()
             self._step_figures: list[dict[str, Tensor]] = []
-            for batch in self._syncing_on_last(model, self._regrouped(model, batches)):
+            spare = self._spare_row if self._rows_in_last_step else self._first_rows(inputs, 1)
+            for batch in self._in_step(model, self._weighted_passes(model, batches), partial(self._idle, model, spare)):
                 loss += super().training_step(model, batch, num_items_in_batch)
             self._record_figures(self._step_figures)
             self._require_finite(loss)
+        return loss
+
+    def _weighted_passes(self, model: nn.Module, batches: list[Batch]) -> list[Batch]:
+        batches = [batch for batch in batches if self._count_rows(batch)]
+        rows = sum(map(self._count_rows, batches))
+        average = rows if self._rows_in_last_step is None else self._rows_in_last_step / self.args.world_size
+        return [
+            batch | {"loss_weight": torch.tensor(self._loss_weight(self._count_rows(batch) / average))}
+            for batch in (self._regrouped(model, batches) if batches and self._regroups else batches)
+        ]
+
+    def _idle(self, model: nn.Module, spare: Batch) -> Tensor:
+        loss = self.compute_loss(model, self._prepare_inputs(spare | {"loss_weight": torch.tensor(0.0)}))
+        self._step_figures[-1] = {name: values[:0] for name, values in self._step_figures[-1].items()}
         return loss

@@ -72,12 +72,14 @@ class PairTrainer(OfflineTrainer):
 
     def _regrouped(self, model: nn.Module, batches: list[Batch]) -> list[Batch]:
         step = join_batches(batches)
-        sequences = self._sequences(step)
-        weight_of_pair = len(batches) / (len(sequences) // 2)  # `Trainer` divides by the number of micro-batches
-        return [
-            select_pairs(step, pairs) | {"loss_weight": torch.tensor(weight_of_pair * len(pairs))}
-            for pairs in passes_for([model], sequences, self._tokens_per_pass, paired=True)
-        ]
+        passes = passes_for([model], self._sequences(step), self._tokens_per_pass, paired=True)
+        return [select_pairs(step, pairs) for pairs in passes]
+
+    def _first_rows(self, batch: Batch, count: int) -> Batch:
+        return select_pairs(batch, list(range(min(count, self._count_rows(batch)))))
+
+    def _count_rows(self, batch: Batch) -> int:
+        return len(batch["input_ids"]) // 2
 
     def _own_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         with self.accelerator.autocast():
@@ -85,7 +87,10 @@ class PairTrainer(OfflineTrainer):
         return self._finish_pass(loss, figures, batch), figures
 
     def _record_figures(self, passes: list[dict[str, Tensor]]) -> None:
-        joined = {name: torch.cat([figures[name].view(2, -1) for figures in passes], dim=1) for name in passes[0]}
+        joined = {
+            name: torch.cat([torch.stack(figures[name].tensor_split(2)) for figures in passes], dim=1)
+            for name in passes[0]
+        }
         chosen, rejected = (self._gather_rows({name: both[side] for name, both in joined.items()}) for side in (0, 1))
         self._record(self._pair_metrics(chosen, rejected), chosen["tokens"] + rejected["tokens"])
 

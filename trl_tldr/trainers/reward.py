@@ -16,6 +16,7 @@ from trl_tldr.models.inspection import bare, is_decoder
 from trl_tldr.models.loading import save_adapter_scoring
 from trl_tldr.models.scoring import center_scores
 from trl_tldr.models.sequences import Sequences, split_pairs, unpad
+from trl_tldr.models.sharding import unshard
 from trl_tldr.objectives.preferences import preference_loss
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
@@ -69,6 +70,7 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         self._references = None
         if self.args.center_rewards:
             self._require_own_loss("center_rewards")
+            self._allow_whole(self.model)
             self._references = self._read_references(reference_dataset)
         elif reference_dataset is not None:
             raise UserError("`reference_dataset` is only used for centring. Set `center_rewards=True`, or omit it.")
@@ -93,6 +95,7 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         head = getattr(bare(self.model), "score", None)
         if head is None:
             raise UserError(f"`head_init` needs a head named `score`, which {type(bare(self.model)).__name__} lacks.")
+        unshard(head)
         generator = torch.Generator().manual_seed(self.args.seed)
         head.weight.copy_(torch.randn(head.weight.shape, generator=generator) / (head.weight.shape[1] + 1) ** 0.5)
 
@@ -146,9 +149,9 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         vars(bare(self.model).config).pop(SCORE_OFFSET, None)  # an offset holds only for the weights it was taken on
         output = super().train(*args, **kwargs)
         if self._references is not None:
-            with self.accelerator.autocast():
+            with self._whole(self.model) as model, self.accelerator.autocast():
                 title = None if self.args.disable_tqdm else "Centring"
-                center_scores(self.model, self._references, self._tokens_per_pass, title)
+                center_scores(model, self._references, self._tokens_per_pass, title)
         return output
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:

@@ -131,6 +131,10 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         means = {name: rows[name].sum() / rows["counts"].sum() for name in ("entropy", "mean_token_accuracy")}
         self._record(means, rows["tokens"])
 
+    def _loss_weight(self, share: float) -> float:
+        is_divided_by_whole_step = self.model_accepts_loss_kwargs
+        return 1.0 if is_divided_by_whole_step else super()._loss_weight(share)
+
     def _regrouped(self, model: nn.Module, batches: list[Batch]) -> list[Batch]:
         rows, labels = (
             [row for batch in batches for row in unpad(batch[name], batch["attention_mask"])]
@@ -142,7 +146,6 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
                 "input_ids": pad_right([rows[i] for i in entries]),
                 "labels": pad_right([labels[i] for i in entries], fill=IGNORED),
                 "attention_mask": pad_right([[1] * len(rows[i]) for i in entries]),
-                "loss_weight": torch.tensor(1.0),  # the loss is divided by the whole step's items already
             }
             for entries in passes_for([model], sequences, self._tokens_per_pass)
         ]

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,11 +11,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
+from trl_tldr.models.devices import visiting
 from trl_tldr.models.forward import SCORE_OFFSET
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.loading import load_weights, save_weights
+from trl_tldr.models.quantization import keep_4bit_trainable
 from trl_tldr.models.scoring import center_scores, warn_if_scored_token_is_unknown
+from trl_tldr.models.sharding import unshard
 from trl_tldr.trainers.common import CommonTrainer, as_config
+from trl_tldr.trainers.engines import half_precision
 from trl_tldr.trainers.ppo import roles
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.prompts import PromptCollator, require_prompts
@@ -70,11 +75,7 @@ class PPOBase(CommonTrainer):
         roles.require_vocabulary(reward_model, "reward_model", processing_class)
 
         self.stop_token_id = processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id
-        self.policy_model = roles.prepare_policy(model, peft_config, args)
-        if roles.widen_fp16(self.policy_model) and ref_model is not None:
-            ref_model.float()  # in another precision it would not start at a KL of 0
-        self.ref_model = _placed(roles.prepare_reference(ref_model, self.policy_model, args), args)
-        self.reward_model = _placed(reward_model.eval(), args)
+        self._take_roles(model, ref_model, reward_model, value_model, peft_config, args)
         self._center_reward_model(reference_dataset, processing_class, args)
         self.value_model = roles.prepare_critic(value_model, self.policy_model, reward_model, args)
         roles.widen_fp16(self.value_model)
@@ -91,19 +92,54 @@ class PPOBase(CommonTrainer):
             callbacks=callbacks,
             optimizers=optimizers,
         )
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
-            raise UserError("PPO runs on one device or under DDP, not under DeepSpeed or FSDP.")
+        self._place_roles()
         self.policy_model.config.use_cache = use_cache  # `Trainer` turns it off, and the saved policy would keep that
         self._apply_common_details(self.model)
         self._metrics: dict[str, list[float]] = defaultdict(list)
         self.state.episode = self._negative_kl_streak = 0
         self.callback_handler.callbacks.insert(0, EpisodeClock(len(train_dataset) * args.num_generations))
 
+    def _take_roles(
+        self, model: Any, ref_model: Any, reward_model: Any, value_model: Any, peft_config: Any, args: PPOConfig
+    ) -> None:
+        others = {"ref_model": ref_model, "reward_model": reward_model, "value_model": value_model}
+        for given in (model, *others.values()):
+            if isinstance(given, nn.Module):
+                unshard(given)
+                keep_4bit_trainable(given)
+        self.policy_model = roles.prepare_policy(model, peft_config, args)
+        roles.require_fit_for_engine(self.policy_model, list(others.values()), args)
+        if roles.widen_fp16(self.policy_model) and ref_model is not None:
+            ref_model.float()  # in another precision it would not start at a KL of 0
+        self.ref_model = roles.prepare_reference(ref_model, self.policy_model, args)
+        self.reward_model = reward_model.eval()
+        roles.share_frozen_weights(self.policy_model, others)
+
+    def _place_roles(self) -> None:
+        self.model.syncs_once = not self._has_engine
+        for trained in (self.policy_model, self.value_model):
+            self._allow_whole(trained)
+        for frozen in (self.ref_model, self.reward_model):
+            if self._has_engine and (dtype := half_precision(self.args)):  # as the engine runs the trained ones
+                for weight in (weight for weight in frozen.parameters() if weight.is_floating_point()):
+                    weight.data = weight.data.to(dtype)
+            if not _was_placed_on_loading(frozen):
+                frozen.to("cpu" if self.args.offload_frozen_models else self.args.device)
+
+    def _at_hand(self, frozen: nn.Module) -> AbstractContextManager[None]:
+        return visiting(frozen, self.args.device) if self.args.offload_frozen_models else nullcontext()
+
+    @property
+    def _published_model(self) -> nn.Module:
+        return self.policy_model
+
     def _center_reward_model(self, reference_dataset: Any, tokenizer: Any, args: PPOConfig) -> None:
         if reference_dataset is not None:
             references = reference_sequences(reference_dataset, tokenizer)
             title = None if args.disable_tqdm else "Centring"
-            center_scores(self.reward_model, references, args.max_tokens_per_pass, title)
+            is_placed = _was_placed_on_loading(self.reward_model)
+            with nullcontext() if is_placed else visiting(self.reward_model, args.device):
+                center_scores(self.reward_model, references, args.max_tokens_per_pass, title)
         elif args.missing_eos_score is not None and not hasattr(bare(self.reward_model).config, SCORE_OFFSET):
             logger.warning(
                 "The reward model has not been centred, so a `missing_eos_score` of %s may be no penalty at all. Pass "
@@ -168,11 +204,12 @@ class PPOBase(CommonTrainer):
         """Write the policy as a plain model or adapter, and the critic in a folder inside it."""
         both, self.model = self.model, self.policy_model
         try:
-            super()._save(output_dir)
+            super()._save(output_dir, _part_of(state_dict, "policy."))
         finally:
             self.model = both
         if self.args.should_save:
-            save_weights(self.value_model, Path(output_dir or self.args.output_dir) / CRITIC_FOLDER)
+            folder = Path(output_dir or self.args.output_dir) / CRITIC_FOLDER
+            save_weights(self.value_model, folder, _part_of(state_dict, "value_model."))
 
     def _restore_weights(self, checkpoint: Path) -> bool:
         if not (checkpoint / CRITIC_FOLDER).is_dir():
@@ -192,6 +229,9 @@ def _check_optimizer(args: PPOConfig, optimizer: Any, critic_is_given: bool) -> 
         )
 
 
-def _placed(model: nn.Module, args: PPOConfig) -> nn.Module:
-    placed_on_loading = getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None)
-    return model if placed_on_loading else model.to(args.device)
+def _was_placed_on_loading(model: nn.Module) -> bool:
+    return bool(getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None))
+
+
+def _part_of(weights: dict[str, Tensor] | None, prefix: str) -> dict[str, Tensor] | None:
+    return weights and {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}

@@ -5,19 +5,19 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from accelerate.utils import parse_flag_from_env
 from trl.trainer.base_config import _BaseConfig
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.trainers.config import CommonConfig, option
+from trl_tldr.trainers.engines import Engine, engine_of
 
 logger = logging.getLogger(__name__)
 
 # Inherited fields that have no meaning in PPO or that its loop cannot serve, each with the reason.
 REFUSED = {
-    "deepspeed": "PPO runs on one device or under DDP",
-    "fsdp": "PPO runs on one device or under DDP",
-    "parallelism_config": "PPO runs on one device or under DDP",
+    "parallelism_config": "PPO divides episodes among the devices, and no single pass",
     "torch_compile": "the shape of every pass differs",
     "use_liger_kernel": "PPO needs the logits that its fused loss skips",
     "auto_find_batch_size": "the batch size is part of the algorithm; lower `max_tokens_per_pass` to save memory",
@@ -51,6 +51,7 @@ class PPOConfig(CommonConfig, _BaseConfig):
     stop_token_id: int | None = option(None, "A token that ends a response.")
     local_rollout_forward_batch_size: int = option(64, "Most episodes sampled or scored at once.")
     max_tokens_per_pass: int = option(DEFAULT_TOKENS_PER_PASS, "Most tokens, with padding, in one forward pass.")
+    max_cache_tokens: int | None = option(None, "Most tokens in the sampler's KV cache. Default: 20,000 on a CPU.")
     num_sample_generations: int = option(10, "Tables of sample responses printed during a run.")
 
     # Rewards and advantages
@@ -81,6 +82,12 @@ class PPOConfig(CommonConfig, _BaseConfig):
     critic_learning_rate: float | None = option(None, "The critic's learning rate, if not `learning_rate`.")
     critic_warmup_steps: int = option(0, "Rollouts at the start in which only the critic trains.")
 
+    # Memory
+    offload_frozen_models: bool = option(
+        False, "Keep the reference and the reward model in host memory, and bring each to the device only to score."
+    )
+    ds3_gather_for_generation: bool = option(True, "Under ZeRO-3, sample from a whole copy. False is refused there.")
+
     # Adapters
     model_adapter_name: str | None = option(None, "The policy's adapter that trains.")
     ref_adapter_name: str | None = option(None, "The policy's adapter that serves as the reference.")
@@ -89,7 +96,6 @@ class PPOConfig(CommonConfig, _BaseConfig):
     sft_model_path: str = option("EleutherAI/pythia-160m", "For scripts: where the policy is loaded from.")
     reward_model_path: str = option("EleutherAI/pythia-160m", "For scripts: where the reward model is loaded from.")
     dataset_num_proc: int | None = option(None, "For scripts: processes that prepare the data.")
-    ds3_gather_for_generation: bool = option(True, "Concerns ZeRO-3 only, which PPO refuses.")
 
     # Derived by the trainer
     world_size: int = option(None, "Derived: processes.")
@@ -115,6 +121,7 @@ class PPOConfig(CommonConfig, _BaseConfig):
 
     def __post_init__(self) -> None:
         self.require_positive("total_episodes", "num_generations", "response_length", "num_ppo_epochs")
+        self.require_positive("max_cache_tokens")
         self.require_positive("num_mini_batches", "local_rollout_forward_batch_size", "max_tokens_per_pass")
         self.require_between(0, 1, "gamma", "lam")
         self.require_between(0, math.inf, "temperature", "kl_coef", "cliprange", "cliprange_value", "vf_coef")
@@ -135,6 +142,32 @@ class PPOConfig(CommonConfig, _BaseConfig):
         self.world_size = self.process_count
         if self.accelerator_config.split_batches or self.accelerator_config.dispatch_batches:
             raise UserError("PPO does not support accelerate's `split_batches` or `dispatch_batches`.")
+        if (engine := engine_of(self)) is not None:
+            self._check_engine(engine)
+
+    def _check_engine(self, engine: Engine) -> None:
+        own = self.deepspeed_plugin.deepspeed_config if self.deepspeed_plugin else {}
+        loads_once = (self.fsdp_config or {}).get("cpu_ram_efficient_loading") or parse_flag_from_env(
+            "FSDP_CPU_RAM_EFFICIENT_LOADING"
+        )
+        obstacles = {
+            "it wraps models in a way that hides their parts. Set `fsdp_version` to 2": engine.name == "FSDP1",
+            "`critic_warmup_steps` leaves the policy without gradients. Set it to 0, or use DDP": (
+                self.critic_warmup_steps
+            ),
+            "processes sample at their own pace, which needs `ds3_gather_for_generation=True`": (
+                engine.name == "ZeRO-3" and not self.ds3_gather_for_generation
+            ),
+            "DeepSpeed's own `scheduler` would step with every minibatch. Use `lr_scheduler_type`": "scheduler" in own,
+            "DeepSpeed's own `optimizer` knows no `critic_learning_rate`. Remove one of them": (
+                "optimizer" in own and self.critic_learning_rate is not None
+            ),
+            "`cpu_ram_efficient_loading` gives the frozen models to one process only. Turn it off": (
+                engine.name == "FSDP2" and loads_once
+            ),
+        }
+        for reason in (reason for reason, applies in obstacles.items() if applies):
+            raise UserError(f"PPO cannot run under {engine.name} like this: {reason}.")
 
     @property
     def logit_divisor(self) -> float:

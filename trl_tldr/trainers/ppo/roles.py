@@ -11,8 +11,10 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.forward import SCORE_OFFSET, score_offset, token_stats, token_values
 from trl_tldr.models.head import TokenStats
 from trl_tldr.models.inspection import bare, has_virtual_tokens, is_decoder
-from trl_tldr.models.roles import critic_from_policy, critic_from_reward_model, frozen_reference
+from trl_tldr.models.quantization import quantization_of
+from trl_tldr.models.roles import critic_from_policy, critic_from_reward_model, frozen_reference, share_backbone
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.trainers.engines import engine_of
 from trl_tldr.trainers.ppo.config import PPOConfig
 
 logger = logging.getLogger(__name__)
@@ -24,6 +26,9 @@ class PolicyAndCritic(nn.Module):
     def __init__(self, policy: Any, value_model: Any) -> None:
         super().__init__()
         self.policy, self.value_model, self.config = policy, value_model, policy.config
+        layers = (getattr(part, "_no_split_modules", None) or () for part in self.children())
+        self._no_split_modules = sorted(set().union(*layers))  # what FSDP shards by
+        self.syncs_once = True  # as DDP does, in a step's last backward pass. An engine syncs in each
 
     def forward(
         self,
@@ -42,7 +47,7 @@ class PolicyAndCritic(nn.Module):
         if only != "critic":
             with torch.set_grad_enabled(train_policy):
                 stats = token_stats(self.policy, sequences, mask, temperature)
-                if only == "policy":
+                if only == "policy" and self.syncs_once:
                     stats = stats._replace(logprobs=_AlsoReaching.apply(stats.logprobs, *self.value_model.parameters()))
         if only != "policy":
             values = response_values(self.value_model, sequences, mask.shape[1])
@@ -117,6 +122,8 @@ def prepare_critic(value_model: Any, policy: Any, reward_model: Any, args: PPOCo
             raise UserError("`value_init='policy'` needs `value_model=None` and a policy without adapters.")
         return critic_from_policy(policy)
     if value_model is None or value_model is reward_model:
+        if quantization_of(reward_model) and not isinstance(reward_model, PeftModel):
+            raise UserError("A copy of a quantised `reward_model` cannot train. Load it with `Backbone.reward_model`.")
         return critic_from_reward_model(reward_model)
     require_scorer(value_model, "value_model")
     _require_trainable(value_model, "value_model")
@@ -130,6 +137,29 @@ def prepare_critic(value_model: Any, policy: Any, reward_model: Any, args: PPOCo
         value_model.load_state_dict(weights)
         setattr(bare(value_model).config, SCORE_OFFSET, score_offset(reward_model))
     return value_model
+
+
+def share_frozen_weights(policy: Any, others: dict[str, Any]) -> None:
+    """Of adapters over equal backbones, keep one backbone."""
+    for name, model in others.items() if isinstance(policy, PeftModel) else ():
+        if model is not None and not share_backbone(model, policy):
+            logger.warning("`%s` is not an adapter over the policy's frozen backbone, so it is held separately.", name)
+
+
+def require_fit_for_engine(policy: Any, others: list[Any], args: PPOConfig) -> None:
+    models = [model for model in (policy, *others) if isinstance(model, nn.Module)]
+    if any(isinstance(model, PeftModel) or quantization_of(model) for model in models):
+        require_room_for_adapters(args)
+
+
+def require_room_for_adapters(args: PPOConfig) -> None:
+    if (engine := engine_of(args)) is not None and engine.shards_weights:
+        raise UserError(
+            f"PPO cannot run adapters or quantised weights under {engine.name}: the frozen roles need the whole "
+            "backbone, which it would shard. Use DDP or ZeRO-2."
+        )
+    if args.offload_frozen_models:
+        raise UserError("`offload_frozen_models` cannot move a shared or quantised backbone. Turn it off.")
 
 
 def require_scorer(model: Any, name: str) -> None:

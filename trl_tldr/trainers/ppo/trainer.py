@@ -12,6 +12,7 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from trl_tldr.models.forward import in_passes, scores, token_logprobs
+from trl_tldr.models.head import TokenStats
 from trl_tldr.models.inspection import evaluation_mode
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sampling import draw_noise, sample
@@ -66,29 +67,32 @@ class PPOTrainer(PPOBase):
             self.generate_completions(sampling=True)
 
         prompts = [prompt for batch in batches for prompt in prompts_of(batch, self.processing_class.pad_token_id)]
-        noise = draw_noise(args.batch_size, args.response_length, [args.seed, step, 0])
-        sequences = self._sample(prompts, noise.chunk(args.world_size)[args.process_index], args.logit_divisor)
-        rollout = Rollout.join(gather_object([self._score(sequences)]))  # small, so every process holds all of it
+        noises = draw_noise(args.batch_size, args.response_length, [args.seed, step, 0]).chunk(args.world_size)
+        with self._whole(self.policy_model) as policy:
+            sequences = self._sample(policy, prompts, noises[args.process_index], args.logit_divisor)
+            rollout = Rollout.join(gather_object([self._score(policy, sequences)]))  # small: every process holds it all
         losses = self._update(model, rollout)
 
         self._record(rollout_metrics(rollout, args.kl_coef, self.processing_class.eos_token_id) | losses)
         return torch.tensor(losses["loss/policy_avg"] + args.vf_coef * losses["loss/value_avg"], device=args.device)
 
-    def _sample(self, prompts: list[Tokens], noise: Tensor, temperature: float) -> Sequences:
-        stop_tokens = () if self.stop_token_id is None else (self.stop_token_id,)
-        limits = (self.args.local_rollout_forward_batch_size, None, self.args.max_tokens_per_pass)
+    def _sample(self, policy: nn.Module, prompts: list[Tokens], noise: Tensor, temperature: float) -> Sequences:
+        args, stop_tokens = self.args, () if self.stop_token_id is None else (self.stop_token_id,)
+        limits = (args.local_rollout_forward_batch_size, None, args.max_tokens_per_pass, args.max_cache_tokens)
         with self.accelerator.autocast():
-            return Sequences(prompts, sample(self.policy_model, prompts, noise, temperature, stop_tokens, *limits))
+            return Sequences(prompts, sample(policy, prompts, noise, temperature, stop_tokens, *limits))
 
-    def _score(self, sequences: Sequences) -> Rollout:
+    def _score(self, policy: nn.Module, sequences: Sequences) -> Rollout:
         args, width = self.args, self.args.response_length
 
         def logprobs_of(model: nn.Module, part: Sequences) -> Tensor:
             return token_logprobs(model, part, part.mask(width), args.logit_divisor)
 
-        logprobs = self._measure(logprobs_of, self.policy_model, sequences)
-        ref_logprobs = self._measure(logprobs_of, self.ref_model, sequences)
-        raw_scores = self._measure(scores, self.reward_model, sequences)
+        logprobs = self._measure(logprobs_of, policy, sequences)
+        with self._at_hand(self.ref_model):
+            ref_logprobs = self._measure(logprobs_of, self.ref_model, sequences)
+        with self._at_hand(self.reward_model):
+            raw_scores = self._measure(scores, self.reward_model, sequences)
 
         mask, end_tokens = sequences.mask(width), {self.stop_token_id, self.processing_class.eos_token_id}
         ended = torch.tensor([not end_tokens.isdisjoint(response) for response in sequences.completions])
@@ -148,9 +152,10 @@ class PPOTrainer(PPOBase):
         self, model: nn.Module, passes: list[Pass], rollout: Rollout, returns: Tensor | None, metrics: UpdateMetrics
     ) -> Tensor:
         """Add the value loss's gradient, and return the values. Without `returns`, they are the rollout's own."""
-        args, rewards, seen = self.args, self._rewards(rollout), []
-        for part in self._syncing_on_last(model, passes, sync=not self._trains_policy):
-            _, values = self._forward(model, part, "critic")
+        args, seen, idle = self.args, [], partial(self._values, model, passes[-1])
+        rewards = self._rewards(rollout) if returns is None else torch.empty(0)
+        for part in self._in_step(model, passes, idle, sync=not self._trains_policy):
+            values = self._values(model, part)
             seen.append(torch.where(part.value_weights > 0, values.detach(), 0.0))
             if returns is None:
                 old_values, targets = seen[-1], lambda_returns(part.rows_of(rewards), seen[-1], args.gamma, args.lam)
@@ -158,7 +163,7 @@ class PPOTrainer(PPOBase):
                 old_values, targets = part.rows_of(rollout.values), part.rows_of(returns)
             terms = value_loss(values, old_values, targets, args.cliprange_value)
             loss = (part.value_weights * terms.loss).sum()
-            self.accelerator.backward(args.vf_coef * loss)
+            self._backward(args.vf_coef * loss)
             metrics.add({"loss/value_avg": loss, "val/clipfrac_avg": (part.value_weights * terms.clipped).sum()})
         return torch.cat(seen)
 
@@ -167,8 +172,8 @@ class PPOTrainer(PPOBase):
     ) -> Tensor:
         """Add the policy loss's gradient, and return the log-probabilities. Without `old`, they are the old ones."""
         args, seen = self.args, []
-        for part in self._syncing_on_last(model, passes, sync=self._trains_policy):
-            stats, _ = self._forward(model, part, "policy")
+        for part in self._in_step(model, passes, lambda: self._stats(model, passes[-1]).logprobs, self._trains_policy):
+            stats = self._stats(model, part)
             seen.append(stats.logprobs.detach())
             log_ratio = stats.logprobs - (seen[-1] if old is None else part.rows_of(old))
             terms = policy_loss(log_ratio, part.rows_of(advantages), args.cliprange)
@@ -181,12 +186,16 @@ class PPOTrainer(PPOBase):
             }
             shares = {name: (part.policy_weights * figure).sum() for name, figure in per_token.items()}
             if self._trains_policy:
-                self.accelerator.backward(shares["loss/policy_avg"])
+                self._backward(shares["loss/policy_avg"])
             metrics.add(shares, per_token["val/ratio"], part.policy_weights > 0)
         return torch.cat(seen)
 
-    def _forward(self, model: nn.Module, part: Pass, role: str) -> Any:
-        return model(part.sequences, self.args.response_length, self.args.logit_divisor, self._trains_policy, role)
+    def _values(self, model: nn.Module, part: Pass) -> Tensor:
+        return model(part.sequences, self.args.response_length, self.args.logit_divisor, False, "critic")[1]
+
+    def _stats(self, model: nn.Module, part: Pass) -> TokenStats:
+        args = self.args
+        return model(part.sequences, args.response_length, args.logit_divisor, self._trains_policy, "policy")[0]
 
     @property
     def _trains_policy(self) -> bool:
@@ -198,14 +207,16 @@ class PPOTrainer(PPOBase):
         self.callback_handler.on_pre_optimizer_step(self.args, self.state, self.control)
         self.optimizer.step()
         self.callback_handler.on_optimizer_step(self.args, self.state, self.control)
-        model.zero_grad(set_to_none=False)  # the next minibatch needs the same memory
+        if not self.is_deepspeed_enabled:  # which has stepped and cleared already, inside the last backward pass
+            model.zero_grad(set_to_none=False)  # the next minibatch needs the same memory
 
     def _measure_values(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         """This process's episodes, and their values."""
         args = self.args
         episodes = torch.arange(len(rollout.mask)).chunk(args.world_size)[args.process_index]
         values_of = partial(response_values, width=args.response_length)
-        return episodes, self._measure(values_of, self.value_model, rollout.sequences.select(episodes.tolist()))
+        with self._whole(self.value_model) as critic:
+            return episodes, self._measure(values_of, critic, rollout.sequences.select(episodes.tolist()))
 
     def _with_values(self, rollout: Rollout, episodes: Tensor, values: Tensor) -> Rollout:
         """Fill in the values, of which each process brings its own episodes'."""
@@ -231,11 +242,12 @@ class PPOTrainer(PPOBase):
         count = min(count, len(dataset))
         noise = draw_noise(count, self.args.response_length, [self.args.seed, 0, 2])
 
-        def answer(rows: range) -> list[Rollout]:
+        def answer(policy: nn.Module, rows: range) -> list[Rollout]:
             prompts = read_prompts(dataset, rows, self.data_collator, self.processing_class.pad_token_id)
-            return [self._score(self._sample(prompts, noise[rows.start : rows.stop], temperature))]
+            return [self._score(policy, self._sample(policy, prompts, noise[rows.start : rows.stop], temperature))]
 
-        return Rollout.join(across_processes(answer, count))
+        with self._whole(self.policy_model) as policy:
+            return Rollout.join(across_processes(partial(answer, policy), count))
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"

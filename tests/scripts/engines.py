@@ -1,0 +1,38 @@
+"""Under a launcher with DeepSpeed or FSDP2: trains, saves and resumes, and writes down what came of it."""
+
+import os
+
+import tiny
+import torch
+from scripts.all_trainers import build, run, weights
+
+from trl_tldr.models.sharding import is_sharded
+
+CASES = ["sft", "sft-paper", "sft-one-over", "reward-odd", "reward-grouped", "reward-lora"]
+CASES += ["dpo", "dpo-one-over", "dpo-lora", "ppo", "ppo-grouped"]
+RESUMED = ["reward-grouped", "ppo-grouped"]
+ON_ENGINE = {"use_cpu": False}  # with it, accelerate starts no engine
+
+
+def resume(name):
+    settings = ON_ENGINE | {"output_dir": f"resumed-{name}"}
+    build(name, **settings, save_strategy="steps", save_steps=1).train()
+    trainer = build(name, **settings)
+    trainer.train(f"resumed-{name}/checkpoint-1")
+    return weights(trainer)
+
+
+def first_kl_in_bf16():
+    trainer = build("ppo", **ON_ENGINE, bf16=True, offload_frozen_models=True, kl_estimator="k3")
+    trainer.train()
+    return tiny.logged(trainer, "objective/kl")
+
+
+if __name__ == "__main__":
+    tiny.let_engines_start_on_cpu()
+    results = {name: run(name, **ON_ENGINE, output_dir=name) for name in CASES}
+    results |= {"resumed": {name: resume(name) for name in RESUMED}, "kl": first_kl_in_bf16()}
+    trainer = build("sft", **ON_ENGINE, max_steps=1)
+    trainer.train()
+    results |= {"engine": trainer.accelerator.distributed_type.value, "sharded": is_sharded(trainer.model)}
+    torch.save(results, f"rank-{os.environ['RANK']}.pt")

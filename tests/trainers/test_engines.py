@@ -1,0 +1,72 @@
+"""Two real processes under each shipped engine, beside one process without any."""
+
+from importlib.util import find_spec
+
+import pytest
+import tiny
+import torch
+from scripts.all_trainers import build, run
+from scripts.engines import CASES, RESUMED
+from torch.testing import assert_close
+
+from trl_tldr.models.loading import load_weights
+
+pytestmark = pytest.mark.slow
+needs_deepspeed = pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs the deepspeed extra")
+ENGINES = [pytest.param("zero2", marks=needs_deepspeed), pytest.param("zero3", marks=needs_deepspeed), "fsdp2"]
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def launched(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        tiny.launch(request.param, tiny.SCRIPTS / "engines.py")
+    ranks = [torch.load(folder / f"rank-{rank}.pt") for rank in (0, 1)]
+    assert ranks[0]["engine"] == ("FSDP" if request.param == "fsdp2" else "DEEPSPEED")
+    assert ranks[0]["sharded"] == (request.param != "zero2")
+    return folder, *ranks
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_engine_gives_the_result_of_one_process(launched, case):
+    _, first, second = launched
+
+    alone = run(case)
+
+    assert first[case]["processes"] == 2 and first[case]["moved"] > 1e-3
+    assert_close(first[case], second[case], atol=0, rtol=0)
+    for name in ("weights", "losses", "tokens", "offset"):
+        assert_close(first[case][name], alone[name], atol=5e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_what_an_engine_saves_loads_without_it(launched, case):
+    folder, first, _ = launched
+    trainer = build(case)
+
+    if case.startswith("ppo"):
+        load_weights(trainer.policy_model, folder / case)
+        load_weights(trainer.value_model, folder / case / "critic")
+    else:
+        load_weights(trainer.model, folder / case)
+
+    assert_close(trainer.model.state_dict(), first[case]["weights"], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("case", RESUMED)
+def test_a_resumed_run_equals_an_unbroken_one(launched, case):
+    _, first, _ = launched
+
+    assert_close(first["resumed"][case], first[case]["weights"], atol=1e-6, rtol=0)
+
+
+def test_in_bf16_with_offloaded_frozen_models_kl_starts_at_zero_and_grows(launched):
+    start, *_, end = launched[1]["kl"]
+
+    assert start == 0 < end
+
+
+def test_a_checkpoint_of_another_engine_is_refused(launched):
+    with pytest.raises(ValueError, match="Launch it as before"):
+        build("ppo-grouped").train(str(launched[0] / "resumed-ppo-grouped/checkpoint-1"))

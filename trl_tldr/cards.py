@@ -1,0 +1,136 @@
+"""The model card of a trained model. Loads no torch."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any
+
+import yaml
+
+from trl_tldr.details import DETAILS
+
+KINDS = {
+    "sft": "A language model after supervised fine-tuning",
+    "reward": "A reward model, trained on comparisons",
+    "ppo": "A policy trained with PPO against a reward model",
+    "dpo": "A policy trained with DPO on comparisons",
+}
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a card states.
+
+    Args:
+        source: The Hub id or folder that the usage snippet loads.
+        recipe: Settings by section, as in a recipe.
+        settings: Every setting that is known, defaults included, by its recipe key.
+        scored_at_eos: Whether a reward model reads EOS, or the token before.
+        hub_ids: `base_model` and `datasets`, as far as they are on the Hub.
+    """
+
+    stage: str
+    source: str
+    base_model: str
+    data: dict[str, Any]
+    recipe: dict[str, Any]
+    settings: dict[str, Any]
+    results: dict[str, Any]
+    is_adapter: bool = False
+    quantization: str | None = None
+    score_offset: float = 0.0
+    scored_at_eos: bool = True
+    prompt: str = "Your prompt."
+    hub_ids: dict[str, Any] = field(default_factory=dict)
+    tags: tuple[str, ...] = ()
+
+    def text(self) -> str:
+        metadata = {
+            "library_name": "peft" if self.is_adapter else "transformers",
+            "pipeline_tag": "text-classification" if self.stage == "reward" else "text-generation",
+            "tags": sorted({"generated_from_trainer", "trl", "trl_tldr", self.stage, *self.tags}),
+        } | {key: value for key, value in self.hub_ids.items() if value}
+        form = ", as a LoRA adapter" if self.is_adapter else ""
+        sections = {
+            "Use": _fenced(self._snippet(), "python") + self._quantization_note(),
+            "Base model and data": _as_yaml({"base_model": self.base_model} | self.data),
+            "Results": _as_yaml(self.results) if self.results else "None were recorded.",
+            "Details of the paper": self._details(),
+            "Recipe": _as_yaml(self.recipe),
+        }
+        return (
+            f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n# {PurePath(self.source).name}\n\n"
+            f"{KINDS[self.stage]}{form}. It was trained with trl_tldr, which follows "
+            '"The N+ Implementation Details of RLHF with PPO" (Huang et al. 2024, arXiv 2403.17031).\n'
+        ) + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
+
+    def _snippet(self) -> str:
+        is_reward = self.stage == "reward"
+        auto = "AutoModelForSequenceClassification" if is_reward else "AutoModelForCausalLM"
+        options = 'dtype="float32"' + (", num_labels=1" if is_reward else "")
+        lines = [f"from transformers import {auto}, AutoTokenizer", "", f"name = {self.source!r}"]
+        lines.append("tokenizer = AutoTokenizer.from_pretrained(name)")
+        if self.is_adapter:
+            lines.insert(0, "from peft import PeftConfig, PeftModel")
+            lines.append("adapter = PeftConfig.from_pretrained(name)")
+            lines.append(f"base = {auto}.from_pretrained(")
+            lines.append(f"    adapter.base_model_name_or_path, revision=adapter.revision, {options}\n)")
+            lines.append("model = PeftModel.from_pretrained(base, name)")
+        else:
+            lines.append(f"model = {auto}.from_pretrained(name, {options})")
+        lines += ["", f"prompt = {self.prompt!r}"]
+        if is_reward:
+            lines.append(f'text = prompt + " Its completion."{" + tokenizer.eos_token" if self.scored_at_eos else ""}')
+            lines.append("model.config.pad_token_id = None  # so that the last token is the one scored")
+            lines.append(f"offset = {self.score_offset!r}  # centres the scores")
+            lines.append('print(model(**tokenizer(text, return_tensors="pt")).logits.item() - offset)')
+        else:
+            lines.append('inputs = tokenizer(prompt, return_tensors="pt")')
+            lines.append("output = model.generate(**inputs, max_new_tokens=53, do_sample=False)")
+            lines.append("print(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))")
+        return "\n".join(lines)
+
+    def _quantization_note(self) -> str:
+        loader = "load_reward_model" if self.stage == "reward" else "load_policy"
+        note = (
+            f"\n\nThe adapter was trained over {self.quantization} weights, so over whole ones its outputs differ a "
+            f"little. `trl_tldr.{loader}(name, quantization={self.quantization!r})` loads it as it was trained."
+        )
+        return note if self.quantization else ""
+
+    def _details(self) -> str:
+        rows = ["| # | Detail | Here |", "|---|---|---|"]
+        for number, detail in enumerate(DETAILS, start=1):
+            flags = {key.replace("trainer.", f"{self.stage}."): value for key, value in detail.flags.items()}
+            if known := [key for key in flags if key in self.settings]:
+                other = [f"`{key}`" for key in known if not _as_in_paper(self.settings[key], flags[key])]
+                rows.append(f"| {number} | {detail.text} | {'Other ' + ', '.join(other) if other else 'As there'} |")
+        return "\n".join(rows)
+
+
+def on_hub(name: str | None) -> str | None:
+    """The name, if it is a Hub id and no local path."""
+    return name if name and HUB_ID.fullmatch(name) and not Path(name).exists() else None
+
+
+def _as_in_paper(value: Any, paper: Any) -> bool:
+    return value == paper or (paper == "auto" and value is True)
+
+
+def _as_yaml(values: dict[str, Any]) -> str:
+    return _fenced(yaml.safe_dump(_without_folders(values), sort_keys=False, allow_unicode=True).rstrip(), "yaml")
+
+
+def _without_folders(value: Any) -> Any:
+    """A card is public, so a local path keeps only its last part."""
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_folders, value))
+    return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -1,0 +1,25 @@
+"""Making a CPU process hold no more memory than its tensors need."""
+
+import ctypes
+import os
+import platform
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's names for `mallopt`
+
+
+def return_freed_memory() -> None:
+    """For the rest of the process, map each tensor of 1 MiB or more by itself, so that freeing it returns it.
+
+    Otherwise small objects pin the holes that a layer's activations leave in glibc's heap, and the heap grows by about
+    as much as gradient checkpointing saves.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 2**20)
+        mallopt(M_TRIM_THRESHOLD, 2**25)
+
+
+def use_huge_pages() -> None:
+    """They make fresh mappings cheap. PyTorch reads this once, so it must come before the first tensor."""
+    if platform.system() == "Linux":
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -1,0 +1,50 @@
+"""Frozen weights in 8 or 4 bits, as bitsandbytes stores them."""
+
+from importlib.util import find_spec
+from typing import Any, Literal
+
+import torch
+from accelerate import PartialState
+from torch import nn
+from transformers import BitsAndBytesConfig
+
+from trl_tldr.errors import UserError
+
+Quantization = Literal["8bit", "4bit"]
+
+
+def loading_options(quantization: Quantization | None, dtype: torch.dtype) -> dict[str, Any]:
+    """For `from_pretrained`, which then quantises one layer at a time on this process's device."""
+    if quantization is None:
+        return {}
+    if quantization not in ("8bit", "4bit"):
+        raise UserError(f"`quantization` is {quantization!r}, but must be '8bit', '4bit' or None.")
+    if find_spec("bitsandbytes") is None:
+        raise UserError("`quantization` needs bitsandbytes, which has no build for this platform.")
+    if quantization == "8bit":
+        config = BitsAndBytesConfig(load_in_8bit=True)
+    else:
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+        config = BitsAndBytesConfig(load_in_4bit=True, **nf4)
+    return {"quantization_config": config, "device_map": {"": PartialState().device}}
+
+
+def quantization_of(model: nn.Module) -> Quantization | None:
+    kinds = {type(weight).__name__ for weight in model.parameters()}
+    return "8bit" if "Int8Params" in kinds else "4bit" if "Params4bit" in kinds else None
+
+
+def keep_activations_whole(model: nn.Module) -> None:
+    """Make 8-bit layers round their weights alone. See `WeightOnlyInt8`."""
+    for module in model.modules():
+        if type(module).__name__ == "Linear8bitLt":
+            from trl_tldr.models.int8 import WeightOnlyInt8  # bitsandbytes is slow to import, and may be absent
+
+            module.__class__ = WeightOnlyInt8
+
+
+def keep_4bit_trainable(model: nn.Module) -> None:
+    """On a CPU with AVX-512, a first evaluation would repack 4-bit weights for a kernel that has no gradient."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
