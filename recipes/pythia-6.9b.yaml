@@ -5,3 +5,4 @@ model: EleutherAI/pythia-6.9b-deduped
 ppo:
   per_device_train_batch_size: 1
   local_rollout_forward_batch_size: 4
+  offload_frozen_models: true

@@ -7,7 +7,7 @@ import tiny
 import torch
 from accelerate.state import AcceleratorState
 
-from trl_tldr.models.sharding import whole_weights
+from trl_tldr.models.sharding import loading_whole, whole_weights
 
 SHARED = {"global_batch_size": 8, "per_device_train_batch_size": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-3}
 PPO = {"total_episodes": 24, "num_ppo_epochs": 2}
@@ -38,6 +38,7 @@ CASES = {
 }
 
 
+@loading_whole()
 def build(name, **overrides):
     stage, paper, settings = CASES[name]
     settings = SHARED | settings | overrides

@@ -17,6 +17,7 @@ class EvalConfig:
         max_eval_rows: Use at most this many posts, and this many pairs.
         batch_size: Summaries sampled at once.
         max_tokens_per_pass: Most tokens, with padding, scored at once.
+        max_cache_tokens: Most tokens in the sampler's KV cache. On a CPU the default is 20,000.
     """
 
     temperature: float = 0.01
@@ -25,10 +26,12 @@ class EvalConfig:
     max_eval_rows: int | None = None
     batch_size: int = 32
     max_tokens_per_pass: int = DEFAULT_TOKENS_PER_PASS
+    max_cache_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if not self.temperature >= 0:
             raise UserError(f"`temperature` is {self.temperature}, but must be at least 0.")
-        for name in ("kl_temperature", "response_length", "max_eval_rows", "batch_size", "max_tokens_per_pass"):
+        limits = ("max_eval_rows", "batch_size", "max_tokens_per_pass", "max_cache_tokens")
+        for name in ("kl_temperature", "response_length", *limits):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise UserError(f"`{name}` is {value}, but must be above 0.")

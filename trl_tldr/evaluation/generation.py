@@ -21,6 +21,8 @@ def generate_summaries(
         share = slice(rows.start, rows.stop)
         with progress_bar(title, len(rows)) as bar:
             drawn = (prompts[share], noise[share], config.temperature, [eos_token_id])
-            return sample(policy, *drawn, config.batch_size, bar.update, config.max_tokens_per_pass)
+            return sample(
+                policy, *drawn, config.batch_size, bar.update, config.max_tokens_per_pass, config.max_cache_tokens
+            )
 
     return Sequences(list(prompts), across_processes(generate, len(prompts)))

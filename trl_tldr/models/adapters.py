@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_pef
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.allocator import return_freed_memory
+from trl_tldr.models.devices import placed
 from trl_tldr.models.loading import adapter_config, attach_adapter, explained, load_policy, load_reward_model
 from trl_tldr.models.quantization import Quantization
 from trl_tldr.models.roles import copy_sharing, scorer_over
@@ -43,7 +44,7 @@ class Backbone:
         dtype: torch.dtype = torch.float32,
         lora: LoraConfig | None = None,
     ) -> None:
-        self.source, self.revision = _base_of(str(source), revision)
+        self.source, self.revision = base_of(str(source), revision)
         self.lora = lora or LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
         self._options: dict[str, Any] = {"quantization": quantization, "dtype": dtype}
         if PartialState().device.type == "cpu":
@@ -67,7 +68,7 @@ class Backbone:
             scorer = scorer_over(self._tree())
         else:
             brings_head = new_head or bool(adapter and adapter.task_type == "SEQ_CLS")
-            scorer = _frozen(load_reward_model(*_base_of(source, revision), new_head=brings_head, **self._options))
+            scorer = _frozen(load_reward_model(*base_of(source, revision), new_head=brings_head, **self._options))
         scorer.score.float()
         if adapter and new_head and adapter.task_type != "SEQ_CLS":
             return _under_policy_adapter(scorer, adapter, str(source), revision)
@@ -83,7 +84,7 @@ class Backbone:
 
     def _carries(self, source: str, revision: str | None) -> bool:
         """Whether `source` is this backbone, or an adapter of it."""
-        base = _base_of(source, revision)
+        base = base_of(source, revision)
         if base == (self.source, self.revision):
             return True
         if base[0] != source and Path(base[0]).is_absolute() and not Path(base[0]).exists():
@@ -93,7 +94,7 @@ class Backbone:
         return False
 
 
-def _base_of(source: str, revision: str | None) -> tuple[str, str | None]:
+def base_of(source: str, revision: str | None) -> tuple[str, str | None]:
     """A folder is named in full, so that an adapter finds its base from any working directory."""
     if (adapter := adapter_config(source, revision)) is not None:
         source, revision = adapter.base_model_name_or_path, adapter.revision
@@ -101,8 +102,7 @@ def _base_of(source: str, revision: str | None) -> tuple[str, str | None]:
 
 
 def _frozen(model: Any) -> Any:
-    model.requires_grad_(False)
-    return model if getattr(model, "is_quantized", False) else model.to(PartialState().device)
+    return placed(model.requires_grad_(False), PartialState().device)
 
 
 def _with_new_adapter(model: Any, lora: Any, task: str) -> Any:

@@ -92,18 +92,20 @@ class SharedDecoder(Decoder):
         self.segments = send(pad_right([[0] * len(prompt) for prompt in groups], fill=-1), self.device)
         self.positions = send(torch.tensor([[len(prompt)] for prompt in groups]), self.device)
 
-        self.layers: list[_RoomyLayer] = []
+        layers: dict[int, _RoomyLayer] = {}
         logits: dict[int, Tensor] = {}
         for rows in passes_for([self.model], distinct, self.max_tokens):
-            layout, cache = layout_for(self.model, distinct.select(rows)), DynamicCache()
-            layout.inputs.update({self.cache_name: cache, "use_cache": True})
+            layout = layout_for(self.model, distinct.select(rows))
+            ends = (divmod(last, layout.inputs["input_ids"].shape[1]) for last in layout.places[:, 0].tolist())
+            spans = {
+                row: (line, slice(at + 1 - len(distinct.prompts[row]), at + 1))
+                for row, (line, at) in zip(rows, ends, strict=True)
+            }
+            layout.inputs.update(
+                {self.cache_name: _Filler(layers, (len(groups), longest, room), spans), "use_cache": True}
+            )
             logits.update(zip(rows, logits_at(self.model, layout, layout.places[:, 0]), strict=True))
-            self.layers = self.layers or [_RoomyLayer(layer, len(groups), longest, room) for layer in cache.layers]
-            for row, last in zip(rows, layout.places[:, 0].tolist(), strict=True):
-                line, at = divmod(last, layout.inputs["input_ids"].shape[1])
-                span = slice(at + 1 - len(distinct.prompts[row]), at + 1)
-                for layer, computed in zip(self.layers, cache.layers, strict=True):
-                    layer.store_prompt(row, computed, line, span)
+        self.layers = [layers[number] for number in sorted(layers)]
         self.cache = Cache(layers=[*self.layers])
         return torch.stack([logits[row] for row, responses in enumerate(self.rows) for _ in responses])
 
@@ -141,19 +143,34 @@ class SharedDecoder(Decoder):
         self.growing = self.owners.flatten()[self.places]
 
 
+class _Filler(DynamicCache):
+    """Takes a cache's place in a pass of prompts. It keeps nothing, and copies each prompt to its row of `targets`."""
+
+    def __init__(
+        self, targets: dict[int, "_RoomyLayer"], sizes: tuple[int, int, int], spans: dict[int, tuple[int, slice]]
+    ) -> None:
+        super().__init__()
+        self.targets, self.sizes, self.spans = targets, sizes, spans
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        computed = key_states, value_states
+        if layer_idx not in self.targets:
+            self.targets[layer_idx] = _RoomyLayer(computed, *self.sizes)
+        for row, (line, span) in self.spans.items():
+            for store, part in zip(self.targets[layer_idx].stores, computed, strict=True):
+                store[row, :, : span.stop - span.start] = part[line, :, span]
+        return computed
+
+
 class _RoomyLayer(DynamicLayer):
     """One layer's (rows, heads, time, width) keys and values, with room to grow. Its parent copies all on each step."""
 
-    def __init__(self, like: Any, rows: int, length: int, room: int) -> None:
+    def __init__(self, like: tuple[Tensor, Tensor], rows: int, length: int, room: int) -> None:
         super().__init__()
-        self.stores = [part.new_empty(rows, part.shape[1], room, part.shape[3]) for part in (like.keys, like.values)]
+        self.stores = [part.new_empty(rows, part.shape[1], room, part.shape[3]) for part in like]
         self.length, self.is_initialized = length, True
         for part in self._expose():
             part.zero_()  # a mask does not hide a NaN
-
-    def store_prompt(self, row: int, computed: Any, line: int, span: slice) -> None:
-        for store, part in zip(self.stores, (computed.keys, computed.values), strict=True):
-            store[row, :, : span.stop - span.start] = part[line, :, span]
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         start, self.length = self.length, self.length + key_states.shape[2]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,14 @@ PACK_VARIABLE = "TRL_TLDR_PACK"
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy from the host. A blocking copy would first wait for all the work queued on a GPU."""
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def was_placed_on_loading(model: nn.Module) -> bool:
+    return bool(getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None))
+
+
+def placed(model: Any, device: torch.device | str) -> Any:
+    return model if was_placed_on_loading(model) else model.to(device)
 
 
 @contextmanager

@@ -144,6 +144,11 @@ def attach_adapter(base: Any, source: str, revision: str | None = None, trainabl
             raise ValueError(f"the adapter was made for another shape than '{base.name_or_path}'") from error
 
 
+def merged(model: Any) -> Any:
+    """A plain model in which every weight can train, with any adapter added into its weights."""
+    return model.merge_and_unload().requires_grad_(True) if isinstance(model, PeftModel) else model
+
+
 def save_adapter_scoring(model: nn.Module, folder: str | Path) -> None:
     config = bare(model).config
     if isinstance(model, PeftModel) and hasattr(bare(model), "score"):

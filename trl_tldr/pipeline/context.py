@@ -2,20 +2,26 @@
 
 import logging
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from datasets import Dataset
+from transformers import set_seed
 
 from trl_tldr.data import DataReport, load_comparisons, load_summaries
 from trl_tldr.errors import UserError
+from trl_tldr.models.adapters import Backbone
 from trl_tldr.models.forward import SCORE_OFFSET
-from trl_tldr.models.loading import load_policy, load_reward_model, load_tokenizer
+from trl_tldr.models.loading import load_policy, load_reward_model, load_tokenizer, merged
 from trl_tldr.models.scoring import follow_transformers_scoring
 from trl_tldr.pipeline.folder import RunFolder
 from trl_tldr.pipeline.recipe import Recipe
 from trl_tldr.pipeline.settings import Stage
+from trl_tldr.trainers.engines import half_precision
 from trl_tldr.trainers.pairs import rows_by_prompt
 
 logger = logging.getLogger(__name__)
@@ -30,6 +36,8 @@ class Context:
     folder: RunFolder
     _loaded: dict[tuple[str, str], tuple[Dataset, DataReport]] = field(default_factory=dict)
     _chosen: dict[tuple[str, str, str], tuple[Dataset, dict[str, Any]]] = field(default_factory=dict)
+    _backbone: Backbone | None = None
+    _frozen_dtype: torch.dtype = torch.float32
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -51,11 +59,56 @@ class Context:
     def has_model(self, stage: str) -> bool:
         return self.stages[stage].source is not None or self.folder.figures(stage) is not None
 
-    def policy(self, stage: str) -> Any:
-        return load_policy(*self.location(stage))
+    @contextmanager
+    def working_on(self, stage: Stage) -> Iterator[None]:
+        """A stage's models share one backbone, in its precision. An engine alters it, so none outlives its stage."""
+        config = self.stages["sft"].config if stage.name == "eval" else stage.config
+        self._frozen_dtype = half_precision(config) or torch.float32
+        set_seed(config.seed)  # new heads and adapters are drawn on loading
+        try:
+            yield
+        finally:
+            self._backbone = None
 
-    def reward_model(self) -> Any:
-        model = load_reward_model(*self.location("reward"))
+    def base_policy(self) -> Any:
+        assert self.recipe.model is not None
+        return self._policy(self.recipe.model, self.recipe.revision)
+
+    def policy(self, stage: str) -> Any:
+        return self._policy(*self.location(stage))
+
+    def _policy(self, source: str, revision: str | None) -> Any:
+        if self.recipe.lora is None:
+            return merged(load_policy(source, revision))
+        return self._shared(source, revision).policy(source, revision)
+
+    def new_reward_model(self) -> Any:
+        if self.recipe.lora is None:
+            return merged(load_reward_model(*self.location("sft"), new_head=True))
+        return self._shared(*self.location("sft")).reward_model(*self.location("sft"), new_head=True)
+
+    def _shared(self, source: str, revision: str | None) -> Backbone:
+        """That of the run's SFT model, or in a run without one, that of `source`."""
+        assert self.recipe.lora is not None
+        if self._backbone is None:
+            if self.stages["sft"].source:
+                source, revision = self.location("sft")
+            elif self.recipe.model is not None:
+                source, revision = self.recipe.model, self.recipe.revision
+            self._backbone = Backbone(source, revision, lora=self.recipe.lora.peft_config(), **self._frozen_options)
+        return self._backbone
+
+    @property
+    def _frozen_options(self) -> dict[str, Any]:
+        return {"quantization": self.recipe.quantization, "dtype": self._frozen_dtype}
+
+    def reward_model(self, beside_policy: bool = False) -> Any:
+        if self.recipe.lora is None:
+            model = load_reward_model(*self.location("reward"))
+        elif beside_policy or not self.stages["reward"].source:
+            model = self._shared(*self.location("sft")).reward_model(*self.location("reward"))
+        else:
+            model = load_reward_model(*self.location("reward"), **self._frozen_options)
         # A `from` model is never written to, so what the run has decided about it is applied on each load.
         if self.stages["reward"].source and not self.stages["reward"].config.score_at_eos:
             follow_transformers_scoring(model, self.tokenizer.eos_token_id)

@@ -19,6 +19,7 @@ HARMLESS = (
     *("disable_tqdm", "report_to", "run_name", "project", "keep_checkpoints", "num_sample_generations"),
     *("gradient_checkpointing", "activation_", "dataset_num_proc"),
     *("local_rollout_forward_batch_size", "max_tokens_per_pass", "batch_size"),
+    *("max_cache_tokens", "offload_frozen_models"),
 )
 SAMPLED_BYTES = 1 << 16
 
@@ -41,6 +42,10 @@ def dependencies(name: str, recipe: Recipe, stages: dict[str, Stage]) -> dict[st
             settings |= {key: value for key, value in base.items() if value is not None}
         for earlier in NEEDS[name]:
             settings |= dependencies(earlier, recipe, stages)
+    if recipe.quantization is not None:
+        settings["quantization"] = recipe.quantization
+    if recipe.lora is not None and not stage.source and name != "eval":
+        settings |= {"lora": True} | _off_default("lora", dataclasses.asdict(recipe.lora), type(recipe.lora))
     if sources := ("summaries", "comparisons") if name == "eval" else stage.datasets:
         data = dataclasses.asdict(recipe.data)
         for source, limit in (("summaries", "max_summary_length"), ("comparisons", "max_comparison_length")):

@@ -41,9 +41,21 @@ def parse_yaml(text: str) -> Any:
 
 
 def shipped_recipes() -> dict[str, Path]:
+    return _shipped("")
+
+
+def shipped_sweeps() -> dict[str, Path]:
+    return _shipped("sweeps")
+
+
+def shipped_launchers() -> dict[str, Path]:
+    return _shipped("launchers")
+
+
+def _shipped(kind: str) -> dict[str, Path]:
     package = Path(__file__).parents[1]
     folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"  # wheel, checkout
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted((folder / kind).glob("*.yaml"))}
 
 
 def find_recipe(name: str, relative_to: Path = Path(), skip: Path | None = None) -> Path:

@@ -10,6 +10,7 @@ from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.figures import Row, accuracy, policy_figures, rouge
 from trl_tldr.evaluation.generation import generate_summaries
 from trl_tldr.evaluation.likelihood import completion_logprobs, kl_to_reference
+from trl_tldr.models.devices import placed
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.context import Context
@@ -54,9 +55,9 @@ def _sample_rows(context: Context, config: EvalConfig, posts: Dataset, models: l
     device, tokenizer, cap = PartialState().device, context.tokenizer, config.max_tokens_per_pass
     references = Sequences.of(posts["prompt_ids"], posts["completion_ids"])
     sequences, divergences = {"reference": references}, {}
-    sft: Any = context.policy("sft").to(device) if "sft" in models else None
+    sft: Any = placed(context.policy("sft"), device) if "sft" in models else None
     for name in (name for name in POLICIES if name in models):
-        policy = sft if name == "sft" else context.policy(name).to(device)
+        policy = sft if name == "sft" else placed(context.policy(name), device)
         sequences[name] = generate_summaries(
             policy, references.prompts, tokenizer.eos_token_id, config, context.recipe.seed, f"Sampling {name}"
         )
@@ -81,7 +82,7 @@ def _sample_rows(context: Context, config: EvalConfig, posts: Dataset, models: l
 
     if "reward" in models:
         everything = sum(sequences.values(), Sequences([], []))  # a post is computed once for all its summaries
-        scores = score_all(context.reward_model().to(device), everything, cap, "Scoring summaries")
+        scores = score_all(placed(context.reward_model(), device), everything, cap, "Scoring summaries")
         for row, score in zip((row for rows in samples.values() for row in rows), scores, strict=True):
             row["score"] = score
     return samples
@@ -94,10 +95,10 @@ def _pair_rows(context: Context, config: EvalConfig, pairs: Dataset, predictors:
     sequences = Sequences.of(prompts * 2, [*pairs["chosen_ids"], *pairs["rejected_ids"]])
     columns: dict[str, list[Any]] = {"tokens": sequences.lengths().tolist()}
     if "reward" in predictors:
-        columns["reward"] = score_all(context.reward_model().to(device), sequences, cap, "Scoring pairs")
+        columns["reward"] = score_all(placed(context.reward_model(), device), sequences, cap, "Scoring pairs")
     if "dpo" in predictors:
         logprobs = (
-            completion_logprobs(context.policy(name).to(device), sequences, cap, f"Pairs under {name}")
+            completion_logprobs(placed(context.policy(name), device), sequences, cap, f"Pairs under {name}")
             for name in ("dpo", "sft")
         )
         beta = context.stages["dpo"].config.beta

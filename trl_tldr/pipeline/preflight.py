@@ -9,7 +9,10 @@ from transformers.integrations import get_available_reporting_integrations
 
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.fields import require_known
+from trl_tldr.pipeline.recipe import Recipe
 from trl_tldr.trainers.common import require_one_device_per_process
+from trl_tldr.trainers.engines import engine_of
+from trl_tldr.trainers.ppo.roles import require_room_for_adapters
 
 CHOICES = {
     "sft": {"loss_type": ("nll", "chunked_nll", "dft"), "truncation_mode": ("keep_start", "keep_end")},
@@ -53,6 +56,31 @@ def preflight(stage: str, config: Any) -> None:
         dataclasses.replace(config).derive_sizes(prompts=1)
     elif stage == "dpo" and config.sync_ref_model and config.precompute_ref_log_probs:
         raise UserError("`sync_ref_model` changes the reference, so `precompute_ref_log_probs` must be false.")
+
+
+def check_adapters(recipe: Recipe, configs: dict[str, Any]) -> None:
+    """Refuse what the stages that are about to train cannot do with the recipe's LoRA."""
+    if recipe.lora is None or not configs:
+        return
+    if recipe.lora.lora_dropout and all(config.disable_dropout for config in configs.values()):
+        raise UserError(
+            "`disable_dropout` would turn `lora.lora_dropout` off. Set it to 0, or `disable_dropout` to false."
+        )
+    for stage, config in configs.items():
+        if recipe.quantization and (engine := engine_of(config)) and engine.shards_weights:
+            raise UserError(f"{engine.name} cannot shard quantised weights. Use DDP or ZeRO-2.")
+        if stage == "ppo":
+            require_room_for_adapters(config)
+            if config.value_init == "policy":
+                raise UserError("With `lora` the critic starts as the reward model. Set `ppo.value_init` to reward.")
+        if stage == "dpo" and config.sync_ref_model:
+            raise UserError("With `lora` the reference stays the SFT adapter. Turn `dpo.sync_ref_model` off.")
+
+
+def check_repositories(configs: dict[str, Any]) -> None:
+    names = [config.hub_model_id for config in configs.values() if config.push_to_hub]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise UserError(f"Several stages would push to '{twice}'. Set `hub_model_id` in each stage's own section.")
 
 
 def _check_sft(config: Any) -> None:

@@ -1,6 +1,7 @@
 """A recipe: its files and the command line's overrides, merged. Loads no torch."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from trl_tldr.data import DataConfig
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.documents import find_recipe, read_layers
 from trl_tldr.pipeline.fields import Typed, checked, field_types, require_known
+from trl_tldr.pipeline.lora import QUANTIZATION, LoraSettings, merged_lora
 from trl_tldr.presets import overlay
 
 RECIPE_FILE = "recipe.yaml"  # in a run folder
@@ -16,7 +18,14 @@ TRAINING_STAGES = ("sft", "reward", "ppo", "dpo")
 STAGES = (*TRAINING_STAGES, "eval")
 SECTIONS = ("data", *STAGES)
 EVERY_TRAINER = "trainer"  # a section whose keys go to all four training stages
-TOP_LEVEL = {"model": str | None, "revision": str | None, "output_dir": str, "seed": int, "stages": list[str]}
+TOP_LEVEL = {
+    "model": str | None,
+    "revision": str | None,
+    "output_dir": str,
+    "seed": int,
+    "stages": list[str],
+    "quantization": QUANTIZATION,
+}
 
 
 @dataclass(frozen=True)
@@ -30,12 +39,14 @@ class Recipe:
     stages: list[str]
     data: DataConfig
     sections: dict[str, dict[str, Any]]
+    lora: LoraSettings | None = None
+    quantization: QUANTIZATION = None
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     """Read a shipped recipe or a file, then apply `--key value` and `--section.key value` overrides."""
     path = find_recipe(name)
-    top: dict[str, Any] = {"model": None, "seed": 44413, "stages": list(STAGES)}
+    top: dict[str, Any] = {"model": None, "seed": 44413, "stages": list(STAGES), "lora": None, "quantization": None}
     sections: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
     layers = read_layers(path)
     if path.name == RECIPE_FILE and any(path.parent.glob("*/stage.json")):  # a run's own, wherever that is by now
@@ -45,6 +56,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
             top = _apply(layer, top, sections)
         except UserError as error:
             raise UserError(f"In {origin}: {error}") from error
+    lora = top.pop("lora")
     top = checked({"revision": None, "output_dir": f"runs/{path.stem}"} | top, TOP_LEVEL)
     require_known(top["stages"], STAGES, "stages: ", f" The stages are {', '.join(STAGES)}.")
     if not top["stages"]:
@@ -54,7 +66,8 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     top["model"] = top["model"] and os.path.expanduser(top["model"])
     top["stages"] = [stage for stage in STAGES if stage in top["stages"]]
     data = DataConfig(**checked(sections.pop("data"), field_types(DataConfig), "data"))
-    return Recipe(**top, data=data, sections=sections)
+    has_lora = lora is not None or top["quantization"] is not None  # quantised weights train only through an adapter
+    return Recipe(**top, data=data, sections=sections, lora=LoraSettings(**lora or {}) if has_lora else None)
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
@@ -78,12 +91,14 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _apply(layer: dict[str, Any], top: dict[str, Any], sections: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    for name in ("lora", "quantization"):
-        if layer.get(name) is not None:
-            raise UserError(f"Recipes do not support `{name}`. In Python, the trainers take a `peft_config`.")
-        layer.pop(name, None)
+    if "lora" in layer:
+        top = top | {"lora": merged_lora(top["lora"], layer["lora"])}
+        top["quantization"] = top["quantization"] if top["lora"] is not None else None
+    if isinstance(bits := layer.get("quantization"), str | int):  # as in "8-bit", "8Bit" or 8
+        number = re.fullmatch(r"(?i)([48])(?:[- _]?bits?)?", str(bits))
+        layer["quantization"] = f"{number[1]}bit" if number else bits
     hint = " A stage's setting goes in its section, as in `sft.learning_rate`; `trainer` sets it for all four."
-    require_known(layer, [*TOP_LEVEL, *SECTIONS, EVERY_TRAINER], hint=hint)
+    require_known(layer, [*TOP_LEVEL, "lora", *SECTIONS, EVERY_TRAINER], hint=hint)
     for name in (EVERY_TRAINER, *SECTIONS):
         values = layer.get(name) or {}
         if not isinstance(values, dict):

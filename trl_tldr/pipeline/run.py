@@ -3,15 +3,17 @@
 import logging
 import shutil
 import time
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import yaml
 from accelerate import PartialState
 from accelerate.utils import release_memory
 
 from trl_tldr.data import check_source
-from trl_tldr.errors import UserError
+from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.evaluation.tables import print_evaluation
 from trl_tldr.models.loading import require_same_tokens
 from trl_tldr.pipeline import training
@@ -19,8 +21,12 @@ from trl_tldr.pipeline.context import Context
 from trl_tldr.pipeline.dependencies import dependencies
 from trl_tldr.pipeline.evaluating import evaluate, evaluated_sources
 from trl_tldr.pipeline.folder import SUMMARY_FILE, RunFolder
+from trl_tldr.pipeline.hub import push_stage
+from trl_tldr.pipeline.planning.plan import prepare_device
+from trl_tldr.pipeline.preflight import check_adapters, check_repositories
 from trl_tldr.pipeline.recipe import RECIPE_FILE, STAGES, TRAINING_STAGES, Recipe
-from trl_tldr.pipeline.settings import NEEDS, check_stages, resolved_recipe
+from trl_tldr.pipeline.settings import NEEDS, check_stage, check_stages, resolved_recipe
+from trl_tldr.trainers.common import newest_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +45,7 @@ def run(recipe: Recipe, only: str | None = None) -> None:
     wanted, is_main = [only] if only else recipe.stages, PartialState().is_main_process
     pending = _plan(context, wanted, redo_eval=only == "eval")
     with context.folder.locked() if is_main else nullcontext():
+        prepare_device(recipe, context.stages, pending)
         _load_data(context, pending)
         PartialState().wait_for_everyone()
         if is_main:
@@ -53,6 +60,9 @@ def run(recipe: Recipe, only: str | None = None) -> None:
             context.folder.write_summary()
             if "eval" in wanted:
                 print_evaluation(context.folder.figures("eval") or {})
+            for name, config in _trained(context, wanted).items():
+                if config.push_to_hub:
+                    push_stage(context.folder, name, config.hub_model_id, config.hub_private_repo, config.hub_revision)
     logger.info("The figures are in %s.", context.folder.path / SUMMARY_FILE)
 
 
@@ -81,6 +91,8 @@ def _plan(context: Context, wanted: list[str], redo_eval: bool) -> list[str]:
         for source in stages[name].datasets:
             if getattr(recipe.data, source) is None:
                 raise UserError(f"{name} needs `data.{source}`: a Hub id, a folder or a file.")
+    check_adapters(recipe, _trained(context, pending))
+    check_repositories(_trained(context, TRAINING_STAGES))
     if "sft" in pending and not (stages["sft"].source or recipe.model):
         raise UserError("`model` is not set. Name the base model that SFT starts from.")
     if "eval" in wanted:
@@ -89,6 +101,12 @@ def _plan(context: Context, wanted: list[str], redo_eval: bool) -> list[str]:
         if redo_eval or pending or (folder.figures("eval") or {}).get("models") != models:
             pending.append("eval")
     return pending
+
+
+def _trained(context: Context, names: Iterable[str]) -> dict[str, Any]:
+    """The configs of those stages that train a model."""
+    stages = (context.stages[name] for name in names if name != "eval")
+    return {stage.name: stage.config for stage in stages if not stage.source}
 
 
 def _check_from(name: str, source: str | None, folder: RunFolder) -> None:
@@ -120,7 +138,8 @@ def _load_data(context: Context, pending: list[str]) -> None:
 
 
 def _run_stage(context: Context, name: str) -> None:
-    stage, folder, state = context.stages[name], context.folder, PartialState()
+    # A new config makes accelerate forget the last stage's engine and precision.
+    stage, folder, state = check_stage(name, context.recipe), context.folder, PartialState()
     settings, started = dependencies(name, context.recipe, context.stages), time.monotonic()
     logger.info("\n== %s ==", name)
     if state.is_main_process:
@@ -128,7 +147,8 @@ def _run_stage(context: Context, name: str) -> None:
             _reopen_evaluation(folder)
         folder.write_record(name, settings)
     state.wait_for_everyone()
-    figures = (training.adopt_model if stage.source else RUNNERS[name])(context, stage)
+    with context.working_on(stage), _advice_if_out_of_memory(name, folder):
+        figures = (training.adopt_model if stage.source else RUNNERS[name])(context, stage)
     if state.is_main_process:
         folder.write_record(name, settings, figures | {"seconds": round(time.monotonic() - started, 1)})
         folder.write_summary()
@@ -137,6 +157,21 @@ def _run_stage(context: Context, name: str) -> None:
                 shutil.rmtree(checkpoint)
     state.wait_for_everyone()
     release_memory()
+
+
+@contextmanager
+def _advice_if_out_of_memory(name: str, folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        checkpoint = newest_checkpoint(folder.path / name)
+        raise MemoryError(
+            f"{name} ran out of memory. Finished stages are kept{f', and so is {checkpoint}' if checkpoint else ''}. "
+            f"Close other programs on the device, or run `trl_tldr plan {folder.path / RECIPE_FILE} --memory GIB` with "
+            "less than it has, and add the overrides that it prints."
+        ) from error
 
 
 def _reopen_evaluation(folder: RunFolder) -> None:

@@ -72,10 +72,10 @@ class Stage:
 
 def check_stages(recipe: Recipe) -> dict[str, Stage]:
     """Build every stage's config, so that a mistake in the last stage shows before the first has trained."""
-    return {name: _check_stage(name, recipe) for name in STAGES}
+    return {name: check_stage(name, recipe) for name in STAGES}
 
 
-def _check_stage(name: str, recipe: Recipe) -> Stage:
+def check_stage(name: str, recipe: Recipe) -> Stage:
     section = recipe.sections[name]
     if name == "eval":
         values = checked(section, field_types(EvalConfig), name)
@@ -98,6 +98,8 @@ def _check_stage(name: str, recipe: Recipe) -> Stage:
         "gradient_checkpointing" in fields and "activation_checkpointing" in types
     ):  # its newer name, which does not warn
         fields["activation_checkpointing"] = fields.pop("gradient_checkpointing")
+    if fields.get("push_to_hub") and not fields.get("hub_model_id"):  # `Trainer` would name it after the stage alone
+        fields["hub_model_id"] = f"{Path(recipe.output_dir).expanduser().resolve().name}-{name}"
     config = _built(name, CONFIGS[name], fields | {"output_dir": str(Path(recipe.output_dir).expanduser() / name)})
     _built(name, preflight, {"stage": name, "config": config})
     return Stage(name, values, config)
@@ -113,6 +115,8 @@ def _built(name: str, build: Any, fields: dict[str, Any]) -> Any:
 def resolved_recipe(recipe: Recipe, stages: dict[str, Stage]) -> dict[str, Any]:
     """A recipe that extends nothing and gives this same run."""
     top = {name: getattr(recipe, name) for name in ("model", "revision", "output_dir", "seed", "stages")}
+    if recipe.lora is not None:
+        top |= {"lora": dataclasses.asdict(recipe.lora), "quantization": recipe.quantization}
     sections = {name: dict(stage.values) for name, stage in stages.items()}
     for values in sections.values():
         if values.get("seed") == recipe.seed:  # so that `--seed` on the saved recipe still reaches every stage

@@ -4,17 +4,20 @@ import logging
 import os
 from pathlib import Path
 
+import torch
 from accelerate import PartialState
+from transformers.utils import is_torch_bf16_gpu_available
 
 from trl_tldr.data import DataConfig, encode_prompt
 from trl_tldr.data.templates import PAPER_TEMPLATES, template_fields
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.generation import generate_summaries
+from trl_tldr.models.devices import placed
 from trl_tldr.models.loading import load_policy, load_tokenizer
 from trl_tldr.pipeline.fields import require_known
 from trl_tldr.pipeline.folder import RunFolder
-from trl_tldr.pipeline.recipe import RECIPE_FILE, load_recipe
+from trl_tldr.pipeline.recipe import RECIPE_FILE, Recipe, load_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -24,33 +27,38 @@ def summarize(model: str, text: str, fields: dict[str, str], config: EvalConfig,
 
     The prompt is built as in the run that trained the model, with `text` in the first field that `fields` leaves open.
     """
-    source, revision, data, prompt_field = _find_policy(model)
+    source, revision, recipe, prompt_field = _find_policy(model)
+    data, quantization = (DataConfig(), None) if recipe is None else (recipe.data, recipe.quantization)
     tokenizer = load_tokenizer(source, revision)
     prompt, shortened = encode_prompt(data, tokenizer, _with_text(text, fields, data, prompt_field))
     if shortened:
         logger.warning("The post was shortened to fit %d tokens.", data.max_query_length)
-    policy = load_policy(source, revision).to(PartialState().device)
+    in_bf16 = recipe and recipe.lora and recipe.sections["sft"].get("bf16") and is_torch_bf16_gpu_available()
+    policy = load_policy(
+        source, revision, quantization=quantization, dtype=torch.bfloat16 if in_bf16 else torch.float32
+    )
+    policy = placed(policy, PartialState().device)
     tokens = generate_summaries(policy, [tuple(prompt)], tokenizer.eos_token_id, config, seed, None).completions[0]
     if tokens[-1] != tokenizer.eos_token_id:
         logger.warning("The summary had not ended after %d tokens.", len(tokens))
     return tokenizer.decode(list(tokens), skip_special_tokens=True).strip()
 
 
-def _find_policy(model: str) -> tuple[str, str | None, DataConfig, str]:
-    """The model, its revision, and how its run built prompts: the data settings and the field that held the text."""
+def _find_policy(model: str) -> tuple[str, str | None, Recipe | None, str]:
+    """The model, its revision, its run's recipe, and the field that held the text of a prompt."""
     path = Path(model).expanduser().resolve()
     if (path / RECIPE_FILE).is_file():
         folder, stages = RunFolder(path), ["ppo", "dpo", "sft"]
     elif path.name in ("ppo", "dpo", "sft") and (path.parent / RECIPE_FILE).is_file():
         folder, stages = RunFolder(path.parent), [path.name]
     else:
-        return os.path.expanduser(model), None, DataConfig(), "post"
+        return os.path.expanduser(model), None, None, "post"
     recipe = load_recipe(str(folder.path / RECIPE_FILE))
     for stage in stages:
         if (figures := folder.figures(stage)) is not None:
             logger.info("Using the %s policy.", stage)
             source = figures.get("from") or str(folder.path / stage)
-            return source, recipe.sections[stage].get("revision"), recipe.data, figures.get("prompt_field", "post")
+            return source, recipe.sections[stage].get("revision"), recipe, figures.get("prompt_field", "post")
     raise UserError(f"{model} holds no finished policy yet.")
 
 

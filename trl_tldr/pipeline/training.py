@@ -2,16 +2,23 @@
 
 import copy
 import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from transformers import ProgressCallback, set_seed
+from accelerate import PartialState
+from huggingface_hub.errors import HfHubHTTPError
+from transformers import ProgressCallback
 
 from trl_tldr.data.templates import field_of_prompt
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import eos_loss, summary_loss
+from trl_tldr.models.devices import placed
 from trl_tldr.models.forward import SCORE_OFFSET
 from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
-from trl_tldr.models.loading import load_policy, load_reward_model
+from trl_tldr.models.loading import adapter_config
 from trl_tldr.models.scoring import center_scores, warn_if_scored_token_is_unknown
 from trl_tldr.pipeline.context import Context
 from trl_tldr.pipeline.progress import StageProgress
@@ -32,8 +39,7 @@ FORBIDDEN_EOS_NATS = 100
 
 
 def train_sft(context: Context, stage: Stage) -> Figures:
-    assert context.recipe.model is not None
-    model = load_policy(context.recipe.model, context.recipe.revision).to(stage.config.device)
+    model = placed(context.base_policy(), stage.config.device)
     inputs, data = _trainer_inputs(context, stage, "summaries")
     validation = reference_sequences(inputs["eval_dataset"], context.tokenizer)
     before = summary_loss(model, validation, "Summary loss before SFT")
@@ -44,46 +50,68 @@ def train_sft(context: Context, stage: Stage) -> Figures:
             context.recipe.model,
             nats,
         )
-    figures = _fit(stage, SFTTrainer, model=model, **inputs)
-    after = summary_loss(model, validation, "Summary loss after SFT")
+    with _trainer(stage, SFTTrainer, model=model, **inputs) as trainer:
+        trainer.allow_whole(model)
+        figures = _fit(stage, trainer, inputs)
+        with trainer.whole(model) as trained:
+            after = summary_loss(trained, validation, "Summary loss after SFT")
     logger.info("Validation loss per summary token: %.3f before SFT, %.3f after.", before, after)
     return figures | {"summary_loss_before": before, "summary_loss_after": after, "data": data}
 
 
 def train_reward(context: Context, stage: Stage) -> Figures:
-    set_seed(stage.config.seed)  # the new head is drawn on loading
-    model = load_reward_model(*context.location("sft"), new_head=True)
+    model = context.new_reward_model()
     inputs, data = _trainer_inputs(context, stage, "comparisons")
     if stage.config.center_rewards:
         inputs["reference_dataset"], data["references"] = context.rows(stage, "summaries", "train")
-    return _fit(stage, RewardTrainer, model=model, **inputs) | _offset_of(model) | {"data": data}
+    with _trainer(stage, RewardTrainer, model=model, **inputs) as trainer:
+        return _fit(stage, trainer, inputs) | _offset_of(model) | {"data": data}
 
 
 def train_ppo(context: Context, stage: Stage) -> Figures:
     inputs, data = _trainer_inputs(context, stage, "summaries")
-    models = {"model": context.policy("sft"), "ref_model": None, "reward_model": context.reward_model()}
-    figures = _fit(stage, PPOTrainer, **models, **inputs)
+    models = {
+        "model": context.policy("sft"),
+        "ref_model": None,
+        "reward_model": context.reward_model(beside_policy=True),
+    }
+    with _trainer(stage, PPOTrainer, **models, **inputs) as trainer:
+        figures = _fit(stage, trainer, inputs)
     return figures | {"episodes": figures["steps"] * stage.config.batch_size, "data": data}
 
 
 def train_dpo(context: Context, stage: Stage) -> Figures:
     inputs, data = _trainer_inputs(context, stage, "comparisons")
-    models = {"model": context.policy("sft"), "ref_model": context.policy("sft")}
-    return _fit(stage, DPOTrainer, **models, **inputs) | {"data": data}
+    reference = context.policy("sft") if context.recipe.lora is None else None  # else a frozen copy of the adapter
+    with _trainer(stage, DPOTrainer, model=context.policy("sft"), ref_model=reference, **inputs) as trainer:
+        figures = _fit(stage, trainer, inputs)
+    if PartialState().is_main_process:
+        shutil.rmtree(Path(stage.config.output_dir, "ref"), ignore_errors=True)  # that copy
+    return figures | {"data": data}
 
 
 def adopt_model(context: Context, stage: Stage) -> Figures:
     """Take the model that `from` names. A reward model without an offset is centred, as a trained one would be."""
     figures = {"from": stage.source}
     if stage.name != "reward":
+        _require_recipes_adapter(context, stage)
         context.policy(stage.name)  # fails now, rather than after the stages in between
         return figures
-    model = context.reward_model().to(stage.config.device)
+    model = placed(context.reward_model(), stage.config.device)
     warn_if_scored_token_is_unknown(model, context.tokenizer.eos_token_id)
     if stage.config.center_rewards and not hasattr(model.config, SCORE_OFFSET):
         references = reference_sequences(context.rows(stage, "summaries", "train")[0], context.tokenizer)
         center_scores(model, references, stage.config.max_tokens_per_pass or DEFAULT_TOKENS_PER_PASS, "Centring")
     return figures | _offset_of(model)
+
+
+def _require_recipes_adapter(context: Context, stage: Stage) -> None:
+    """Later stages go on with the SFT adapter, whose shape they cannot change."""
+    adapter, lora = adapter_config(*context.location(stage.name)), context.recipe.lora
+    if stage.name == "sft" and adapter is not None and lora is not None:
+        for key in ("r", "lora_alpha", "use_rslora"):
+            if (saved := getattr(adapter, key, None)) != getattr(lora.peft_config(), key):
+                raise UserError(f"The adapter in `sft.from` has `{key}` {saved}. Set `lora.{key}` to that.")
 
 
 def _offset_of(model: Any) -> Figures:
@@ -101,11 +129,19 @@ def _trainer_inputs(context: Context, stage: Stage, source: str) -> tuple[dict[s
     return inputs, {"train": train_report, "validation": report}
 
 
-def _fit(stage: Stage, trainer_class: Any, **arguments: Any) -> Figures:
+@contextmanager
+def _trainer(stage: Stage, trainer_class: Any, **arguments: Any) -> Iterator[Any]:
     try:
         trainer = trainer_class(**arguments)
     except ValueError as error:  # TRL's own checks of its options
         raise UserError(f"In `{stage.name}`: {error}") from error
+    except HfHubHTTPError as error:
+        raise UserError(f"`{stage.name}.push_to_hub` cannot open its repository: {error}") from error
+    yield trainer
+    trainer.accelerator.free_memory()  # an engine's hooks would keep its models alive
+
+
+def _fit(stage: Stage, trainer: Any, inputs: dict[str, Any]) -> Figures:
     if len(trainer.get_train_dataloader()) == 0:
         raise UserError(f"`{stage.name}.dataloader_drop_last` leaves no batch. Turn it off, or lower the batch size.")
     if trainer.pop_callback(ProgressCallback) is not None:
@@ -114,9 +150,9 @@ def _fit(stage: Stage, trainer_class: Any, **arguments: Any) -> Figures:
     if checkpoint is not None:
         logger.info("Resuming from %s.", checkpoint)
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-    arguments["model"].config.use_cache = True  # `Trainer` turns it off, which would slow down users of the model
-    trainer.save_model()
+    trainer.model.config.use_cache = True  # `Trainer` turns it off, which would slow down users of the model
+    trainer.save_model(_internal_call=True)  # pushing comes last, where a failure costs nothing
     trainer.save_state()
     logs = [entry for entry in trainer.state.log_history if "loss" in entry] or trainer.state.log_history
-    prompt_field = field_of_prompt(arguments["train_dataset"][0]["prompt"])
+    prompt_field = field_of_prompt(inputs["train_dataset"][0]["prompt"])
     return {"steps": trainer.state.global_step, "last_log": logs[-1], "prompt_field": prompt_field}

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_tldr.errors import UserError
+from trl_tldr.models.devices import placed
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.roles import copy_sharing
 from trl_tldr.models.sharding import is_sharded, whole_weights
@@ -91,17 +92,17 @@ class EngineTrainer(_BaseTrainer):
     def _backward(self, loss: Tensor) -> None:
         self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.is_deepspeed_enabled else {}))
 
-    def _allow_whole(self, model: nn.Module) -> None:
-        """Prepare `_whole`, before the engine puts its hooks into the model."""
+    def allow_whole(self, model: nn.Module) -> None:
+        """Prepare `whole`, before the engine puts its hooks into the model."""
         if self._has_engine and (engine := engine_of(self.args)) and engine.shards_weights:
             hollow = {id(weight): nn.Parameter(torch.empty(0), requires_grad=False) for weight in model.parameters()}
             self._hollow_copies[model] = copy_sharing(model, [bare(model).config], hollow).eval().to(self.args.device)
 
     @contextmanager
-    def _whole(self, model: nn.Module) -> Iterator[nn.Module]:
+    def whole(self, model: nn.Module) -> Iterator[nn.Module]:
         """The trained model, or a part of it, in a form that each process can run by itself. All must enter."""
         if not is_sharded(self.model):
-            yield model.to(self.args.device) if self._has_engine else model
+            yield placed(model, self.args.device) if self._has_engine else model
             return
         copy = self._hollow_copies[model]
         prefix = next(name and f"{name}." for name, part in self.model.named_modules() if part is model)

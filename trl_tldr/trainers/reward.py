@@ -70,7 +70,7 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         self._references = None
         if self.args.center_rewards:
             self._require_own_loss("center_rewards")
-            self._allow_whole(self.model)
+            self.allow_whole(self.model)
             self._references = self._read_references(reference_dataset)
         elif reference_dataset is not None:
             raise UserError("`reference_dataset` is only used for centring. Set `center_rewards=True`, or omit it.")
@@ -149,7 +149,7 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         vars(bare(self.model).config).pop(SCORE_OFFSET, None)  # an offset holds only for the weights it was taken on
         output = super().train(*args, **kwargs)
         if self._references is not None:
-            with self._whole(self.model) as model, self.accelerator.autocast():
+            with self.whole(self.model) as model, self.accelerator.autocast():
                 title = None if self.args.disable_tqdm else "Centring"
                 center_scores(model, self._references, self._tokens_per_pass, title)
         return output

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.devices import visiting
+from trl_tldr.models.devices import placed, visiting, was_placed_on_loading
 from trl_tldr.models.forward import SCORE_OFFSET
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.loading import load_weights, save_weights
@@ -118,13 +118,12 @@ class PPOBase(CommonTrainer):
     def _place_roles(self) -> None:
         self.model.syncs_once = not self._has_engine
         for trained in (self.policy_model, self.value_model):
-            self._allow_whole(trained)
+            self.allow_whole(trained)
         for frozen in (self.ref_model, self.reward_model):
             if self._has_engine and (dtype := half_precision(self.args)):  # as the engine runs the trained ones
                 for weight in (weight for weight in frozen.parameters() if weight.is_floating_point()):
                     weight.data = weight.data.to(dtype)
-            if not _was_placed_on_loading(frozen):
-                frozen.to("cpu" if self.args.offload_frozen_models else self.args.device)
+            placed(frozen, "cpu" if self.args.offload_frozen_models else self.args.device)
 
     def _at_hand(self, frozen: nn.Module) -> AbstractContextManager[None]:
         return visiting(frozen, self.args.device) if self.args.offload_frozen_models else nullcontext()
@@ -137,7 +136,7 @@ class PPOBase(CommonTrainer):
         if reference_dataset is not None:
             references = reference_sequences(reference_dataset, tokenizer)
             title = None if args.disable_tqdm else "Centring"
-            is_placed = _was_placed_on_loading(self.reward_model)
+            is_placed = was_placed_on_loading(self.reward_model)
             with nullcontext() if is_placed else visiting(self.reward_model, args.device):
                 center_scores(self.reward_model, references, args.max_tokens_per_pass, title)
         elif args.missing_eos_score is not None and not hasattr(bare(self.reward_model).config, SCORE_OFFSET):
@@ -227,10 +226,6 @@ def _check_optimizer(args: PPOConfig, optimizer: Any, critic_is_given: bool) -> 
             "The critic will be a new copy, which your optimizer does not hold. Pass a `value_model` that is not the "
             "reward model itself, and put its parameters in the optimizer."
         )
-
-
-def _was_placed_on_loading(model: nn.Module) -> bool:
-    return bool(getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None))
 
 
 def _part_of(weights: dict[str, Tensor] | None, prefix: str) -> dict[str, Tensor] | None:

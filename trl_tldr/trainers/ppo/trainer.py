@@ -68,7 +68,7 @@ class PPOTrainer(PPOBase):
 
         prompts = [prompt for batch in batches for prompt in prompts_of(batch, self.processing_class.pad_token_id)]
         noises = draw_noise(args.batch_size, args.response_length, [args.seed, step, 0]).chunk(args.world_size)
-        with self._whole(self.policy_model) as policy:
+        with self.whole(self.policy_model) as policy:
             sequences = self._sample(policy, prompts, noises[args.process_index], args.logit_divisor)
             rollout = Rollout.join(gather_object([self._score(policy, sequences)]))  # small: every process holds it all
         losses = self._update(model, rollout)
@@ -215,7 +215,7 @@ class PPOTrainer(PPOBase):
         args = self.args
         episodes = torch.arange(len(rollout.mask)).chunk(args.world_size)[args.process_index]
         values_of = partial(response_values, width=args.response_length)
-        with self._whole(self.value_model) as critic:
+        with self.whole(self.value_model) as critic:
             return episodes, self._measure(values_of, critic, rollout.sequences.select(episodes.tolist()))
 
     def _with_values(self, rollout: Rollout, episodes: Tensor, values: Tensor) -> Rollout:
@@ -246,7 +246,7 @@ class PPOTrainer(PPOBase):
             prompts = read_prompts(dataset, rows, self.data_collator, self.processing_class.pad_token_id)
             return [self._score(policy, self._sample(policy, prompts, noise[rows.start : rows.stop], temperature))]
 
-        with self._whole(self.policy_model) as policy:
+        with self.whole(self.policy_model) as policy:
             return Rollout.join(across_processes(partial(answer, policy), count))
 
     def evaluate(

@@ -1,0 +1,20 @@
+"""The commands. Each module adds its own to the parser, and loads heavy libraries only when one runs."""
+
+import os
+
+OVERRIDES = "Override any key of the recipe with --KEY VALUE or --SECTION.KEY VALUE, such as --ppo.kl_coef 0.1."
+
+
+def load_libraries() -> None:
+    """Their bars for loading weights and mapping rows would bury the stages' own. Downloads keep theirs."""
+    from trl_tldr.models.allocator import use_huge_pages
+
+    use_huge_pages()
+    import datasets
+    import transformers
+    from huggingface_hub.utils import enable_progress_bars
+
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
+    if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        enable_progress_bars()

@@ -1,0 +1,112 @@
+"""Pushing a run's models to the Hub, each with a model card."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import HfApi
+
+from trl_tldr.cards import Card, on_hub
+from trl_tldr.data.templates import PAPER_TEMPLATES
+from trl_tldr.errors import UserError
+from trl_tldr.models.forward import SCORE_OFFSET, SCORE_SKIPS
+from trl_tldr.models.loading import ADAPTER_SCORING_FILE, adapter_config
+from trl_tldr.pipeline.fields import field_defaults, require_known
+from trl_tldr.pipeline.folder import RECORD_FILE, RunFolder
+from trl_tldr.pipeline.recipe import RECIPE_FILE, TRAINING_STAGES
+from trl_tldr.pipeline.settings import CONFIGS, NEEDS
+
+logger = logging.getLogger(__name__)
+
+# What only training reads. Some of it names local paths.
+STAYS_LOCAL = ["checkpoint-*", "*/*", ".*", RECORD_FILE, "training_args.bin", "trainer_state.json"]
+EXAMPLE = {"subreddit": "cats", "title": "Noise", "post": "My cat sings all night.", "article": "An article."}
+
+
+def push_run(
+    path: Path, prefix: str | None = None, stages: Sequence[str] | None = None, private: bool | None = None
+) -> list[str]:
+    """Push each trained model to the repository `PREFIX-STAGE`, and return their ids. The default is the run's name."""
+    folder = RunFolder(path)
+    if not (path / RECIPE_FILE).is_file():
+        raise UserError(f"{path} is not a run folder: it has no {RECIPE_FILE}.")
+    require_known(stages or (), TRAINING_STAGES, "stages: ", f" Choose from {', '.join(TRAINING_STAGES)}.")
+    trained = [name for name in TRAINING_STAGES if "steps" in (folder.figures(name) or {})]
+    if absent := [name for name in stages or () if name not in trained] or ([] if trained else ["any"]):
+        raise UserError(
+            f"{path} has not trained {' or '.join(absent)} stage to its end, so there is no such model to push."
+        )
+    prefix = prefix or path.resolve().name
+    return [push_stage(folder, name, f"{prefix}-{name}", private) for name in stages or trained]
+
+
+def push_stage(folder: RunFolder, stage: str, name: str, private: bool | None, revision: str | None = None) -> str:
+    """One commit, so a repository holds the whole model or none of it."""
+    api, adapter = HfApi(), adapter_config(str(folder.path / stage))
+    if adapter is not None and on_hub(adapter.base_model_name_or_path) is None:
+        logger.warning(
+            "The %s adapter's base is a local folder, which others lack. `trl_tldr export` merges them.", stage
+        )
+    try:
+        repository = api.create_repo(name, private=private, exist_ok=True).repo_id
+        folder.write(f"{stage}/README.md", stage_card(folder, stage, repository).text())
+        message = f"Upload the {stage} model"
+        api.upload_folder(
+            repo_id=repository,
+            folder_path=folder.path / stage,
+            ignore_patterns=STAYS_LOCAL,
+            commit_message=message,
+            revision=revision,
+        )
+    except Exception as error:  # network, access and naming failures share no base class
+        raise UserError(
+            f"Pushing {stage} to '{name}' failed: {' '.join(str(error).split())} Check the name, the network, and that "
+            "`hf auth login` or HF_TOKEN gives write access. The run is intact, and the same command tries again."
+        ) from error
+    logger.info("Pushed %s to %s.", stage, repository)
+    return repository
+
+
+def stage_card(folder: RunFolder, stage: str, repository: str) -> Card:
+    recipe = yaml.safe_load((folder.path / RECIPE_FILE).read_text(encoding="utf-8"))
+    figures, lineage = folder.figures(stage) or {}, [*NEEDS[stage], stage]
+    adapter = adapter_config(str(folder.path / stage))
+    scoring = json.loads((folder.path / stage / _scoring_file(stage, adapter)).read_text(encoding="utf-8"))
+    base = adapter.base_model_name_or_path if adapter else recipe["sft"].get("from") or recipe["model"]
+    sources = {name: recipe["data"][name] for name in ("summaries", "comparisons") if recipe["data"][name]}
+    trained = [name for name in lineage if not recipe[name].get("from")]
+    sections = {"data": recipe["data"]} | {name: field_defaults(CONFIGS[name]) | recipe[name] for name in trained}
+    top = {key: recipe[key] for key in ("model", "revision", "seed", "lora", "quantization") if recipe.get(key)}
+    template = recipe["data"]["template"] is None and PAPER_TEMPLATES.get(figures.get("prompt_field", ""))
+    return Card(
+        stage=stage,
+        source=repository,
+        base_model=base,
+        data=sources | {"training_rows": figures["data"]["train"]["used"]},
+        recipe=top | {name: recipe[name] for name in ("data", *lineage)},
+        settings={f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()},
+        results=_results(stage, figures, folder.figures("eval") or {}),
+        is_adapter=adapter is not None,
+        quantization=recipe.get("quantization"),
+        score_offset=scoring.get(SCORE_OFFSET, 0.0),
+        scored_at_eos=scoring.get(SCORE_SKIPS) is None,
+        prompt=template.format(**EXAMPLE) if template else recipe["data"]["template"] or Card.prompt,
+        hub_ids={"base_model": on_hub(base), "datasets": list(filter(on_hub, sources.values()))},
+    )
+
+
+def _scoring_file(stage: str, adapter: Any) -> str:
+    return "config.json" if adapter is None else ADAPTER_SCORING_FILE if stage == "reward" else "adapter_config.json"
+
+
+def _results(stage: str, figures: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:
+    results = {"training": {key: figures[key] for key in ("steps", "episodes", "summary_loss_after") if key in figures}}
+    if stage in evaluation.get("policies", ()):
+        results["validation_samples"] = evaluation["policies"][stage] | {"temperature": evaluation["temperature"]}
+    if stage in evaluation.get("preferences", ()):
+        baseline = {"longer_summary_wins": evaluation["preferences"]["longer_wins"]["accuracy"]}
+        results["validation_pairs"] = {"pairs": evaluation["pairs"]} | evaluation["preferences"][stage] | baseline
+    return results

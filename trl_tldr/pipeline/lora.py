@@ -1,0 +1,42 @@
+"""The recipe's `lora` and `quantization` keys. Loads no torch."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from trl_tldr.errors import UserError
+from trl_tldr.pipeline.fields import checked, field_types
+
+QUANTIZATION = Literal["8bit", "4bit", None]
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    """Fields of peft's `LoraConfig`. `lora_alpha` defaults to twice the rank."""
+
+    r: int = 16
+    lora_alpha: float | None = None
+    lora_dropout: float = 0.0
+    target_modules: Literal["all-linear"] | list[str] = "all-linear"
+    use_rslora: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("r", "lora_alpha"):
+            if (value := getattr(self, name)) is not None and value <= 0:
+                raise UserError(f"`lora.{name}` is {value}, but must be above 0.")
+        if not 0 <= self.lora_dropout < 1:
+            raise UserError(f"`lora.lora_dropout` is {self.lora_dropout}, but must be from 0 to below 1.")
+        if not self.target_modules:
+            raise UserError("`lora.target_modules` is empty. Name some layers, or all-linear.")
+
+    def peft_config(self) -> Any:
+        from peft import LoraConfig
+
+        return LoraConfig(**vars(self) | {"lora_alpha": self.lora_alpha or 2 * self.r})
+
+
+def merged_lora(earlier: dict[str, Any] | None, later: Any) -> dict[str, Any] | None:
+    """`lora` is a mapping of changes, true for none, or false or null for no LoRA."""
+    later = checked({"lora": later}, {"lora": bool | dict[str, Any] | None})["lora"]
+    if later is None or later is False:
+        return None
+    return (earlier or {}) | checked({} if later is True else later, field_types(LoraSettings), "lora")

@@ -1,0 +1,1 @@
+"""Memory and arithmetic of a recipe, from the model's shape alone."""

@@ -1,0 +1,67 @@
+"""The overrides that fit a recipe into a device."""
+
+from collections.abc import Sequence
+
+from trl_tldr.pipeline.planning.memory import Hardware
+from trl_tldr.pipeline.planning.plan import PARTS, RESERVE_GIB, Plan, plan_recipe, stages_on_paper
+from trl_tldr.pipeline.recipe import TRAINING_STAGES, Recipe, load_recipe
+
+LORA_RATE_FACTOR = 10
+
+
+def fitting_overrides(name: str, overrides: Sequence[str], hardware: Hardware, gib: float) -> list[str] | None:
+    """The least that makes a recipe fit: first what changes no result, then LoRA, then fewer bits."""
+    recipe = load_recipe(name, overrides)
+    lora = [] if recipe.lora else ["--lora", "true", *_lora_rates(recipe), "--ppo.offload_frozen_models", "false"]
+    fewer_bits = {None: ("8bit", "4bit"), "8bit": ("4bit",), "4bit": ()}[recipe.quantization]
+    for mode in ([], *([lora] if lora else []), *([*lora, "--quantization", bits] for bits in fewer_bits)):
+        found = _bounded_passes(name, [*overrides, *mode], hardware, gib - RESERVE_GIB[hardware.device])
+        if found is not None:
+            return [*mode, *found]
+    return None
+
+
+def _lora_rates(recipe: Recipe) -> list[str]:
+    stages = stages_on_paper(recipe)
+    rates = {name: f"{LORA_RATE_FACTOR * stages[name].config.learning_rate:.3g}" for name in TRAINING_STAGES}
+    if len(set(rates.values())) == 1:
+        rates = {"trainer": rates["sft"]}
+    return [word for name, rate in rates.items() for word in (f"--{name}.learning_rate", rate)]
+
+
+def _bounded_passes(name: str, overrides: list[str], hardware: Hardware, gib: float) -> list[str] | None:
+    """Lower each stage that exceeds `gib` a notch at a time, and keep the notches that save memory."""
+    chosen: dict[str, str] = {}
+
+    def planned(changes: dict[str, str]) -> Plan:
+        return plan_recipe(name, [*overrides, *_as_arguments(changes)], hardware)["stages"]
+
+    rows = planned({})
+    if any(row["weights_gib"] / 2 + row["optimizer_gib"] > gib for row in rows.values()):
+        return None
+    for stage in list(rows):
+        for key, value in _notches(stage, has_lora=load_recipe(name, overrides).lora is not None):
+            if rows[stage]["peak_gib"] <= gib:
+                break
+            lower = planned(chosen | {f"--{stage}.{key}": value})
+            if _held(lower[stage]) < _held(rows[stage]):
+                chosen, rows = chosen | {f"--{stage}.{key}": value}, lower
+        if rows[stage]["peak_gib"] > gib:
+            return None
+    return _as_arguments(chosen)
+
+
+def _notches(stage: str, has_lora: bool) -> list[tuple[str, str]]:
+    notches = [] if stage == "eval" else [("gradient_checkpointing", "true")]
+    for tokens in (8192, 4096, 2048, 1024):
+        notches += [("max_tokens_per_pass", str(tokens))]
+        notches += [("max_cache_tokens", str(2 * tokens))] if stage in ("ppo", "eval") else []
+    return notches + ([("offload_frozen_models", "true")] if stage == "ppo" and not has_lora else [])
+
+
+def _held(row: dict[str, float]) -> float:
+    return sum(row[f"{part}_gib"] for part in PARTS)
+
+
+def _as_arguments(changes: dict[str, str]) -> list[str]:
+    return [word for change in changes.items() for word in change]

@@ -1,0 +1,116 @@
+"""A recipe's plan: each stage's memory and hours."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import psutil
+import torch
+from accelerate import PartialState
+from transformers.utils import is_torch_bf16_gpu_available
+
+from trl_tldr.errors import UserError
+from trl_tldr.models.adapters import base_of
+from trl_tldr.models.allocator import return_freed_memory
+from trl_tldr.pipeline.planning.memory import GIB, Hardware, memory_of
+from trl_tldr.pipeline.planning.shapes import Shape, shape_of
+from trl_tldr.pipeline.planning.work import load_of, operations_of
+from trl_tldr.pipeline.recipe import TRAINING_STAGES, Recipe, load_recipe
+from trl_tldr.pipeline.settings import Stage, check_stages
+from trl_tldr.trainers.engines import engine_of
+
+logger = logging.getLogger(__name__)
+
+Plan = dict[str, Any]
+
+RESERVE_GIB = {"gpu": 1.5, "cpu": 0.6}  # the CUDA context and a desktop; the interpreter and its libraries
+DEFAULT_TFLOPS = {"gpu": 20.0, "cpu": 0.05}
+SMALL_MODEL = 50e6  # parameters. Below, mapping every tensor afresh costs more time than the memory is worth
+PARTS = ("weights", "optimizer", "activations", "cache", "peak")
+
+
+def make_plan(
+    recipe: Recipe, stages: dict[str, Stage], names: Iterable[str], hardware: Hardware, tflops: float | None = None
+) -> Plan:
+    """Memory is one device's, and hours are at `tflops` sustained on each."""
+    (shape, separate), tflops = _shapes(recipe, stages), tflops or DEFAULT_TFLOPS[hardware.device]
+    rows = {}
+    for name in (name for name in names if not stages[name].source):
+        load = load_of(name, recipe, stages, shape, separate, hardware)
+        memory, operations = memory_of(load, hardware), operations_of(name, stages[name], load, hardware)
+        rows[name] = {f"{part}_gib": round(getattr(memory, part) / GIB, 3) for part in PARTS}
+        rows[name] |= {"flops": operations, "hours": operations / (tflops * 1e12 * hardware.processes) / 3600}
+    peak = max((row["peak_gib"] for row in rows.values()), default=0.0)
+    return {
+        "peak_gib": peak,
+        "reserve_gib": RESERVE_GIB[hardware.device],
+        "needed_gib": round(peak + RESERVE_GIB[hardware.device], 3),
+        "hours": sum(row["hours"] for row in rows.values()),
+        "tflops": tflops,
+        "parameters": shape.backbone + shape.own_head,
+        **dataclasses.asdict(hardware),
+        "stages": rows,
+    }
+
+
+def _shapes(recipe: Recipe, stages: dict[str, Stage]) -> tuple[Shape, tuple[Shape, ...]]:
+    """The policy's, and that of a reward model which is no adapter over it."""
+    given = {name: (stage.source, stage.values.get("revision")) for name, stage in stages.items() if stage.source}
+    base = given.get("sft") or (recipe.model and (recipe.model, recipe.revision)) or next(iter(given.values()), None)
+    if not base:
+        raise UserError("`model` is not set. Name the base model that SFT starts from.")
+    from_elsewhere = recipe.lora and "reward" in given and base_of(*given["reward"]) != base_of(*base)
+    return shape_of(*base), (shape_of(*given["reward"]),) if from_elsewhere else ()
+
+
+def plan_recipe(name: str, overrides: Sequence[str], hardware: Hardware, tflops: float | None = None) -> Plan:
+    recipe = load_recipe(name, overrides)
+    return make_plan(recipe, stages_on_paper(recipe), recipe.stages, hardware, tflops)
+
+
+def stages_on_paper(recipe: Recipe) -> dict[str, Stage]:
+    """Built for a CPU, the configs accept what only another machine can run, and start no GPU."""
+    sections = {stage: recipe.sections[stage] | {"use_cpu": True} for stage in TRAINING_STAGES}
+    return check_stages(dataclasses.replace(recipe, sections=recipe.sections | sections))
+
+
+def likely_hardware(recipe: Recipe, device: Any, processes: int, engine: Any, for_a_card: bool) -> Hardware:
+    """By default a GPU, unless the recipe asks for the CPU, or is an fp32 one on a machine without GPU."""
+    stages, has_gpu = stages_on_paper(recipe), torch.accelerator.is_available()
+    asks_for_cpu = any(str(recipe.sections[name].get("use_cpu")).lower() == "true" for name in TRAINING_STAGES)
+    is_fp32 = all(stages[name].values["bf16"] is False for name in TRAINING_STAGES)
+    device = device or ("cpu" if asks_for_cpu or (is_fp32 and not has_gpu and not for_a_card) else "gpu")
+    return Hardware(device, processes, engine, device == "gpu" and (is_torch_bf16_gpu_available() or not has_gpu))
+
+
+def prepare_device(recipe: Recipe, stages: dict[str, Stage], names: list[str]) -> None:
+    """Warn if these stages will not fit, and keep a CPU's memory to the plan."""
+    state, engine = PartialState(), engine_of(stages["sft"].config)
+    if state.device.type not in ("cuda", "cpu"):
+        return
+    on_gpu = state.device.type == "cuda"
+    kind: Any = {"ZeRO-1": "zero2", "ZeRO-2": "zero2", "ZeRO-3": "zero3", "FSDP2": "fsdp2"}.get(
+        engine.name if engine else "", "ddp"
+    )
+    hardware = Hardware("gpu" if on_gpu else "cpu", state.num_processes, kind, on_gpu and is_torch_bf16_gpu_available())
+    try:
+        plan = make_plan(recipe, stages, names, hardware)
+    except (UserError, AttributeError):  # loading the model will name a real fault
+        logger.info("This model's memory cannot be planned.")
+        return
+    if not on_gpu and plan["parameters"] >= SMALL_MODEL:
+        return_freed_memory()
+    capacity = device_bytes(state) / GIB
+    if over := [name for name, row in plan["stages"].items() if row["peak_gib"] + plan["reserve_gib"] > capacity]:
+        logger.warning(
+            "The plan for %s needs up to %.1f GiB, and this device has %.1f. `trl_tldr plan RECIPE --memory %.1f` "
+            "prints overrides that fit.",
+            *(", ".join(over), plan["needed_gib"], capacity, capacity),
+        )
+
+
+def device_bytes(state: Any) -> float:
+    if state.device.type == "cuda":
+        return torch.cuda.get_device_properties(state.device).total_memory
+    return psutil.virtual_memory().total / state.num_processes

@@ -1,0 +1,38 @@
+"""A plan in the terminal."""
+
+import shlex
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from trl_tldr.pipeline.planning.plan import PARTS, Plan
+
+RESERVED_FOR = {"gpu": "the CUDA context and a desktop", "cpu": "the interpreter"}
+
+
+def print_plan(plan: Plan) -> None:
+    where = plan["device"].upper()
+    where = f"one {where}" if plan["processes"] == 1 else f"each of {plan['processes']} {where}s under {plan['engine']}"
+    title = f"Planned, not measured: GiB on {where}, for {plan['parameters'] / 1e6:,.0f}M parameters"
+    table = Table("stage", *PARTS, "FLOP", "hours", title=title, box=box.SIMPLE_HEAD)
+    for name, row in plan["stages"].items():
+        table.add_row(
+            name, *(f"{row[f'{part}_gib']:.2f}" for part in PARTS), f"{row['flops']:.1e}", f"{row['hours']:.1f}"
+        )
+    Console(width=max(Console().width, 100)).print(table)
+    print(
+        f"It needs {plan['needed_gib']:.1f} GiB: a peak of {plan['peak_gib']:.1f}, and {plan['reserve_gib']} for "
+        f"{RESERVED_FOR[plan['device']]}.\nIts arithmetic takes {plan['hours']:.1f} hours at {plan['tflops']:g} TFLOPS "
+        "a device, on data like the paper's. Sampling adds to that."
+    )
+    if "memory_gib" not in plan:
+        return
+    if plan["overrides"] is None:
+        print(f"Nothing fits it into {plan['memory_gib']:g} GiB, not even 4-bit weights. Choose a smaller model.")
+    elif not plan["overrides"]:
+        print(f"It fits into {plan['memory_gib']:g} GiB as it is.")
+    else:
+        fitted = f"a peak of {plan['fitted']['peak_gib']:.1f} and {plan['fitted']['hours']:.0f} hours"
+        print(f"These overrides fit it into {plan['memory_gib']:g} GiB, with {fitted}:")
+        print(f"  {shlex.join(plan['overrides'])}")
