@@ -156,7 +156,10 @@ def test_recipe_as_people_save_it():
         ("PPO: {}", "Did you mean `ppo`"),
         ("ppo: 3", "is a section of keys"),
         ("sft: {learning_rate: true}", "`sft.learning_rate` cannot be True"),
-        ("quantization: 8bit", "do not support `quantization`"),
+        ("quantization: 2bit", "`quantization` cannot be '2bit'"),
+        ("lora: {rank: 8}", "Unknown key `lora.rank`"),
+        ("lora: {r: 0}", "`lora.r` is 0"),
+        ("lora: 16", "`lora` cannot be 16"),
     ],
 )
 def test_bad_recipe_names_its_fault(text, message):
@@ -257,3 +260,21 @@ def test_import_and_light_commands_load_no_torch():
     script = "import sys, trl_tldr.cli as c; c.main(['recipes']); c.main(['details']); print('torch' in sys.modules)"
 
     assert tiny.run_python("-c", script).stdout.endswith("False\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "rank", "bits"),
+    [
+        ("quickstart", [], None, None),
+        ("quickstart", ["--lora"], 16, None),
+        ("quickstart", ["--lora", "{r: 4}"], 4, None),
+        ("quickstart", ["--quantization", "8-Bit"], 16, "8bit"),
+        ("pythia-6.9b-8bit", ["--lora.lora_alpha", "8", "--quantization", "4"], 8, "4bit"),
+        ("pythia-6.9b-8bit", ["--quantization", "null"], 8, None),
+        ("pythia-6.9b-8bit", ["--lora", "false"], None, None),
+    ],
+)
+def test_lora_and_quantization_are_inherited_changed_and_turned_off(name, overrides, rank, bits):
+    recipe = load_recipe(name, overrides)
+
+    assert (recipe.lora and recipe.lora.r, recipe.quantization) == (rank, bits)

@@ -10,64 +10,16 @@ import pytest
 import tiny
 import torch
 from filelock import FileLock
-from tokenizers import ByteLevelBPETokenizer
+from safetensors.torch import load_file
+from tiny_runs import SAMPLE, rows, save_base_model, stages
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
-    PreTrainedTokenizerFast,
 )
 
-import trl_tldr.data
 from trl_tldr import PPOTrainer
 from trl_tldr.cli import main
-
-SAMPLE = Path(trl_tldr.data.__file__).parent / "sample"
-RECIPE = """
-extends: quickstart
-model: {model}
-output_dir: run
-trainer: {{max_steps: 2, global_batch_size: 4, learning_rate: 1e-2, max_train_rows: 8, max_eval_rows: 4, use_cpu: true}}
-ppo: {{num_generations: 2, response_length: 6, num_sample_generations: 0}}
-dpo: {{beta: 0.05}}
-eval: {{max_eval_rows: 6, response_length: 8}}
-"""
-
-
-def save_base_model(folder, vocabulary=600):
-    backend = ByteLevelBPETokenizer()
-    backend.train([str(SAMPLE / "summaries/train.jsonl")], vocabulary, special_tokens=["<eos>"], show_progress=False)
-    PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, eos_token="<eos>").save_pretrained(folder)
-    tiny.policy(vocab_size=608, pad_token_id=None).save_pretrained(folder)
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("original")
-    save_base_model(folder / "base")
-    (folder / "tiny.yaml").write_text(RECIPE.format(model=folder / "base"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        assert main(["run", "tiny.yaml"]) == 0
-    return folder
-
-
-@pytest.fixture
-def recipe(original):
-    shutil.copy(original / "tiny.yaml", "tiny.yaml")
-
-
-@pytest.fixture
-def finished(original, recipe):
-    shutil.copytree(original / "run", "run")
-
-
-def stages(folder="run"):
-    return json.loads(Path(folder, "summary.json").read_text())["stages"]
-
-
-def rows(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
 def saved_weights(folder):
@@ -328,9 +280,25 @@ def test_summarize_gives_a_model_trained_on_ready_made_prompts_the_text_as_it_is
 
 
 @pytest.mark.slow
-def test_two_processes_run_the_whole_recipe(original, recipe):
-    tiny.run_two_processes("-m", "trl_tldr", "run", "tiny.yaml")
+@pytest.mark.parametrize(
+    ("engine", "mode"), [("ddp", ""), ("zero2", ""), ("zero3", ""), ("fsdp2", ""), ("ddp", "8bit"), ("zero2", "4bit")]
+)
+def test_two_processes_run_the_whole_recipe_and_end_where_one_does(recipe, engine, mode):
+    if engine.startswith("zero"):
+        pytest.importorskip("deepspeed")
+    options = ["--trainer.use_cpu=false", "--trainer.max_train_rows=7", "--trainer.adam_epsilon=1e-3"]
+    options += [f"--quantization={mode}"] if mode else []
+    entry = [tiny.SCRIPTS / "on_cpu.py"] if engine == "fsdp2" else ["-m", "trl_tldr"]
 
-    alone, together = stages(original / "run"), stages()
-    assert together["sft"]["summary_loss_after"] == pytest.approx(alone["sft"]["summary_loss_after"], abs=1e-3)
-    assert together["ppo"]["episodes"] == 8 and together["eval"]["policies"]["ppo"]["samples"] == 6
+    tiny.launch(engine, *entry, "run", "tiny.yaml", *options, "--trainer.keep_checkpoints")
+    assert main(["run", "tiny.yaml", *options, "--output_dir", "alone"]) == 0
+
+    mark = {"ddp": "optimizer.pt", "fsdp2": "pytorch_model_fsdp*"}.get(engine, "global_step*")
+    for stage in ("sft", "reward", "ppo", "dpo"):
+        assert (
+            list(Path("run", stage, "checkpoint-2").glob(mark))
+            and Path("run", stage, "checkpoint-2/rng_state_1.pth").exists()
+        )
+        together, alone = (load_file(next(Path(run, stage).glob("*.safetensors"))) for run in ("run", "alone"))
+        torch.testing.assert_close(together, alone, atol=2e-4, rtol=0)
+    assert stages()["eval"]["policies"]["ppo"] == pytest.approx(stages("alone")["eval"]["policies"]["ppo"], abs=1e-2)

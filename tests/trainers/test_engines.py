@@ -61,6 +61,14 @@ def test_a_resumed_run_equals_an_unbroken_one(launched, case):
     assert_close(first["resumed"][case], first[case]["weights"], atol=1e-6, rtol=0)
 
 
+def test_ppo_takes_models_that_zero3_divided_on_loading(launched):
+    folder, first, _ = launched
+    was_sharded, weights = first["loaded"]
+
+    assert was_sharded == folder.name.startswith("zero3")
+    assert_close(weights, first["ppo"]["weights"], atol=1e-6, rtol=0)
+
+
 def test_in_bf16_with_offloaded_frozen_models_kl_starts_at_zero_and_grows(launched):
     start, *_, end = launched[1]["kl"]
 

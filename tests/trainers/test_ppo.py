@@ -18,7 +18,7 @@ from transformers import (
     TrainerCallback,
 )
 
-from trl_tldr import PPOTrainer
+from trl_tldr import Backbone, PPOTrainer
 from trl_tldr.errors import UserError
 from trl_tldr.models.sampling import draw_noise, sample
 from trl_tldr.objectives.advantages import value_mask
@@ -75,17 +75,20 @@ class CopyingReward(torch.nn.Module):
         self.body, self.score = self.Body(), torch.nn.Identity()
 
 
-@pytest.mark.parametrize("paper", [False, True])
-def test_ppo_finds_the_best_policy(paper):
+@pytest.mark.parametrize(("paper", "lora"), [(False, False), (True, False), (True, True)])
+def test_ppo_finds_the_best_policy(paper, lora):
     prompts = [(2, 5), (2, 9)]  # the best answers are 5, 5 and 9, 9
     settings = {"response_length": 2, "max_steps": 50, "per_device_train_batch_size": 64, "learning_rate": 4e-3}
     settings |= {"temperature": 1.0, "kl_coef": 0.02, "value_init": "policy", "gradient_checkpointing": False}
     settings |= {"global_batch_size": 64, "missing_eos_score": None, "num_generations": 8} if paper else {}
-    model = tiny.policy(initializer_range=0.05, hidden_size=32)
+    model, roles = tiny.policy(initializer_range=0.05, hidden_size=32), {"reward_model": CopyingReward()}
+    if lora:
+        model.get_output_embeddings().weight.data *= 5  # it stays frozen, and bounds how sure the policy can get
+        model.save_pretrained("base")
+        backbone, settings["value_init"] = Backbone("base"), None
+        model, roles["value_model"] = backbone.policy(), backbone.reward_model()
 
-    trainer = ppo(
-        settings, model=model, reward_model=CopyingReward(), dataset=[{"input_ids": p} for p in prompts], paper=paper
-    )
+    trainer = ppo(settings, model=model, dataset=[{"input_ids": p} for p in prompts], paper=paper, **roles)
 
     assert tiny.logged(trainer, "objective/scores")[0] < 0.3
     responses = sample(model, prompts * 100, draw_noise(200, 2, [0]), 1.0, [], 200)

@@ -177,7 +177,8 @@ def _run_scorer(scorer: nn.Module, layout: Layout, places: Tensor) -> Tensor:
     def outputs() -> Tensor:
         with _reading_only(inner, layout, places):
             states = backbone(inner)(**layout.inputs).last_hidden_state.flatten(0, 1)
-        head_dtype = [*inner.score.parameters()][-1].dtype  # a trained head is fp32, whatever its frozen backbone is
+        # A trained head is fp32, whatever its frozen backbone is. Under peft it comes after the original.
+        head_dtype = [states, *filter(torch.is_floating_point, inner.score.parameters())][-1].dtype
         return inner.score(states[send(places, states.device)].to(head_dtype))[..., 0].float()
 
     return _through_wrapper(scorer, outputs) - score_offset(scorer)

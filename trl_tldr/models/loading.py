@@ -132,9 +132,13 @@ def adapter_config(source: str, revision: str | None = None) -> Any:
 
 
 def attach_adapter(base: Any, source: str, revision: str | None = None, trainable: bool = False) -> Any:
+    config = adapter_config(source, revision)
+    if config.task_type == "SEQ_CLS" and base.can_generate():
+        raise UserError(f"'{source}' is a reward model, not a policy.")
+    if config.task_type == "CAUSAL_LM" and not base.can_generate():  # under a new head
+        config.task_type = None
     with explained(source):
         base.config.update(paper_format.read_json(source, revision, ADAPTER_SCORING_FILE) or {})
-        config = adapter_config(source, revision)
         config.base_model_name_or_path = base.name_or_path
         try:
             return PeftModel.from_pretrained(base, source, config=config, revision=revision, is_trainable=trainable)
@@ -170,7 +174,9 @@ def add_pad_token(tokenizer: Any, model: nn.Module) -> None:
 def save_weights(model: nn.Module, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
     """Write a model, or in its place the `weights` that were gathered from its shards."""
     if isinstance(model, PreTrainedModel | PeftModel):
-        model.save_pretrained(folder, state_dict=weights)
+        # To see whether frozen embeddings were resized, peft would read the base's config as a plain model's.
+        options = {"save_embedding_layers": False} if isinstance(model, PeftModel) else {}
+        model.save_pretrained(folder, state_dict=weights, **options)
         save_adapter_scoring(model, folder)
         return
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,27 @@
+import shutil
+
+import pytest
+from tiny_runs import run_in, save_base_model
+
+
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    """A folder with `base`, `tiny.yaml` and its finished `run`."""
+    folder = tmp_path_factory.mktemp("original")
+    save_base_model(folder / "base")
+    return run_in(folder, folder / "base")
+
+
+@pytest.fixture(scope="session")
+def with_lora(original, tmp_path_factory):
+    return run_in(tmp_path_factory.mktemp("lora"), original / "base", "lora: {r: 4}\n")
+
+
+@pytest.fixture
+def recipe(original):
+    shutil.copy(original / "tiny.yaml", "tiny.yaml")
+
+
+@pytest.fixture
+def finished(original, recipe):
+    shutil.copytree(original / "run", "run")

@@ -1,0 +1,170 @@
+"""The real Hub client against a stand-in on loopback."""
+
+import json
+import re
+import shutil
+import threading
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import tiny
+import torch
+import transformers
+from hub_stand_in import TOKEN, Hub
+from huggingface_hub import HfApi, ModelCard
+from tiny_runs import stages
+from transformers import AutoTokenizer
+
+from trl_tldr import load_policy, load_reward_model
+from trl_tldr.cards import Card
+from trl_tldr.cli import main
+from trl_tldr.models.forward import scores
+from trl_tldr.models.sampling import sample
+from trl_tldr.models.sequences import Sequences
+
+STAGES = ["sft", "reward", "ppo", "dpo"]
+PROMPT = "SUBREDDIT: r/cats\n\nTITLE: Noise\n\nPOST: My cat sings all night.\n\nTL;DR:"
+RUN_SNIPPETS = """
+import contextlib, io, json, sys
+from trl_tldr import load_reward_model
+printed = []
+for snippet in json.load(open("snippets.json")):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        exec(snippet, {})
+    printed.append(output.getvalue())
+print(json.dumps([printed, load_reward_model("owner/lora-reward").config.score_offset]))
+"""
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(transformers.trainer, "hf_api", lambda: HfApi(server.url))
+        for name, value in {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HUB_CACHE": tmp_path / "cache"}.items():
+            monkeypatch.setenv(name, str(value))
+        yield server
+        server.shutdown()
+
+
+def snippet(card):
+    return re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
+
+
+def local_output(folder, stage):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    if stage == "reward":
+        tokens = tokenizer.encode(PROMPT + " Its completion.<eos>")
+        return scores(load_reward_model(str(folder)), Sequences.cut([tuple(tokens)], [1])).item()
+    [tokens] = sample(load_policy(str(folder)), [tuple(tokenizer.encode(PROMPT))], torch.rand(1, 53), 0, [tiny.EOS], 1)
+    return tokenizer.decode(list(tokens), skip_special_tokens=True) + "\n"
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_each_cards_snippet_downloads_what_was_pushed_and_gives_the_local_models_output(hub, original, with_lora):
+    for name, folder in (("full", original), ("lora", with_lora)):
+        shutil.copytree(folder / "run", name)
+        assert main(["push", name]) == 0
+    pushed = [(name, stage) for name in ("full", "lora") for stage in STAGES]
+    cards = [hub.repositories[f"owner/{name}-{stage}"]["README.md"].decode() for name, stage in pushed]
+    Path("snippets.json").write_text(json.dumps(list(map(snippet, cards))))
+
+    printed, offset = json.loads(tiny.run_python("-c", RUN_SNIPPETS).stdout)
+
+    for (name, stage), output in zip(pushed, printed, strict=True):
+        expected = local_output(Path(name, stage), stage)
+        assert (float(output) == pytest.approx(expected, abs=1e-4)) if stage == "reward" else output == expected
+    assert offset == stages("lora")["reward"]["score_offset"] != 0
+    assert not any(hub.private.values())
+    assert not [content for content in [*hub.uploads, *files_in(".").values()] if TOKEN.encode() in content]
+
+
+def test_a_runs_card_has_base_data_recipe_details_and_results_but_no_local_folder(hub, finished, original):
+    assert main(["push", "run", "--repo", "team/tldr", "--stages", "ppo", "--private"]) == 0
+
+    files = hub.repositories["team/tldr-ppo"]
+    card = files["README.md"].decode()
+    assert list(hub.repositories) == ["team/tldr-ppo"] and hub.private["team/tldr-ppo"]
+    assert ModelCard(card).data.pipeline_tag == "text-generation"
+    for part in ("base_model: base", "summaries: bundled:summaries", "num_generations: 2"):
+        assert part in card
+    assert f"score_gain: {stages()['eval']['policies']['ppo']['score_gain']}" in card
+    assert re.search(r"\| 22 \|.*\| As there \|", card) and re.search(r"\| 23 \|.*Other `ppo.response_length` \|", card)
+    assert not [name for name, content in files.items() if str(original).encode() in content]
+    assert not {"training_args.bin", "stage.json", "critic/model.safetensors"} & files.keys()
+
+
+def test_a_failed_push_loses_nothing_and_can_be_repeated(hub, finished, monkeypatch, capsys):
+    before = {path: content for path, content in files_in("run").items() if path.name != "README.md"}
+    hub.refuses_commits = True
+    assert main(["push", "run"]) == 2
+    hub.refuses_commits = False
+    with monkeypatch.context() as patch:
+        patch.setenv("HF_TOKEN", "hf_a_wrong_one")
+        assert main(["push", "run"]) == 2
+
+    printed = capsys.readouterr().err
+    assert "Storage limit reached" in printed and "401" in printed and "hf_a_wrong_one" not in printed
+    assert before.items() <= files_in("run").items() and not hub.uploads
+    assert main(["push", "run"]) == 0
+    assert hub.repositories["owner/run-dpo"]["model.safetensors"] == before[Path("run/dpo/model.safetensors")]
+
+
+def test_a_run_pushes_only_when_asked_and_a_failure_leaves_its_stage_finished(hub, recipe, capsys):
+    assert main(["sft", "tiny.yaml", "--output_dir", "quiet"]) == 0
+    assert not hub.requests
+    asking = ["sft", "tiny.yaml", "--sft.push_to_hub", "--sft.hub_strategy", "end"]
+    hub.refuses_commits = True
+    assert main(asking) == 2
+    hub.refuses_commits = False
+
+    assert main(asking) == 0
+    assert "sft is finished already" in capsys.readouterr().err
+    assert "model.safetensors" in hub.repositories["owner/run-sft"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["push", "."], "not a run folder"),
+        (["push", "run", "--stages", "eval"], "Choose from"),
+        (["run", "tiny.yaml", "--trainer.push_to_hub", "--trainer.hub_model_id", "a/b"], "Several stages would push"),
+    ],
+)
+def test_mistakes_reach_no_server(hub, finished, arguments, message, capsys):
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err and not hub.requests
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_every_trainer_pushes_checkpoints_and_its_model_without_the_token(hub, stage, monkeypatch, capsys):
+    monkeypatch.delenv("HF_TOKEN")
+    settings = {"push_to_hub": True, "hub_model_id": "tiny", "hub_token": TOKEN, "hub_strategy": "checkpoint"}
+    trainer = tiny.trained(stage, settings=settings | {"save_strategy": "steps", "max_steps": 1}, paper=True)
+
+    trainer.push_to_hub()
+
+    files = hub.repositories["owner/tiny"]
+    assert {"training_args.bin", "last-checkpoint/training_args.bin"} <= files.keys()
+    assert not [content for content in [*hub.uploads, *files_in("out").values()] if TOKEN.encode() in content]
+    assert files["model.safetensors"] == Path("out/model.safetensors").read_bytes()
+    card = files["README.md"].decode()
+    assert "adam_epsilon: 1.0e-05" in card and "train_loss" in card and "As there" in card
+    shutil.copytree("out", "owner/tiny")
+    capsys.readouterr()
+    exec(snippet(card), {})
+    assert capsys.readouterr().out.strip()
+
+
+def test_a_users_text_stays_inside_its_block():
+    hostile = "```\n# Heading\n'); print('"
+    card = Card("sft", "a/b", "base", {}, {"data": {"template": hostile}}, {}, {}, prompt=hostile).text()
+
+    assert "\n# Heading" not in card and "````yaml" in card
+    assert f"prompt = {hostile!r}\n" in card

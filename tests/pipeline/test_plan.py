@@ -1,0 +1,117 @@
+"""`trl_tldr plan`. benchmarks/plan_accuracy.py compares it with measured peaks."""
+
+import json
+import re
+import socket
+
+import pytest
+import tiny
+
+from trl_tldr.cli import main
+from trl_tldr.pipeline.documents import shipped_recipes
+from trl_tldr.pipeline.planning.shapes import shape_of
+
+GIB = 2**30
+
+
+@pytest.fixture
+def plan(capsys, monkeypatch):
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("A plan needs no network."))
+
+    def run(*arguments):
+        assert main(["plan", *map(str, arguments), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+# From the Pythia paper (Biderman et al. 2023, table 1) and the models' cards.
+@pytest.mark.parametrize(
+    ("size", "total", "without_embeddings"),
+    [
+        ("70m", 70_426_624, 18_915_328),
+        ("160m", 162_322_944, 85_056_000),
+        ("410m", 405_334_016, 302_311_424),
+        ("1b", 1_011_781_632, 805_736_448),
+        ("1.4b", 1_414_647_808, 1_208_602_624),
+        ("2.8b", 2_775_208_960, 2_517_652_480),
+        ("6.9b", 6_857_302_016, 6_444_163_072),
+        ("12b", 11_846_072_320, 11_327_027_200),
+    ],
+)
+def test_shapes_have_the_published_parameter_counts(size, total, without_embeddings):
+    shape = shape_of(f"EleutherAI/pythia-{size}-deduped")
+
+    assert (shape.backbone + shape.own_head, shape.backbone - shape.head) == (total, without_embeddings)
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_a_config_alone_gives_the_sizes_of_model_and_adapter(architecture, tmp_path):
+    model = tiny.policy(architecture)
+    model.config.save_pretrained(tmp_path)
+
+    shape = shape_of(str(tmp_path))
+
+    assert shape.backbone + shape.own_head == model.num_parameters()
+    assert shape.adapter(2, "all-linear") == tiny.adapted(model).get_nb_trainable_parameters()[0]
+
+
+def test_parts_and_arithmetic_by_hand(plan):
+    full, shared = plan("pythia-1b", "--tflops", 100)["stages"], plan("pythia-1b-lora")["stages"]
+    policy, scorer, adapter = 1_011_781_632, 1_011_781_632 - 2048 * 50304, 16 * 16 * 2048 * 16
+
+    assert full["ppo"]["weights_gib"] + full["ppo"]["optimizer_gib"] == pytest.approx(
+        20 * (policy + scorer) / GIB, abs=0.01
+    )
+    assert shared["ppo"]["weights_gib"] == pytest.approx((2 * policy + 4 * 4 * adapter) / GIB, abs=0.01)
+    assert shared["ppo"]["cache_gib"] == pytest.approx(8 * (512 + 8 * 53) * 2 * 16 * 2048 * 2 / GIB, abs=0.1)
+    # 6 operations for each weight and token, and 2 more where checkpointing repeats the layers.
+    operations = 116_722 * 386 * (8 * 12 * 2048**2 * 16 + 6 * 2048 * 50304)
+    assert (full["sft"]["flops"], full["sft"]["hours"]) == pytest.approx((operations, operations / 1e14 / 3600))
+
+
+def test_the_largest_pipeline_fits_gaming_cards(plan):
+    assert plan("pythia-6.9b-8bit")["needed_gib"] <= 11
+    assert plan("pythia-6.9b-8bit", "--quantization", "4bit")["needed_gib"] <= 7.5
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if name.endswith(("lora", "8bit"))])
+def test_a_recipe_fits_the_card_that_it_names_and_ends_within_days(name, plan):
+    card = int(re.search(r"(\d+) GB card", shipped_recipes()[name].read_text())[1])
+
+    planned = plan(name)
+
+    assert planned["needed_gib"] <= card and planned["hours"] < 4 * 24
+
+
+@pytest.mark.parametrize("engine", ["zero2", "zero3", "fsdp2"])
+def test_the_papers_largest_run_fits_the_papers_hardware_only_with_an_engine(engine, plan):
+    needed = [plan("pythia-6.9b", "--processes", 8, "--engine", name)["needed_gib"] for name in (engine, "ddp")]
+
+    assert needed[0] < 79 < needed[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "gib", "mode"),
+    [("pythia-1b", 44, None), ("pythia-1b", 12, "--lora"), ("pythia-6.9b", 12, "8bit"), ("pythia-6.9b", 8, "4bit")],
+)
+def test_printed_overrides_fit_and_change_no_more_than_they_must(name, gib, mode, plan):
+    overrides = plan(name, "--memory", gib)["overrides"]
+
+    assert plan(name, "--device", "gpu", *overrides)["needed_gib"] <= gib < plan(name, "--device", "gpu")["needed_gib"]
+    assert next((word for word in ("4bit", "8bit", "--lora") if word in overrides), None) == mode
+
+
+def test_plan_says_when_nothing_or_no_change_fits(plan, capsys):
+    assert plan("pythia-6.9b", "--memory", 4)["overrides"] is None
+    assert main(["plan", "pythia-1b-lora", "--memory", "24"]) == 0
+    assert "as it is" in (printed := capsys.readouterr().out) and "Planned, not measured" in printed
+    assert main(["plan", "pythia-1b", "--memory", "0"]) == 2
+
+
+@pytest.mark.parametrize(("gib", "warns"), [(0.5, True), (8, False)])
+def test_run_warns_first_if_the_plan_exceeds_the_device(recipe, gib, warns, monkeypatch, capsys):
+    monkeypatch.setattr("trl_tldr.pipeline.planning.plan.device_bytes", lambda _: gib * GIB)
+
+    assert main(["sft", "tiny.yaml"]) == 0
+    assert ("The plan for sft needs" in capsys.readouterr().err.partition("== sft ==")[0]) == warns
