@@ -15,8 +15,9 @@ def run(recipe, *overrides):
     return json.loads(Path("run/summary.json").read_text())["stages"]
 
 
-def test_quickstart():
-    stages = run("quickstart")
+@pytest.mark.parametrize("mode", ["", "--lora", "--quantization=8bit", "--quantization=4bit"])
+def test_quickstart(mode):
+    stages = run("quickstart", *mode.split())
 
     assert stages["ppo"]["steps"] >= 4
     assert stages["sft"]["summary_loss_after"] < stages["sft"]["summary_loss_before"]

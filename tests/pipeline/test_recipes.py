@@ -245,7 +245,7 @@ def test_a_setting_concerns_its_stage_and_those_built_on_it(overrides, expected)
 
 def test_recipes_are_listed_shown_and_copied_without_overwriting(capsys):
     assert main(["recipes"]) == main(["recipes", "list"]) == 0
-    assert capsys.readouterr().out.count("pythia-2.8b") == 2
+    assert capsys.readouterr().out.count("pythia-2.8b ") == 2
     main(["recipes", "show", "pythia-2.8b"])
     shown = capsys.readouterr().out
 
