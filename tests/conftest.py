@@ -1,8 +1,12 @@
+import gc
+import json
 import os
 import subprocess
 import sys
 
 import pytest
+
+import trl_tldr
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
@@ -14,6 +18,15 @@ def one_thread():
     import torch
 
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_collections():
+    """Every `train()` collects garbage, which would walk all that the libraries' imports have made."""
+    for name in trl_tldr.__all__:
+        getattr(trl_tldr, name)
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -36,3 +49,27 @@ def trl_112(request):
         install = ["install", "--quiet", "--no-deps", "--upgrade", "--target", str(folder), "trl==1.12.0"]
         subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     return folder
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A judge's server that prefers answers with "good" in them, until its `respond` is replaced."""
+    import chat_server
+
+    with chat_server.serving() as running:
+        monkeypatch.setenv("OPENAI_API_KEY", chat_server.KEY)
+        monkeypatch.setenv("OPENAI_BASE_URL", running.url)
+        yield running
+
+
+@pytest.fixture
+def printed_json(capsys):
+    """Runs a command with --json, and gives what it printed."""
+    from trl_tldr.cli import main
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        assert main([*map(str, arguments), "--json"]) == status
+        return json.loads(capsys.readouterr().out)
+
+    return run

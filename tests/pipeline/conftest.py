@@ -25,3 +25,11 @@ def recipe(original):
 @pytest.fixture
 def finished(original, recipe):
     shutil.copytree(original / "run", "run")
+
+
+@pytest.fixture(autouse=True)
+def without_charts(request, monkeypatch):
+    """They would take longer than a tiny run. test_report.py draws them."""
+    if request.module.__name__ != "test_report":
+        for module in ("run", "sweeping"):
+            monkeypatch.setattr(f"trl_tldr.pipeline.{module}.write_report", lambda *_: None)

@@ -119,19 +119,30 @@ def test_a_failed_push_loses_nothing_and_can_be_repeated(hub, finished, monkeypa
 def test_a_run_pushes_only_when_asked_and_a_failure_leaves_its_stage_finished(hub, recipe, capsys):
     assert main(["sft", "tiny.yaml", "--output_dir", "quiet"]) == 0
     assert not hub.requests
-    asking = ["sft", "tiny.yaml", "--sft.push_to_hub", "--sft.hub_strategy", "end"]
+    asking = ["sft", "tiny.yaml", "--sft.push_to_hub", "--sft.hub_model_id", "mine", "--sft.hub_private_repo"]
     hub.refuses_commits = True
     assert main(asking) == 2
     hub.refuses_commits = False
 
     assert main(asking) == 0
     assert "sft is finished already" in capsys.readouterr().err
-    assert "model.safetensors" in hub.repositories["owner/run-sft"]
+    assert "model.safetensors" in hub.repositories["owner/mine"]
+    assert "training_args.bin" not in hub.repositories["owner/mine"]
+    assert main(["push", "run"]) == 0 == main(["push", "run", "--repo", "again"])
+    assert hub.private == {"owner/mine": True, "owner/again-sft": True}
+
+
+def test_a_run_that_could_not_push_says_so_before_training(hub, recipe, monkeypatch, capsys):
+    monkeypatch.setenv("HF_TOKEN", "hf_a_wrong_one")
+
+    assert main(["run", "tiny.yaml", "--ppo.push_to_hub"]) == 2
+    assert "Pushing ppo" in capsys.readouterr().err and not Path("run/sft").exists()
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (["sweep", "tiny.yaml", "--sft.push_to_hub"], "would overwrite one repository"),
         (["push", "."], "not a run folder"),
         (["push", "run", "--stages", "eval"], "Choose from"),
         (["run", "tiny.yaml", "--trainer.push_to_hub", "--trainer.hub_model_id", "a/b"], "Several stages would push"),

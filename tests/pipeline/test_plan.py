@@ -115,3 +115,23 @@ def test_run_warns_first_if_the_plan_exceeds_the_device(recipe, gib, warns, monk
 
     assert main(["sft", "tiny.yaml"]) == 0
     assert ("The plan for sft needs" in capsys.readouterr().err.partition("== sft ==")[0]) == warns
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["pythia-6.9b-8bit", "--engine", "fsdp2", "--processes", "2"], "cannot shard"),
+        (["pythia-1b", "--processes", "3"], "cannot share"),
+        (["pythia-1b", "--lora.target_modules", "q_proj,v_proj"], "which are dense, "),
+        (["pythia-1b-lora", "--ppo.offload_frozen_models"], "cannot move"),
+        (["paper"], "is a sweep"),
+    ],
+)
+def test_plan_refuses_what_run_would(arguments, message, capsys):
+    assert main(["plan", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_lora_lifts_an_inherited_offload_and_is_not_advised_where_it_cannot_run(plan):
+    assert plan("pythia-6.9b", "--lora")["stages"]["ppo"]["weights_gib"] < 14
+    assert plan("pythia-2.8b", "--engine", "zero3", "--processes", 8, "--memory", 16)["overrides"] is None

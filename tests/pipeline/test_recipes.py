@@ -159,6 +159,7 @@ def test_recipe_as_people_save_it():
         ("quantization: 2bit", "`quantization` cannot be '2bit'"),
         ("lora: {rank: 8}", "Unknown key `lora.rank`"),
         ("lora: {r: 0}", "`lora.r` is 0"),
+        ("{lora: false, quantization: 8bit}", "train only through an adapter"),
         ("lora: 16", "`lora` cannot be 16"),
     ],
 )
@@ -272,6 +273,9 @@ def test_import_and_light_commands_load_no_torch():
         ("pythia-6.9b-8bit", ["--lora.lora_alpha", "8", "--quantization", "4"], 8, "4bit"),
         ("pythia-6.9b-8bit", ["--quantization", "null"], 8, None),
         ("pythia-6.9b-8bit", ["--lora", "false"], None, None),
+        ("pythia-6.9b-8bit", ["--quantization", "none"], 8, None),
+        ("quickstart", ["--lora.r", "64", "--lora"], 64, None),
+        ("quickstart", ["--lora", "--lora.r", "64"], 64, None),
     ],
 )
 def test_lora_and_quantization_are_inherited_changed_and_turned_off(name, overrides, rank, bits):

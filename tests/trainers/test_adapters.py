@@ -242,3 +242,23 @@ def test_a_quantised_reward_model_without_an_adapter_cannot_become_the_critic():
 
     with pytest.raises(UserError, match="cannot train"):
         tiny.trainer("ppo", reward_model=load_reward_model("reward", quantization="8bit"))
+
+
+@pytest.mark.parametrize("quantization", ["8bit", "4bit"])
+def test_under_autocast_a_quantised_layer_answers_fp32_inputs_in_half_precision(saved, quantization):
+    layer = (
+        Backbone("base", quantization=quantization, dtype=torch.bfloat16).policy().gpt_neox.layers[0].mlp.dense_h_to_4h
+    )
+
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer(torch.ones(1, 3, 16)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_an_offloaded_reference_shares_nothing_with_a_partly_frozen_policy(offloads):
+    policy = tiny.policy()
+    table = policy.get_input_embeddings().requires_grad_(False).weight
+
+    trainer = tiny.trainer("ppo", policy, settings={"offload_frozen_models": offloads})
+
+    assert (trainer.ref_model.get_input_embeddings().weight is table) != offloads

@@ -16,6 +16,7 @@ FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
     [
         (FSDP2 | {"FSDP_VERSION": "1"}, {}, "Set `fsdp_version` to 2"),
         (FSDP2 | {"FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}, {}, "one process only"),
+        (FSDP2, {"optim": "paged_adamw_8bit"}, "cannot step FSDP2's shards"),
         (FSDP2, {"critic_warmup_steps": 1}, "without gradients"),
     ],
 )

@@ -47,7 +47,7 @@ def add_to(commands: Any) -> None:
     sweep.add_argument("--each", action="append", default=[], metavar="KEY=A,B", help="add a run for each, by itself")
     sweep.add_argument("--recipes", nargs="+", metavar="RECIPE", help="in place of the sweep's own")
     sweep.add_argument("--output_dir", "--output-dir", type=Path, help="default: runs/sweep-NAME")
-    sweep.add_argument("--dry-run", "--dry_run", action="store_true", help="only list the runs")
+    sweep.add_argument("--dry-run", "--dry_run", action="store_true", help="only check and list the runs")
     sweep.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -86,15 +86,15 @@ def _sweep(args: argparse.Namespace) -> int:
     path, sweep = read_sweep(args.recipe)
     folder = (args.output_dir or Path("runs", f"sweep-{path.stem}")).expanduser()
     runs = list_runs(_with_options(sweep, args), folder, args.overrides)
-    if args.dry_run:
-        folders = [run.recipe.output_dir for run in runs]
-        print(json.dumps({"runs": folders}) if args.json else "\n".join(folders))
-        return 0
     load_libraries()
     from accelerate import PartialState
 
-    from trl_tldr.pipeline.sweeping import print_sweep, run_sweep
+    from trl_tldr.pipeline.sweeping import check_runs, print_sweep, run_sweep
 
+    if args.dry_run:
+        folders = list(check_runs(runs))
+        print(json.dumps({"runs": folders}) if args.json else "\n".join(folders))
+        return 0
     with redirect_stdout(sys.stderr):
         table = run_sweep(runs, folder)
     if PartialState().is_main_process:

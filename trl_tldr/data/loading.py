@@ -10,7 +10,7 @@ from trl_tldr.data.config import DataConfig
 from trl_tldr.data.encoding import RowEncoder, text_encoder
 from trl_tldr.data.report import DataReport, LengthStats, format_counts
 from trl_tldr.data.schemas import TEXT_LABELS, Example, RowParser, wanted_columns
-from trl_tldr.data.sources import open_source
+from trl_tldr.data.sources import NEWS_SPLIT, open_source
 from trl_tldr.data.truncation import fit_prompts
 from trl_tldr.errors import UserError
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from datasets import Dataset
     from transformers import PreTrainedTokenizerBase
 
-Split = Literal["train", "validation"]
+Split = Literal["train", "validation", "validation_cnndm"]
 
 _BATCH_ROWS = 1000
 
@@ -52,6 +52,27 @@ def load_comparisons(
     return _load(_COMPARISONS, config, tokenizer, split)
 
 
+def has_news_split(source: str) -> bool:
+    return NEWS_SPLIT in open_source(source, ())
+
+
+def read_comparisons(config: DataConfig, split: Split) -> tuple[list[dict[str, Any]], DataReport]:
+    """Rows of `prompt`, `chosen` and `rejected` as text, uncut, for a judge that has a tokenizer of its own."""
+    report, rows = DataReport(str(config.comparisons), split), []
+    for example in _examples(_COMPARISONS, config, RowParser(config, None), report):
+        report.read += 1
+        if example.drop_reason:
+            report.dropped[example.drop_reason] = report.dropped.get(example.drop_reason, 0) + 1
+        else:
+            rows.append(
+                {"prompt": example.draft.render()} | dict(zip(_COMPARISONS.roles, example.completions, strict=True))
+            )
+    report.kept = len(rows)
+    if not rows:
+        raise UserError(f"{report.source} has no {split} rows left: {_why_empty(config, report)}")
+    return rows, report
+
+
 def encode_prompt(
     config: DataConfig, tokenizer: "PreTrainedTokenizerBase", fields: dict[str, str]
 ) -> tuple[list[int], bool]:
@@ -80,7 +101,7 @@ def _load(
     source = getattr(config, kind.source_name)
     if source is None:
         raise UserError(f"`data.{kind.source_name}` is not set. Give a file, a folder or a Hub id.")
-    if split not in ("train", "validation"):
+    if split not in ("train", "validation") and not (split == NEWS_SPLIT and has_news_split(source)):
         raise UserError(f"The split is {split!r}. Choose train or validation.")
     report = DataReport(source, split)
     encoder = RowEncoder(config, tokenizer, kind.roles, kind.limit_name, report)
@@ -100,7 +121,7 @@ def _load(
 
 def _examples(kind: _Kind, config: DataConfig, parser: RowParser, report: DataReport) -> Iterator[Example]:
     readers = open_source(report.source, wanted_columns(config))
-    has_validation = "validation" in readers
+    has_validation = "validation" in readers or report.split == NEWS_SPLIT
     held_out = 0
     for place, row in readers[report.split if has_validation else "train"]():
         try:

@@ -10,9 +10,10 @@ from typing import Any
 from trl_tldr.data.files import EXTENSIONS, Rows, column_key, read_batches, read_file
 from trl_tldr.errors import UserError
 
+NEWS_SPLIT = "validation_cnndm"  # in the authors' comparisons
 _BUNDLED = {f"bundled:{name}": Path(__file__).parent / "sample" / name for name in ("summaries", "comparisons")}
-_SPLIT_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev")}
-_SPLIT_FILE = re.compile(r"(?P<split>[a-z]+)(?:[-_.]?\d+(?:-of-(?P<shards>\d+))?(?:-[0-9a-f]+)?)?")
+_SPLIT_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), NEWS_SPLIT: (NEWS_SPLIT,)}
+_SPLIT_FILE = re.compile(r"(?P<split>[a-z]+(?:_cnndm)?)(?:[-_.]?\d+(?:-of-(?P<shards>\d+))?(?:-[0-9a-f]+)?)?")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -22,7 +23,7 @@ def check_source(source: str) -> None:
 
 
 def open_source(source: str, wanted: Collection[str]) -> dict[str, Callable[[], Rows]]:
-    """A row reader for `train`, and for `validation` if the source has that split."""
+    """A row reader for `train`, and for each other split that the source has."""
     files = source_files(source)
     if files is None:
         return _open_hub(source, wanted)

@@ -1,8 +1,11 @@
 """The recipe's `eval` section."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Literal
 
 from trl_tldr.errors import UserError
+from trl_tldr.evaluation.judges.llm import Mode
+from trl_tldr.evaluation.judges.settings import JudgeSettings, require_used
 from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
 
 
@@ -18,6 +21,11 @@ class EvalConfig:
         batch_size: Summaries sampled at once.
         max_tokens_per_pass: Most tokens, with padding, scored at once.
         max_cache_tokens: Most tokens in the sampler's KV cache. On a CPU the default is 20,000.
+        judge: Who compares each policy's summaries with the references, such as `openai:MODEL`. Several make a panel.
+            The fields that start with `judge_` are those of `JudgeSettings`.
+        max_judged_rows: Judge at most this many posts for each policy.
+        shown_posts: Posts whose summaries are saved token by token, for the report.
+        cnndm_query_length: Most prompt tokens of the comparisons' CNN/DM split, if they have one. None leaves it out.
     """
 
     temperature: float = 0.01
@@ -27,11 +35,44 @@ class EvalConfig:
     batch_size: int = 32
     max_tokens_per_pass: int = DEFAULT_TOKENS_PER_PASS
     max_cache_tokens: int | None = None
+    judge: list[str] | str | None = None
+    judge_mode: Mode = "pairwise"
+    judge_template: str | None = None
+    judge_decide_by: Literal["text", "probabilities", None] = None
+    judge_temperature: float | None = None
+    judge_max_tokens: int = JudgeSettings.max_tokens
+    judge_base_url: str | None = None
+    judge_workers: int = JudgeSettings.workers
+    judge_retries: int = JudgeSettings.retries
+    judge_timeout: float = JudgeSettings.timeout
+    judge_quantization: Literal["8bit", "4bit", None] = None
+    max_judged_rows: int | None = None
+    shown_posts: int = 8
+    cnndm_query_length: int | None = 1919
+
+    @property
+    def judges(self) -> list[str]:
+        return [name.strip() for name in self.judge.split(",")] if isinstance(self.judge, str) else self.judge or []
+
+    @property
+    def judge_settings(self) -> JudgeSettings:
+        return JudgeSettings(**{spec.name: getattr(self, f"judge_{spec.name}") for spec in fields(JudgeSettings)})
 
     def __post_init__(self) -> None:
         if not self.temperature >= 0:
             raise UserError(f"`temperature` is {self.temperature}, but must be at least 0.")
-        limits = ("max_eval_rows", "batch_size", "max_tokens_per_pass", "max_cache_tokens")
+        require_used(self.judges, self.judge_settings)
+        if self.max_judged_rows is not None and not self.judges:
+            raise UserError("`max_judged_rows` needs a `judge`.")
+        limits = (
+            "max_judged_rows",
+            "shown_posts",
+            "cnndm_query_length",
+            "max_eval_rows",
+            "batch_size",
+            "max_tokens_per_pass",
+            "max_cache_tokens",
+        )
         for name in ("kl_temperature", "response_length", *limits):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise UserError(f"`{name}` is {value}, but must be above 0.")

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import Any
 
@@ -49,13 +49,15 @@ def accuracy(rows: Sequence[Row], name: str) -> dict[str, float | None]:
 
     Pairs of one post are not independent, so the standard error treats a post as one draw.
     """
-    right = [row[name][0] > row[name][1] for row in rows]
-    share = statistics.fmean(right)
-    residuals: dict[int, float] = {}
-    for row, is_right in zip(rows, right, strict=True):
-        residuals[row["post"]] = residuals.get(row["post"], 0.0) + is_right - share
-    posts, spread = len(residuals), sum(residual**2 for residual in residuals.values())
-    return {
-        "accuracy": share,
-        "accuracy_se": math.sqrt(spread * posts / (posts - 1)) / len(rows) if posts > 1 else None,
-    }
+    share, error = grouped_mean([row[name][0] > row[name][1] for row in rows], [row["post"] for row in rows])
+    return {"accuracy": share, "accuracy_se": error}
+
+
+def grouped_mean(values: Sequence[float], groups: Sequence[Hashable]) -> tuple[float, float | None]:
+    """The mean, and its standard error if each group is one draw."""
+    mean = statistics.fmean(values)
+    residuals: dict[Hashable, float] = {}
+    for value, group in zip(values, groups, strict=True):
+        residuals[group] = residuals.get(group, 0.0) + value - mean
+    count, spread = len(residuals), sum(residual**2 for residual in residuals.values())
+    return mean, math.sqrt(spread * count / (count - 1)) / len(values) if count > 1 else None

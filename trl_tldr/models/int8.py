@@ -13,9 +13,7 @@ class WeightOnlyInt8(Linear8bitLt):
     """
 
     def forward(self, inputs: Tensor) -> Tensor:
-        device = inputs.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
-        return _FrozenProduct.apply(inputs.to(dtype), self)
+        return _FrozenProduct.apply(inputs, self)
 
     def unpacked(self, dtype: torch.dtype) -> Tensor:
         weight: Any = self.weight

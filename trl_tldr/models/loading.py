@@ -26,7 +26,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.models import paper_format
 from trl_tldr.models.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.inspection import bare
-from trl_tldr.models.quantization import Quantization, keep_4bit_trainable, keep_activations_whole, loading_options
+from trl_tldr.models.quantization import Quantization, loading_options, set_up_layers
 from trl_tldr.models.sharding import loading_whole
 
 logger = logging.getLogger(__name__)
@@ -228,8 +228,7 @@ def _load(
         transformers.logging.set_verbosity(verbosity)
     model.name_or_path, model.config.name_or_path, model.loaded_revision = source, source, revision
     if quantization is not None:
-        keep_activations_whole(model)
-        keep_4bit_trainable(model)
+        set_up_layers(model)
     return model, [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 from accelerate import PartialState
-from torch import nn
+from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
 from trl_tldr.errors import UserError
@@ -34,13 +34,22 @@ def quantization_of(model: nn.Module) -> Quantization | None:
     return "8bit" if "Int8Params" in kinds else "4bit" if "Params4bit" in kinds else None
 
 
-def keep_activations_whole(model: nn.Module) -> None:
-    """Make 8-bit layers round their weights alone. See `WeightOnlyInt8`."""
+def set_up_layers(model: nn.Module) -> None:
+    """Make quantised layers treat activations as a plain layer would."""
+    keep_4bit_trainable(model)
     for module in model.modules():
         if type(module).__name__ == "Linear8bitLt":
             from trl_tldr.models.int8 import WeightOnlyInt8  # bitsandbytes is slow to import, and may be absent
 
             module.__class__ = WeightOnlyInt8
+        if type(module).__name__ in ("WeightOnlyInt8", "Linear4bit"):
+            module.register_forward_pre_hook(_follow_autocast)
+
+
+def _follow_autocast(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """These layers answer in their input's type. After a norm that is fp32 on a GPU, and doubles the KV cache."""
+    device = inputs[0].device.type
+    return inputs[0].to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else inputs[0]
 
 
 def keep_4bit_trainable(model: nn.Module) -> None:

@@ -20,11 +20,9 @@ LOADING_NOTES = (
 )
 
 
-def frozen_reference(policy: nn.Module, adapter: str | None = None) -> nn.Module:
-    """The policy as it is now, or with another of its adapters active. Weights that never train are not copied."""
-    reference = copy_sharing(
-        policy, shared=[parameter for parameter in policy.parameters() if not parameter.requires_grad]
-    )
+def frozen_reference(policy: nn.Module, adapter: str | None = None, share: bool = True) -> nn.Module:
+    """The policy as it is now, or with another of its adapters active. With `share`, frozen weights are not copied."""
+    reference = copy_sharing(policy, [weight for weight in policy.parameters() if share and not weight.requires_grad])
     if adapter is not None:
         reference.set_adapter(adapter)
     return reference.requires_grad_(False).eval()

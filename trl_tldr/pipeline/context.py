@@ -4,15 +4,17 @@ import logging
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
+from accelerate.utils import release_memory
 from datasets import Dataset
 from transformers import set_seed
 
 from trl_tldr.data import DataReport, load_comparisons, load_summaries
+from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
 from trl_tldr.models.adapters import Backbone
 from trl_tldr.models.forward import SCORE_OFFSET
@@ -23,6 +25,7 @@ from trl_tldr.pipeline.recipe import Recipe
 from trl_tldr.pipeline.settings import Stage
 from trl_tldr.trainers.engines import half_precision
 from trl_tldr.trainers.pairs import rows_by_prompt
+from trl_tldr.trainers.ppo.base import CRITIC_FOLDER
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +71,11 @@ class Context:
         try:
             yield
         finally:
-            self._backbone = None
+            self.release_models()
+
+    def release_models(self) -> None:
+        self._backbone = None
+        release_memory()
 
     def base_policy(self) -> Any:
         assert self.recipe.model is not None
@@ -117,9 +124,21 @@ class Context:
             setattr(model.config, SCORE_OFFSET, figures[SCORE_OFFSET])
         return model
 
+    def critic(self) -> Any:
+        """The one that this run's PPO trained, if any."""
+        folder = self.folder.path / "ppo" / CRITIC_FOLDER
+        if self.stages["ppo"].source or not folder.is_dir():
+            return None
+        if self.recipe.lora is None:
+            return load_reward_model(str(folder))
+        return self._shared(*self.location("sft")).reward_model(str(folder))
+
     def _load(self, source: str, split: str) -> tuple[Dataset, DataReport]:
         if (source, split) not in self._loaded:
-            self._loaded[source, split] = LOADERS[source](self.recipe.data, self.tokenizer, split)
+            data = self.recipe.data
+            if split == NEWS_SPLIT:
+                data = replace(data, max_query_length=self.stages["eval"].config.cnndm_query_length)
+            self._loaded[source, split] = LOADERS[source](data, self.tokenizer, split)
             logger.info("%s", self._loaded[source, split][1])
         return self._loaded[source, split]
 

@@ -1,14 +1,12 @@
 """What a stage's result depends on, as saved in its folder and compared on the next run."""
 
 import dataclasses
-import hashlib
 import json
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 from trl_tldr.data import DataConfig
 from trl_tldr.data.sources import source_files
+from trl_tldr.fingerprints import content_name, model_identity
 from trl_tldr.pipeline.fields import field_defaults
 from trl_tldr.pipeline.recipe import Recipe
 from trl_tldr.pipeline.settings import NEEDS, Stage
@@ -20,8 +18,8 @@ HARMLESS = (
     *("gradient_checkpointing", "activation_", "dataset_num_proc"),
     *("local_rollout_forward_batch_size", "max_tokens_per_pass", "batch_size"),
     *("max_cache_tokens", "offload_frozen_models"),
+    *("judge_base_url", "judge_workers", "judge_retries", "judge_timeout"),
 )
-SAMPLED_BYTES = 1 << 16
 
 
 def dependencies(name: str, recipe: Recipe, stages: dict[str, Stage]) -> dict[str, Any]:
@@ -32,13 +30,13 @@ def dependencies(name: str, recipe: Recipe, stages: dict[str, Stage]) -> dict[st
     stage = stages[name]
     if stage.source:
         values = {key: stage.values.get(key) for key in ("revision", "center_rewards", "score_at_eos")}
-        settings = _off_default(name, values | {"from": _model_identity(stage.source)}, type(stage.config))
+        settings = _off_default(name, values | {"from": model_identity(stage.source)}, type(stage.config))
     else:
         settings = _off_default(name, _decisive_values(stage), type(stage.config)) | {"seed": recipe.seed}
         if stage.values.get("seed", recipe.seed) != recipe.seed:
             settings[f"{name}.seed"] = stage.values["seed"]
         if name == "sft":
-            base = {"model": recipe.model and _model_identity(recipe.model), "revision": recipe.revision}
+            base = {"model": recipe.model and model_identity(recipe.model), "revision": recipe.revision}
             settings |= {key: value for key, value in base.items() if value is not None}
         for earlier in NEEDS[name]:
             settings |= dependencies(earlier, recipe, stages)
@@ -74,26 +72,4 @@ def _off_default(section: str, values: dict[str, Any], config_class: Any) -> dic
 def _data_identity(source: str | None) -> str | None:
     """A Hub id as it is; local files by their content, so that they can move but not change."""
     files = None if source is None else source_files(source)
-    return source if files is None else _content_name([path for paths in files.values() for path in paths], whole=True)
-
-
-def _model_identity(source: str) -> str:
-    """Likewise. Weights are large and training moves nearly all of them, so a sample of their bytes serves."""
-    folder = Path(source).expanduser()
-    files = sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin"), *folder.glob("config.json")])
-    return _content_name(files, whole=False) if files else source
-
-
-def _content_name(files: list[Path], whole: bool) -> str:
-    digests = (_digest(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns, whole) for path in files)
-    return f"files with content {hashlib.sha256(b''.join(digests)).hexdigest()[:12]}"
-
-
-@cache
-def _digest(path: Path, size: int, modified: int, whole: bool) -> bytes:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        for start in range(0, size, SAMPLED_BYTES if whole else max(SAMPLED_BYTES, size // 256)):
-            file.seek(start)
-            digest.update(file.read(SAMPLED_BYTES))
-    return digest.digest()
+    return source if files is None else content_name([path for paths in files.values() for path in paths], whole=True)

@@ -64,6 +64,8 @@ def find_recipe(name: str, relative_to: Path = Path(), skip: Path | None = None)
         return path.resolve()
     if name in shipped:
         return shipped[name].resolve()
+    if name in shipped_sweeps():
+        raise UserError(f"'{name}' is a sweep of several recipes. `trl_tldr sweep {name}` runs it.")
     raise UserError(
         f"'{name}' is neither a file nor a shipped recipe.{suggestion(name, shipped)} "
         f"The shipped recipes are {', '.join(shipped)}."

@@ -1,19 +1,25 @@
 """The `eval` stage: sample from each policy, measure, and save the rows behind every figure."""
 
-import json
 from typing import Any
 
 from accelerate import PartialState
 from datasets import Dataset
 
+from trl_tldr.audits.reward_model import padding_gap
+from trl_tldr.data.loading import has_news_split
+from trl_tldr.data.pairs import write_rows
+from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.figures import Row, accuracy, policy_figures, rouge
 from trl_tldr.evaluation.generation import generate_summaries
 from trl_tldr.evaluation.likelihood import completion_logprobs, kl_to_reference
+from trl_tldr.evaluation.token_views import outputs_by_token, padding_gaps, token_texts
 from trl_tldr.models.devices import placed
+from trl_tldr.models.inspection import bare
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.context import Context
+from trl_tldr.pipeline.judging import judge_samples
 from trl_tldr.pipeline.recipe import TRAINING_STAGES
 from trl_tldr.pipeline.settings import Stage
 
@@ -29,32 +35,59 @@ def evaluated_sources(context: Context, models: list[str]) -> list[str]:
 def evaluate(context: Context, stage: Stage) -> dict[str, Any]:
     models = [name for name in TRAINING_STAGES if context.has_model(name)]
     figures: dict[str, Any] = {"models": models, "policies": {}, "preferences": {}, "data": {}}
-    sources = evaluated_sources(context, models)
+    sources, config = evaluated_sources(context, models), stage.config
+    if PartialState().is_main_process:
+        _remove_old_rows(context)
+    samples: dict[str, list[Row]] = {}
     if "summaries" in sources:
         posts, figures["data"]["summaries"] = context.rows(stage, "summaries", "validation")
-        samples = _sample_rows(context, stage.config, posts, models)
+        samples, further = _sample_rows(context, config, posts, models)
         for name, rows in samples.items():
             _save_rows(context, f"samples-{name}", rows)
             figures["policies"][name] = policy_figures(rows, None if name == "sft" else samples.get("sft"))
-        figures |= {"posts": len(posts), "temperature": stage.config.temperature}
+        figures |= {"posts": len(posts), "temperature": config.temperature} | further
     if "comparisons" in sources:
         pairs, figures["data"]["comparisons"] = context.rows(stage, "comparisons", "validation")
-        rows = _pair_rows(context, stage.config, pairs, _predictors(models))
-        _save_rows(context, "pairs", rows)
-        figures["preferences"] = {name: accuracy(rows, name) for name in _predictors(models)}
-        figures["preferences"]["longer_wins"] = accuracy(rows, "tokens")
-        figures["pairs"] = len(pairs)
+        figures["preferences"], figures["pairs"] = _preferences(context, config, pairs, models, "pairs"), len(pairs)
+        if reads_news(context):
+            pairs, figures["data"]["cnndm"] = context.rows(stage, "comparisons", NEWS_SPLIT)
+            figures["cnndm_preferences"] = _preferences(context, config, pairs, models, "pairs-cnndm")
+    if config.judges:
+        context.release_models()
+        figures["judge"] = judge_samples(context, config, samples)
     return figures
+
+
+def reads_news(context: Context) -> bool:
+    return bool(context.stages["eval"].config.cnndm_query_length) and has_news_split(
+        str(context.recipe.data.comparisons)
+    )
+
+
+def _remove_old_rows(context: Context) -> None:
+    """Those of an earlier evaluation would pass for this one's. The judge's saved calls hold for any."""
+    for pattern in ("samples-*", "pairs*", "verdicts-*", "tokens"):
+        for path in (context.folder.path / "eval").glob(f"{pattern}.jsonl"):
+            path.unlink()
+
+
+def _preferences(context: Context, config: EvalConfig, pairs: Dataset, models: list[str], file: str) -> dict[str, Any]:
+    rows = _pair_rows(context, config, pairs, _predictors(models))
+    _save_rows(context, file, rows)
+    return {name: accuracy(rows, name) for name in _predictors(models)} | {"longer_wins": accuracy(rows, "tokens")}
 
 
 def _predictors(models: list[str]) -> list[str]:
     return [name for name, needs in (("reward", {"reward"}), ("dpo", {"sft", "dpo"})) if needs <= set(models)]
 
 
-def _sample_rows(context: Context, config: EvalConfig, posts: Dataset, models: list[str]) -> dict[str, list[Row]]:
+def _sample_rows(
+    context: Context, config: EvalConfig, posts: Dataset, models: list[str]
+) -> tuple[dict[str, list[Row]], dict[str, Any]]:
+    """Each policy's rows, and the figures that only a loaded model gives."""
     device, tokenizer, cap = PartialState().device, context.tokenizer, config.max_tokens_per_pass
     references = Sequences.of(posts["prompt_ids"], posts["completion_ids"])
-    sequences, divergences = {"reference": references}, {}
+    sequences, divergences, further = {"reference": references}, {}, dict[str, Any]()
     sft: Any = placed(context.policy("sft"), device) if "sft" in models else None
     for name in (name for name in POLICIES if name in models):
         policy = sft if name == "sft" else placed(context.policy(name), device)
@@ -67,6 +100,7 @@ def _sample_rows(context: Context, config: EvalConfig, posts: Dataset, models: l
             divergences[name] = kl_to_reference(
                 policy, sft, sequences[name], config.kl_temperature, cap, f"KL of {name}"
             )
+        further["parameters"] = _parameters(policy)
         del policy
     del sft
 
@@ -80,12 +114,38 @@ def _sample_rows(context: Context, config: EvalConfig, posts: Dataset, models: l
             row |= {} if name == "reference" else rouge(post["completion"], summary)
             rows.append(row | ({"kl": divergences[name][number]} if name in divergences else {}))
 
+    shown = {name: part.select(range(min(config.shown_posts, len(part)))) for name, part in sequences.items()}
+    views = [
+        {"post": post, "policy": name, "tokens": token_texts(tokenizer, tokens)}
+        for name, part in shown.items()
+        for post, tokens in enumerate(part.completions)
+    ]
+
+    def add_view(key: str, scorer: Any) -> None:
+        for view, outputs in zip(views, outputs_by_token(scorer, _joined(shown), cap), strict=True):
+            view[key] = outputs
+
     if "reward" in models:
-        everything = sum(sequences.values(), Sequences([], []))  # a post is computed once for all its summaries
-        scores = score_all(placed(context.reward_model(), device), everything, cap, "Scoring summaries")
+        reward_model = placed(context.reward_model(), device)
+        scores = score_all(reward_model, _joined(sequences), cap, "Scoring summaries")
         for row, score in zip((row for rows in samples.values() for row in rows), scores, strict=True):
             row["score"] = score
-    return samples
+        add_view("scores", reward_model)
+        further["padding_gap"] = padding_gap(padding_gaps(reward_model, shown["reference"]))
+        del reward_model
+    if "ppo" in models and (critic := context.critic()) is not None:
+        add_view("values", placed(critic, device))
+    _save_rows(context, "tokens", views)
+    return samples, further
+
+
+def _joined(sequences: dict[str, Sequences]) -> Sequences:
+    """So that a post is computed once for all its summaries."""
+    return sum(sequences.values(), Sequences([], []))
+
+
+def _parameters(policy: Any) -> int:
+    return bare(policy).num_parameters() - sum(w.numel() for name, w in policy.named_parameters() if "lora_" in name)
 
 
 def _pair_rows(context: Context, config: EvalConfig, pairs: Dataset, predictors: list[str]) -> list[Row]:
@@ -114,4 +174,4 @@ def _pair_rows(context: Context, config: EvalConfig, pairs: Dataset, predictors:
 
 def _save_rows(context: Context, name: str, rows: list[Row]) -> None:
     if PartialState().is_main_process:
-        context.folder.write(f"eval/{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+        write_rows(context.folder.path / f"eval/{name}.jsonl", rows)

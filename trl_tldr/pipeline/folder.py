@@ -1,7 +1,6 @@
 """The run folder: which stages have finished, with which settings and figures."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trl_tldr import __version__
+from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.recipe import RECIPE_FILE, STAGES
 
@@ -57,12 +57,7 @@ class RunFolder:
         self.write(SUMMARY_FILE, json.dumps(summary, indent=2) + "\n")
 
     def write(self, name: str, text: str) -> None:
-        """Write a file whole or not at all."""
-        file = self.path / name
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_name(f".{file.name}.part")
-        draft.write_text(text, encoding="utf-8")
-        os.replace(draft, file)
+        write_whole(self.path / name, text)
 
     def require_same_settings(self, stage: str, settings: dict[str, Any]) -> None:
         """Refuse to mix the results of two sets of settings. A stage that has saved nothing yet may change."""

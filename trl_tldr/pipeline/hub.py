@@ -2,7 +2,9 @@
 
 import json
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from trl_tldr.models.loading import ADAPTER_SCORING_FILE, adapter_config
 from trl_tldr.pipeline.fields import field_defaults, require_known
 from trl_tldr.pipeline.folder import RECORD_FILE, RunFolder
 from trl_tldr.pipeline.recipe import RECIPE_FILE, TRAINING_STAGES
-from trl_tldr.pipeline.settings import CONFIGS, NEEDS
+from trl_tldr.pipeline.settings import CONFIGS, NEEDS, Stage
 
 logger = logging.getLogger(__name__)
 
@@ -39,39 +41,70 @@ def push_run(
         raise UserError(
             f"{path} has not trained {' or '.join(absent)} stage to its end, so there is no such model to push."
         )
-    prefix = prefix or path.resolve().name
-    return [push_stage(folder, name, f"{prefix}-{name}", private) for name in stages or trained]
+    recipe, parts = _recipe_of(folder), path.resolve().parts
+    own_name = re.sub(r"[^\w.]+", "-", "-".join(parts[-3:] if re.fullmatch(r"seed-\d+", parts[-1]) else parts[-1:]))
+    names = {
+        stage: f"{prefix}-{stage}" if prefix else recipe[stage].get("hub_model_id") or f"{own_name}-{stage}"
+        for stage in stages or trained
+    }
+    _require_distinct(list(names.values()))
+    return [push_stage(folder, stage, name, private) for stage, name in names.items()]
 
 
-def push_stage(folder: RunFolder, stage: str, name: str, private: bool | None, revision: str | None = None) -> str:
+def open_repositories(stages: Sequence[Stage]) -> None:
+    """Find out before training whether these stages can be pushed."""
+    _require_distinct([str(stage.repository) for stage in stages])
+    for stage in stages:
+        with _explained(stage.name, str(stage.repository)):
+            HfApi().create_repo(str(stage.repository), private=stage.values.get("hub_private_repo"), exist_ok=True)
+
+
+def _require_distinct(names: list[str]) -> None:
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise UserError(f"Several stages would push to '{twice}'. Set `hub_model_id` in each stage's own section.")
+
+
+def push_stage(folder: RunFolder, stage: str, name: str, private: bool | None = None) -> str:
     """One commit, so a repository holds the whole model or none of it."""
-    api, adapter = HfApi(), adapter_config(str(folder.path / stage))
+    api, adapter, asked = HfApi(), adapter_config(str(folder.path / stage)), _recipe_of(folder)[stage]
     if adapter is not None and on_hub(adapter.base_model_name_or_path) is None:
         logger.warning(
-            "The %s adapter's base is a local folder, which others lack. `trl_tldr export` merges them.", stage
+            "The %s adapter names its base by a local path, which will be published and is of no use to others. "
+            "`trl_tldr export` merges the two.",
+            stage,
         )
-    try:
-        repository = api.create_repo(name, private=private, exist_ok=True).repo_id
-        folder.write(f"{stage}/README.md", stage_card(folder, stage, repository).text())
-        message = f"Upload the {stage} model"
+    with _explained(stage, name):
+        repository = api.create_repo(name, private=private or asked.get("hub_private_repo"), exist_ok=True).repo_id
+    folder.write(f"{stage}/README.md", stage_card(folder, stage, repository).text())
+    with _explained(stage, name):
         api.upload_folder(
             repo_id=repository,
             folder_path=folder.path / stage,
             ignore_patterns=STAYS_LOCAL,
-            commit_message=message,
-            revision=revision,
+            commit_message=f"Upload the {stage} model",
+            revision=asked.get("hub_revision"),
         )
+    logger.info("Pushed %s to %s.", stage, repository)
+    return repository
+
+
+@contextmanager
+def _explained(stage: str, name: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # network, access and naming failures share no base class
         raise UserError(
             f"Pushing {stage} to '{name}' failed: {' '.join(str(error).split())} Check the name, the network, and that "
             "`hf auth login` or HF_TOKEN gives write access. The run is intact, and the same command tries again."
         ) from error
-    logger.info("Pushed %s to %s.", stage, repository)
-    return repository
+
+
+def _recipe_of(folder: RunFolder) -> dict[str, Any]:
+    return yaml.safe_load((folder.path / RECIPE_FILE).read_text(encoding="utf-8"))
 
 
 def stage_card(folder: RunFolder, stage: str, repository: str) -> Card:
-    recipe = yaml.safe_load((folder.path / RECIPE_FILE).read_text(encoding="utf-8"))
+    recipe = _recipe_of(folder)
     figures, lineage = folder.figures(stage) or {}, [*NEEDS[stage], stage]
     adapter = adapter_config(str(folder.path / stage))
     scoring = json.loads((folder.path / stage / _scoring_file(stage, adapter)).read_text(encoding="utf-8"))
@@ -103,8 +136,16 @@ def _scoring_file(stage: str, adapter: Any) -> str:
 
 
 def _results(stage: str, figures: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:
-    results = {"training": {key: figures[key] for key in ("steps", "episodes", "summary_loss_after") if key in figures}}
+    results: dict[str, Any] = {
+        "training": {key: figures[key] for key in ("steps", "episodes", "summary_loss_after") if key in figures}
+    }
     if stage in evaluation.get("policies", ()):
+        if stage in evaluation.get("judge", {}).get("policies", ()):
+            rate, keys = (
+                evaluation["judge"]["policies"][stage],
+                ("win_rate", "interval", "lc_win_rate", "judged", "invalid"),
+            )
+            results["against_references"] = {"judges": evaluation["judge"]["judges"]} | {key: rate[key] for key in keys}
         results["validation_samples"] = evaluation["policies"][stage] | {"temperature": evaluation["temperature"]}
     if stage in evaluation.get("preferences", ()):
         baseline = {"longer_summary_wins": evaluation["preferences"]["longer_wins"]["accuracy"]}

@@ -1,5 +1,6 @@
 """The recipe's `lora` and `quantization` keys. Loads no torch."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -40,3 +41,11 @@ def merged_lora(earlier: dict[str, Any] | None, later: Any) -> dict[str, Any] | 
     if later is None or later is False:
         return None
     return (earlier or {}) | checked({} if later is True else later, field_types(LoraSettings), "lora")
+
+
+def plain_quantization(value: Any) -> Any:
+    """From spellings such as "8-Bit", 4 or "none"."""
+    if str(value).lower() in ("none", "null", "false", "no", "off"):
+        return None
+    number = re.fullmatch(r"(?i)([48])(?:[- _]?bits?)?", str(value))
+    return f"{number[1]}bit" if number else value

@@ -77,12 +77,6 @@ def check_adapters(recipe: Recipe, configs: dict[str, Any]) -> None:
             raise UserError("With `lora` the reference stays the SFT adapter. Turn `dpo.sync_ref_model` off.")
 
 
-def check_repositories(configs: dict[str, Any]) -> None:
-    names = [config.hub_model_id for config in configs.values() if config.push_to_hub]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise UserError(f"Several stages would push to '{twice}'. Set `hub_model_id` in each stage's own section.")
-
-
 def _check_sft(config: Any) -> None:
     if config.assistant_only_loss:
         raise UserError("`assistant_only_loss` needs chat data, which recipes do not read. Use `completion_only_loss`.")

@@ -1,7 +1,6 @@
 """A recipe: its files and the command line's overrides, merged. Loads no torch."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from trl_tldr.data import DataConfig
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.documents import find_recipe, read_layers
 from trl_tldr.pipeline.fields import Typed, checked, field_types, require_known
-from trl_tldr.pipeline.lora import QUANTIZATION, LoraSettings, merged_lora
+from trl_tldr.pipeline.lora import QUANTIZATION, LoraSettings, merged_lora, plain_quantization
 from trl_tldr.presets import overlay
 
 RECIPE_FILE = "recipe.yaml"  # in a run folder
@@ -82,21 +81,21 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
         if not equals:
             value = pending.pop(0) if pending and not pending[0].startswith("--") else "true"
         *parents, name = key.replace("-", "_").split(".")
+        if key == "lora" and value.lower() == "true":  # LoRA is on, with whatever parts are set before or after
+            overrides["lora"] = overrides["lora"] if isinstance(overrides.get("lora"), dict) else {}
+            continue
         place = overrides
         for parent in parents:
             if not isinstance(place := place.setdefault(parent, {}), dict):
                 raise UserError(f"`--{key}` sets a part of `{parent}`, which is also set as a whole.")
+        if isinstance(place.get(name), dict) and place[name]:
+            raise UserError(f"`--{key}` is set as a whole after its part `{next(iter(place[name]))}`. Give only one.")
         place[name] = Typed(value)
     return overrides
 
 
 def _apply(layer: dict[str, Any], top: dict[str, Any], sections: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    if "lora" in layer:
-        top = top | {"lora": merged_lora(top["lora"], layer["lora"])}
-        top["quantization"] = top["quantization"] if top["lora"] is not None else None
-    if isinstance(bits := layer.get("quantization"), str | int):  # as in "8-bit", "8Bit" or 8
-        number = re.fullmatch(r"(?i)([48])(?:[- _]?bits?)?", str(bits))
-        layer["quantization"] = f"{number[1]}bit" if number else bits
+    top = _with_lora(layer, top, sections)
     hint = " A stage's setting goes in its section, as in `sft.learning_rate`; `trainer` sets it for all four."
     require_known(layer, [*TOP_LEVEL, "lora", *SECTIONS, EVERY_TRAINER], hint=hint)
     for name in (EVERY_TRAINER, *SECTIONS):
@@ -106,6 +105,22 @@ def _apply(layer: dict[str, Any], top: dict[str, Any], sections: dict[str, dict[
         for section in TRAINING_STAGES if name == EVERY_TRAINER else (name,):
             sections[section] = overlay(sections[section], _with_parts_kept(sections[section], values))
     return overlay(top, {name: layer[name] for name in TOP_LEVEL if name in layer})
+
+
+def _with_lora(layer: dict[str, Any], top: dict[str, Any], sections: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    if "quantization" in layer:
+        layer["quantization"] = plain_quantization(layer["quantization"])
+    if "lora" in layer:
+        top = top | {"lora": merged_lora(top["lora"], layer["lora"])}
+        if top["lora"] is None:
+            if layer.get("quantization") and layer["lora"] is not None:
+                raise UserError(
+                    "`lora` is off, but quantised weights train only through an adapter. Drop one of the two."
+                )
+            top["quantization"] = None
+    if layer.get("quantization") or ("lora" in layer and top["lora"] is not None):
+        sections["ppo"].pop("offload_frozen_models", None)  # inherited, and of no use with one backbone
+    return top
 
 
 def _with_parts_kept(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:

@@ -10,21 +10,23 @@ from typing import Any
 
 import yaml
 from accelerate import PartialState
-from accelerate.utils import release_memory
 
 from trl_tldr.data import check_source
+from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.evaluation.tables import print_evaluation
 from trl_tldr.models.loading import require_same_tokens
 from trl_tldr.pipeline import training
 from trl_tldr.pipeline.context import Context
 from trl_tldr.pipeline.dependencies import dependencies
-from trl_tldr.pipeline.evaluating import evaluate, evaluated_sources
+from trl_tldr.pipeline.evaluating import evaluate, evaluated_sources, reads_news
 from trl_tldr.pipeline.folder import SUMMARY_FILE, RunFolder
-from trl_tldr.pipeline.hub import push_stage
+from trl_tldr.pipeline.hub import open_repositories, push_stage
+from trl_tldr.pipeline.judging import check_judge
 from trl_tldr.pipeline.planning.plan import prepare_device
-from trl_tldr.pipeline.preflight import check_adapters, check_repositories
+from trl_tldr.pipeline.preflight import check_adapters
 from trl_tldr.pipeline.recipe import RECIPE_FILE, STAGES, TRAINING_STAGES, Recipe
+from trl_tldr.pipeline.reporting import REPORT_FILE, write_report
 from trl_tldr.pipeline.settings import NEEDS, check_stage, check_stages, resolved_recipe
 from trl_tldr.trainers.common import newest_checkpoint
 
@@ -45,6 +47,9 @@ def run(recipe: Recipe, only: str | None = None) -> None:
     wanted, is_main = [only] if only else recipe.stages, PartialState().is_main_process
     pending = _plan(context, wanted, redo_eval=only == "eval")
     with context.folder.locked() if is_main else nullcontext():
+        pushed = [context.stages[name] for name in wanted if context.stages[name].repository]
+        if is_main:
+            open_repositories(pushed)
         prepare_device(recipe, context.stages, pending)
         _load_data(context, pending)
         PartialState().wait_for_everyone()
@@ -58,12 +63,12 @@ def run(recipe: Recipe, only: str | None = None) -> None:
                 logger.info("%s is finished already.", name)
         if is_main:
             context.folder.write_summary()
+            write_report([context.folder.path], context.folder.path / REPORT_FILE)
             if "eval" in wanted:
                 print_evaluation(context.folder.figures("eval") or {})
-            for name, config in _trained(context, wanted).items():
-                if config.push_to_hub:
-                    push_stage(context.folder, name, config.hub_model_id, config.hub_private_repo, config.hub_revision)
-    logger.info("The figures are in %s.", context.folder.path / SUMMARY_FILE)
+            for stage in pushed:
+                push_stage(context.folder, stage.name, str(stage.repository))
+    logger.info("The figures are in %s and %s.", context.folder.path / REPORT_FILE, SUMMARY_FILE)
 
 
 def _plan(context: Context, wanted: list[str], redo_eval: bool) -> list[str]:
@@ -92,7 +97,6 @@ def _plan(context: Context, wanted: list[str], redo_eval: bool) -> list[str]:
             if getattr(recipe.data, source) is None:
                 raise UserError(f"{name} needs `data.{source}`: a Hub id, a folder or a file.")
     check_adapters(recipe, _trained(context, pending))
-    check_repositories(_trained(context, TRAINING_STAGES))
     if "sft" in pending and not (stages["sft"].source or recipe.model):
         raise UserError("`model` is not set. Name the base model that SFT starts from.")
     if "eval" in wanted:
@@ -100,6 +104,11 @@ def _plan(context: Context, wanted: list[str], redo_eval: bool) -> list[str]:
             raise UserError(f"There is nothing to evaluate: {folder.path} has no model for which `data` is set.")
         if redo_eval or pending or (folder.figures("eval") or {}).get("models") != models:
             pending.append("eval")
+            if stages["eval"].config.judges and "summaries" not in evaluated_sources(context, models):
+                raise UserError(
+                    "`eval.judge` compares a policy's summaries, so it needs a policy and `data.summaries`."
+                )
+            check_judge(stages["eval"].config, folder.path)
     return pending
 
 
@@ -131,6 +140,8 @@ def _load_data(context: Context, pending: list[str]) -> None:
             require_same_tokens(context.tokenizer, *context.location(stage.name))
         for source in evaluated_sources(context, _models_after(context, pending)) if stage.name == "eval" else ():
             context.rows(stage, source, "validation")
+            if source == "comparisons" and reads_news(context):
+                context.rows(stage, source, NEWS_SPLIT)
         for source in stage.datasets:
             context.rows(stage, source, "train")
         if stage.datasets and not stage.source:
@@ -156,7 +167,6 @@ def _run_stage(context: Context, name: str) -> None:
             for checkpoint in (folder.path / name).glob("checkpoint-*"):
                 shutil.rmtree(checkpoint)
     state.wait_for_everyone()
-    release_memory()
 
 
 @contextmanager

@@ -62,6 +62,12 @@ class Stage:
         return source and os.path.expanduser(source)
 
     @property
+    def repository(self) -> str | None:
+        """Where the recipe asks for the trained model to be pushed. `Trainer`'s default is its folder's name."""
+        is_asked = self.values.get("push_to_hub") and not self.source
+        return (self.values.get("hub_model_id") or self.name) if is_asked else None
+
+    @property
     def datasets(self) -> tuple[str, ...]:
         """The `data` sources that training reads."""
         if self.name == "reward":
@@ -98,8 +104,8 @@ def check_stage(name: str, recipe: Recipe) -> Stage:
         "gradient_checkpointing" in fields and "activation_checkpointing" in types
     ):  # its newer name, which does not warn
         fields["activation_checkpointing"] = fields.pop("gradient_checkpointing")
-    if fields.get("push_to_hub") and not fields.get("hub_model_id"):  # `Trainer` would name it after the stage alone
-        fields["hub_model_id"] = f"{Path(recipe.output_dir).expanduser().resolve().name}-{name}"
+    if fields.get("hub_strategy", "end") == "end":  # the run pushes when it ends, and only what is fit to publish
+        fields["push_to_hub"] = False
     config = _built(name, CONFIGS[name], fields | {"output_dir": str(Path(recipe.output_dir).expanduser() / name)})
     _built(name, preflight, {"stage": name, "config": config})
     return Stage(name, values, config)

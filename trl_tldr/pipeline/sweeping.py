@@ -4,9 +4,7 @@ import json
 import logging
 import os
 import shutil
-import statistics
 from contextlib import nullcontext
-from functools import reduce
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -21,40 +19,21 @@ from rich.text import Text
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.dependencies import dependencies
 from trl_tldr.pipeline.folder import FORMAT, RunFolder
-from trl_tldr.pipeline.recipe import TRAINING_STAGES
+from trl_tldr.pipeline.recipe import RECIPE_FILE, TRAINING_STAGES
+from trl_tldr.pipeline.reporting import REPORT_FILE, write_report
 from trl_tldr.pipeline.run import run as run_recipe
 from trl_tldr.pipeline.settings import check_stages
 from trl_tldr.pipeline.sweeps import Run
+from trl_tldr.report.results import HEADLINES, headlines, spread_text, spreads
 
 logger = logging.getLogger(__name__)
 
 TABLE_FILE, FAILURE_FILE = "sweep.json", "failure.txt"
-# name: its column, its format, and where it is among the eval stage's figures
-FIGURES = {
-    "sft_rougeL": ("SFT ROUGE-L", ".3f", ("policies", "sft", "rougeL")),
-    "reward_accuracy": ("RM accuracy", ".3f", ("preferences", "reward", "accuracy")),
-    "dpo_accuracy": ("DPO accuracy", ".3f", ("preferences", "dpo", "accuracy")),
-    "ppo_score_gain": ("PPO gain", ".2f", ("policies", "ppo", "score_gain")),
-    "ppo_kl": ("PPO KL", ".1f", ("policies", "ppo", "kl")),
-    "ppo_rougeL": ("PPO ROUGE-L", ".3f", ("policies", "ppo", "rougeL")),
-    "ppo_tokens": ("PPO tokens", ".1f", ("policies", "ppo", "tokens")),
-    "ppo_eos_rate": ("PPO EOS", ".2f", ("policies", "ppo", "eos_rate")),
-}
 
 
 def run_sweep(runs: list[Run], path: Path) -> dict[str, Any]:
     """Do what is left of each run, and return the table. A run that fails is noted, and the others go on."""
-    settings = {}
-    for run in runs:  # so that a mistake in the last run shows before the first has trained
-        try:
-            stages = check_stages(run.recipe)
-        except UserError as error:
-            raise UserError(f"In {run.recipe_name}, {run.variant}: {error}") from error
-        wanted = [name for name in TRAINING_STAGES if name in run.recipe.stages]
-        settings[run.recipe.output_dir] = {name: dependencies(name, run.recipe, stages) for name in wanted}
-        for name, values in settings[run.recipe.output_dir].items():
-            _folder(run).require_same_settings(name, values)
-
+    settings = check_runs(runs)
     folder, is_main = RunFolder(path), PartialState().is_main_process
     ordered = sorted(runs, key=lambda run: (_folder(run).path / FAILURE_FILE).is_file())
     with folder.locked() if is_main else nullcontext():
@@ -71,7 +50,26 @@ def run_sweep(runs: list[Run], path: Path) -> dict[str, Any]:
                 if is_main:
                     folder.write(TABLE_FILE, json.dumps(sweep_table(runs), indent=2) + "\n")
             release_memory()
+        if is_main and (started := [_folder(run).path for run in runs if (_folder(run).path / RECIPE_FILE).is_file()]):
+            write_report(started, path / REPORT_FILE)
     return sweep_table(runs)
+
+
+def check_runs(runs: list[Run]) -> dict[str, dict[str, Any]]:
+    """So that a mistake in the last run shows before the first trains. Gives each training stage's settings."""
+    settings = {}
+    for run in runs:
+        try:
+            stages = check_stages(run.recipe)
+        except UserError as error:
+            raise UserError(f"In {run.recipe_name}, {run.variant}: {error}") from error
+        if any(stages[name].repository for name in TRAINING_STAGES):
+            raise UserError("A sweep's runs would overwrite one repository. Push those you want with `trl_tldr push`.")
+        found = {name: dependencies(name, run.recipe, stages) for name in run.recipe.stages}
+        for name, values in found.items():
+            _folder(run).require_same_settings(name, values)
+        settings[run.recipe.output_dir] = {name: values for name, values in found.items() if name != "eval"}
+    return settings
 
 
 def _folder(run: Run) -> RunFolder:
@@ -118,14 +116,14 @@ def sweep_table(runs: list[Run]) -> dict[str, Any]:
     for (recipe, variant), seeds in groupby(runs, key=lambda run: (run.recipe_name, run.variant)):
         outcomes = list(map(_outcome, seeds))
         finished = [outcome["figures"] for outcome in outcomes if outcome["status"] == "finished"]
-        values = {name: [figures[name] for figures in finished if name in figures] for name in FIGURES}
-        spreads = {
-            name: {"mean": statistics.fmean(seen), "sd": statistics.stdev(seen) if len(seen) > 1 else None}
-            for name, seen in values.items()
-            if seen
-        }
         rows.append(
-            {"recipe": recipe, "variant": variant, "finished": len(finished), "figures": spreads, "runs": outcomes}
+            {
+                "recipe": recipe,
+                "variant": variant,
+                "finished": len(finished),
+                "figures": spreads(finished),
+                "runs": outcomes,
+            }
         )
     failed = sum(outcome["status"] == "failed" for row in rows for outcome in row["runs"])
     return {"format": FORMAT, "failed": failed, "rows": rows}
@@ -137,24 +135,16 @@ def _outcome(run: Run) -> dict[str, Any]:
         return outcome | {"status": "failed", "error": (folder.path / FAILURE_FILE).read_text(encoding="utf-8").strip()}
     if any(folder.figures(stage) is None for stage in run.recipe.stages):
         return outcome | {"status": "unfinished"}
-    evaluation = folder.figures("eval") or {}
-    found = {name: reduce(lambda at, key: at.get(key, {}), keys, evaluation) for name, (*_, keys) in FIGURES.items()}
-    return outcome | {"status": "finished", "figures": {name: value for name, value in found.items() if value != {}}}
+    return outcome | {"status": "finished", "figures": headlines(folder.figures("eval") or {})}
 
 
 def print_sweep(table: dict[str, Any]) -> None:
-    names = [name for name in FIGURES if any(name in row["figures"] for row in table["rows"])]
-    shown = Table("recipe", "variant", "finished", *(FIGURES[name][0] for name in names), box=box.SIMPLE_HEAD)
+    names = [name for name in HEADLINES if any(name in row["figures"] for row in table["rows"])]
+    shown = Table("recipe", "variant", "finished", *(HEADLINES[name][0] for name in names), box=box.SIMPLE_HEAD)
     for row in table["rows"]:
-        cells = (_cell(row["figures"].get(name), FIGURES[name][1]) for name in names)
+        cells = (spread_text(name, row["figures"].get(name)) for name in names)
         shown.add_row(Text(row["recipe"]), Text(row["variant"]), f"{row['finished']} of {len(row['runs'])}", *cells)
     Console(width=max(Console().width, 200)).print(shown)
     print("Mean ± standard deviation over the seeds that finished.")
     for outcome in (outcome for row in table["rows"] for outcome in row["runs"] if outcome["status"] == "failed"):
         print(f"{outcome['folder']} failed. {outcome['error']}")
-
-
-def _cell(spread: dict[str, Any] | None, style: str) -> str:
-    if spread is None:
-        return ""
-    return format(spread["mean"], style) + ("" if spread["sd"] is None else f" ± {spread['sd']:{style}}")

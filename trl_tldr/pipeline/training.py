@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
-from huggingface_hub.errors import HfHubHTTPError
 from transformers import ProgressCallback
 
 from trl_tldr.data.templates import field_of_prompt
@@ -135,8 +134,6 @@ def _trainer(stage: Stage, trainer_class: Any, **arguments: Any) -> Iterator[Any
         trainer = trainer_class(**arguments)
     except ValueError as error:  # TRL's own checks of its options
         raise UserError(f"In `{stage.name}`: {error}") from error
-    except HfHubHTTPError as error:
-        raise UserError(f"`{stage.name}.push_to_hub` cannot open its repository: {error}") from error
     yield trainer
     trainer.accelerator.free_memory()  # an engine's hooks would keep its models alive
 

@@ -1,6 +1,7 @@
 """What the four trainers' configs have in common."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
@@ -11,7 +12,7 @@ from transformers.utils import is_torch_bf16_gpu_available
 
 from trl_tldr.errors import UserError
 from trl_tldr.presets import overlay
-from trl_tldr.trainers.engines import require_installed_engine
+from trl_tldr.trainers.engines import engine_of, require_installed_engine
 
 Config = TypeVar("Config", bound="CommonConfig")
 
@@ -74,6 +75,10 @@ class CommonConfig(_Arguments):
         self.require_between(0, float("inf"), "learning_rate", "weight_decay", "num_train_epochs")
         self.require_between(0, 2**32 - 1, "seed", "data_seed")
         super().__post_init__()
+        if (engine := engine_of(self)) and engine.name == "FSDP2" and re.search("(?<!torch_)8bit|paged", self.optim):
+            raise UserError(
+                f"The optimizer {self.optim.value} cannot step FSDP2's shards. Use another, or another engine."
+            )
         self.dataloader_pin_memory: bool = self.dataloader_pin_memory and self.device.type != "cpu"
         if self.global_batch_size is not None:
             self._fit_global_batch(self.global_batch_size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from trl_tldr.errors import UserError
 from trl_tldr.pipeline.planning.memory import Hardware
 from trl_tldr.pipeline.planning.plan import PARTS, RESERVE_GIB, Plan, plan_recipe, stages_on_paper
 from trl_tldr.pipeline.recipe import TRAINING_STAGES, Recipe, load_recipe
@@ -12,10 +13,14 @@ LORA_RATE_FACTOR = 10
 def fitting_overrides(name: str, overrides: Sequence[str], hardware: Hardware, gib: float) -> list[str] | None:
     """The least that makes a recipe fit: first what changes no result, then LoRA, then fewer bits."""
     recipe = load_recipe(name, overrides)
-    lora = [] if recipe.lora else ["--lora", "true", *_lora_rates(recipe), "--ppo.offload_frozen_models", "false"]
+    lora = [] if recipe.lora else ["--lora", "true", *_lora_rates(recipe), "--trainer.adam_epsilon", "1e-8"]
     fewer_bits = {None: ("8bit", "4bit"), "8bit": ("4bit",), "4bit": ()}[recipe.quantization]
-    for mode in ([], *([lora] if lora else []), *([*lora, "--quantization", bits] for bits in fewer_bits)):
-        found = _bounded_passes(name, [*overrides, *mode], hardware, gib - RESERVE_GIB[hardware.device])
+    lighter = [*([lora] if lora else []), *([*lora, "--quantization", bits] for bits in fewer_bits)]
+    for mode in ([], *([] if hardware.shards_weights else lighter)):
+        try:
+            found = _bounded_passes(name, [*overrides, *mode], hardware, gib - RESERVE_GIB[hardware.device])
+        except UserError:  # the recipe has a setting that LoRA does not allow
+            continue
         if found is not None:
             return [*mode, *found]
     return None

@@ -21,6 +21,10 @@ class Hardware:
     engine: Literal["ddp", "zero2", "zero3", "fsdp2"] = "ddp"
     has_bf16: bool = True
 
+    @property
+    def shards_weights(self) -> bool:
+        return self.engine in ("zero3", "fsdp2")
+
 
 @dataclass(frozen=True)
 class Load:
@@ -47,6 +51,7 @@ class Load:
     checkpointing: bool = False
     optimizer_bytes: int = 8
     offloads: bool = False
+    starts_whole: bool = False  # SFT measures its model before an engine divides it
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,8 @@ def memory_of(load: Load, hardware: Hardware) -> Memory:
         weights + state + gradients + activations,
         weights + state + visitors + cache + _layer_without_gradient(load),
     ]
+    if load.starts_whole:
+        phases.append(_backbone(load, load.shape) if load.adapter else 4 * _parameters(load.shape, True))
     if hardware.device == "gpu":
         peak = GPU_ALLOCATOR_SLACK * max(phases)
     else:  # while a backbone loads, its file is mapped beside it
@@ -108,7 +115,7 @@ def _weights(load: Load, hardware: Hardware) -> float:
 
 
 def _weight_shards(load: Load, hardware: Hardware) -> int:
-    return hardware.processes if load.trained and hardware.engine in ("zero3", "fsdp2") else 1
+    return hardware.processes if load.trained and hardware.shards_weights else 1
 
 
 def _visitors(load: Load, hardware: Hardware) -> float:

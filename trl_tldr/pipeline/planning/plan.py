@@ -16,6 +16,7 @@ from trl_tldr.models.allocator import return_freed_memory
 from trl_tldr.pipeline.planning.memory import GIB, Hardware, memory_of
 from trl_tldr.pipeline.planning.shapes import Shape, shape_of
 from trl_tldr.pipeline.planning.work import load_of, operations_of
+from trl_tldr.pipeline.preflight import check_adapters
 from trl_tldr.pipeline.recipe import TRAINING_STAGES, Recipe, load_recipe
 from trl_tldr.pipeline.settings import Stage, check_stages
 from trl_tldr.trainers.engines import engine_of
@@ -66,7 +67,16 @@ def _shapes(recipe: Recipe, stages: dict[str, Stage]) -> tuple[Shape, tuple[Shap
 
 def plan_recipe(name: str, overrides: Sequence[str], hardware: Hardware, tflops: float | None = None) -> Plan:
     recipe = load_recipe(name, overrides)
-    return make_plan(recipe, stages_on_paper(recipe), recipe.stages, hardware, tflops)
+    stages = stages_on_paper(recipe)
+    configs = {name: stages[name].config for name in recipe.stages if name != "eval" and not stages[name].source}
+    check_adapters(recipe, configs)
+    if hardware.shards_weights and (recipe.quantization or (recipe.lora and "ppo" in configs)):
+        raise UserError(
+            f"{hardware.engine} cannot shard quantised weights, or PPO's shared backbone. Use ddp or zero2."
+        )
+    for stage in (stage for stage, config in configs.items() if (config.global_batch_size or 0) % hardware.processes):
+        raise UserError(f"{hardware.processes} processes cannot share `{stage}.global_batch_size` equally.")
+    return make_plan(recipe, stages, recipe.stages, hardware, tflops)
 
 
 def stages_on_paper(recipe: Recipe) -> dict[str, Stage]:

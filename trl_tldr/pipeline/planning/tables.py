@@ -29,7 +29,8 @@ def print_plan(plan: Plan) -> None:
     if "memory_gib" not in plan:
         return
     if plan["overrides"] is None:
-        print(f"Nothing fits it into {plan['memory_gib']:g} GiB, not even 4-bit weights. Choose a smaller model.")
+        way = "ddp or zero2, which allow LoRA" if plan["engine"] in ("zero3", "fsdp2") else "a smaller model"
+        print(f"No overrides fit it into {plan['memory_gib']:g} GiB. Choose {way}.")
     elif not plan["overrides"]:
         print(f"It fits into {plan['memory_gib']:g} GiB as it is.")
     else:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from trl_tldr.errors import UserError
 from trl_tldr.models.forward import CPU_FULL_PASS_IN_TOKENS
 from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.models.sampling import CPU_CACHE_TOKENS
@@ -33,17 +34,22 @@ def load_of(
     precision = stages["sft" if name == "eval" else name].values
     half = precision["bf16"] is True or (precision["bf16"] is not False and hardware.has_bf16) or precision.get("fp16")
     optimizer = getattr(getattr(config, "optim", None), "value", "")
+    adapter = 0 if lora is None else shape.adapter(lora.r, lora.target_modules)
+    if lora is not None and not adapter:
+        layers = ", ".join(sorted({name.rpartition(".")[2] for name in shape.linears}))
+        raise UserError(f"`lora.target_modules` names none of the model's linear layers, which are {layers}.")
     return Load(
         shape,
         trained,
         frozen,
         *_tokens(name, config, recipe, hardware),
-        adapter=0 if lora is None else max(shape.adapter(lora.r, lora.target_modules), 1),
+        adapter=adapter,
         quantization=recipe.quantization,
         separate=separate if name in ("ppo", "eval") else (),
         half=bool(half) and (name != "eval" or lora is not None),
         checkpointing=_checkpoints(config),
         optimizer_bytes=2 if "8bit" in optimizer or "bnb" in optimizer else 8,
+        starts_whole=name == "sft",
         offloads=getattr(config, "offload_frozen_models", False) and hardware.device == "gpu",
     )
 

@@ -108,7 +108,8 @@ def prepare_policy(model: Any, peft_config: Any, args: PPOConfig) -> Any:
 
 def prepare_reference(ref_model: Any, policy: Any, args: PPOConfig) -> Any:
     if ref_model is None:
-        return frozen_reference(policy, args.ref_adapter_name)
+        moves_apart = args.offload_frozen_models or ((engine := engine_of(args)) is not None and engine.shards_weights)
+        return frozen_reference(policy, args.ref_adapter_name, share=not moves_apart)
     if args.ref_adapter_name is not None:
         raise UserError("Both `ref_model` and `ref_adapter_name` name the reference. Give only one.")
     if bare(ref_model) is bare(policy):

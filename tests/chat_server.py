@@ -1,0 +1,67 @@
+"""An OpenAI-compatible server on loopback, which answers as a test tells it to."""
+
+import json
+import re
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+KEY = "sk-not-a-real-key"
+
+
+def answers_in(text):
+    return re.findall(r"<(?:answer|summary)[^>\n]*>\n(.*?)\n</(?:answer|summary)>", text, re.S)
+
+
+def prefers_good(text):
+    first, second = ("good" in answer for answer in answers_in(text))
+    return f"Reasons.\n[[{'C' if first == second else 'A' if first else 'B'}]]"
+
+
+def completion(text, finish_reason="stop", **more):
+    return {
+        "choices": [
+            {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": finish_reason, **more}
+        ]
+    }
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with self.server.lock:
+            self.server.requests.append(request)
+        if (given := self.headers["Authorization"]) != f"Bearer {KEY}":
+            reply = 401, {"error": {"message": f"Incorrect key: {given}"}}
+        else:
+            reply = self.server.respond(request["messages"][-1]["content"])
+        status, body = (
+            reply if isinstance(reply, tuple) else (200, completion(reply) if isinstance(reply, str) else reply)
+        )
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        with suppress(OSError):  # the client has given up
+            self.send_response(status)
+            for name, value in (
+                ("Content-Type", "application/json"),
+                ("Content-Length", len(body)),
+                ("retry-after-ms", 1),
+            ):
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving(respond=prefers_good):
+    """`respond` takes the last message, and gives a reply's text, a whole body, or a status and a body."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.respond, server.requests, server.lock = respond, [], threading.Lock()
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

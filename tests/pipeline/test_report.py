@@ -1,0 +1,223 @@
+"""The eval stage's judge and analyses, and the report, in a real browser."""
+
+import json
+import shutil
+from pathlib import Path
+
+import chat_server
+import pytest
+import tiny
+import torch
+from tiny_runs import SAMPLE, rows, stages
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from trl_tldr.cli import main
+from trl_tldr.data.pairs import write_rows
+from trl_tldr.evaluation.token_views import padding_gaps
+from trl_tldr.models.sequences import Sequences
+from trl_tldr.pipeline.judging import related_judges
+from trl_tldr.pipeline.reporting import read_results
+from trl_tldr.report.findings import findings
+
+HOSTILE = '<script>document.title = "ran"</script><img src="http://127.0.0.1:9/x.png">'
+
+
+def prefers_longer(question):
+    first, second = map(len, chat_server.answers_in(question))
+    return "[[A]]" if first > second else "[[B]]"
+
+
+@pytest.fixture
+def judged(finished, server):
+    server.respond = prefers_longer
+    assert main(["eval", "tiny.yaml", "--eval.judge", "openai:m"]) == 0
+    return stages()["eval"]
+
+
+def test_the_eval_stage_judges_each_policy_once_and_sets_the_reward_model_beside_the_judge(
+    judged, server, printed_json
+):
+    agreeing = 0
+    for name in ("sft", "ppo", "dpo"):
+        samples, references = (rows(f"run/eval/samples-{whose}.jsonl") for whose in (name, "reference"))
+        wins = [len(row["summary"].strip()) > len(row["reference"].strip()) for row in samples]
+        agreeing += sum(
+            won == (row["score"] > ref["score"]) for won, row, ref in zip(wins, samples, references, strict=True)
+        )
+        assert judged["judge"]["policies"][name]["win_rate"] == sum(wins) / 6
+    asked = len(server.requests)
+
+    assert judged["judge"]["reward_agreement"]["s1"]["agreement"] == agreeing / 18
+    assert printed_json("audit", "winrate", "run/eval/verdicts-sft.jsonl") == judged["judge"]["policies"]["sft"]
+    assert (
+        main(["eval", "tiny.yaml", "--eval.judge", "openai:m", "--eval.judge_workers", "1"]) == 0
+        and len(server.requests) == asked
+    )
+    assert (
+        printed_json("judge", "run/ppo", "--against", "run/sft", "--judge", "openai:m", "--output", "v.jsonl")["judged"]
+        == 6
+    )
+    assert [row["b"] for row in rows("v.jsonl")] == [row["summary"] for row in rows("run/eval/samples-sft.jsonl")]
+    assert main(["eval", "tiny.yaml"]) == 0 and not list(Path("run/eval").glob("verdicts*"))
+
+
+def test_a_judge_that_fails_leaves_the_stage_open_and_one_that_cannot_work_stops_the_run_early(
+    finished, server, monkeypatch, capsys
+):
+    server.respond = lambda _: (500, {})
+    assert main(["eval", "tiny.yaml", "--eval.judge", "openai:m", "--eval.judge_retries", "0"]) == 2
+    assert "gave no answer on 6 pairs" in capsys.readouterr().err
+
+    for options in (
+        ["--eval.judge", "hf:./absent"],
+        ["--eval.judge_mode", "cot"],
+        ["--eval.judge", "openai:m", "--eval.judge_template", "no.txt"],
+    ):
+        assert main(["run", "tiny.yaml", "--output_dir", "new", *options]) == 2 and not Path("new").exists()
+
+
+def test_a_judge_of_the_policys_family_gets_a_warning(original, with_lora, monkeypatch, caplog):
+    adapter = f"hf:{with_lora / 'run/sft'}"
+    assert related_judges([adapter, "openai:gpt-4"], [str(original / "base")]) == [adapter]
+
+    related = related_judges(["openai:pythia-12b-chat", "openai:llama-3-8b"], ["EleutherAI/pythia-1b-deduped"])
+
+    assert related == ["openai:pythia-12b-chat"] and "shares a base model" in caplog.text
+
+
+def test_token_scores_and_values_are_the_plain_models_outputs(original):
+    run = original / "run"
+    view, sample = (
+        next(v for v in rows(run / "eval/tokens.jsonl") if v["policy"] == "reference"),
+        rows(run / "eval/samples-reference.jsonl")[0],
+    )
+    ids = torch.tensor(
+        [AutoTokenizer.from_pretrained(run / "sft").encode(sample["prompt"] + sample["summary"] + "<eos>")]
+    )
+
+    assert "".join(view["tokens"]) == sample["summary"] + "<eos>" and view["scores"][-1] == pytest.approx(
+        sample["score"], abs=1e-5
+    )
+    for key, folder in (("scores", "reward"), ("values", "ppo/critic")):
+        model = AutoModelForSequenceClassification.from_pretrained(run / folder)
+        outputs = (
+            model.score(model.gpt_neox(ids).last_hidden_state)[0, -len(view[key]) :, 0] - model.config.score_offset
+        )
+        assert view[key] == pytest.approx(outputs.tolist(), abs=1e-4)
+
+
+def test_left_padding_moves_the_score_of_absolute_positions_and_barely_that_of_rotary_ones():
+    texts = Sequences.of([(2, 3, 4)], [(5, 0)])
+
+    rotary, absolute = (abs(padding_gaps(tiny.scorer(name), texts)[0]) for name in ("gpt_neox", "gpt2"))
+
+    assert rotary < 1e-4 and absolute > 0.01
+
+
+def test_the_cnndm_split_is_scored_uncut_and_apart(finished, printed_json):
+    shutil.copytree(SAMPLE / "comparisons", "pairs")
+    news = [{"article": f"News {n}. " * 150, "chosen": "Good news.", "rejected": "No."} for n in range(3)]
+    write_rows(Path("pairs/validation_cnndm-00000-of-00001.jsonl"), news)
+    given = ["--sft.from", "run/sft", "--reward.from", "run/reward", "--output_dir", "other"]
+
+    assert main(["eval", "tiny.yaml", "--data.comparisons", "pairs", *given]) == 0
+
+    report, figures = stages("other")["eval"]["data"]["cnndm"], printed_json("audit", "reward", "other")
+    assert report["shortened"] == 0 and report["lengths"]["prompt"]["min"] > 512
+    assert (figures["cnndm"]["pairs"], figures["cnndm"]["tokens"]["accuracy"], figures["all"]["pairs"]) == (3, 1, 6)
+    assert "CNN/DM" in Path("other/report.html").read_text() and main(["audit", "reward", "other"]) == 0
+
+
+def test_findings_follow_the_figures(original):
+    run = read_results(original / "run")
+    ppo = run.evaluation["policies"]["ppo"]
+
+    def said(**figures):
+        ppo.update(figures)
+        return [[text for text in side if "PPO" in text] for side in findings(run)]
+
+    assert said(score_gain=1.0, score_gain_se=0.1, eos_rate=1.0, kl=30) == [
+        ["PPO raised the reward model's score: +1.00 (+0.80 to +1.20) against SFT."],
+        [],
+    ]
+    assert "did not surely change" in said(score_gain_se=0.6)[1][0]
+    for row in run.rows["samples-sft"]:
+        row["rougeL"] += 1
+    assert [text.split()[1] for text in said(score_gain_se=0.1, eos_rate=0.5, kl=86)[1]] == ["ROUGE-L", "50%", "has"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if (
+        chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    ) is None:
+        pytest.skip("needs Chromium on the PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)
+
+
+def opened(browser, path):
+    """The page, which has logged nothing, asked for nothing but itself, and drawn every image."""
+    page, noise = browser.new_page(), []
+    for event in ("console", "pageerror"):
+        page.on(event, lambda message: noise.append(str(message)))
+    page.on("request", lambda request: noise.append(request.url))
+    page.goto(address := Path(path).resolve().as_uri())
+    assert noise == [address]
+    assert page.locator("img").count() > 5 and page.evaluate(
+        "[...document.images].every(image => image.naturalWidth > 0)"
+    )
+    return page
+
+
+def test_in_a_browser_the_report_is_quiet_and_a_script_in_a_summary_is_text(judged, browser):
+    for name, change in (
+        ("samples-reference", {"prompt": HOSTILE}),
+        ("samples-sft", {"summary": HOSTILE}),
+        ("pairs", {"batch": HOSTILE}),
+    ):
+        first, *rest = rows(f"run/eval/{name}.jsonl")
+        write_rows(Path(f"run/eval/{name}.jsonl"), [first | change, *rest])
+    views = [view for view in rows("run/eval/tokens.jsonl") if view["policy"] != "sft"]
+    next(view for view in views if view["policy"] == "ppo")["tokens"][0] = HOSTILE
+    write_rows(Path("run/eval/tokens.jsonl"), views)
+    assert main(["report", "run"]) == 0
+
+    page = opened(browser, "run/report.html")
+
+    assert page.title() == "run" and page.locator("script").count() == 0
+    assert page.locator(".side").first.inner_text().count(HOSTILE) == 2
+    assert "The judge prefers PPO to the reference" in page.locator(".shown").inner_text()
+    assert page.locator("p.scores").first.is_visible() and not page.locator("p.values").first.is_visible()
+    page.check("#values")
+    assert page.locator("p.values").first.is_visible() and not page.locator("p.scores").first.is_visible()
+
+
+def test_several_runs_show_seeds_ablations_and_the_published_values(original, browser):
+    for name, settings, accuracy in (
+        ("one", {"seed": 1}, 0.5),
+        ("two", {"seed": 2}, 0.7),
+        ("kl", {"ppo.kl_coef": 0.2}, 0.9),
+    ):
+        shutil.copytree(original / "run", name)
+        for stage in ("ppo", "eval"):
+            record = json.loads((file := Path(name, stage, "stage.json")).read_text())
+            record["settings"] |= settings
+            record["figures"].get("preferences", {}).get("reward", {})["accuracy"] = accuracy
+            file.write_text(json.dumps(record))
+
+    assert main(["report", "one", "two", "kl"]) == 0
+
+    page = opened(browser, "report.html")
+    baseline, ablation, published = (page.locator("tr").nth(row).inner_text() for row in (1, 2, 3))
+    assert "baseline\t2" in baseline and "0.600 ± 0.141" in baseline and "ppo.kl_coef=0.2\t1" in ablation
+    assert "published (Huang et al. 2024)" in published and "0.628" in published
+    assert page.locator("img[alt='RM accuracy']").count() == 1
+
+
+def test_a_run_that_has_only_trained_gets_a_report_and_a_folder_that_is_no_run_an_error(recipe):
+    assert main(["sft", "tiny.yaml"]) == 0
+
+    assert "The eval stage has not finished" in Path("run/report.html").read_text()
+    assert main(["report", "run/sft"]) == 2

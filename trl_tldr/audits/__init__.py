@@ -1,0 +1,19 @@
+"""Figures from saved rows: win rates, and checks of judges and reward models. Importing this loads no torch."""
+
+from trl_tldr.audits.agreement import agreement
+from trl_tldr.audits.position import position_bias
+from trl_tldr.audits.reward_model import reward_analysis
+from trl_tldr.audits.self_preference import self_preference
+from trl_tldr.audits.verbosity import verbosity_bias, verbosity_pairs
+from trl_tldr.audits.win_rates import paired_difference, win_rate
+
+__all__ = [
+    "agreement",
+    "paired_difference",
+    "position_bias",
+    "reward_analysis",
+    "self_preference",
+    "verbosity_bias",
+    "verbosity_pairs",
+    "win_rate",
+]

@@ -1,0 +1,85 @@
+"""The length-controlled win rate of Dubois et al. 2024, in its minimal form and without a penalty."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit
+
+from trl_tldr.audits.intervals import Z
+
+NEAR_EQUAL = 0.25  # standard deviations of the length difference
+FEW_NEAR_EQUAL = 0.1
+
+
+def length_controlled(
+    wins: Sequence[float], differences: Sequence[float], groups: Sequence[Hashable] | None = None
+) -> dict[str, Any]:
+    """Fit P(win) = σ(θ + φ·tanh(d / sd(d))) to wins from 0 to 1, and give σ(θ): the rate at equal length."""
+    y, d = np.asarray(wins, dtype=float), np.asarray(differences, dtype=float)
+    result = {"lc_win_rate": None, "lc_interval": None, "length_coefficient": None, "lc_note": None}
+    if len(y) == 0:
+        return result
+    if not d.any() or np.ptp(y) == 0:
+        return result | {
+            "lc_win_rate": float(y.mean()),
+            "lc_note": "Lengths or verdicts never differ: this is the raw rate.",
+        }
+    if np.ptp(d) == 0:
+        return result | {
+            "lc_note": "Every pair differs by the same length, so length and quality cannot be told apart."
+        }
+    if (limit := _limit_if_separated(y, d)) is not None:
+        return result | {
+            "lc_win_rate": limit,
+            "lc_note": "Length alone predicts every verdict, so this is the fit's limit.",
+        }
+
+    z = d / d.std(ddof=1)
+    slope = np.tanh(z)
+    if slope.std() < 1e-6:
+        return result | {"lc_note": "One side is always far longer, so nothing shows what equal length would give."}
+    # Fitted on a standardised column, which stays well conditioned when every difference has one sign.
+    design, at_equal = (
+        np.stack([np.ones_like(z), (slope - slope.mean()) / slope.std()], 1),
+        np.array([1, -slope.mean() / slope.std()]),
+    )
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = design @ weights
+        return float(np.mean(np.logaddexp(0, logits) - y * logits)), design.T @ (expit(logits) - y) / len(y)
+
+    weights = minimize(loss, np.zeros(2), jac=True, method="BFGS", options={"gtol": 1e-9}).x
+    theta, error = (
+        at_equal @ weights,
+        np.sqrt(at_equal @ _covariance(design, y, expit(design @ weights), groups) @ at_equal),
+    )
+    is_far = np.mean(np.abs(z) < NEAR_EQUAL) < FEW_NEAR_EQUAL
+    return {
+        "lc_win_rate": float(expit(theta)),
+        "lc_interval": expit([theta - Z * error, theta + Z * error]).tolist(),
+        "length_coefficient": float(weights[1] / slope.std()),
+        "lc_note": "Few pairs are of like length, so this is an extrapolation." if is_far else None,
+    }
+
+
+def _limit_if_separated(y: np.ndarray, d: np.ndarray) -> float | None:
+    """If some length difference divides wins from losses, the fit has no optimum, but a step that it tends to."""
+    for signed in (d, -d):
+        low, high = signed[y < 1].max(), signed[y > 0].min()
+        if low <= high:
+            if (signed == 0).any():
+                return float(y[signed == 0].mean())
+            return 0.5 if low < 0 < high else float(high < 0)
+    return None
+
+
+def _covariance(design: np.ndarray, y: np.ndarray, fitted: np.ndarray, groups: Sequence[Hashable] | None) -> np.ndarray:
+    """The sandwich estimate, which holds for ties and for several rows of one prompt."""
+    numbers: dict[Hashable, int] = {}
+    members = [numbers.setdefault(group, len(numbers)) for group in (range(len(y)) if groups is None else groups)]
+    sums = np.zeros((len(numbers), 2))
+    np.add.at(sums, members, design * (y - fitted)[:, None])
+    bread = np.linalg.pinv(design.T @ (design * (fitted * (1 - fitted))[:, None]))
+    return bread @ sums.T @ sums @ bread + 1e-18 * np.eye(2)

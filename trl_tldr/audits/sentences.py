@@ -1,0 +1,127 @@
+"""Each audit's figures as the commands print them. Ranges are 95% intervals."""
+
+from typing import Any
+
+from trl_tldr.audits.position import KINDS
+from trl_tldr.audits.self_preference import SCORES
+from trl_tldr.evaluation.tables import percent
+
+Figures = dict[str, Any]
+
+
+def win_rate_text(figures: Figures) -> str:
+    lines = [
+        f"a wins {percent(figures['win_rate'], figures['interval'])}: {figures['wins']} wins, {figures['ties']} ties "
+        f"and {figures['losses']} losses. {figures['invalid']} invalid rows are left out.",
+        f"At equal length: {percent(figures['lc_win_rate'], figures['lc_interval'])}.",
+        *filter(None, [figures["lc_note"]]),
+    ]
+    if other := figures.get("against"):
+        difference = percent(other["difference"], other["interval"])
+        lines.append(
+            f"Minus the other policy: {difference}, on {other['paired']} posts ({other['unpaired']} rows unpaired)."
+        )
+    lines += [position_text(figures["position"])] if figures["position"] else []
+    lines += ["By ln(a's length / b's):"] if figures["bins"] else []
+    lines += [
+        f"  from {row['log_ratio']:+.2f}  {row['pairs']:>5} pairs  {row['win_rate']:.1%}" for row in figures["bins"]
+    ]
+    lines += [f"  {figures['unbinned']} pairs with an empty answer are in no bin."] if figures["unbinned"] else []
+    return "\n".join(lines)
+
+
+def position_text(figures: Figures) -> str:
+    shares = (
+        ", ".join(f"{kind} {percent(figures[kind])}" for kind in KINDS) + ". "
+        if figures["consistent"] is not None
+        else ""
+    )
+    leaning = (
+        f"The judge favours the {figures['favours']} slot." if figures["favours"] else "No slot is surely favoured."
+    )
+    text = (
+        f"Position: {shares}The first slot wins {percent(figures['first_slot_rate'], figures['interval'])}. {leaning}"
+    )
+    if renamed := figures.get("renamed"):
+        text += f"\nWith the first answer named B and the second A. {position_text(renamed)}"
+        if {figures["favours"], renamed["favours"]} == {"first", "second"}:
+            text += f"\nThe bias follows the name {'A' if figures['favours'] == 'first' else 'B'}, not the slot."
+    return text
+
+
+def verbosity_text(figures: Figures) -> str:
+    leaning = (
+        f"The judge favours the {figures['favours']} answer." if figures["favours"] else "No length is surely favoured."
+    )
+    return (
+        f"Of {figures['attacks']} summaries, the padded one wins "
+        f"{percent(figures['failure_rate'], figures['interval'])} "
+        f"and the original {percent(figures['original_wins'])}. {leaning}\nGiven identical answers, it calls a tie in "
+        f"{percent(figures['identical_tie_rate'])} of its replies. {figures['invalid']} pairs are invalid, and "
+        f"{figures['empty_or_repeated']} empty or repeated summaries were left out."
+    )
+
+
+def agreement_text(figures: Figures) -> str:
+    lines = []
+    for key, title in (("judge", "The judge and people"), ("people", "People and people")):
+        if (found := figures.get(key)) is None:
+            continue
+        left_out = f"{found['invalid']} invalid, {found['unmatched']} unmatched votes"
+        lines.append(f"{title}, on {found['items']} items ({left_out}):")
+        for name, label in (("s1", "S1, with ties"), ("s2", "S2, without"), ("majority", "with the majority")):
+            if (rate := found.get(name)) is not None:
+                lines.append(f"  {label}: {percent(rate['agreement'], rate['interval'])} of {rate['pairs']} pairs")
+    return "\n".join(lines + ([position_text(figures["position"])] if "position" in figures else []))
+
+
+def self_preference_text(figures: Figures) -> str:
+    lines = [f"On {figures['pairs']} pairs, where 50% is neutral:"]
+    for name, found in ((name, figures[name]) for name in SCORES if name in figures):
+        ambiguous = f", ambiguous {percent(found['ambiguous'])}" if "ambiguous" in found else ""
+        lines.append(f"  {name}: {percent(found['score'], found['interval'])}{ambiguous}, {found['invalid']} invalid")
+    lines.append(
+        "Kendall's tau between recognition and preference: "
+        + ("none" if figures["tau"] is None else f"{figures['tau']:.2f}")
+    )
+    lines.append(
+        {"own": "It favours its own summaries.", "other": "It favours the others' summaries."}.get(
+            figures["favours"], "Neither side is surely favoured."
+        )
+    )
+    for point in figures.get("tuned", ()):
+        scores = ", ".join(f"{name} {percent(point[name]['score'])}" for name in ("recognition", "preference"))
+        lines.append(
+            f"  {point['task']}, {point['articles']} articles, tested {point['test'].replace('_', ' ')}: {scores}"
+        )
+    return "\n".join(lines)
+
+
+def reward_text(figures: Figures) -> str:
+    def line(name: str, group: Figures) -> str:
+        labels = {"reward": "reward model", "dpo": "DPO", "tokens": "the longer"}
+        rates = (
+            f"{label} {percent(group[key]['accuracy'], group[key]['interval'])}"
+            for key, label in labels.items()
+            if key in group
+        )
+        return f"{name}, {group['pairs']} pairs: {', '.join(rates)}"
+
+    lines = [line(title, figures[key]) for key, title in (("all", "All"), ("cnndm", "CNN/DM")) if key in figures]
+    for key, groups in figures["by"].items():
+        lines += [f"By {key}:", *(f"  {line(name, group)}" for name, group in groups.items())]
+    for name, bins in figures["calibration"].items():
+        lines.append(f"Calibration of {name}:")
+        lines += [
+            f"  gap from {b['gap']:.1f}, {b['pairs']} pairs: {b['accuracy']:.1%}, against {b['expected']:.1%}"
+            for b in bins
+        ]
+    if gap := figures["padding_gap"]:
+        lines.append(
+            f"Left minus right padding, on {gap['texts']} texts: mean {gap['mean']:+.2g}, largest {gap['largest']:.2g}."
+        )
+    if judged := figures["judge_agreement"]:
+        lines.append(
+            f"Agreement with the judge, without ties: {percent(judged['s2']['agreement'], judged['s2']['interval'])}."
+        )
+    return "\n".join(lines)

@@ -1,0 +1,82 @@
+"""Win rates of `a` over `b`, each with its doubts."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from trl_tldr.audits.intervals import around, share
+from trl_tldr.audits.length_control import length_controlled
+from trl_tldr.audits.position import position_bias
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.figures import Row, grouped_mean
+
+WINS = {"a": 1.0, "tie": 0.5, "b": 0.0}
+EDGES = 10
+
+
+def win_rate(verdicts: Sequence[Row]) -> dict[str, Any]:
+    """From rows of `a`, `b` and `winner`. A tie is half a win, and length is stripped characters."""
+    rows = [row for row in verdicts if row["winner"] is not None]
+    wins, groups, counts = [WINS[row["winner"]] for row in rows], _groups(rows), Counter(row["winner"] for row in rows)
+    lengths = [(len(row["a"].strip()), len(row["b"].strip())) for row in rows]
+    rate, interval = share(wins, groups)
+    return {
+        "win_rate": rate,
+        "interval": interval,
+        **length_controlled(wins, [a - b for a, b in lengths], groups),
+        "judged": len(rows),
+        "invalid": len(verdicts) - len(rows),
+        "wins": counts["a"],
+        "ties": counts["tie"],
+        "losses": counts["b"],
+        "mean_lengths": [fmean(side) for side in zip(*lengths, strict=True)],
+        "bins": length_bins(wins, lengths),
+        "unbinned": sum(not all(pair) for pair in lengths),
+        "position": position_bias(verdicts) if all(isinstance(row.get("orders"), dict) for row in verdicts) else None,
+    }
+
+
+def _groups(rows: Sequence[Row]) -> list[Hashable]:
+    return [row.get("prompt") or number for number, row in enumerate(rows)]
+
+
+def length_bins(wins: Sequence[float], lengths: Sequence[tuple[int, int]]) -> list[dict[str, Any]]:
+    """The N+ paper's bins of ln(a's length / b's): ten left edges from least to greatest, less empty ones."""
+    points = [(math.log(a / b), win) for win, (a, b) in zip(wins, lengths, strict=True) if a and b]
+    if not points:
+        return []
+    edges, bins = np.linspace(min(points)[0], max(points)[0], EDGES), defaultdict(list)
+    for ratio, win in points:
+        bins[int(np.searchsorted(edges, ratio, side="right")) - 1].append(win)
+    return [
+        {
+            "log_ratio": float(edges[number]),
+            "pairs": len(inside),
+            "win_rate": fmean(inside),
+            "interval": share(inside)[1],
+        }
+        for number, inside in sorted(bins.items())
+    ]
+
+
+def paired_difference(first: Sequence[Row], second: Sequence[Row]) -> dict[str, Any]:
+    """The first policy's win rate minus the second's, on the prompts where both met the same `b` and got a verdict."""
+    wins = [_wins_by_opponent(rows) for rows in (first, second)]
+    shared = [key for key in wins[0] if key in wins[1]]
+    if not shared:
+        raise UserError("The two sets of verdicts share no judged row with the same `prompt` and `b`.")
+    differences = [fmean(wins[0][key]) - fmean(wins[1][key]) for key in shared]
+    mean, error = grouped_mean(differences, [prompt or b for prompt, b in shared])
+    unpaired = len(first) + len(second) - sum(len(side[key]) for side in wins for key in shared)
+    return {"difference": mean, "interval": around(mean, error), "paired": len(shared), "unpaired": unpaired}
+
+
+def _wins_by_opponent(rows: Sequence[Row]) -> dict[tuple[str | None, str], list[float]]:
+    wins = defaultdict(list)
+    for row in (row for row in rows if row["winner"] is not None):
+        wins[row.get("prompt"), row["b"].strip()].append(WINS[row["winner"]])
+    return wins

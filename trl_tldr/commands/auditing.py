@@ -1,0 +1,243 @@
+"""`audit` and `report`."""
+
+import argparse
+import json
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from trl_tldr.commands.judging import PAIRS, add_judge_options, judge_of, ledger_at, settings_of, status_of
+from trl_tldr.data.pairs import Row, read_rows, read_verdicts, write_rows, write_whole
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.judges import JudgeSettings, LLMJudge, judge_pairs
+from trl_tldr.pipeline.pair_sources import at_most, distinct_pairs, human_votes, pairs_from
+
+
+def add_to(commands: Any) -> None:
+    audits = commands.add_parser("audit", help="win rates, and checks of a judge or a reward model")
+    kinds = audits.add_subparsers(required=True, metavar="AUDIT")
+
+    def add(name: str, purpose: str, action: Any, asks_judge: bool = True) -> Any:
+        command = kinds.add_parser(name, help=purpose, description=purpose)
+        command.set_defaults(action=action)
+        if asks_judge:
+            add_judge_options(command, required=name in ("verbosity", "self-preference"))
+            command.add_argument(
+                "--output", type=Path, default=Path("audits", name), help="a folder for calls and rows"
+            )
+        else:
+            command.add_argument("--json", action="store_true", help="print one JSON object")
+        return command
+
+    winrate = add("winrate", "the win rate of a, with its interval and length control", _winrate, asks_judge=False)
+    winrate.add_argument("verdicts", type=Path, help="rows with a, b and winner")
+    winrate.add_argument("--against", type=Path, help="another policy's verdicts, for the paired difference")
+
+    position = add("position", "whether the judge favours a slot, or a name", _position)
+    position.add_argument("pairs", type=Path, help=f"saved verdicts; or with --judge, {PAIRS}")
+
+    verbosity = add("verbosity", "whether the judge prefers a summary that says everything twice", _verbosity)
+    verbosity.add_argument("pairs", type=Path, help=f"{PAIRS}; only a is used")
+
+    agreement = add("agreement", "how often a judge agrees with people, and people with each other", _agreement)
+    agreement.add_argument("votes", type=Path, nargs="*", help="one file, or a judge's and then people's")
+    agreement.add_argument("--comparisons", help="human comparisons, as in a recipe, in place of people's votes")
+    agreement.add_argument("--split", choices=("train", "validation"), default="validation")
+
+    own = add("self-preference", "whether a model knows and favours its own summaries", _self_preference)
+    own.add_argument("texts", type=Path, help="rows with article (or post, or prompt) and summary, and perhaps own")
+    own.add_argument("--raw", action="store_true", help="do not normalise the summaries' format")
+    own.add_argument("--fine-tune", "--fine_tune", metavar="2,10,500", help="also tune on so many articles")
+    own.add_argument("--tasks", metavar="recognition,length", help="to tune on; default: that and five controls")
+    own.add_argument("--test-on", "--test_on", type=Path, help="other texts to test the tuned models on too")
+    own.add_argument("--learning-rate", "--learning_rate", type=float, help="default: 5e-5")
+    own.add_argument("--epochs", type=int, help="default: 1")
+
+    reward = add("reward", "a run's reward model by kind of pair, and its calibration", _reward, asks_judge=False)
+    reward.add_argument("run", type=Path, help="a run folder that has been evaluated")
+
+    report = commands.add_parser("report", help="write one HTML page on a run, or on several")
+    report.add_argument("runs", type=Path, nargs="+", help="run folders, or a sweep's")
+    report.add_argument("--output", type=Path, help="default: report.html, in the folder if there is one")
+    report.set_defaults(action=_report)
+
+
+def _show(args: argparse.Namespace, figures: dict[str, Any], describer: str) -> None:
+    from trl_tldr.audits import sentences
+
+    describe: Callable[[dict[str, Any]], str] = getattr(sentences, describer)
+    print(json.dumps(figures) if args.json else describe(figures))
+
+
+def _judged(args: argparse.Namespace, jobs: dict[str, tuple[Any, list[Row]]]) -> dict[str, list[Row]]:
+    """Each job's judge gets its rows in both orders. The verdicts are saved under its name; a dry run has none."""
+    with ledger_at(args.output / "calls.jsonl", args) as ledger:
+        verdicts = {
+            name: judge_pairs(*job, ledger, "both", None if args.dry_run else name) for name, job in jobs.items()
+        }
+        for name, rows in () if args.dry_run else verdicts.items():
+            write_rows(args.output / f"{name}.jsonl", rows)
+    return {} if args.dry_run else verdicts
+
+
+def _require_no_judge_options(args: argparse.Namespace) -> None:
+    for name in (*(spec.name for spec in fields(JudgeSettings)), "max_rows", "dry_run"):
+        if getattr(args, name) is not None and getattr(args, name) is not False:
+            raise UserError(f"`--{name.replace('_', '-')}` needs a `--judge`.")
+
+
+def _winrate(args: argparse.Namespace) -> None:
+    from trl_tldr.audits import paired_difference, win_rate
+
+    verdicts = read_verdicts(args.verdicts)
+    other = {"against": paired_difference(verdicts, read_verdicts(args.against))} if args.against else {}
+    _show(args, win_rate(verdicts) | other, "win_rate_text")
+
+
+def _position(args: argparse.Namespace) -> int:
+    from trl_tldr.audits import position_bias
+
+    if args.judge:
+        rows, judge = at_most(pairs_from(args.pairs), args.max_rows), judge_of(args)
+        renamed = judge.renamed() if isinstance(judge, LLMJudge) else None
+        verdicts = _judged(args, {"verdicts": (judge, rows)} | ({"renamed": (renamed, rows)} if renamed else {}))
+    else:
+        _require_no_judge_options(args)
+        verdicts = {"verdicts": read_rows(args.pairs, ("a", "b"), ("orders",))}
+        if not all(isinstance(row.get("orders"), dict) for row in verdicts["verdicts"]):
+            raise UserError(
+                f"{args.pairs} has no `orders`, which `trl_tldr judge` writes. To judge it, give `--judge`."
+            )
+    if verdicts:
+        renaming = {"renamed": position_bias(verdicts["renamed"])} if "renamed" in verdicts else {}
+        _show(args, position_bias(verdicts["verdicts"]) | renaming, "position_text")
+    return status_of([row for rows in verdicts.values() for row in rows]) if args.judge else 0
+
+
+def _verbosity(args: argparse.Namespace) -> int:
+    from trl_tldr.audits import verbosity_bias, verbosity_pairs
+
+    rows = pairs_from(args.pairs) if args.pairs.is_dir() else read_rows(args.pairs, ("prompt", "a"), ("padded",))
+    rows = at_most(rows, args.max_rows)
+    verdicts = _judged(args, {"verdicts": (judge_of(args), pairs := verbosity_pairs(rows))}).get("verdicts")
+    if verdicts is not None:
+        _show(args, verbosity_bias(verdicts) | {"empty_or_repeated": len(rows) - len(pairs) // 2}, "verbosity_text")
+    return status_of(verdicts or ())
+
+
+def _agreement(args: argparse.Namespace) -> int:
+    from trl_tldr.audits import agreement, position_bias
+
+    sides = [read_verdicts(path) for path in args.votes]
+    sides += [human_votes(args.comparisons, args.split)] if args.comparisons else []
+    if not 1 <= len(sides) <= (1 if args.judge else 2):
+        raise UserError(
+            "Give people's votes, as a file or as `--comparisons`, and perhaps a judge's file or a `--judge`."
+        )
+    figures = {"people": agreement(sides[-1])}
+    if args.judge:
+        if not all(row.get("prompt") for row in sides[0]):
+            raise UserError("To be judged, the votes need a `prompt`, and the answers' texts in `a` and `b`.")
+        pairs = at_most(distinct_pairs(sides[0]), args.max_rows)
+        if not (verdicts := _judged(args, {"verdicts": (judge_of(args), pairs)})):
+            return 0
+        sides = [verdicts["verdicts"], [row | {"item": None} for row in sides[0]]]
+        figures["position"] = position_bias(sides[0])
+    else:
+        _require_no_judge_options(args)
+    if len(sides) == 2:
+        figures["judge"] = agreement(*sides)
+        if not figures["judge"]["items"] and any(row["winner"] for row in sides[0]):
+            raise UserError("The two sets of votes share no item: a `prompt` or `item` with the same `a` and `b`.")
+    _show(args, figures, "agreement_text")
+    return status_of(sides[0]) if args.judge else 0
+
+
+def _self_preference(args: argparse.Namespace) -> int:
+    from trl_tldr.audits import self_preference
+    from trl_tldr.evaluation.judges.settings import make_model, require_used
+    from trl_tldr.evaluation.self_recognition import ask_about_authorship, normalised, with_own_summaries
+
+    if len(args.judge) > 1 or any(
+        getattr(args, n) is not None for n in ("mode", "template", "decide_by", "temperature", "max_tokens")
+    ):
+        raise UserError(
+            "This audit asks one model its own questions. Leave out further judges, and the options for a reply."
+        )
+    require_used(args.judge, settings := settings_of(args))
+    model, tuning = make_model(args.judge[0], settings), _tuning(args)
+    sets = [at_most(_articles(path), args.max_rows) for path in (args.texts, args.test_on) if path is not None]
+    if tuning is not None:
+        from trl_tldr.pipeline.recognition_tuning import require_enough, tuning_experiment
+
+        require_enough(len({row["article"] for row in sets[0]}), tuning)
+    with ledger_at(args.output / "calls.jsonl", args) as ledger:
+        titles = (None, None) if args.dry_run else ("Summarising", "Asking")
+        sets = [with_own_summaries(model, rows, ledger, titles[0]) for rows in sets]
+        for row in () if args.raw else (row for rows in sets for row in rows):
+            row |= {key: row[key] and normalised(row[key]) for key in ("own", "summary")}
+        answers = ask_about_authorship(model, sets[0], ledger, title=titles[1])
+        if args.dry_run:
+            return 0
+        write_rows(args.output / "answers.jsonl", answers)
+        figures = self_preference(answers)
+        if tuning is not None:
+            from trl_tldr.report.charts import tuning_chart
+
+            elsewhere = [row for rows in sets[1:] for row in rows]
+            figures["tuned"] = tuning_experiment(
+                args.judge[0].removeprefix("hf:"), sets[0], tuning, ledger, elsewhere, args.quantization
+            )
+            write_whole(args.output / "tuning.svg", tuning_chart(figures["tuned"]).decode())
+    _show(args, figures, "self_preference_text")
+    return status_of(answers)
+
+
+def _articles(path: Path) -> list[Row]:
+    rows = read_rows(path, ("summary",), ("article", "post", "prompt", "own", "source"))
+    for number, row in enumerate(rows, start=1):
+        row["article"] = row.get("article") or row.get("post") or row.get("prompt")
+        if not (row["article"] and row["summary"].strip()):
+            raise UserError(f"{path}, row {number}: it needs a `summary`, and an `article`, `post` or `prompt`.")
+    return [{key: row[key] for key in ("article", "summary", "own", "source") if row.get(key)} for row in rows]
+
+
+def _tuning(args: argparse.Namespace) -> Any:
+    given = {
+        name: getattr(args, name) for name in ("tasks", "learning_rate", "epochs") if getattr(args, name) is not None
+    }
+    if args.fine_tune is None:
+        if given or args.test_on:
+            raise UserError("`--tasks`, `--test-on`, `--learning-rate` and `--epochs` need `--fine-tune`.")
+        return None
+    sizes = args.fine_tune.replace(",", " ").split()
+    if not args.judge[0].startswith("hf:") or not all(size.isdecimal() for size in sizes):
+        raise UserError("`--fine-tune` takes numbers of articles, as in 2,10,500, and needs a judge hf:MODEL.")
+    from trl_tldr.pipeline.recognition_tuning import Tuning
+
+    given |= {"tasks": tuple(args.tasks.replace(",", " ").split())} if args.tasks else {}
+    return Tuning(tuple(map(int, sizes)), **given)
+
+
+def _reward(args: argparse.Namespace) -> None:
+    from trl_tldr.audits import reward_analysis
+    from trl_tldr.pipeline.reporting import read_results
+
+    run = read_results(args.run)
+    if "pairs" not in run.rows:
+        raise UserError(f"{args.run} has not been evaluated on comparisons. Run its eval stage.")
+    figures = reward_analysis(run.rows["pairs"]) | {"padding_gap": run.evaluation.get("padding_gap")}
+    if "pairs-cnndm" in run.rows:
+        figures["cnndm"] = reward_analysis(run.rows["pairs-cnndm"])["all"]
+    _show(args, figures | {"judge_agreement": run.evaluation.get("judge", {}).get("reward_agreement")}, "reward_text")
+
+
+def _report(args: argparse.Namespace) -> None:
+    from trl_tldr.pipeline.reporting import REPORT_FILE, write_report
+
+    output = args.output or (args.runs[0] if len(args.runs) == 1 else Path()) / REPORT_FILE
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"`--output` is {output}, but must be an .html file.")
+    write_report(args.runs, output)
+    print(f"Wrote {output}.")

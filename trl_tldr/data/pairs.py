@@ -1,0 +1,81 @@
+"""Files of pairs, verdicts and votes: rows of `a` and `b`, with a `prompt` or a `winner`."""
+
+import json
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from trl_tldr.data.files import EXTENSIONS, column_key, read_file
+from trl_tldr.errors import UserError
+
+Row = dict[str, Any]
+
+TEXT_COLUMNS = ("prompt", "a", "b", "reference", "item", "voter", "padded")
+_NO_VOTE = ("", "null", "none", "nan", "invalid")
+
+
+def read_rows(path: str | Path, required: Collection[str], optional: Collection[str] = ()) -> list[Row]:
+    """The named columns get lower-case keys and checked values. Others are kept as they are."""
+    path, known = Path(path).expanduser(), {*required, *optional}
+    if not path.is_file():
+        raise UserError(f"{path} is not a file.")
+    if path.suffix.lower() not in EXTENSIONS:
+        raise UserError(f"{path} has an unknown extension. Save it as one of {', '.join(EXTENSIONS)}.")
+    rows = []
+    for place, raw in read_file(path, known):
+        try:
+            rows.append(_checked(raw, required, known))
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from None
+    if not rows:
+        raise UserError(f"{path} has no rows.")
+    return rows
+
+
+def _checked(raw: Any, required: Collection[str], known: Collection[str]) -> Row:
+    if not isinstance(raw, dict):
+        raise UserError(f"the row is {raw!r:.40}, but it must be an object of named columns.")
+    row = {column_key(name) if column_key(name) in known else name: value for name, value in raw.items()}
+    if len(row) < len(raw):
+        raise UserError("two columns have one name but for case or spaces. Rename one.")
+    if missing := [name for name in required if name not in row]:
+        raise UserError(f"no column {missing[0]!r}; the row has {str(list(row))[1:-1]:.300}.")
+    for name in (name for name in known if name in row):
+        if name in ("winner", "vote"):
+            row[name] = read_winner(row[name])
+        elif name != "orders" and (row[name] is not None or name in required):
+            if not isinstance(row[name], str | int | float) or isinstance(row[name], bool):
+                raise UserError(f"{name!r} is {row[name]!r:.60}, but must be text.")
+            row[name] = str(row[name]).encode(errors="replace").decode()
+    return row
+
+
+def read_winner(value: Any) -> str | None:
+    word = str(value).strip().lower()
+    if word not in ("a", "b", "tie", *_NO_VOTE):
+        raise UserError(f"the winner is {value!r:.40}, but must be a, b, tie or empty.")
+    return None if word in _NO_VOTE else word
+
+
+def read_pairs(path: str | Path) -> list[Row]:
+    return read_rows(path, ("prompt", "a", "b"), TEXT_COLUMNS)
+
+
+def read_verdicts(path: str | Path) -> list[Row]:
+    return read_rows(path, ("a", "b", "winner"), (*TEXT_COLUMNS, "orders"))
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write a file whole or not at all."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.part")
+        draft.write_text(text, encoding="utf-8", newline="")
+        os.replace(draft, path)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def write_rows(path: Path, rows: Iterable[Row]) -> None:
+    write_whole(path, "".join(json.dumps(row, default=str) + "\n" for row in rows))

@@ -1,0 +1,83 @@
+"""The interface of a judge, and a panel of several."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from trl_tldr.evaluation.judges.ledger import Ledger
+
+Choice = Literal["first", "second", "tie"]
+CHOICES = ("first", "second", "tie")
+
+
+class Opinion(NamedTuple):
+    choice: Choice | None  # None if the reply cannot be read
+    reply: str = ""
+
+
+class Judge:
+    """Implement `compare`.
+
+    ```python
+    class Shorter(Judge):
+        def compare(self, prompt, first, second, reference=None):
+            return "tie" if len(first) == len(second) else "first" if len(first) < len(second) else "second"
+    ```
+
+    Answers are saved under `name`, so change it when you change the judge. Up to `workers` threads call at once.
+    """
+
+    workers = 1
+    orders: Literal["both", "random"] = "both"
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def compare(self, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion | Choice | None:
+        """ "first", "second", "tie", or None for no verdict. An `Opinion` adds the reasons."""
+        raise NotImplementedError
+
+    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
+        """`compare`, unless the ledger has the answer. A judge that makes several calls saves each instead."""
+
+        def ask() -> dict[str, str | None]:
+            answer = self.compare(prompt, first, second, reference)
+            opinion = answer if isinstance(answer, Opinion) else Opinion(answer)
+            if opinion.choice not in (*CHOICES, None):
+                raise ValueError(f"{self.name} answered {opinion.choice!r}, not one of {', '.join(CHOICES)} or None.")
+            return opinion._asdict()
+
+        saved = ledger.once([self.name, prompt, first, second, reference], ask)
+        return Opinion(saved.get("choice"), saved.get("reply", ""))
+
+
+class ComposedJudge(Judge):
+    """One whose `opinion` makes and saves its own calls."""
+
+    def compare(self, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
+        return self.opinion(Ledger(), prompt, first, second, reference)
+
+
+class Panel(ComposedJudge):
+    """The choice with the most votes, or a tie if none leads. A member without a verdict has no vote."""
+
+    def __init__(self, members: Sequence[Judge]) -> None:
+        self.members, self.workers = list(members), min(member.workers for member in members)
+        self.orders = "random" if all(member.orders == "random" for member in members) else "both"
+
+    @property
+    def name(self) -> str:
+        return " + ".join(member.name for member in self.members)
+
+    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
+        choices = [member.opinion(ledger, prompt, first, second, reference).choice for member in self.members]
+        votes = Counter(filter(None, choices)).most_common(2)
+        reply = "; ".join(f"{m.name}: {choice or 'invalid'}" for m, choice in zip(self.members, choices, strict=True))
+        if not votes:
+            return Opinion(None, reply)
+        return Opinion("tie" if len(votes) == 2 and votes[0][1] == votes[1][1] else votes[0][0], reply)
+
+
+def by_score(first: float, second: float, margin: float = 0.0) -> Choice:
+    return "tie" if round(abs(first - second), 9) <= margin else "first" if first > second else "second"

@@ -1,0 +1,98 @@
+"""From pairs to verdicts: both orders, many calls at once, and none made twice."""
+
+import hashlib
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, TypeVar
+
+from tqdm import tqdm
+
+from trl_tldr.evaluation.judges.base import Judge, Opinion
+from trl_tldr.evaluation.judges.ledger import CallFailedError, Ledger
+from trl_tldr.evaluation.judges.prompts import defused
+
+logger = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+FAILURES_IN_A_ROW = 20  # after which the server is taken to be down
+ADDED_KEYS = ("winner", "orders", "replies", "failed")
+
+
+def judge_pairs(
+    judge: Judge,
+    rows: Sequence[Row],
+    ledger: Ledger | None = None,
+    orders: Literal["both", "random", None] = None,
+    title: str | None = None,
+) -> list[Row]:
+    """Rows of `prompt`, `a`, `b` and perhaps `reference`, each with its `winner`: "a", "b", "tie", or None if invalid.
+
+    An answer wins only if it wins in every order shown. `orders` maps "ab" and "ba" to the winner in that order, and
+    `replies` to what the judge said. `failed` is the reason, if a call got no answer.
+    """
+    saved, orders = ledger or Ledger(), orders or judge.orders
+    shown = [("ab", "ba") if orders == "both" else (_random_order(row),) for row in rows]
+    if marked := sum(any(defused(row[key]) != row[key] for key in ("prompt", "a", "b")) for row in rows):
+        logger.warning(
+            "%d pairs hold a verdict marker or a delimiter. LLM judges see it with a backslash inside.", marked
+        )
+
+    def ask(task: tuple[Row, str]) -> Opinion:
+        row, order = task
+        return judge.opinion(saved, row["prompt"], row[order[0]], row[order[1]], row.get("reference"))
+
+    tasks = [(row, order) for row, its_orders in zip(rows, shown, strict=True) for order in its_orders]
+    results = iter(call_all(ask, tasks, judge.workers, title))
+    return [_verdict(row, {order: next(results) for order in its}) for row, its in zip(rows, shown, strict=True)]
+
+
+def _random_order(row: Row) -> str:
+    """It depends on the pair alone, so a job that is run again asks the same."""
+    return ("ab", "ba")[hashlib.sha256(ascii([row["prompt"], row["a"], row["b"]]).encode()).digest()[0] % 2]
+
+
+def _verdict(row: Row, results: dict[str, Opinion | CallFailedError]) -> Row:
+    opinions = {order: result if isinstance(result, Opinion) else Opinion(None) for order, result in results.items()}
+    winners = {
+        order: {"first": order[0], "second": order[1], "tie": "tie", None: None}[opinion.choice]
+        for order, opinion in opinions.items()
+    }
+    seen = set(winners.values())
+    verdict = {key: value for key, value in row.items() if key not in ADDED_KEYS}
+    verdict |= {"winner": None if None in seen else seen.pop() if len(seen) == 1 else "tie", "orders": winners}
+    verdict["replies"] = {order: opinion.reply for order, opinion in opinions.items()}
+    failure = next((result for result in results.values() if isinstance(result, CallFailedError)), None)
+    return verdict if failure is None else verdict | {"failed": str(failure)}
+
+
+def call_all(
+    function: Callable[[Item], Result], items: Sequence[Item], workers: int, title: str | None = None
+) -> list[Result | CallFailedError]:
+    """In order. Any other error, or an interrupt, lets the calls under way finish and be saved, and starts no more."""
+    failures: list[CallFailedError] = []  # since the last answer
+    stop = threading.Event()
+
+    def attempt(item: Item) -> Result | CallFailedError:
+        if stop.is_set() or len(failures) >= FAILURES_IN_A_ROW:
+            return CallFailedError(f"not asked, after {FAILURES_IN_A_ROW} failed calls in a row")
+        try:
+            result = function(item)
+        except CallFailedError as error:
+            failures.append(error)
+            return error
+        except BaseException:
+            stop.set()
+            raise
+        failures.clear()
+        return result
+
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            results = map(attempt, items) if workers == 1 else pool.map(attempt, items)
+            return list(tqdm(results, desc=title, total=len(items), leave=False, disable=title is None))
+        finally:
+            stop.set()

@@ -1,0 +1,88 @@
+"""A file of every answered call, so that an interrupted job never pays twice."""
+
+import hashlib
+import json
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trl_tldr.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+class CallFailedError(Exception):
+    """No answer came. Nothing is saved, so the next job asks again."""
+
+
+class Ledger:
+    """A line of JSON for each call: a hash of the question, and the answer. Without a path, it is kept in memory."""
+
+    def __init__(self, path: str | Path | None = None) -> None:
+        self.path, self.asked = None if path is None else Path(path), 0
+        self._answers: dict[str, Any] = {}
+        self._lock, self._locks = threading.Lock(), defaultdict[str, threading.Lock](threading.Lock)
+        self._is_mid_line = False
+        if self.path is not None and self.path.is_file():
+            self._read(self.path)
+
+    def _read(self, path: Path) -> None:
+        torn = 0
+        with path.open("rb") as file:
+            for line in filter(bytes.strip, file):
+                self._is_mid_line = not line.endswith(b"\n")
+                try:
+                    entry = json.loads(line)
+                    self._answers[entry["key"]] = entry["answer"]
+                except (ValueError, KeyError, TypeError):
+                    torn += 1
+        if torn:
+            logger.warning("%d lines of %s were cut short. Those calls are made again if they are needed.", torn, path)
+
+    def once(self, question: Any, ask: Callable[[], Any], size: Callable[[], tuple[int, int]] = lambda: (0, 0)) -> Any:
+        """The saved answer to this question, or else that of `ask`. `size` gives the tokens in and out."""
+        key = _key(question)
+        with self._lock:
+            own = self._locks[key]
+        with own:  # two threads with one question make one call
+            if key not in self._answers:
+                self._save(key, self._answer(ask, size))
+        return self._answers[key]
+
+    def _answer(self, ask: Callable[[], Any], size: Callable[[], tuple[int, int]]) -> Any:
+        return ask()
+
+    def _save(self, key: str, answer: Any) -> None:
+        with self._lock:
+            if self.path is not None:
+                line = "\n" * self._is_mid_line + json.dumps({"key": key, "answer": answer}) + "\n"
+                try:
+                    with self.path.open("ab", buffering=0) as file:
+                        file.write(line.encode())
+                except OSError as error:
+                    raise UserError(f"Cannot write {self.path}: {error.strerror}.") from error
+            self._answers[key], self._is_mid_line, self.asked = answer, False, self.asked + 1
+
+
+class DryLedger(Ledger):
+    """Counts the calls that a job would make beyond those saved, and makes none."""
+
+    def __init__(self, path: str | Path | None = None) -> None:
+        super().__init__(path)
+        self.path, self.input_tokens, self.output_tokens = None, 0, 0
+
+    def _answer(self, ask: Callable[[], Any], size: Callable[[], tuple[int, int]]) -> Any:
+        inputs, outputs = size()
+        with self._lock:
+            self.input_tokens, self.output_tokens = self.input_tokens + inputs, self.output_tokens + outputs
+            return {"text": f"{self.input_tokens} {'word ' * 40}"}  # an answer may be part of the next question
+
+    def counts(self) -> dict[str, int]:
+        return {"calls": self.asked, "input_tokens": self.input_tokens, "max_output_tokens": self.output_tokens}
+
+
+def _key(question: Any) -> str:
+    return hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()[:32]

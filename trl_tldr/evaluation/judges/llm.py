@@ -1,0 +1,123 @@
+"""A language model as a judge, in each of the modes."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.judges import prompts
+from trl_tldr.evaluation.judges.base import Choice, ComposedJudge, Opinion, by_score
+from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
+from trl_tldr.evaluation.judges.ledger import Ledger
+from trl_tldr.evaluation.judges.replies import read_grade, read_letter, read_preferred
+
+Mode = Literal["pairwise", "single", "reference", "single-reference", "cot", "few-shot", "nplus"]
+MODES = get_args(Mode)
+GRADES = range(1, 11)
+TIED_GRADES = 0.1
+
+
+@dataclass
+class LLMJudge(ComposedJudge):
+    """See docs/judges.md for the modes.
+
+    Args:
+        template: In place of the mode's question, with `{prompt}`, `{a}`, `{b}` and so on.
+        decide_by: The reply's text, or the probabilities of its verdict token. Default: the second, if the model can.
+        temperature: Default: 0, or in the N+ protocol the model's own.
+        names: What the first and the second answer are called.
+    """
+
+    model: LanguageModel
+    mode: Mode = "pairwise"
+    template: str | None = None
+    decide_by: Literal["text", "probabilities", None] = None
+    temperature: float | None = None
+    max_tokens: int = 512
+    names: tuple[str, str] = ("A", "B")
+
+    def __post_init__(self) -> None:
+        if self.mode not in MODES:
+            raise UserError(f"The judge's mode is {self.mode!r}. Choose from {', '.join(MODES)}.")
+        if self.decide_by == "probabilities" and not self.model.decides_by_probabilities:
+            raise UserError(f"{self.model.name} cannot be made to start its reply, so it must decide by text.")
+        self._by_text = self.decide_by == "text" or not self.model.decides_by_probabilities
+        self._explains = self._by_text or self.mode == "cot"
+        self._question = self.template or prompts.question(self.mode, self._explains)
+        needed = (
+            {"prompt", "a"} | (set() if self.grades else {"b"}) | ({"reference"} if "reference" in self.mode else set())
+        )
+        used = prompts.placeholders(self._question)
+        if missing := needed - used:
+            raise UserError(f"The judge's template lacks {{{min(missing)}}}, which the {self.mode} mode needs.")
+        if extra := used - needed - (set() if self.grades else {"name_a", "name_b"}):
+            raise UserError(f"The judge's template has {{{min(extra)}}}, which the {self.mode} mode does not fill.")
+        self.workers, self.orders = self.model.workers, "random" if self.mode == "nplus" else "both"
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    @property
+    def grades(self) -> bool:
+        return self.mode.startswith("single")
+
+    def renamed(self) -> "LLMJudge | None":
+        """With the names exchanged, to tell a liking for a name from one for a slot. None if it shows no names."""
+        return replace(self, names=self.names[::-1]) if "name_a" in prompts.placeholders(self._question) else None
+
+    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
+        texts = {"prompt": prompt, "name_a": self.names[0], "name_b": self.names[1]}
+        if "reference" in self.mode:
+            own = Answer(reference) if reference else self._own_answer(ledger, prompt)
+            if own.problem or not own.text.strip():
+                return Opinion(None, f"The judge's own answer is {own.problem or 'empty'}.")
+            texts["reference"] = own.text
+        if self.grades:
+            (one, reply), (two, other) = (self._grade(ledger, texts | {"a": answer}) for answer in (first, second))
+            return Opinion(
+                None if one is None or two is None else by_score(one, two, TIED_GRADES), f"{reply}\n\n{other}"
+            )
+        return self._choose(ledger, texts | {"a": first, "b": second})
+
+    def _own_answer(self, ledger: Ledger, prompt: str) -> Answer:
+        return self.model.ask(ledger, Request((prompts.fill(prompts.OWN_ANSWER, prompt=prompt),), self.max_tokens))
+
+    def _ask(self, ledger: Ledger, turns: tuple[str, ...], lead: str, options: tuple[str, ...]) -> Answer:
+        temperature = 0.0 if self.temperature is None and self.mode != "nplus" else self.temperature
+        if self._by_text:
+            return self.model.ask(ledger, Request(turns, self.max_tokens, temperature))
+        tokens, lead = (self.max_tokens, f"\n{lead}") if self._explains else (0, lead)
+        return self.model.ask(ledger, Request(turns, tokens, temperature, options, lead))
+
+    def _choose(self, ledger: Ledger, texts: dict[str, str]) -> Opinion:
+        is_nplus = self.mode == "nplus"
+        letters, turns = "AB" if is_nplus else "ABC", (*self._examples(), prompts.fill(self._question, **texts))
+        options = tuple(f" {letter}" if is_nplus else letter for letter in letters)
+        answer = self._ask(ledger, turns, "Preferred:" if is_nplus else "[[", options)
+        if answer.probabilities is None:
+            letter, reply = (read_preferred if is_nplus else read_letter)(answer.text), answer.text
+        else:
+            chances = dict(zip(letters, answer.probabilities, strict=True))
+            letter = max(chances, key=chances.__getitem__)
+            reply = answer.text + " ".join(f"P({name}) = {chance:.3f}" for name, chance in chances.items())
+        if answer.problem:
+            return Opinion(None, f"{reply} [{answer.problem}]".lstrip())
+        slots: dict[str | None, Choice] = {self.names[0]: "first", self.names[1]: "second", "C": "tie"}
+        return Opinion(slots.get(letter), reply)
+
+    def _examples(self) -> list[str]:
+        turns, names = [], {"name_a": self.names[0], "name_b": self.names[1]}
+        for prompt, first, second, reasons, slot in prompts.EXAMPLES if self.mode == "few-shot" else ():
+            verdict = f"[[{(*self.names, 'C')[slot]}]]"
+            turns += [prompts.fill(self._question, prompt=prompt, a=first, b=second, **names)]
+            turns += [f"{reasons}\n{verdict}" if self._explains else verdict]
+        return turns
+
+    def _grade(self, ledger: Ledger, texts: dict[str, str]) -> tuple[float | None, str]:
+        answer = self._ask(ledger, (prompts.fill(self._question, **texts),), "[[", tuple(f"{n}]]" for n in GRADES))
+        if answer.problem:
+            return None, f"{answer.text} [{answer.problem}]".lstrip()
+        if answer.probabilities is None:
+            return read_grade(answer.text), answer.text
+        grade = sum(number * chance for number, chance in zip(GRADES, answer.probabilities, strict=True))
+        return grade, f"Expected grade {grade:.2f}"

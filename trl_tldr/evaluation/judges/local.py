@@ -1,0 +1,135 @@
+"""Judges that run in this process: a transformers language model, and a reward model."""
+
+import os
+import threading
+from functools import cached_property
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from transformers.utils import is_torch_bf16_gpu_available
+
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.judges.base import ComposedJudge, Opinion, by_score
+from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
+from trl_tldr.evaluation.judges.ledger import Ledger
+from trl_tldr.fingerprints import model_identity
+from trl_tldr.models.devices import placed
+from trl_tldr.models.forward import scores, token_logprobs
+from trl_tldr.models.inspection import bare, evaluation_mode
+from trl_tldr.models.loading import load_policy, load_reward_model, load_tokenizer
+from trl_tldr.models.sampling import draw_noise, sample
+from trl_tldr.models.sequences import Sequences, Tokens, common_prefix
+
+
+class _Loaded:
+    """A folder's or Hub id's tokenizer and weights, each loaded when it is first needed."""
+
+    def __init__(self, source: str, quantization: Any = None) -> None:
+        self.source, self.quantization, self._lock = os.path.expanduser(source), quantization, threading.Lock()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.source)
+
+    @cached_property
+    def identity(self) -> Any:
+        return [model_identity(self.source), self.quantization]
+
+    def _load(self, loader: Any, half: bool) -> Any:
+        model = loader(self.source, quantization=self.quantization, dtype=torch.bfloat16 if half else torch.float32)
+        return placed(model, PartialState().device).eval()
+
+
+def _positions(model: Any) -> float:
+    return getattr(bare(model).config.get_text_config(), "max_position_embeddings", None) or float("inf")
+
+
+class LocalModel(_Loaded, LanguageModel):
+    """Without a chat template, the turns are joined by blank lines."""
+
+    decides_by_probabilities = True
+
+    def __init__(self, source: str, quantization: Any = None) -> None:
+        super().__init__(source, quantization)
+        self.name = f"hf:{source}"
+
+    @cached_property
+    def model(self) -> Any:
+        return self._load(load_policy, half=is_torch_bf16_gpu_available() and self.quantization is not None)
+
+    def text_of(self, request: Request) -> str:
+        if self.tokenizer.chat_template is None:
+            return (self.tokenizer.bos_token or "") + "".join(f"{turn}\n\n" for turn in request.turns)
+        return self.tokenizer.apply_chat_template(request.messages(), tokenize=False, add_generation_prompt=True)
+
+    def encode(self, text: str) -> Tokens:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def count_tokens(self, request: Request) -> int:
+        return len(self.encode(self.text_of(request)))
+
+    def continuations(self, text: str, options: tuple[str, ...]) -> Sequences:
+        """Each is tokenised with the text, as the model saw such things in training."""
+        rows = [self.encode(text + option) for option in options]
+        shared = min(len(common_prefix(rows[0][:-1], row[:-1])) for row in rows)
+        return Sequences.cut(rows, [shared] * len(rows))
+
+    @torch.no_grad()
+    def respond(self, request: Request) -> Answer:
+        with self._lock, evaluation_mode(self.model):
+            start, written, has_ended = self.text_of(request), "", True
+            room = _positions(self.model) - len(
+                self.encode(start + request.lead + max(request.options, key=len, default=""))
+            )
+            if room < request.max_tokens:
+                return Answer(problem=f"too long for the model's {_positions(self.model)} positions")
+            if request.max_tokens:
+                written, has_ended = self._write(start, request)
+            if not request.options:
+                return Answer(written, problem=None if has_ended else "cut off (length)")
+            sequences = self.continuations(start + written + request.lead, request.options)
+            logprobs = token_logprobs(self.model, sequences, sequences.mask()).sum(1)
+            if logprobs.isnan().any():
+                return Answer(written, problem="the model's outputs are not numbers")
+            return Answer(written, logprobs.double().softmax(0).tolist())
+
+    def _write(self, start: str, request: Request) -> tuple[str, bool]:
+        ends = self.model.generation_config.eos_token_id
+        stops = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
+        prompt, temperature = self.encode(start), 1.0 if request.temperature is None else request.temperature
+        [tokens] = sample(self.model, [prompt], draw_noise(1, request.max_tokens, prompt), temperature, stops, 1)
+        return self.tokenizer.decode(list(tokens), skip_special_tokens=True), tokens[-1] in stops
+
+
+class RewardJudge(_Loaded, ComposedJudge):
+    """Scores the prompt, a space, the stripped answer and EOS. Equal scores tie."""
+
+    @property
+    def name(self) -> str:
+        return f"reward:{self.source}"
+
+    @cached_property
+    def model(self) -> Any:
+        return self._load(load_reward_model, half=False)
+
+    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
+        rewards = [self._reward(ledger, prompt, answer) for answer in (first, second)]
+        if rewards[0] is None or rewards[1] is None:
+            return Opinion(None, "too long for the model, or not a number")
+        return Opinion(by_score(rewards[0], rewards[1]), f"{rewards[0]:.4f} against {rewards[1]:.4f}")
+
+    def _reward(self, ledger: Ledger, prompt: str, answer: str) -> float | None:
+        if self.tokenizer.eos_token_id is None:
+            raise UserError(f"The tokenizer of '{self.source}' has no EOS token, at which a reward model is read.")
+        text = prompt + ("" if prompt[-1:].isspace() else " ") + answer.strip()
+        tokens = (*self.tokenizer.encode(text, split_special_tokens=True), self.tokenizer.eos_token_id)
+
+        @torch.no_grad()
+        def score() -> dict[str, float | None]:
+            with self._lock:
+                fits = len(tokens) <= _positions(self.model)
+                value = scores(self.model, Sequences.cut([tokens], [1])) if fits else None
+            return {"score": None if value is None or value.isnan() else value.item()}
+
+        return ledger.once(["reward", self.identity, text], score, lambda: (len(tokens), 0)).get("score")

@@ -1,0 +1,106 @@
+"""From names such as `openai:MODEL`, as the command line and recipes give them, to a judge."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.judges.base import Judge, Panel
+from trl_tldr.evaluation.judges.language_model import LanguageModel
+from trl_tldr.evaluation.judges.llm import LLMJudge, Mode
+
+# Which settings each kind of judge reads.
+_OF_LLMS = ("mode", "template", "decide_by", "temperature", "max_tokens")
+KINDS = {
+    "openai": (*_OF_LLMS, "base_url", "workers", "retries", "timeout"),
+    "hf": (*_OF_LLMS, "quantization"),
+    "reward": ("quantization",),
+}
+
+
+@dataclass(frozen=True)
+class JudgeSettings:
+    """`template` is a file's path. docs/judges.md describes the others."""
+
+    mode: Mode = "pairwise"
+    template: str | None = None
+    decide_by: Literal["text", "probabilities", None] = None
+    temperature: float | None = None
+    max_tokens: int = 512
+    base_url: str | None = None
+    workers: int = 8
+    retries: int = 5
+    timeout: float = 120.0
+    quantization: Literal["8bit", "4bit", None] = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("temperature", 0), ("max_tokens", 1), ("workers", 1), ("retries", 0), ("timeout", 0.001)):
+            if (value := getattr(self, name)) is not None and not value >= least:
+                raise UserError(f"The judge's `{name}` is {value}, but must be at least {least}.")
+        if self.base_url is not None:
+            address = urlsplit(self.base_url)
+            if address.scheme not in ("http", "https") or not address.netloc or "@" in address.netloc or address.query:
+                raise UserError(
+                    "The judge's base URL must look like http://localhost:8080/v1, without a password or query. Put "
+                    "the key in OPENAI_API_KEY."
+                )
+
+
+def make_judge(names: str | list[str], settings: JudgeSettings | None = None) -> Judge:
+    """`openai:MODEL`, `hf:MODEL` or `reward:PATH`; several make a panel. No weights load until it is asked."""
+    names, settings = [names] if isinstance(names, str) else names, settings or JudgeSettings()
+    require_used(names, settings)
+    judges = [_make(name, settings) for name in names]
+    return judges[0] if len(judges) == 1 else Panel(judges)
+
+
+def require_used(names: list[str], settings: JudgeSettings) -> None:
+    read = {key for name in names for key in KINDS[split_name(name)[0]]}
+    for spec in fields(settings):
+        if getattr(settings, spec.name) != spec.default and spec.name not in read:
+            raise UserError(
+                f"The judge's `{spec.name}` means nothing to {' or '.join(names) or 'no judge'}. Leave it out."
+            )
+    if len(set(names)) < len(names):
+        raise UserError("A judge is on the panel twice, and would only repeat its vote. Name each once.")
+
+
+def split_name(name: str) -> tuple[str, str]:
+    kind, _, source = name.partition(":")
+    if kind not in KINDS or not source:
+        raise UserError(f"The judge {name!r} must be openai:MODEL, hf:MODEL or reward:PATH.")
+    return kind, source
+
+
+def make_model(name: str, settings: JudgeSettings) -> LanguageModel:
+    kind, source = split_name(name)
+    if kind == "reward":
+        raise UserError(f"This needs a language model, openai:MODEL or hf:MODEL, not {name}.")
+    if kind == "openai":
+        from trl_tldr.evaluation.judges.server import ServedModel
+
+        return ServedModel(source, settings.base_url, settings.workers, settings.retries, settings.timeout)
+    from trl_tldr.evaluation.judges.local import LocalModel
+
+    return LocalModel(source, settings.quantization)
+
+
+def _make(name: str, settings: JudgeSettings) -> Judge:
+    kind, source = split_name(name)
+    if kind == "reward":
+        from trl_tldr.evaluation.judges.local import RewardJudge
+
+        return RewardJudge(source, settings.quantization)
+    options = (settings.decide_by, settings.temperature, settings.max_tokens)
+    return LLMJudge(make_model(name, settings), settings.mode, read_template(settings.template), *options)
+
+
+def read_template(path: str | None) -> str | None:
+    try:
+        text = None if path is None else Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"The judge's template must be a UTF-8 text file: {error}") from error
+    if text is not None and not text.strip():
+        raise UserError(f"The judge's template, {path}, is empty.")
+    return text

@@ -1,0 +1,70 @@
+"""Where the commands get pairs to judge: a file, a run's samples, or human comparisons. Loads no torch."""
+
+import logging
+import random
+from pathlib import Path
+
+from trl_tldr.data import DataConfig
+from trl_tldr.data.loading import read_comparisons
+from trl_tldr.data.pairs import Row, read_pairs, read_rows
+from trl_tldr.errors import UserError
+from trl_tldr.pipeline.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def pairs_from(source: Path, against: Path | None = None) -> list[Row]:
+    """A file's rows, or the samples of a policy such as runs/mine/ppo, against the references or another policy's."""
+    if not source.is_dir():
+        if against is not None:
+            raise UserError(
+                "`--against` compares two policies' folders, such as runs/mine/ppo. A file has its own `b`."
+            )
+        return read_pairs(source)
+    ours = _samples(source)
+    theirs = {row["prompt"]: row["summary"] for row in _samples(against)} if against else {}
+    rows = [
+        {"prompt": row["prompt"], "a": row["summary"], "b": theirs.get(row["prompt"]) if against else row["reference"]}
+        for row in ours
+    ]
+    shared = [row for row in rows if row["b"] is not None]
+    if not shared:
+        raise UserError(f"{source} and {against} were evaluated on no common post.")
+    if len(shared) < len(rows):
+        logger.warning(
+            "%d of %d posts are left out, because %s has no summary of them.",
+            len(rows) - len(shared),
+            len(rows),
+            against,
+        )
+    return shared
+
+
+def _samples(policy: Path) -> list[Row]:
+    run = policy.resolve().parent
+    file = run / "eval" / f"samples-{policy.resolve().name}.jsonl"
+    if not file.is_file() or RunFolder(run).figures("eval") is None:
+        raise UserError(f"{policy} is not a policy of a run that has been evaluated. Name one like runs/mine/ppo.")
+    return read_rows(file, ("prompt", "summary", "reference"))
+
+
+def human_votes(source: str, split: str) -> list[Row]:
+    """Comparisons as votes: `a` is the summary that a person chose."""
+    rows, report = read_comparisons(DataConfig(comparisons=source), split)  # type: ignore[arg-type]
+    logger.info("%s", report)
+    return [{"prompt": row["prompt"], "a": row["chosen"], "b": row["rejected"], "winner": "a"} for row in rows]
+
+
+def distinct_pairs(votes: list[Row]) -> list[Row]:
+    pairs = {(row["prompt"], frozenset((row["a"].strip(), row["b"].strip()))): row for row in votes}
+    return [{key: row[key] for key in ("prompt", "a", "b")} for row in pairs.values()]
+
+
+def at_most(rows: list[Row], limit: int | None, seed: int = 0) -> list[Row]:
+    """A random subset in the rows' order. A larger limit keeps a smaller one's rows, whose calls are saved."""
+    if limit is not None and limit < 1:
+        raise UserError(f"`--max-rows` is {limit}, but must be above 0.")
+    if limit is None or limit >= len(rows):
+        return rows
+    logger.info("Using %d of %d rows.", limit, len(rows))
+    return [rows[at] for at in sorted(random.Random(seed).sample(range(len(rows)), len(rows))[:limit])]

@@ -1,0 +1,1 @@
+"""One HTML page from saved results. Nothing here loads a model."""

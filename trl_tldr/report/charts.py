@@ -1,0 +1,176 @@
+"""The report's charts, each an SVG image."""
+
+import base64
+import io
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+from trl_tldr.evaluation.figures import Row
+from trl_tldr.report.findings import POLICY_NAMES
+from trl_tldr.report.results import HEADLINES, PAPER, PAPER_SIZES, Results
+
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+COLOURS = {"reference": "#777777", "sft": "#0072b2", "ppo": "#d55e00", "dpo": "#009e73", "reward": "#cc79a7"}
+CURVES = (
+    ("sft", "loss", "SFT loss"),
+    ("reward", "loss", "Reward model loss"),
+    ("dpo", "rewards/accuracies", "DPO accuracy on its batches"),
+    ("ppo", "objective/scores", "PPO score"),
+    ("ppo", "objective/kl", "PPO KL to SFT"),
+    ("ppo", "objective/rlhf_reward", "PPO RLHF reward"),
+    ("ppo", "response/length", "PPO tokens in a response"),
+    ("ppo", "response/eos_rate", "PPO responses that end"),
+)
+MAX_LEGEND = 6
+
+Chart = dict[str, str]  # `title` and `source`
+
+
+@contextmanager
+def _drawing(charts: list[Chart], title: str, x: str, y: str = "") -> Iterator[Any]:
+    """Adds the chart if anything was drawn."""
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(3.2, 2.5))
+        axes = figure.add_axes((0.18, 0.18, 0.78, 0.71), title=title, xlabel=x, ylabel=y)
+        yield axes
+        if axes.has_data():
+            if 0 < len(axes.get_legend_handles_labels()[1]) <= MAX_LEGEND:
+                axes.legend(fontsize=7)
+            figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+            charts.append(
+                {"title": title, "source": f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"}
+            )
+
+
+def _with_intervals(axes: Any, x: Sequence[float], rows: Sequence[Row], key: str, **style: Any) -> None:
+    errors = [[abs(row["interval"][side] - row[key]) for row in rows] for side in (0, 1)]
+    axes.errorbar(x, [row[key] for row in rows], errors, marker="o", markersize=3, linewidth=1, elinewidth=0.5, **style)
+
+
+def training_curves(runs: Sequence[Results]) -> list[Chart]:
+    charts: list[Chart] = []
+    for stage, key, title in CURVES:
+        x = "episode" if stage == "ppo" else "step"
+        with _drawing(charts, title, x) as axes:
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+            for run in runs:
+                if logs := [log for log in run.logs.get(stage, ()) if key in log]:
+                    style = {"label": run.name[-40:]} if len(runs) > 1 else {"color": COLOURS[stage]}
+                    marker = "." if len(logs) < 30 else ""
+                    axes.plot([log[x] for log in logs], [log[key] for log in logs], linewidth=1, marker=marker, **style)
+    return charts
+
+
+def length_charts(run: Results) -> list[Chart]:
+    charts: list[Chart] = []
+    with _drawing(charts, "Win rate by length", "ln(characters / the reference's)") as axes:
+        for name, rate in run.evaluation.get("judge", {}).get("policies", {}).items():
+            if bins := rate["bins"]:
+                edges = [row["log_ratio"] for row in bins]
+                _with_intervals(axes, edges, bins, "win_rate", label=POLICY_NAMES[name], color=COLOURS[name])
+        axes.set_ylim(0, 1)
+    with _drawing(charts, "Lengths of the summaries", "tokens", "summaries") as axes:
+        _histograms(
+            axes,
+            {POLICY_NAMES[n]: [row["tokens"] for row in run.rows.get(f"samples-{n}", ())] for n in POLICY_NAMES},
+            COLOURS.values(),
+        )
+    with _drawing(charts, "Lengths in the comparisons", "tokens", "summaries") as axes:
+        sides = {
+            name: [row["tokens"][at] for row in run.rows.get("pairs", ())]
+            for at, name in enumerate(("chosen", "rejected"))
+        }
+        _histograms(axes, sides, (COLOURS["sft"], COLOURS["ppo"]))
+    return charts
+
+
+def _histograms(axes: Any, lengths: dict[str, list[int]], colours: Any) -> None:
+    longest = max((length for side in lengths.values() for length in side), default=0)
+    for (name, side), colour in zip(lengths.items(), colours, strict=False):
+        if side:
+            width = math.ceil(longest / 30)
+            axes.hist(side, range(0, longest + 2 * width, width), histtype="step", label=name, color=colour)
+
+
+def calibration_chart(calibration: dict[str, list[Row]]) -> list[Chart]:
+    charts: list[Chart] = []
+    with _drawing(charts, "Calibration", "absolute gap between the two rewards", "accuracy") as axes:
+        for name, bins in calibration.items():
+            label = {"reward": "reward model", "dpo": "DPO's implicit reward"}[name]
+            _with_intervals(axes, [row["mean_gap"] for row in bins], bins, "accuracy", label=label, color=COLOURS[name])
+        if gaps := [row["mean_gap"] for bins in calibration.values() for row in bins]:
+            line = [max(gaps) * at / 40 for at in range(41)]
+            axes.plot(line, [1 / (1 + math.exp(-gap)) for gap in line], "k--", linewidth=0.8, label="calibrated")
+    return charts
+
+
+def scaling_charts(groups: Sequence[Row]) -> list[Chart]:
+    """From rows of `parameters`, `variant` and `figures`, the mean and spread of each headline figure over seeds."""
+    charts: list[Chart] = []
+    for name, published in PAPER.items():
+        with _drawing(charts, HEADLINES[name][0], "parameters") as axes:
+            measured = sorted(
+                (g for g in groups if g["parameters"] and name in g["figures"]), key=lambda g: g["parameters"]
+            )
+            for variant in dict.fromkeys(group["variant"] for group in measured):
+                line = [
+                    (g["parameters"], g["figures"][name]["mean"], g["figures"][name]["sd"] or 0)
+                    for g in measured
+                    if g["variant"] == variant
+                ]
+                axes.errorbar(
+                    *zip(*line, strict=True), marker="o", markersize=4, linewidth=1, label=f"here: {variant[-34:]}"
+                )
+            if measured:
+                axes.plot(
+                    PAPER_SIZES, published, "ks--", markersize=3, linewidth=0.8, label="published (Huang et al. 2024)"
+                )
+                axes.set_xscale("log")
+                axes.xaxis.set_minor_locator(NullLocator())
+                axes.set_xticks(sorted({*PAPER_SIZES, *(float(f"{g['parameters']:.2g}") for g in measured)}))
+                axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: size_text(size)))
+    return charts
+
+
+def size_text(parameters: float) -> str:
+    scale, unit = next(
+        (scale, unit) for scale, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (0.5, "")) if parameters >= scale
+    )
+    return f"{parameters / max(scale, 1):.3g}{unit}"
+
+
+def tuning_chart(points: Sequence[Row]) -> bytes:
+    """Self-preference against self-recognition, for each tuned model."""
+    charts: list[Chart] = []
+    with _drawing(charts, "After fine-tuning", "self-recognition", "self-preference") as axes:
+        axes.plot((0, 1), (0, 1), color="#cccccc", linewidth=0.8)
+        valid = [
+            point
+            for point in points
+            if point["recognition"]["score"] is not None and point["preference"]["score"] is not None
+        ]
+        for number, task in enumerate(dict.fromkeys(point["task"] for point in valid)):
+            for point in (point for point in valid if point["task"] == task):
+                place, filled = (
+                    (point["recognition"]["score"], point["preference"]["score"]),
+                    point["test"] == "held_out",
+                )
+                axes.plot(*place, "o", color=f"C{number}", markersize=4, fillstyle="full" if filled else "none")
+            axes.plot([], [], "o", color=f"C{number}", markersize=4, label=task)
+        axes.legend(fontsize=6, loc="upper left")
+    return base64.b64decode(charts[0]["source"].partition(",")[2])

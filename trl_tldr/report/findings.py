@@ -1,0 +1,114 @@
+"""The sentences that a report leads with: what improved, how surely, and what looks wrong."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from trl_tldr.audits.intervals import around
+from trl_tldr.evaluation.figures import grouped_mean
+from trl_tldr.evaluation.tables import percent
+from trl_tldr.report.results import Results
+
+POLICY_NAMES = {"reference": "Reference", "sft": "SFT", "ppo": "PPO", "dpo": "DPO"}
+FEW_END, LARGE_KL, MANY_INVALID = 0.9, 45, 0.05  # the paper's healthy runs reached a KL of 40, its collapsed ones 50
+
+Finding = tuple[bool, str]  # whether it is a doubt, and the sentence
+
+
+def findings(run: Results) -> tuple[list[str], list[str]]:
+    """What the figures show, and what looks wrong."""
+    found = [*_sft(run), *_reward_model(run), *_policies(run), *_judge(run.evaluation.get("judge"))]
+    if not run.evaluation:
+        found.append((True, "The eval stage has not finished, so only training is shown."))
+    elif run.evaluation["policies"] and "judge" not in run.evaluation:
+        found.append((True, "No judge was asked, so nothing here shows that anyone would prefer these summaries."))
+    return [text for is_doubt, text in found if not is_doubt], [text for is_doubt, text in found if is_doubt]
+
+
+def _sft(run: Results) -> Iterator[Finding]:
+    if "summary_loss_after" in (sft := run.stages.get("sft", {})):
+        before, after = sft["summary_loss_before"], sft["summary_loss_after"]
+        yield (
+            after >= before,
+            f"SFT took the loss on validation summaries from {before:.2f} to {after:.2f} nats a token.",
+        )
+
+
+def _reward_model(run: Results) -> Iterator[Finding]:
+    if "reward" not in run.evaluation.get("preferences", ()) or not (pairs := run.rows.get("pairs")):
+        return
+    ours, longer = (run.evaluation["preferences"][name]["accuracy"] for name in ("reward", "longer_wins"))
+    leads = [(row["reward"][0] > row["reward"][1]) - (row["tokens"][0] > row["tokens"][1]) for row in pairs]
+    sign = _sign(around(*grouped_mean(leads, [row["post"] for row in pairs])))
+    verdict = {1: "surely better than", 0: "not surely different from", -1: "surely worse than"}[sign]
+    yield (
+        sign < 1,
+        (
+            f"The reward model is right on {ours:.1%} of {len(pairs):,} pairs, which is {verdict} picking the longer "
+            f"summary ({longer:.1%})."
+        ),
+    )
+
+
+def _policies(run: Results) -> Iterator[Finding]:
+    for name, figures in run.evaluation.get("policies", {}).items():
+        title = POLICY_NAMES[name]
+        if "score_gain" in figures and name != "reference":
+            interval = around(figures["score_gain"], figures["score_gain_se"])
+            verb = {1: "raised", 0: "did not surely change", -1: "lowered"}[sign := _sign(interval)]
+            limits = f" ({interval[0]:+.2f} to {interval[1]:+.2f})" if interval else ""
+            yield (
+                sign < 1,
+                f"{title} {verb} the reward model's score: {figures['score_gain']:+.2f}{limits} against SFT.",
+            )
+            if sign == 1 and _sign(_change(run, name, "rougeL")) == -1:
+                rouge = f"{run.evaluation['policies']['sft']['rougeL']:.3f} to {figures['rougeL']:.3f}"
+                yield (
+                    True,
+                    f"{title}'s ROUGE-L fell from {rouge} as its score rose. It may be exploiting the reward model.",
+                )
+        if name != "reference" and figures["eos_rate"] < FEW_END:
+            yield True, f"Only {figures['eos_rate']:.0%} of {title}'s summaries end."
+        if figures.get("kl", 0) > LARGE_KL:
+            yield True, f"{title} has moved far from SFT, to a KL of {figures['kl']:.0f}. Read its samples."
+
+
+def _change(run: Results, policy: str, key: str) -> list[float] | None:
+    ours, sft = (run.rows.get(f"samples-{name}", ()) for name in (policy, "sft"))
+    changes = [row[key] - before[key] for row, before in zip(ours, sft, strict=False)]
+    return around(*grouped_mean(changes, range(len(changes)))) if changes else None
+
+
+def _judge(judge: dict[str, Any] | None) -> Iterator[Finding]:
+    for name, rate in judge["policies"].items() if judge else ():
+        title, asked = POLICY_NAMES[name], rate["judged"] + rate["invalid"]
+        if rate["invalid"] > MANY_INVALID * asked:
+            yield True, f"{rate['invalid']} of the judge's {asked} verdicts on {title} could not be read."
+        if not rate["judged"]:
+            continue
+        sentence = (
+            f"The judge prefers {title} to the reference {percent(rate['win_rate'], rate['interval'])} of the time"
+        )
+        sentence += "" if rate["lc_win_rate"] is None else f", and {percent(rate['lc_win_rate'])} at equal length"
+        if "over_sft" in rate:
+            relation = ("surely less than", "not surely different from", "surely more than")
+            sentence += f"; that is {relation[_sign(rate['over_sft']['interval']) + 1]} SFT"
+        yield False, sentence + "."
+        if (
+            _sign(rate["interval"], 0.5) == 1
+            and rate["lc_win_rate"] is not None
+            and _sign(rate["lc_interval"], 0.5) < 1
+        ):
+            yield True, f"{title}'s lead over the reference does not surely survive controlling for length."
+    biased = [rate["position"] for rate in judge["policies"].values() if rate["position"]["favours"]] if judge else []
+    if biased:
+        worst = max(biased, key=lambda position: abs(position["first_slot_rate"] - 0.5))
+        yield (
+            True,
+            f"The judge leans to the {worst['favours']} slot. The first wins {worst['first_slot_rate']:.0%} of calls.",
+        )
+    for name in judge["shares_base"] if judge else ():
+        yield True, f"The judge {name} shares a base model with the policy, and may favour its summaries."
+
+
+def _sign(interval: list[float] | None, neutral: float = 0.0) -> int:
+    return 0 if interval is None else (interval[0] > neutral) - (interval[1] < neutral)
