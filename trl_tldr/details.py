@@ -23,8 +23,6 @@ class Detail:
         return "; ".join([*(f"{mark}{flag}{mark}" for flag in shown), *filter(None, [self.figure])])
 
 
-_PAPER_ONLY = " (the paper's figure; not drawn here)"
-
 DETAILS = (
     Detail(
         "Data",
@@ -47,7 +45,7 @@ DETAILS = (
     Detail(
         "Data",
         "Compared summaries run longer than references, and chosen ones longer than rejected ones.",
-        figure="token lengths in the data report",
+        figure="the length histograms in report.html",
     ),
     Detail(
         "Data",
@@ -95,28 +93,28 @@ DETAILS = (
     Detail(
         "Reward",
         "Outputs at other tokens are untrained, and mostly negative.",
-        figure="scores token by token" + _PAPER_ONLY,
+        figure="the coloured samples in report.html",
     ),
     Detail(
         "Reward",
         "Left and right padding give slightly different scores.",
-        figure="mean gap between the two" + _PAPER_ONLY,
+        figure="the padding gap in trl_tldr audit reward",
     ),
     Detail("Reward", "Scores are shifted so that reference summaries average 0.", {"reward.center_rewards": True}),
     Detail(
         "Reward",
         "Accuracy varies with the annotation batch and the labeller's confidence.",
-        figure="accuracy by batch, split and confidence, which eval/pairs.jsonl holds for each pair",
+        figure="accuracy by batch, split and confidence in trl_tldr audit reward",
     ),
     Detail(
         "Reward",
         "Larger reward models agree more with an LLM judge.",
-        figure="agreement with the judge by model size" + _PAPER_ONLY,
+        figure="agreement with the judge, in the report of several sizes",
     ),
     Detail(
         "Reward",
         "Accuracy rises with the score gap, but stays under the logistic curve.",
-        figure="accuracy by score gap, from the scores in eval/pairs.jsonl",
+        figure="the calibration plot in report.html",
     ),
     Detail(
         "Reward",

@@ -1,5 +1,6 @@
 """The modes, reading replies, panels, and the local judges."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -239,3 +240,14 @@ def test_a_reward_model_judges_by_its_scores_at_eos(local):
         for pair in pairs
     ]
     assert [row["winner"] for row in rows("v.jsonl")] == ["tie" if a == b else "a" if a > b else "b" for a, b in plain]
+
+
+@pytest.mark.slow
+def test_no_library_writes_into_the_json(local):
+    write_rows(Path("pairs.jsonl"), PAIRS)
+
+    printed = tiny.run_python(
+        "-m", "trl_tldr", "judge", "pairs.jsonl", "--judge", "hf:model", "--output", "v.jsonl", "--json"
+    )
+
+    assert json.loads(printed.stdout)["judged"] == 3

@@ -1,6 +1,9 @@
 """The commands. Each module adds its own to the parser, and loads heavy libraries only when one runs."""
 
 import os
+import sys
+from contextlib import redirect_stdout
+from importlib.util import find_spec
 
 OVERRIDES = "Override any key of the recipe with --KEY VALUE or --SECTION.KEY VALUE, such as --ppo.kl_coef 0.1."
 
@@ -14,6 +17,9 @@ def load_libraries() -> None:
     import transformers
     from huggingface_hub.utils import enable_progress_bars
 
+    if find_spec("deepspeed"):  # accelerate will import it, and its log would go to standard output
+        with redirect_stdout(sys.stderr):
+            import deepspeed  # noqa: F401
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:

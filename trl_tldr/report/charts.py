@@ -122,7 +122,7 @@ def calibration_chart(calibration: dict[str, list[Row]]) -> list[Chart]:
 def scaling_charts(groups: Sequence[Row]) -> list[Chart]:
     """From rows of `parameters`, `variant` and `figures`, the mean and spread of each headline figure over seeds."""
     charts: list[Chart] = []
-    for name, published in PAPER.items():
+    for name in (*PAPER, "judge_agreement"):
         with _drawing(charts, HEADLINES[name][0], "parameters") as axes:
             measured = sorted(
                 (g for g in groups if g["parameters"] and name in g["figures"]), key=lambda g: g["parameters"]
@@ -136,10 +136,11 @@ def scaling_charts(groups: Sequence[Row]) -> list[Chart]:
                 axes.errorbar(
                     *zip(*line, strict=True), marker="o", markersize=4, linewidth=1, label=f"here: {variant[-34:]}"
                 )
-            if measured:
+            if measured and (published := PAPER.get(name)):
                 axes.plot(
                     PAPER_SIZES, published, "ks--", markersize=3, linewidth=0.8, label="published (Huang et al. 2024)"
                 )
+            if measured:
                 axes.set_xscale("log")
                 axes.xaxis.set_minor_locator(NullLocator())
                 axes.set_xticks(sorted({*PAPER_SIZES, *(float(f"{g['parameters']:.2g}") for g in measured)}))
