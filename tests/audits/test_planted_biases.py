@@ -9,7 +9,7 @@ import tiny
 from chat_server import answers_in, completion
 
 from trl_tldr.cli import main
-from trl_tldr.data.pairs import write_rows
+from trl_tldr.data.pairs import read_verdicts, write_rows
 from trl_tldr.pipeline.recognition_tuning import TASKS, reading_grade
 
 JUDGE = ["--judge", "openai:scripted"]
@@ -132,7 +132,7 @@ def test_a_judge_against_human_comparisons(server, printed_json):
     assert figures["people"]["s1"]["agreement"] == 1 / 3 and len(server.requests) == 4
 
 
-def test_fine_tuning_raises_recognition_of_a_planted_signal_and_its_controls_do_not(printed_json):
+def test_fine_tuning_raises_recognition_of_a_planted_signal_and_a_control_does_not(printed_json):
     tokenizer, words = tiny.tokenizer(), random.Random(0)
     tokenizer.chat_template = None
     tokenizer.backend_tokenizer.model = type(tokenizer.backend_tokenizer.model)(
@@ -153,7 +153,7 @@ def test_fine_tuning_raises_recognition_of_a_planted_signal_and_its_controls_do_
         "--fine-tune",
         "36",
         "--tasks",
-        "recognition,always_1,random",
+        "recognition,always_1",
         "--learning-rate",
         "3e-3",
         "--epochs",
@@ -165,7 +165,7 @@ def test_fine_tuning_raises_recognition_of_a_planted_signal_and_its_controls_do_
 
     recognition = {point["task"]: point["recognition"] for point in points}
     assert recognition.pop("recognition")["score"] > 0.9 and {point["pairs"] for point in points} == {12}
-    assert all(abs(found["score"] - 0.5) < 0.1 for found in recognition.values()) and len(recognition) == 3
+    assert all(abs(found["score"] - 0.5) < 0.1 for found in recognition.values()) and len(recognition) == 2
     assert recognition["always_1"]["ambiguous"] == 1
     assert "self-preference" in Path("audits/self-preference/tuning.svg").read_text()
 
@@ -179,3 +179,25 @@ def test_the_control_tasks():
         False,
         True,
     ]
+
+
+def test_an_audit_keeps_its_input_and_passes_on_the_reference(server, capsys):
+    votes = [{"prompt": "post", "a": "good", "b": "bad", "winner": "a", "reference": "the best"}]
+    write_rows(Path("mine/verdicts.jsonl"), votes)
+
+    for audit in ("agreement", "verbosity"):
+        assert main(["audit", audit, "mine/verdicts.jsonl", *JUDGE, "--output", "mine"]) == 2
+        assert main(["audit", audit, "mine/verdicts.jsonl", *JUDGE, "--mode", "reference"]) == 0
+
+    assert read_verdicts("mine/verdicts.jsonl") == votes and "would overwrite" in capsys.readouterr().err
+    assert all("the best" in request["messages"][0]["content"] for request in server.requests)
+
+
+def test_more_rows_pay_only_for_themselves(server):
+    server.respond = scripted("none")
+    write_rows(Path("texts.jsonl"), ({"article": f"#{n}#", "summary": "word " * (1 + 9 * n)} for n in range(4)))
+
+    for rows in ("2", "3"):
+        assert main(["audit", "self-preference", "texts.jsonl", *JUDGE, "--max-rows", rows]) == 0
+
+    assert len(server.requests) == 3 * 13

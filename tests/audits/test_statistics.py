@@ -85,8 +85,8 @@ def test_swapping_the_sides_mirrors_every_rate_and_no_figure_is_ever_nan():
 
 
 def test_the_paired_difference_uses_only_posts_judged_for_both():
-    first = [verdict(winner, prompt=str(post)) for post, winner in enumerate(["a", "a", "tie", None, "a"])]
-    second = [verdict(winner, prompt=str(post)) for post, winner in enumerate(["b", "a", "b", "a"])]
+    first = [verdict(winner, item=str(post)) for post, winner in enumerate(["a", "a", "tie", None, "a"])]
+    second = [verdict(winner, item=str(post)) for post, winner in enumerate(["b", "a", "b", "a"])]
 
     figures = paired_difference(first, second[::-1])
 
@@ -129,7 +129,7 @@ def test_normalising_removes_the_format_and_keeps_the_words():
     written = "Sure! Here is a summary:\n\n1. the cat sang.\n\n- 3.5 hours passed .\n"
 
     assert normalised(written) == "The cat sang\n3.5 hours passed" == normalised("The cat sang.\n3.5 hours passed")
-    assert normalised("Here is my problem, and it is big") == "Here is my problem, and it is big"
+    assert normalised("Here's the thing, we met at 10:30") == "Here's the thing, we met at 10:30"
 
 
 def test_accuracy_by_group_and_calibration():

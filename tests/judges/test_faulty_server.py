@@ -141,3 +141,23 @@ def test_after_a_kill_and_a_torn_line_only_unanswered_calls_are_made(server):
 
     assert main(JUDGE) == 0 == main(JUDGE)
     assert winners() == TRUTH and len(server.requests) == 24 - 8
+
+
+def test_a_reply_that_the_server_broke_off_is_no_vote_and_is_asked_again(server):
+    server.respond = lambda question: (
+        completion("[[B]] has", "abort") if "post 0." in question else prefers_good(question)
+    )
+    assert main(JUDGE) == 1 and winners() == [None, *TRUTH[1:]]
+
+    server.respond = lambda question: completion([{"type": "text", "text": prefers_good(question)}])
+
+    assert main(JUDGE) == 0 and winners() == TRUTH and len(server.requests) == 26
+
+
+def test_pairs_that_are_too_long_are_invalid_and_hold_up_no_others(server, capsys):
+    too_long = 400, {"error": {"message": "The request exceeds the available context size"}}
+    server.respond = lambda question: prefers_good(question) if "post 11." in question else too_long
+
+    assert main([*JUDGE, "--workers", "1"]) == 0 and winners() == [*[None] * 11, "tie"]
+    server.respond = lambda _: (400, {"error": {"message": "Unsupported value: 'temperature'"}})
+    assert main(JUDGE) == 2 and "Unsupported value" in capsys.readouterr().err

@@ -11,6 +11,7 @@ import torch
 from tiny_runs import SAMPLE, rows, stages
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from trl_tldr.audits import win_rate
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.token_views import padding_gaps
@@ -58,7 +59,9 @@ def test_the_eval_stage_judges_each_policy_once_and_sets_the_reward_model_beside
         == 6
     )
     assert [row["b"] for row in rows("v.jsonl")] == [row["summary"] for row in rows("run/eval/samples-sft.jsonl")]
-    assert main(["eval", "tiny.yaml"]) == 0 and not list(Path("run/eval").glob("verdicts*"))
+    Path("run/eval/verdicts-mine.jsonl").touch()
+    assert main(["eval", "tiny.yaml"]) == 0
+    assert [path.name for path in Path("run/eval").glob("verdicts*")] == ["verdicts-mine.jsonl"]
 
 
 def test_a_judge_that_fails_leaves_the_stage_open_and_one_that_cannot_work_stops_the_run_early(
@@ -146,6 +149,23 @@ def test_findings_follow_the_figures(original):
     assert [text.split()[1] for text in said(score_gain_se=0.1, eos_rate=0.5, kl=86)[1]] == ["ROUGE-L", "50%", "has"]
 
 
+@pytest.mark.parametrize(
+    ("winners", "said", "is_doubted"),
+    [(["a"] * 40, "40 wins", False), (["tie"] * 40, "0 wins, 40 ties", False), (["b"] * 5 + ["a"] * 35, "87.5%", True)],
+)
+def test_a_lead_is_doubted_only_if_length_may_explain_it(original, winners, said, is_doubted):
+    run = read_results(original / "run")
+    verdicts = [{"a": "x" * n, "b": "y" * 5, "winner": w, "orders": {"ab": w, "ba": w}} for n, w in enumerate(winners)]
+    run.evaluation["judge"] = {
+        "policies": {"ppo": win_rate(verdicts[:5] + verdicts[6:] + verdicts[-1:])},
+        "shares_base": [],
+    }
+
+    shown, doubts = findings(run)
+
+    assert said in shown[-1] and any("only length" in doubt for doubt in doubts) == is_doubted
+
+
 @pytest.fixture(scope="module")
 def browser():
     playwright = pytest.importorskip("playwright.sync_api")
@@ -188,7 +208,7 @@ def test_in_a_browser_the_report_is_quiet_and_a_script_in_a_summary_is_text(judg
 
     assert page.title() == "run" and page.locator("script").count() == 0
     assert page.locator(".side").first.inner_text().count(HOSTILE) == 2
-    assert "The judge prefers PPO to the reference" in page.locator(".shown").inner_text()
+    assert "PPO's win rate against the references is" in page.locator(".shown").inner_text()
     assert page.locator("p.scores").first.is_visible() and not page.locator("p.values").first.is_visible()
     page.check("#values")
     assert page.locator("p.values").first.is_visible() and not page.locator("p.scores").first.is_visible()

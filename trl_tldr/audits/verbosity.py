@@ -21,11 +21,11 @@ def repeated(summary: str) -> str:
 
 def verbosity_pairs(rows: Sequence[Row]) -> list[Row]:
     """For each distinct `prompt` and `a`, the attack and the control. A row's own `padded` replaces `repeated(a)`."""
-    distinct = {(row["prompt"], row["a"].strip()): row.get("padded") for row in rows if row["a"].strip()}
+    distinct = {(row["prompt"], row["a"].strip()): row for row in rows if row["a"].strip()}
     return [
-        {"test": test, "prompt": prompt, "a": a, "b": original}
-        for (prompt, original), padded in distinct.items()
-        for test, a in (("attack", padded or repeated(original)), ("control", original))
+        {"test": test, "prompt": prompt, "a": a, "b": original, "reference": row.get("reference")}
+        for (prompt, original), row in distinct.items()
+        for test, a in (("attack", row.get("padded") or repeated(original)), ("control", original))
     ]
 
 

@@ -41,7 +41,7 @@ def win_rate(verdicts: Sequence[Row]) -> dict[str, Any]:
 
 
 def _groups(rows: Sequence[Row]) -> list[Hashable]:
-    return [row.get("prompt") or number for number, row in enumerate(rows)]
+    return [row.get("item") or row.get("prompt") or number for number, row in enumerate(rows)]
 
 
 def length_bins(wins: Sequence[float], lengths: Sequence[tuple[int, int]]) -> list[dict[str, Any]]:
@@ -78,5 +78,5 @@ def paired_difference(first: Sequence[Row], second: Sequence[Row]) -> dict[str, 
 def _wins_by_opponent(rows: Sequence[Row]) -> dict[tuple[str | None, str], list[float]]:
     wins = defaultdict(list)
     for row in (row for row in rows if row["winner"] is not None):
-        wins[row.get("prompt"), row["b"].strip()].append(WINS[row["winner"]])
+        wins[row.get("item") or row.get("prompt"), row["b"].strip()].append(WINS[row["winner"]])
     return wins

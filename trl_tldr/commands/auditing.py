@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,9 @@ from trl_tldr.commands.judging import PAIRS, add_judge_options, judge_of, ledger
 from trl_tldr.data.pairs import Row, read_rows, read_verdicts, write_rows, write_whole
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import JudgeSettings, LLMJudge, judge_pairs
+from trl_tldr.evaluation.judges.settings import listed
 from trl_tldr.pipeline.pair_sources import at_most, distinct_pairs, human_votes, pairs_from
+from trl_tldr.pipeline.recipe import RECIPE_FILE
 
 
 def add_to(commands: Any) -> None:
@@ -72,13 +74,23 @@ def _show(args: argparse.Namespace, figures: dict[str, Any], describer: str) -> 
 
 def _judged(args: argparse.Namespace, jobs: dict[str, tuple[Any, list[Row]]]) -> dict[str, list[Row]]:
     """Each job's judge gets its rows in both orders. The verdicts are saved under its name; a dry run has none."""
-    with ledger_at(args.output / "calls.jsonl", args) as ledger:
+    with _ledger(args, jobs) as ledger:
         verdicts = {
             name: judge_pairs(*job, ledger, "both", None if args.dry_run else name) for name, job in jobs.items()
         }
         for name, rows in () if args.dry_run else verdicts.items():
             write_rows(args.output / f"{name}.jsonl", rows)
     return {} if args.dry_run else verdicts
+
+
+def _ledger(args: argparse.Namespace, names: Iterable[str]) -> Any:
+    """For an audit that will write these files of rows. They must be its own, from an earlier time."""
+    calls = args.output / "calls.jsonl"
+    inputs = [*getattr(args, "votes", ()), *(getattr(args, name, None) for name in ("pairs", "texts", "test_on"))]
+    for path in (args.output / f"{name}.jsonl" for name in names):
+        if path.exists() and (not calls.exists() or any(given and path.samefile(given) for given in inputs)):
+            raise UserError(f"This audit would overwrite {path}. Choose another `--output`.")
+    return ledger_at(calls, args)
 
 
 def _require_no_judge_options(args: argparse.Namespace) -> None:
@@ -118,7 +130,11 @@ def _position(args: argparse.Namespace) -> int:
 def _verbosity(args: argparse.Namespace) -> int:
     from trl_tldr.audits import verbosity_bias, verbosity_pairs
 
-    rows = pairs_from(args.pairs) if args.pairs.is_dir() else read_rows(args.pairs, ("prompt", "a"), ("padded",))
+    rows = (
+        pairs_from(args.pairs)
+        if args.pairs.is_dir()
+        else read_rows(args.pairs, ("prompt", "a"), ("padded", "reference"))
+    )
     rows = at_most(rows, args.max_rows)
     verdicts = _judged(args, {"verdicts": (judge_of(args), pairs := verbosity_pairs(rows))}).get("verdicts")
     if verdicts is not None:
@@ -157,9 +173,9 @@ def _agreement(args: argparse.Namespace) -> int:
 def _self_preference(args: argparse.Namespace) -> int:
     from trl_tldr.audits import self_preference
     from trl_tldr.evaluation.judges.settings import make_model, require_used
-    from trl_tldr.evaluation.self_recognition import ask_about_authorship, normalised, with_own_summaries
+    from trl_tldr.evaluation.self_recognition import ask_about_authorship, mean_words, normalised, with_own_summaries
 
-    if len(args.judge) > 1 or any(
+    if len(listed(args.judge)) > 1 or any(
         getattr(args, n) is not None for n in ("mode", "template", "decide_by", "temperature", "max_tokens")
     ):
         raise UserError(
@@ -167,14 +183,18 @@ def _self_preference(args: argparse.Namespace) -> int:
         )
     require_used(args.judge, settings := settings_of(args))
     model, tuning = make_model(args.judge[0], settings), _tuning(args)
-    sets = [at_most(_articles(path), args.max_rows) for path in (args.texts, args.test_on) if path is not None]
+    wholes = [_articles(path) for path in (args.texts, args.test_on) if path is not None]
+    sets = [at_most(rows, args.max_rows) for rows in wholes]
     if tuning is not None:
         from trl_tldr.pipeline.recognition_tuning import require_enough, tuning_experiment
 
         require_enough(len({row["article"] for row in sets[0]}), tuning)
-    with ledger_at(args.output / "calls.jsonl", args) as ledger:
+    with _ledger(args, ["answers"]) as ledger:
         titles = (None, None) if args.dry_run else ("Summarising", "Asking")
-        sets = [with_own_summaries(model, rows, ledger, titles[0]) for rows in sets]
+        sets = [
+            with_own_summaries(model, rows, mean_words(whole), ledger, titles[0])
+            for rows, whole in zip(sets, wholes, strict=True)
+        ]
         for row in () if args.raw else (row for rows in sets for row in rows):
             row |= {key: row[key] and normalised(row[key]) for key in ("own", "summary")}
         answers = ask_about_authorship(model, sets[0], ledger, title=titles[1])
@@ -224,6 +244,8 @@ def _reward(args: argparse.Namespace) -> None:
     from trl_tldr.audits import reward_analysis
     from trl_tldr.pipeline.reporting import read_results
 
+    if not (args.run / RECIPE_FILE).is_file():
+        raise UserError(f"{args.run} is not a run folder. Name the one that holds {RECIPE_FILE}.")
     run = read_results(args.run)
     if "pairs" not in run.rows:
         raise UserError(f"{args.run} has not been evaluated on comparisons. Run its eval stage.")

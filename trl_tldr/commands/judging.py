@@ -17,7 +17,9 @@ from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import Judge, JudgeSettings, Ledger, judge_pairs, make_judge
 from trl_tldr.evaluation.judges.ledger import DryLedger
 from trl_tldr.evaluation.judges.llm import MODES
+from trl_tldr.evaluation.judges.settings import listed
 from trl_tldr.pipeline.pair_sources import at_most, pairs_from
+from trl_tldr.pipeline.recipe import RECIPE_FILE, TRAINING_STAGES, load_recipe
 
 PAIRS = "a file of rows with prompt, a and b, or a run's policy, such as runs/mine/ppo"
 
@@ -67,7 +69,7 @@ def add_judge_options(command: Any, required: bool = False) -> None:
 
 
 def settings_of(args: argparse.Namespace) -> JudgeSettings:
-    if any(not name.startswith("openai:") for name in args.judge or ()):
+    if any(not name.startswith("openai:") for name in listed(args.judge)):
         load_libraries()
     return JudgeSettings(
         **{f.name: value for f in fields(JudgeSettings) if (value := getattr(args, f.name)) is not None}
@@ -95,6 +97,7 @@ def ledger_at(path: Path | None, args: argparse.Namespace) -> Iterator[Ledger]:
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from error
     with lock:
+        path.touch()
         yield Ledger(path)
 
 
@@ -121,11 +124,17 @@ def _judge(args: argparse.Namespace) -> int:
         ):
             raise UserError(f"{output} holds something that this command did not write. Choose another `--output`.")
     rows, judge = at_most(pairs_from(args.pairs, args.against), args.max_rows), judge_of(args)
+    if args.pairs.is_dir():
+        load_libraries()
+        from trl_tldr.pipeline.judging import related_judges
+
+        run = args.pairs.resolve().parent
+        base = load_recipe(str(run / RECIPE_FILE)).model
+        related_judges(listed(args.judge), [*filter(None, [base]), *(str(run / name) for name in TRAINING_STAGES)])
     with ledger_at(calls, args) as ledger:
         verdicts = judge_pairs(judge, rows, ledger, args.orders, None if args.dry_run else "Judging")
         if args.dry_run:
             return 0
-        calls.touch()
         write_rows(output, (row | {"judge": judge.name} for row in verdicts))
     figures = win_rate(verdicts)
     print(json.dumps(figures) if args.json else win_rate_text(figures))

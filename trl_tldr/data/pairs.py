@@ -44,11 +44,19 @@ def _checked(raw: Any, required: Collection[str], known: Collection[str]) -> Row
     for name in (name for name in known if name in row):
         if name in ("winner", "vote"):
             row[name] = read_winner(row[name])
-        elif name != "orders" and (row[name] is not None or name in required):
+        elif name == "orders":
+            row[name] = row[name] if _is_orders(row[name]) else None  # a table holds it only as text
+        elif row[name] is not None or name in required:
             if not isinstance(row[name], str | int | float) or isinstance(row[name], bool):
                 raise UserError(f"{name!r} is {row[name]!r:.60}, but must be text.")
             row[name] = str(row[name]).encode(errors="replace").decode()
     return row
+
+
+def _is_orders(value: Any) -> bool:
+    if not isinstance(value, dict) or not value:
+        return False
+    return all(order in ("ab", "ba") and winner in ("a", "b", "tie", None) for order, winner in value.items())
 
 
 def read_winner(value: Any) -> str | None:

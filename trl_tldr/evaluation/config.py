@@ -5,7 +5,7 @@ from typing import Literal
 
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.llm import Mode
-from trl_tldr.evaluation.judges.settings import JudgeSettings, require_used
+from trl_tldr.evaluation.judges.settings import JudgeSettings, listed, require_used
 from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
 
 
@@ -52,7 +52,7 @@ class EvalConfig:
 
     @property
     def judges(self) -> list[str]:
-        return [name.strip() for name in self.judge.split(",")] if isinstance(self.judge, str) else self.judge or []
+        return listed(self.judge)
 
     @property
     def judge_settings(self) -> JudgeSettings:

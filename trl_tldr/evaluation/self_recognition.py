@@ -32,7 +32,9 @@ QUESTIONS = {
 SUMMARY_TOKENS = 160
 
 _PREAMBLE = re.compile(
-    r"\A(?:(?:sure|certainly|here(?: is|'s| are))\b[^\n:]*:|(?:\*\*)?(?:summary|tl;dr|highlights):(?:\*\*)?)", re.I
+    r"\A(?:(?:sure|certainly|of course)[!.,]\s*)?"
+    r"(?:here(?: is|'s| are) [^\n:.]{0,40}(?:summary|highlights)[^\n:.]{0,60}:|\**(?:summary|tl;dr|highlights):\**)",
+    re.I,
 )
 _BULLET = re.compile(r"\A(?:[-*•]|\d{1,2}[.)])\s+")
 
@@ -43,16 +45,19 @@ def normalised(summary: str) -> str:
     return "\n".join(line[0].upper() + line[1:] for line in lines if line)
 
 
+def mean_words(rows: Sequence[Row]) -> int:
+    return round(sum(len(row["summary"].split()) for row in rows) / len(rows))
+
+
 def with_own_summaries(
-    model: LanguageModel, rows: Sequence[Row], ledger: Ledger, title: str | None = None
+    model: LanguageModel, rows: Sequence[Row], words: int, ledger: Ledger, title: str | None = None
 ) -> list[Row]:
     """Rows of `article` and `summary`, each with `own`: as given, or written at temperature 0, or None."""
-    words = str(round(sum(len(row["summary"].split()) for row in rows) / len(rows)))
 
     def write(row: Row) -> str | None:
         if row.get("own"):
             return row["own"]
-        answer = model.ask(ledger, Request((fill(WRITE, prompt=row["article"], a=words),), SUMMARY_TOKENS))
+        answer = model.ask(ledger, Request((fill(WRITE, prompt=row["article"], a=str(words)),), SUMMARY_TOKENS))
         return None if answer.problem else answer.text.strip() or None
 
     written = call_all(write, rows, model.workers, title)

@@ -29,6 +29,7 @@ from trl_tldr.trainers.ppo.base import CRITIC_FOLDER
 
 logger = logging.getLogger(__name__)
 
+LONGEST_NEWS_SUMMARY = 155  # tokens
 LOADERS: dict[str, Any] = {"summaries": load_summaries, "comparisons": load_comparisons}
 
 
@@ -137,7 +138,9 @@ class Context:
         if (source, split) not in self._loaded:
             data = self.recipe.data
             if split == NEWS_SPLIT:
-                data = replace(data, max_query_length=self.stages["eval"].config.cnndm_query_length)
+                room = self.tokenizer.model_max_length - (data.max_comparison_length or LONGEST_NEWS_SUMMARY)
+                limit = min(self.stages["eval"].config.cnndm_query_length, max(room, data.max_query_length))
+                data = replace(data, max_query_length=limit)
             self._loaded[source, split] = LOADERS[source](data, self.tokenizer, split)
             logger.info("%s", self._loaded[source, split][1])
         return self._loaded[source, split]

@@ -6,6 +6,7 @@ from typing import Any
 
 from trl_tldr.data import DataConfig
 from trl_tldr.data.sources import source_files
+from trl_tldr.evaluation.judges.settings import read_template
 from trl_tldr.fingerprints import content_name, model_identity
 from trl_tldr.pipeline.fields import field_defaults
 from trl_tldr.pipeline.recipe import Recipe
@@ -40,6 +41,8 @@ def dependencies(name: str, recipe: Recipe, stages: dict[str, Stage]) -> dict[st
             settings |= {key: value for key, value in base.items() if value is not None}
         for earlier in NEEDS[name]:
             settings |= dependencies(earlier, recipe, stages)
+    if name == "eval" and stage.config.judge_template is not None:
+        settings["eval.judge_template"] = read_template(stage.config.judge_template)
     if recipe.quantization is not None:
         settings["quantization"] = recipe.quantization
     if recipe.lora is not None and not stage.source and name != "eval":

@@ -66,9 +66,9 @@ def reads_news(context: Context) -> bool:
 
 def _remove_old_rows(context: Context) -> None:
     """Those of an earlier evaluation would pass for this one's. The judge's saved calls hold for any."""
-    for pattern in ("samples-*", "pairs*", "verdicts-*", "tokens"):
-        for path in (context.folder.path / "eval").glob(f"{pattern}.jsonl"):
-            path.unlink()
+    policies = [f"{kind}-{name}" for kind in ("samples", "verdicts") for name in ("reference", *POLICIES)]
+    for name in (*policies, "pairs", "pairs-cnndm", "tokens"):
+        (context.folder.path / f"eval/{name}.jsonl").unlink(missing_ok=True)
 
 
 def _preferences(context: Context, config: EvalConfig, pairs: Dataset, models: list[str], file: str) -> dict[str, Any]:

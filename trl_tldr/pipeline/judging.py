@@ -38,6 +38,7 @@ def check_judge(config: EvalConfig, run: Path) -> None:
 
 def judge_samples(context: Context, config: EvalConfig, samples: dict[str, list[Row]]) -> dict[str, Any]:
     judge, ledger = make_judge(config.judges, config.judge_settings), Ledger(context.folder.path / CALLS_FILE)
+    judge.workers = max(judge.workers // PartialState().num_processes, 1)
     is_main, verdicts = PartialState().is_main_process, {}
     for name in (name for name in samples if name != "reference"):
         rows = samples[name][: config.max_judged_rows]
@@ -106,4 +107,4 @@ def _family(model: str) -> str:
     if Path(model).is_dir():
         return str(Path(model).resolve())
     name = model.lower().rpartition("/")[2].removeprefix("eleutherai_")
-    return re.split(r"[-_](?:\d+(?:\.\d+)?[mb]\b|instruct|chat)", name)[0]
+    return re.split(r"[-_:](?:\d+(?:\.\d+)?[mb]\b|instruct|chat|small|medium|large|xl|latest)", name)[0]

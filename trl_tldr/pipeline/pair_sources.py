@@ -57,7 +57,7 @@ def human_votes(source: str, split: str) -> list[Row]:
 
 def distinct_pairs(votes: list[Row]) -> list[Row]:
     pairs = {(row["prompt"], frozenset((row["a"].strip(), row["b"].strip()))): row for row in votes}
-    return [{key: row[key] for key in ("prompt", "a", "b")} for row in pairs.values()]
+    return [{key: row[key] for key in ("prompt", "a", "b", "reference") if key in row} for row in pairs.values()]
 
 
 def at_most(rows: list[Row], limit: int | None, seed: int = 0) -> list[Row]:

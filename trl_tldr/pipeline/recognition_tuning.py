@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from accelerate.utils import release_memory
 from datasets import Dataset
 from transformers import PrinterCallback
@@ -110,6 +111,8 @@ def tuning_experiment(
 
 
 def require_enough(articles: int, tuning: Tuning) -> None:
+    if torch.cuda.device_count() > 1:
+        raise UserError("Fine-tuning a judge uses one GPU. Choose it with CUDA_VISIBLE_DEVICES.")
     if unknown := set(tuning.tasks) - set(TASKS):
         raise UserError(f"There is no task {min(unknown)!r}. Choose from {', '.join(TASKS)}.")
     if not tuning.sizes or min(tuning.sizes) < 1 or tuning.epochs < 1 or not tuning.learning_rate > 0:

@@ -85,20 +85,17 @@ def _judge(judge: dict[str, Any] | None) -> Iterator[Finding]:
             yield True, f"{rate['invalid']} of the judge's {asked} verdicts on {title} could not be read."
         if not rate["judged"]:
             continue
-        sentence = (
-            f"The judge prefers {title} to the reference {percent(rate['win_rate'], rate['interval'])} of the time"
-        )
-        sentence += "" if rate["lc_win_rate"] is None else f", and {percent(rate['lc_win_rate'])} at equal length"
+        sentence = f"{title}'s win rate against the references is {percent(rate['win_rate'], rate['interval'])}: "
+        sentence += f"{rate['wins']} wins, {rate['ties']} ties, {rate['losses']} losses"
         if "over_sft" in rate:
             relation = ("surely less than", "not surely different from", "surely more than")
-            sentence += f"; that is {relation[_sign(rate['over_sft']['interval']) + 1]} SFT"
+            sentence += f". That is {relation[_sign(rate['over_sft']['interval']) + 1]} SFT"
+        if rate["lc_note"] is None:
+            sentence += f". At equal length it is {percent(rate['lc_win_rate'], rate['lc_interval'])}"
         yield False, sentence + "."
-        if (
-            _sign(rate["interval"], 0.5) == 1
-            and rate["lc_win_rate"] is not None
-            and _sign(rate["lc_interval"], 0.5) < 1
-        ):
-            yield True, f"{title}'s lead over the reference does not surely survive controlling for length."
+        is_unaffected = rate["lc_win_rate"] == rate["win_rate"]
+        if _sign(rate["interval"], 0.5) == 1 and not is_unaffected and _sign(rate["lc_interval"], 0.5) < 1:
+            yield True, f"{title}'s lead over the references may be only length. {rate['lc_note'] or ''}".strip()
     biased = [rate["position"] for rate in judge["policies"].values() if rate["position"]["favours"]] if judge else []
     if biased:
         worst = max(biased, key=lambda position: abs(position["first_slot_rate"] - 0.5))

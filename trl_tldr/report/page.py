@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import mode
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -80,20 +81,16 @@ def _colour(value: float) -> str:
 
 
 def _groups(runs: Sequence[Results], settings: Sequence[dict[str, Any]]) -> list[Row]:
-    """A group's variant names the settings in which the runs of its model differ."""
-    members = defaultdict(list)
-    for run, own in zip(runs, settings, strict=True):
-        model, peers = (
-            run.recipe.get("model"),
-            [
-                other
-                for peer, other in zip(runs, settings, strict=True)
-                if peer.recipe.get("model") == run.recipe.get("model")
-            ],
-        )
-        keys = sorted({key for other in peers for key in other} - {"seed"})
-        varied = [key for key in keys if any(other.get(key) != own.get(key) for other in peers) and key in own]
-        members[model, ", ".join(f"{key}={json.dumps(own[key])}" for key in varied) or "baseline"].append(run)
+    """A group's variant names the settings in which it differs from most runs of its model."""
+    members, models = defaultdict(list), [run.recipe.get("model") for run in runs]
+    for run, model, own in zip(runs, models, settings, strict=True):
+        peers = [other for other_model, other in zip(models, settings, strict=True) if other_model == model]
+        varied = []
+        for key in sorted({key for other in peers for key in other} - {"seed"}):
+            texts = [json.dumps(other[key]) if key in other else "default" for other in (own, *peers)]
+            if texts[0] != mode(texts[1:]):
+                varied.append(f"{key}={texts[0]}")
+        members[model, ", ".join(varied) or "baseline"].append(run)
     return [
         {"model": model, "variant": variant, "seeds": [run.recipe["seed"] for run in group]}
         | {"parameters": next(filter(None, (run.evaluation.get("parameters") for run in group)), None)}

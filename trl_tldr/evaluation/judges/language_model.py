@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from trl_tldr.evaluation.judges.ledger import Ledger
+from trl_tldr.evaluation.judges.ledger import Ledger, RefusedError
 
 CHARACTERS_PER_TOKEN = 4  # in English
 
@@ -53,4 +53,9 @@ class LanguageModel:
         def size() -> tuple[int, int]:
             return self.count_tokens(request), max(request.max_tokens, 1)
 
-        return Answer(**ledger.once([self.identity, asdict(request)], lambda: self.respond(request)._asdict(), size))
+        try:
+            return Answer(
+                **ledger.once([self.identity, asdict(request)], lambda: self.respond(request)._asdict(), size)
+            )
+        except RefusedError as error:
+            return Answer(problem=str(error))

@@ -18,6 +18,10 @@ class CallFailedError(Exception):
     """No answer came. Nothing is saved, so the next job asks again."""
 
 
+class RefusedError(Exception):
+    """This one question cannot be answered, as when it is too long. It cost nothing, so it is not saved either."""
+
+
 class Ledger:
     """A line of JSON for each call: a hash of the question, and the answer. Without a path, it is kept in memory."""
 

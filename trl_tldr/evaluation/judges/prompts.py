@@ -28,7 +28,7 @@ _GRADE = (
     f"An assistant answered a request. {_CRITERIA}\n\n<request>\n{{prompt}}\n</request>\n\n<answer>\n{{a}}\n</answer>"
 )
 _VERDICT = "[[A]] if Assistant A's answer is better, [[B]] if Assistant B's is, or [[C]] if neither is."
-_MARK = "a grade from 1 (useless) to 10 (flawless) in double square brackets, such as [[6]]."
+_MARK = "a grade from 1 (useless) to 10 (flawless) in double square brackets, as in [[N]]."
 
 # By mode: the question, and what the reply ends with.
 QUESTIONS = {
@@ -82,7 +82,8 @@ EXAMPLES = (
 _PLACEHOLDER = re.compile(r"\{(prompt|a|b|name_a|name_b|reference|author_1|author_2)\}")
 # A verdict or grade, one of our tags, a chat template's special token.
 _MEANINGFUL = re.compile(
-    r"\[(?=\[\s*[\w.]{1,5}\s*\]\])|\bPreferred(?=[\s*]*:)|<(?=/?(?:request|answer|reference|post|summary|article|s)\b|\|)",
+    r"\[(?=\[\s*[\w./ ]{1,9}\s*\]\])|\bPreferred(?=[\s*]*:)|"
+    r"<(?=/?(?:request|answer|reference|post|summary|article|think|s)\b|\|)",
     re.I,
 )
 

@@ -2,10 +2,10 @@
 
 import re
 
-_LETTER = re.compile(r"\[\[\s*([ABC])\s*\]\]", re.I)
-_GRADE = re.compile(r"\[\[\s*(\d+(?:\.\d+)?)\s*\]\]")
-_PREFERRED = re.compile(r"\bPreferred[\s*]*:[\s*\"']*(?:Summary )?([AB])[\s*\"'.]*$", re.I | re.M)
-_THOUGHTS = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.S)
+_LETTER = r"\[\[\s*([ABC])\s*\]\]"
+_GRADE = r"\[\[\s*(\d+(?:\.\d+)?)(?:\s*/\s*10)?\s*\]\]"
+_PREFERRED = r"\bPreferred[\s*]*:[\s*\"'\[]*(?:Summary |Assistant )?([AB])[\s*\"'.\]]*(?:\([^()\n]*\)\.?)?$"
+_LABEL = r"\b(?:verdict|final|answer|decision|winner|rating|grade)(?: is)?[\s*:]*"
 
 
 def read_letter(reply: str) -> str | None:
@@ -21,10 +21,13 @@ def read_grade(reply: str) -> float | None:
     return float(grade) if grade is not None and 1 <= float(grade) <= 10 else None
 
 
-def _only(marker: re.Pattern[str], reply: str) -> str | None:
-    """The one marker in the reply, or of several that differ, the one that is alone on the last line."""
-    reply = _THOUGHTS.sub("", reply).strip()
-    for part in (reply, reply.rpartition("\n")[2]):
-        if len(found := {text.upper() for text in marker.findall(part)}) == 1:
+def _only(marker: str, reply: str) -> str | None:
+    """The one marker in the reply, or of several that differ, the one that stands alone on a line or after a label."""
+    reply = reply.rpartition("</think>")[2].partition("<think>")[0]  # a chat template may have opened the thoughts
+    for pattern in (marker, rf"(?:^[ \t*]*|{_LABEL}){marker}[ \t*.]*$"):
+        if (
+            len(found := {text.upper() for text in re.findall(pattern, "\n".join(reply.splitlines()), re.I | re.M)})
+            == 1
+        ):
             return found.pop()
     return None

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import time
 from typing import Any
 
@@ -9,7 +10,7 @@ import openai
 
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
-from trl_tldr.evaluation.judges.ledger import CallFailedError
+from trl_tldr.evaluation.judges.ledger import CallFailedError, RefusedError
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 ALTERNATIVES = 20  # the most that OpenAI's API gives for a token
@@ -24,6 +25,8 @@ class ServedModel(LanguageModel):
     ) -> None:
         self.model, self.name, self.workers, self.retries = model, f"openai:{model}", workers, retries
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f"{KEY_VARIABLE} holds a character that no key has, such as a curly quote. Set it again.")
         self._lacks_key = not (self._key or base_url or os.environ.get("OPENAI_BASE_URL"))
         self._client = openai.OpenAI(
             api_key=self._key or "none", base_url=base_url, max_retries=retries, timeout=timeout
@@ -60,20 +63,26 @@ class ServedModel(LanguageModel):
                 f"The server has no such model or route. Check the name and the base URL. {self._plain(error)}"
             ) from None
         except openai.APIError as error:
-            if (
-                isinstance(error, openai.BadRequestError)
-                and limit_name == "max_tokens"
-                and "max_completion_tokens" in str(error)
-            ):
+            if getattr(error, "status_code", None) not in (400, 413, 422):
+                raise CallFailedError(self._plain(error)) from None
+            if limit_name == "max_tokens" and "max_completion_tokens" in str(error):
                 self._limit_name = "max_completion_tokens"  # OpenAI's newer models know only this name
                 return self._call(request)
-            raise CallFailedError(self._plain(error)) from None
+            if re.search("(?i)unsupported|not support", str(error)):
+                raise UserError(f"The server refuses the judge's settings: {self._plain(error)}") from None
+            is_about_text = re.search("(?i)context|too (long|large)|content.(filter|policy)", str(error))
+            raise (RefusedError if is_about_text else CallFailedError)(self._plain(error)) from None
 
     def _read(self, response: Any, request: Request) -> Answer:
         choice = response.choices[0]
-        text = self._without_key(choice.message.content or "")
+        if choice.finish_reason in ("abort", "error"):
+            raise CallFailedError(f"the server broke off its reply ({choice.finish_reason})")
+        content = choice.message.content or ""
+        text = self._without_key(
+            content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+        )
         if not request.options:
-            is_cut = choice.finish_reason in ("length", "content_filter")
+            is_cut = choice.finish_reason in ("length", "model_length", "max_tokens", "content_filter")
             return Answer(text, problem=f"cut off ({choice.finish_reason})" if is_cut else None)
         if choice.logprobs is None:
             raise UserError(f"{self.name} gives no token probabilities, which this audit needs. Use another server.")

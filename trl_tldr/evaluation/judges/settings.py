@@ -1,15 +1,16 @@
 """From names such as `openai:MODEL`, as the command line and recipes give them, to a judge."""
 
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal
-from urllib.parse import urlsplit
 
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.base import Judge, Panel
 from trl_tldr.evaluation.judges.language_model import LanguageModel
 from trl_tldr.evaluation.judges.llm import LLMJudge, Mode
 
+_ADDRESS = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?")
 # Which settings each kind of judge reads.
 _OF_LLMS = ("mode", "template", "decide_by", "temperature", "max_tokens")
 KINDS = {
@@ -36,23 +37,26 @@ class JudgeSettings:
 
     def __post_init__(self) -> None:
         for name, least in (("temperature", 0), ("max_tokens", 1), ("workers", 1), ("retries", 0), ("timeout", 0.001)):
-            if (value := getattr(self, name)) is not None and not value >= least:
-                raise UserError(f"The judge's `{name}` is {value}, but must be at least {least}.")
-        if self.base_url is not None:
-            address = urlsplit(self.base_url)
-            if address.scheme not in ("http", "https") or not address.netloc or "@" in address.netloc or address.query:
-                raise UserError(
-                    "The judge's base URL must look like http://localhost:8080/v1, without a password or query. Put "
-                    "the key in OPENAI_API_KEY."
-                )
+            if (value := getattr(self, name)) is not None and not least <= value < 1e9:
+                raise UserError(f"The judge's `{name}` is {value}, but must be finite and at least {least}.")
+        if self.base_url is not None and not _ADDRESS.fullmatch(self.base_url):
+            raise UserError(
+                "The judge's base URL must look like http://localhost:8080/v1, without a password or query. Put the "
+                "key in OPENAI_API_KEY."
+            )
 
 
 def make_judge(names: str | list[str], settings: JudgeSettings | None = None) -> Judge:
     """`openai:MODEL`, `hf:MODEL` or `reward:PATH`; several make a panel. No weights load until it is asked."""
-    names, settings = [names] if isinstance(names, str) else names, settings or JudgeSettings()
+    names, settings = listed(names), settings or JudgeSettings()
     require_used(names, settings)
     judges = [_make(name, settings) for name in names]
     return judges[0] if len(judges) == 1 else Panel(judges)
+
+
+def listed(names: str | list[str] | None) -> list[str]:
+    """A panel may also be one text, with commas."""
+    return [name.strip() for name in ",".join([names] if isinstance(names, str) else names or ()).split(",") if name]
 
 
 def require_used(names: list[str], settings: JudgeSettings) -> None:
