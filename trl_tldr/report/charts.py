@@ -142,6 +142,7 @@ def scaling_charts(groups: Sequence[Row]) -> list[Chart]:
                 )
             if measured:
                 axes.set_xscale("log")
+                axes.tick_params("x", labelsize=7, labelrotation=45, pad=0)
                 axes.xaxis.set_minor_locator(NullLocator())
                 axes.set_xticks(sorted({*PAPER_SIZES, *(float(f"{g['parameters']:.2g}") for g in measured)}))
                 axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: size_text(size)))

@@ -57,6 +57,9 @@ def _of_one_run(run: Results) -> dict[str, Any]:
         "analysis": analysis,
         "calibration": charts.calibration_chart(analysis["calibration"]),
         "posts": _posts(run),
+        "colour_scale": max(
+            [1.0, *(abs(value) for view in run.rows.get("tokens", ()) for value in view.get("scores", ()))]
+        ),
     }
 
 
@@ -74,10 +77,8 @@ def _posts(run: Results) -> list[Row]:
 
 
 def _colour(value: float) -> str:
-    """Blue above 0 and orange below, which most colour-blind readers can tell apart."""
-    return (
-        f"rgba({'0,114,178' if value > 0 else '213,94,0'},{0.55 * min(abs(value) / 3, 1) if value == value else 0:.2f})"
-    )
+    """For a value from −1 to 1: blue above 0 and orange below, which most colour-blind readers can tell apart."""
+    return f"rgba({'0,114,178' if value > 0 else '213,94,0'},{0.7 * min(abs(value), 1) if value == value else 0:.2f})"
 
 
 def _groups(runs: Sequence[Results], settings: Sequence[dict[str, Any]]) -> list[Row]:
