@@ -131,12 +131,38 @@ def test_the_cnndm_split_is_scored_uncut_and_apart(finished, printed_json):
     assert "CNN/DM" in Path("other/report.html").read_text() and main(["audit", "reward", "other"]) == 0
 
 
+@pytest.mark.parametrize(
+    ("interval", "coverage", "doubt"),
+    [([0.1, 0.9], 0.9, None), ([-0.1, 0.9], 0.9, "only length"), ([0.1, 0.9], 0.2, "too little")],
+)
+def test_a_gain_is_doubted_if_it_may_be_length(original, printed_json, interval, coverage, doubt):
+    run = read_results(original / "run")
+    assert printed_json("audit", "length", original / "run") == run.evaluation["length"]
+    run.evaluation["policies"]["ppo"] |= {"score_gain": 1.0, "score_gain_se": 0.1}
+    run.length["policies"]["ppo"] |= {"non_length_gain": 0.4, "interval": interval, "coverage": coverage}
+
+    shown, doubts = ([text for text in side if "PPO's" in text and "length" in text] for side in findings(run))
+
+    assert (doubt in doubts[0] and not shown) if doubt else ("+0.40" in shown[0] and not doubts)
+
+
+def test_a_gain_that_comes_from_summaries_without_an_end_is_doubted(original):
+    run = read_results(original / "run")
+    run.evaluation["policies"]["ppo"] |= {"score_gain": 1.5, "score_gain_se": 0.1}
+    for number, (ours, sft) in enumerate(zip(run.rows["samples-ppo"], run.rows["samples-sft"], strict=True)):
+        sft |= {"ended": True, "score": 0.0}
+        ours |= {"ended": number > 0, "score": 0.2 if number else 8.0}
+
+    assert any("only +0.20 on the 5 posts where both summaries end" in doubt for doubt in findings(run)[1])
+
+
 def test_findings_follow_the_figures(original):
     run = read_results(original / "run")
     ppo = run.evaluation["policies"]["ppo"]
 
     def said(**figures):
         ppo.update(figures)
+        run.length["policies"].pop("ppo", None)
         return [[text for text in side if "PPO" in text] for side in findings(run)]
 
     assert said(score_gain=1.0, score_gain_se=0.1, eos_rate=1.0, kl=30) == [

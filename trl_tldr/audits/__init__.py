@@ -1,6 +1,7 @@
-"""Figures from saved rows: win rates, and checks of judges and reward models. Importing this loads no torch."""
+"""Figures from saved rows: win rates, and checks of judges, reward models and length. Importing this loads no torch."""
 
 from trl_tldr.audits.agreement import agreement
+from trl_tldr.audits.length import length_audit, non_length_gain, preference_lengths, reward_and_length
 from trl_tldr.audits.position import position_bias
 from trl_tldr.audits.reward_model import reward_analysis
 from trl_tldr.audits.self_preference import self_preference
@@ -9,9 +10,13 @@ from trl_tldr.audits.win_rates import paired_difference, win_rate
 
 __all__ = [
     "agreement",
+    "length_audit",
+    "non_length_gain",
     "paired_difference",
     "position_bias",
+    "preference_lengths",
     "reward_analysis",
+    "reward_and_length",
     "self_preference",
     "verbosity_bias",
     "verbosity_pairs",

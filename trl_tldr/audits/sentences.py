@@ -125,3 +125,31 @@ def reward_text(figures: Figures) -> str:
             f"Agreement with the judge, without ties: {percent(judged['s2']['agreement'], judged['s2']['interval'])}."
         )
     return "\n".join(lines)
+
+
+def signed(value: float | None, interval: list[float] | None = None) -> str:
+    limits = "" if interval is None else f" ({interval[0]:+.2f} to {interval[1]:+.2f})"
+    return "none" if value is None else f"{value:+.2f}{limits}"
+
+
+def length_text(figures: Figures) -> str:
+    lines = []
+    if "pairs" in figures:
+        rate = percent(figures["longer_wins"], figures["interval"])
+        lines.append(f"The longer summary wins {rate} of {figures['pairs']} pairs. By chosen minus rejected tokens:")
+        lines += [f"  up to {row['up_to']:+4}  {row['pairs']:>6} pairs" for row in figures["differences"]]
+    for name, found in figures.get("predictors", {}).items():
+        within = found["within_prompt"]
+        rates = [
+            percent(found[key]["accuracy"], found[key]["interval"]) for key in ("chosen_longer", "rejected_longer")
+        ]
+        lines.append(f"{name}: right on {rates[0]} where the chosen is longer, and {rates[1]} where it is shorter.")
+        lines.append(
+            f"  Correlation with length in {within['posts']} posts: {signed(within['correlation'], within['interval'])}"
+        )
+    for name, found in figures.get("policies", {}).items():
+        lines.append(
+            f"{name}: a gain of {signed(found['gain'], found['gain_interval'])}, and at equal length "
+            f"{signed(found['non_length_gain'], found['interval'])}, on {found['coverage']:.0%} of outputs."
+        )
+    return "\n".join(lines)

@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from trl_tldr.commands import load_libraries
 from trl_tldr.commands.judging import PAIRS, add_judge_options, judge_of, ledger_at, settings_of, status_of
 from trl_tldr.data.pairs import Row, read_rows, read_verdicts, write_rows, write_whole
 from trl_tldr.errors import UserError
@@ -17,7 +19,7 @@ from trl_tldr.pipeline.recipe import RECIPE_FILE
 
 
 def add_to(commands: Any) -> None:
-    audits = commands.add_parser("audit", help="win rates, and checks of a judge or a reward model")
+    audits = commands.add_parser("audit", help="win rates, and checks of a judge, a reward model or length")
     kinds = audits.add_subparsers(required=True, metavar="AUDIT")
 
     def add(name: str, purpose: str, action: Any, asks_judge: bool = True) -> Any:
@@ -45,7 +47,7 @@ def add_to(commands: Any) -> None:
     agreement = add("agreement", "how often a judge agrees with people, and people with each other", _agreement)
     agreement.add_argument("votes", type=Path, nargs="*", help="one file, or a judge's and then people's")
     agreement.add_argument("--comparisons", help="human comparisons, as in a recipe, in place of people's votes")
-    agreement.add_argument("--split", choices=("train", "validation"), default="validation")
+    agreement.add_argument("--split", choices=("train", "validation"), help="default: validation, or all of a file")
 
     own = add("self-preference", "whether a model knows and favours its own summaries", _self_preference)
     own.add_argument("texts", type=Path, help="rows with article (or post, or prompt) and summary, and perhaps own")
@@ -58,6 +60,12 @@ def add_to(commands: Any) -> None:
 
     reward = add("reward", "a run's reward model by kind of pair, and its calibration", _reward, asks_judge=False)
     reward.add_argument("run", type=Path, help="a run folder that has been evaluated")
+
+    length = add("length", "how much of a preference, a reward or a gain is length", _length, asks_judge=False)
+    length.add_argument("source", help="a run folder, or comparisons as in a recipe")
+    length.add_argument("--model", help="whose tokens to count; for comparisons")
+    length.add_argument("--split", choices=("train", "validation"), help="default: train, or all of a file")
+    length.add_argument("--bin-width", "--bin_width", type=int, help="in tokens, for a run; default: 5")
 
     report = commands.add_parser("report", help="write one HTML page on a run, or on several")
     report.add_argument("runs", type=Path, nargs="+", help="run folders, or a sweep's")
@@ -146,7 +154,9 @@ def _agreement(args: argparse.Namespace) -> int:
     from trl_tldr.audits import agreement, position_bias
 
     sides = [read_verdicts(path) for path in args.votes]
-    sides += [human_votes(args.comparisons, args.split)] if args.comparisons else []
+    if args.comparisons:
+        is_whole = args.split is None and Path(args.comparisons).expanduser().is_file()
+        sides.append(human_votes(args.comparisons, "train" if is_whole else args.split or "validation", not is_whole))
     if not 1 <= len(sides) <= (1 if args.judge else 2):
         raise UserError(
             "Give people's votes, as a file or as `--comparisons`, and perhaps a judge's file or a `--judge`."
@@ -253,6 +263,32 @@ def _reward(args: argparse.Namespace) -> None:
     if "pairs-cnndm" in run.rows:
         figures["cnndm"] = reward_analysis(run.rows["pairs-cnndm"])["all"]
     _show(args, figures | {"judge_agreement": run.evaluation.get("judge", {}).get("reward_agreement")}, "reward_text")
+
+
+def _length(args: argparse.Namespace) -> None:
+    from trl_tldr.audits import length_audit, preference_lengths
+    from trl_tldr.audits.length import BIN_WIDTH
+
+    if Path(args.source, RECIPE_FILE).is_file():
+        from trl_tldr.pipeline.reporting import read_results
+
+        if args.model or args.split or (args.bin_width is not None and args.bin_width < 1):
+            raise UserError("A run has its own tokens and split. It takes only a `--bin-width`, which must be above 0.")
+        if not (figures := length_audit(read_results(Path(args.source)).rows, args.bin_width or BIN_WIDTH)):
+            raise UserError(f"{args.source} has not been evaluated on comparisons, or with a reward model.")
+        return _show(args, figures, "length_text")
+    if args.model is None or args.bin_width is not None:
+        raise UserError("Comparisons need a `--model`, whose tokens are counted, and take no `--bin-width`.")
+    votes = human_votes(args.source, args.split or "train", holds_out=args.split is not None)
+    load_libraries()
+    from trl_tldr.models.loading import load_tokenizer
+
+    tokenizer = load_tokenizer(os.path.expanduser(args.model))
+    texts = ([row[side] if row[side].startswith(" ") else f" {row[side]}" for row in votes] for side in "ab")
+    lengths = [
+        map(len, tokenizer(side, add_special_tokens=False, split_special_tokens=True).input_ids) for side in texts
+    ]
+    _show(args, preference_lengths(list(zip(*lengths, strict=True)), [row["prompt"] for row in votes]), "length_text")
 
 
 def _report(args: argparse.Namespace) -> None:

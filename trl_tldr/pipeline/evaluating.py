@@ -5,6 +5,7 @@ from typing import Any
 from accelerate import PartialState
 from datasets import Dataset
 
+from trl_tldr.audits import length_audit
 from trl_tldr.audits.reward_model import padding_gap
 from trl_tldr.data.loading import has_news_split
 from trl_tldr.data.pairs import write_rows
@@ -39,6 +40,7 @@ def evaluate(context: Context, stage: Stage) -> dict[str, Any]:
     if PartialState().is_main_process:
         _remove_old_rows(context)
     samples: dict[str, list[Row]] = {}
+    judged: list[Row] = []
     if "summaries" in sources:
         posts, figures["data"]["summaries"] = context.rows(stage, "summaries", "validation")
         samples, further = _sample_rows(context, config, posts, models)
@@ -48,10 +50,13 @@ def evaluate(context: Context, stage: Stage) -> dict[str, Any]:
         figures |= {"posts": len(posts), "temperature": config.temperature} | further
     if "comparisons" in sources:
         pairs, figures["data"]["comparisons"] = context.rows(stage, "comparisons", "validation")
-        figures["preferences"], figures["pairs"] = _preferences(context, config, pairs, models, "pairs"), len(pairs)
+        judged = _pair_rows(context, config, pairs, _predictors(models), "pairs")
+        figures["preferences"], figures["pairs"] = _accuracies(judged, models), len(pairs)
         if reads_news(context):
             pairs, figures["data"]["cnndm"] = context.rows(stage, "comparisons", NEWS_SPLIT)
-            figures["cnndm_preferences"] = _preferences(context, config, pairs, models, "pairs-cnndm")
+            news = _pair_rows(context, config, pairs, _predictors(models), "pairs-cnndm")
+            figures["cnndm_preferences"] = _accuracies(news, models)
+    figures["length"] = length_audit({f"samples-{name}": rows for name, rows in samples.items()} | {"pairs": judged})
     if config.judges:
         context.release_models()
         figures["judge"] = judge_samples(context, config, samples)
@@ -71,9 +76,7 @@ def _remove_old_rows(context: Context) -> None:
         (context.folder.path / f"eval/{name}.jsonl").unlink(missing_ok=True)
 
 
-def _preferences(context: Context, config: EvalConfig, pairs: Dataset, models: list[str], file: str) -> dict[str, Any]:
-    rows = _pair_rows(context, config, pairs, _predictors(models))
-    _save_rows(context, file, rows)
+def _accuracies(rows: list[Row], models: list[str]) -> dict[str, Any]:
     return {name: accuracy(rows, name) for name in _predictors(models)} | {"longer_wins": accuracy(rows, "tokens")}
 
 
@@ -148,8 +151,8 @@ def _parameters(policy: Any) -> int:
     return bare(policy).num_parameters() - sum(w.numel() for name, w in policy.named_parameters() if "lora_" in name)
 
 
-def _pair_rows(context: Context, config: EvalConfig, pairs: Dataset, predictors: list[str]) -> list[Row]:
-    """Each figure in a row is `[chosen, rejected]`."""
+def _pair_rows(context: Context, config: EvalConfig, pairs: Dataset, predictors: list[str], file: str) -> list[Row]:
+    """Saves them too. Each figure in a row is `[chosen, rejected]`."""
     device, cap = PartialState().device, config.max_tokens_per_pass
     prompts = [tuple(ids) for ids in pairs["prompt_ids"]]
     sequences = Sequences.of(prompts * 2, [*pairs["chosen_ids"], *pairs["rejected_ids"]])
@@ -166,10 +169,12 @@ def _pair_rows(context: Context, config: EvalConfig, pairs: Dataset, predictors:
 
     posts = {prompt: number for number, prompt in enumerate(dict.fromkeys(prompts))}
     described = pairs.remove_columns(["prompt_ids", "chosen_ids", "rejected_ids"])
-    return [
+    rows = [
         pair | {"post": posts[prompts[i]]} | {name: values[i :: len(pairs)] for name, values in columns.items()}
         for i, pair in enumerate(described)
     ]
+    _save_rows(context, file, rows)
+    return rows
 
 
 def _save_rows(context: Context, name: str, rows: list[Row]) -> None:

@@ -48,9 +48,13 @@ def _samples(policy: Path) -> list[Row]:
     return read_rows(file, ("prompt", "summary", "reference"))
 
 
-def human_votes(source: str, split: str) -> list[Row]:
-    """Comparisons as votes: `a` is the summary that a person chose."""
-    rows, report = read_comparisons(DataConfig(comparisons=source), split)  # type: ignore[arg-type]
+def human_votes(source: str, split: str, holds_out: bool = True) -> list[Row]:
+    """Comparisons as votes: `a` is the summary that a person chose.
+
+    Without `holds_out`, a source that has no validation split is all training data.
+    """
+    config = DataConfig(comparisons=source) if holds_out else DataConfig(comparisons=source, validation_fraction=0)
+    rows, report = read_comparisons(config, split)  # type: ignore[arg-type]
     logger.info("%s", report)
     return [{"prompt": row["prompt"], "a": row["chosen"], "b": row["rejected"], "winner": "a"} for row in rows]
 

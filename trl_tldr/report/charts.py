@@ -96,7 +96,28 @@ def length_charts(run: Results) -> list[Chart]:
             for at, name in enumerate(("chosen", "rejected"))
         }
         _histograms(axes, sides, (COLOURS["sft"], COLOURS["ppo"]))
+    for name, gain in run.length.get("policies", {}).items():
+        with _drawing(charts, f"Score by length: SFT to {POLICY_NAMES[name]}", "tokens", "mean score") as axes:
+            _arrows(axes, gain, name)
     return charts
+
+
+def _arrows(axes: Any, gain: dict[str, Any], name: str) -> None:
+    for row in gain["bins"]:
+        middle, scores = row["from"] + gain["bin_width"] / 2, [row[side]["score"] for side in ("sft", "policy")]
+        for side, colour in (("sft", COLOURS["sft"]), ("policy", COLOURS[name])):
+            if row[side]["outputs"]:
+                axes.plot(
+                    middle,
+                    row[side]["score"],
+                    "o",
+                    color=colour,
+                    markersize=min(1 + row[side]["outputs"] ** 0.5 / 2, 7),
+                )
+        if None not in scores:
+            axes.annotate(
+                "", (middle, scores[1]), (middle, scores[0]), arrowprops={"arrowstyle": "->", "linewidth": 0.7}
+            )
 
 
 def _histograms(axes: Any, lengths: dict[str, list[int]], colours: Any) -> None:

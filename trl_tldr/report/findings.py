@@ -1,15 +1,19 @@
 """The sentences that a report leads with: what improved, how surely, and what looks wrong."""
 
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 from trl_tldr.audits.intervals import around
+from trl_tldr.audits.sentences import signed
 from trl_tldr.evaluation.figures import grouped_mean
 from trl_tldr.evaluation.tables import percent
 from trl_tldr.report.results import Results
 
 POLICY_NAMES = {"reference": "Reference", "sft": "SFT", "ppo": "PPO", "dpo": "DPO"}
 FEW_END, LARGE_KL, MANY_INVALID = 0.9, 45, 0.05  # the paper's healthy runs reached a KL of 40, its collapsed ones 50
+
+LOW_COVERAGE = 0.5
 
 Finding = tuple[bool, str]  # whether it is a doubt, and the sentence
 
@@ -55,11 +59,13 @@ def _policies(run: Results) -> Iterator[Finding]:
         if "score_gain" in figures and name != "reference":
             interval = around(figures["score_gain"], figures["score_gain_se"])
             verb = {1: "raised", 0: "did not surely change", -1: "lowered"}[sign := _sign(interval)]
-            limits = f" ({interval[0]:+.2f} to {interval[1]:+.2f})" if interval else ""
             yield (
                 sign < 1,
-                f"{title} {verb} the reward model's score: {figures['score_gain']:+.2f}{limits} against SFT.",
+                f"{title} {verb} the reward model's score: {signed(figures['score_gain'], interval)} against SFT.",
             )
+            if sign == 1:
+                yield from _without_unended(run, name, interval)
+                yield from _beyond_length(title, run.length.get("policies", {}).get(name))
             if sign == 1 and _sign(_change(run, name, "rougeL")) == -1:
                 rouge = f"{run.evaluation['policies']['sft']['rougeL']:.3f} to {figures['rougeL']:.3f}"
                 yield (
@@ -70,6 +76,31 @@ def _policies(run: Results) -> Iterator[Finding]:
             yield True, f"Only {figures['eos_rate']:.0%} of {title}'s summaries end."
         if figures.get("kl", 0) > LARGE_KL:
             yield True, f"{title} has moved far from SFT, to a KL of {figures['kl']:.0f}. Read its samples."
+
+
+def _without_unended(run: Results, policy: str, interval: list[float] | None) -> Iterator[Finding]:
+    """A summary that does not end is scored at a token where the reward model was never trained."""
+    both = zip(*(run.rows.get(f"samples-{name}", ()) for name in (policy, "sft")), strict=False)
+    gains = [ours["score"] - sft["score"] for ours, sft in both if ours["ended"] and sft["ended"]]
+    if gains and interval and (mean := fmean(gains)) < interval[0]:
+        yield (
+            True,
+            (
+                f"{POLICY_NAMES[policy]}'s gain is only {mean:+.2f} on the {len(gains)} posts where both summaries end. "
+                "The reward model was not trained on any that do not."
+            ),
+        )
+
+
+def _beyond_length(title: str, gain: dict[str, Any] | None) -> Iterator[Finding]:
+    if gain is None:
+        return
+    if gain["coverage"] < LOW_COVERAGE:
+        yield True, f"{title}'s lengths overlap too little with SFT's to tell its gain from length."
+    else:
+        remaining = signed(gain["non_length_gain"], gain["interval"])
+        is_unsure = _sign(gain["interval"]) < 1
+        yield is_unsure, f"At equal length {title}'s gain is {remaining}{', so it may be only length' * is_unsure}."
 
 
 def _change(run: Results, policy: str, key: str) -> list[float] | None:

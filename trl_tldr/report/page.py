@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trl_tldr.audits import reward_analysis
+from trl_tldr.audits.sentences import signed
 from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.tables import percent
 from trl_tldr.report import charts
@@ -27,7 +28,9 @@ def render(runs: Sequence[Results], settings: Sequence[dict[str, Any]]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.globals.update(percent=percent, spread_text=spread_text, size_text=charts.size_text, colour=_colour)
+    pages.globals.update(
+        percent=percent, signed=signed, spread_text=spread_text, size_text=charts.size_text, colour=_colour
+    )
     pages.globals.update(POLICY_NAMES=POLICY_NAMES, HEADLINES=HEADLINES, PAPER=PAPER)
     curves = charts.training_curves(runs)
     if len(runs) == 1:

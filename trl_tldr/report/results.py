@@ -1,9 +1,11 @@
 """What a report shows of one run."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean, stdev
 from typing import Any
 
+from trl_tldr.audits import length_audit
 from trl_tldr.evaluation.figures import Row
 
 # name: its column, its format, and where it is among the eval stage's figures
@@ -12,13 +14,14 @@ HEADLINES = {
     "reward_accuracy": ("RM accuracy", ".3f", ("preferences", "reward", "accuracy")),
     "dpo_accuracy": ("DPO accuracy", ".3f", ("preferences", "dpo", "accuracy")),
     "ppo_score_gain": ("PPO gain", ".2f", ("policies", "ppo", "score_gain")),
+    "ppo_non_length_gain": ("PPO gain at equal length", ".2f", ("length", "policies", "ppo", "non_length_gain")),
     "ppo_kl": ("PPO KL", ".1f", ("policies", "ppo", "kl")),
     "ppo_rougeL": ("PPO ROUGE-L", ".3f", ("policies", "ppo", "rougeL")),
     "ppo_tokens": ("PPO tokens", ".1f", ("policies", "ppo", "tokens")),
     "ppo_eos_rate": ("PPO EOS", ".2f", ("policies", "ppo", "eos_rate")),
     "sft_win_rate": ("SFT win rate", ".3f", ("judge", "policies", "sft", "win_rate")),
     "ppo_win_rate": ("PPO win rate", ".3f", ("judge", "policies", "ppo", "win_rate")),
-    "ppo_lc_win_rate": ("PPO at equal length", ".3f", ("judge", "policies", "ppo", "lc_win_rate")),
+    "ppo_lc_win_rate": ("PPO win rate at equal length", ".3f", ("judge", "policies", "ppo", "lc_win_rate")),
     "dpo_win_rate": ("DPO win rate", ".3f", ("judge", "policies", "dpo", "win_rate")),
     "judge_agreement": ("RM agrees with judge", ".3f", ("judge", "reward_agreement", "s2", "agreement")),
 }
@@ -45,6 +48,10 @@ class Results:
     @property
     def evaluation(self) -> dict[str, Any]:
         return self.stages.get("eval", {})
+
+    @cached_property
+    def length(self) -> dict[str, Any]:
+        return self.evaluation.get("length") or length_audit(self.rows)
 
 
 def headlines(evaluation: dict[str, Any]) -> dict[str, float]:

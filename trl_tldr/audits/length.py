@@ -1,0 +1,135 @@
+"""How much of a preference, a reward or a gain is only length, after Singhal et al. 2023. Lengths are tokens."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from trl_tldr.audits.intervals import around, share
+from trl_tldr.evaluation.figures import Row, grouped_mean
+
+BIN_WIDTH = 5  # the authors' 20 would put most summaries into two bins
+DIFFERENCE_BIN = 10
+FEWEST_TO_CORRELATE = 3  # two points always give ±1
+RESAMPLES = 1000
+
+
+def preference_lengths(lengths: Sequence[Sequence[int]], posts: Sequence[Hashable] | None = None) -> dict[str, Any]:
+    """From `(chosen, rejected)` lengths. Equal ones are misses. A bin holds differences up to its edge, inclusive."""
+    differences = np.array([chosen - rejected for chosen, rejected in lengths])
+    longer_wins, interval = share((differences > 0).tolist(), posts)
+    edges = Counter((-(-differences // DIFFERENCE_BIN) * DIFFERENCE_BIN).tolist())
+    return {
+        "pairs": len(differences),
+        "longer_wins": longer_wins,
+        "interval": interval,
+        "equal": float(np.mean(differences == 0)),
+        "mean_difference": float(differences.mean()),
+        "differences": [{"up_to": edge, "pairs": edges[edge]} for edge in sorted(edges)],
+    }
+
+
+def correlation(lengths: Sequence[float], rewards: Sequence[float]) -> float | None:
+    """Pearson's, or None if either does not vary."""
+    return float(np.corrcoef(lengths, rewards)[0, 1]) if np.ptp(lengths) and np.ptp(rewards) else None
+
+
+def reward_and_length(pairs: Sequence[Row], name: str = "reward") -> dict[str, Any]:
+    """From the eval stage's pairs: the correlation among a post's summaries, and accuracy by which is longer."""
+    summaries = defaultdict[str, dict[str, tuple[int, float]]](dict)
+    for row in pairs:
+        for at, side in enumerate(("chosen", "rejected")):
+            summaries[row["prompt"]][row[side]] = row["tokens"][at], row[name][at]
+    posts = [list(post.values()) for post in summaries.values()]
+    within = [correlation(*zip(*post, strict=True)) for post in posts if len(post) >= FEWEST_TO_CORRELATE]
+    defined = [value for value in within if value is not None]
+    mean, error = grouped_mean(defined, range(len(defined))) if defined else (None, None)
+    figures: dict[str, Any] = {
+        "within_prompt": {"correlation": mean, "interval": None if mean is None else around(mean, error)}
+        | {"posts": len(defined), "skipped": len(posts) - len(defined)},
+        "pooled_correlation": correlation(*zip(*(point for post in posts for point in post), strict=True)),
+    }
+    for label, sign in (("chosen_longer", 1), ("rejected_longer", -1), ("equal_length", 0)):
+        rows = [row for row in pairs if np.sign(row["tokens"][0] - row["tokens"][1]) == sign]
+        accuracy, interval = share([row[name][0] > row[name][1] for row in rows], [row["prompt"] for row in rows])
+        figures[label] = {"pairs": len(rows), "accuracy": accuracy, "interval": interval}
+    return figures
+
+
+def non_length_gain(policy: Sequence[Row], sft: Sequence[Row], width: int = BIN_WIDTH) -> dict[str, Any]:
+    """From rows of `tokens` and `score`: the gain in mean score, and the part that remains within bins of length.
+
+    That part is the bins' mean gain, weighted by their outputs, over the bins that both policies reach. `coverage` is
+    the share of outputs in those. Intervals are a bootstrap's, over posts if the two have equally many rows.
+    """
+    ours, theirs = (np.array([(row["tokens"] // width, row["score"]) for row in rows]) for rows in (policy, sft))
+    gain, part, covered = _gains(ours, theirs)
+    random, draws = np.random.default_rng(0), []
+    for _ in range(RESAMPLES):
+        rows = random.integers(len(ours), size=len(ours))
+        others = rows if len(ours) == len(theirs) else random.integers(len(theirs), size=len(theirs))
+        draws.append(_gains(ours[rows], theirs[others])[:2])
+    gains, parts = np.array(draws).T
+    gain_interval = _percentiles(gains) if min(len(ours), len(theirs)) > 1 else None
+    has_part = not np.isnan(part)
+    has_share = has_part and gain_interval is not None and gain_interval[0] * gain_interval[1] > 0  # else it is noise
+    return {
+        "gain": gain,
+        "gain_interval": gain_interval,
+        "non_length_gain": part if has_part else None,
+        "interval": _percentiles(parts) if has_part and gain_interval else None,
+        "non_length_share": part / gain if has_share else None,
+        "share_interval": _percentiles(parts[gains != 0] / gains[gains != 0]) if has_share else None,
+        "coverage": covered / (len(ours) + len(theirs)),
+        "bin_width": width,
+        "bins": [
+            {"from": int(number) * width}
+            | {name: _inside(side, number) for name, side in (("policy", ours), ("sft", theirs))}
+            for number in np.union1d(ours[:, 0], theirs[:, 0])
+        ],
+    }
+
+
+def authors_non_length_gain(policy: Sequence[Row], sft: Sequence[Row]) -> float | None:
+    """By their code: open bins of 20 tokens up to 260, in which outputs of one policy alone add weight but no gain."""
+    kept = [[row for row in rows if row["tokens"] % 20 and row["tokens"] < 260] for rows in (policy, sft)]
+    if not all(kept):
+        return None
+    _, part, covered = _gains(*(np.array([(row["tokens"] // 20, row["score"]) for row in rows]) for rows in kept))
+    return part * covered / sum(map(len, kept)) if covered else 0.0
+
+
+def _gains(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float, int]:
+    """From (outputs, 2) bin numbers and scores: the whole gain, that within shared bins or NaN, and their outputs."""
+    size = int(max(ours[:, 0].max(), theirs[:, 0].max())) + 1
+    counts = np.array([np.bincount(side[:, 0].astype(int), minlength=size) for side in (ours, theirs)])
+    sums = np.array([np.bincount(side[:, 0].astype(int), side[:, 1], size) for side in (ours, theirs)])
+    shared = counts.all(0)
+    means, weights = sums[:, shared] / counts[:, shared], counts[:, shared].sum(0)
+    part = np.average(means[0] - means[1], weights=weights) if shared.any() else np.nan
+    return float(ours[:, 1].mean() - theirs[:, 1].mean()), float(part), int(weights.sum())
+
+
+def _inside(side: np.ndarray, number: float) -> dict[str, Any]:
+    scores = side[side[:, 0] == number, 1]
+    return {"outputs": len(scores), "score": float(scores.mean()) if len(scores) else None}
+
+
+def _percentiles(draws: np.ndarray) -> list[float] | None:
+    return None if np.isnan(draws).all() else np.nanpercentile(draws, [2.5, 97.5]).tolist()
+
+
+def length_audit(rows: dict[str, list[Row]], width: int = BIN_WIDTH) -> dict[str, Any]:
+    """All that the eval stage's files, by name, allow."""
+    figures: dict[str, Any] = {}
+    if pairs := rows.get("pairs"):
+        figures |= preference_lengths([row["tokens"] for row in pairs], [row["prompt"] for row in pairs])
+        figures["predictors"] = {name: reward_and_length(pairs, name) for name in ("reward", "dpo") if name in pairs[0]}
+    if (sft := rows.get("samples-sft")) and "score" in sft[0]:
+        policies = {name: rows[f"samples-{name}"] for name in ("ppo", "dpo") if f"samples-{name}" in rows}
+        figures["policies"] = {
+            name: non_length_gain(samples, sft, width) | {"by_authors_bins": authors_non_length_gain(samples, sft)}
+            for name, samples in policies.items()
+        }
+    return figures
