@@ -86,8 +86,8 @@ def _without_unended(run: Results, policy: str, interval: list[float] | None) ->
         yield (
             True,
             (
-                f"{POLICY_NAMES[policy]}'s gain is only {mean:+.2f} on the {len(gains)} posts where both summaries end. "
-                "The reward model was not trained on any that do not."
+                f"{POLICY_NAMES[policy]}'s gain is only {mean:+.2f} on the {len(gains)} posts where both summaries "
+                "end. The reward model was not trained on any that do not."
             ),
         )
 
