@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 from transformers import AutoModelForSequenceClassification
 
+from trl_tldr import SFTConfig, SFTTrainer
 from trl_tldr.errors import UserError
 from trl_tldr.models.forward import scores
 from trl_tldr.models.loading import load_reward_model
@@ -210,3 +211,16 @@ def test_group_by_prompt_puts_a_posts_pairs_side_by_side_and_reshuffles_each_epo
     assert sorted(token for _, chosen in first for token in chosen) == list(range(2, 20))
     assert first != second
     assert not all(len(set(posts)) == 1 for posts, _ in epochs(grouped=False)[0])
+
+
+def test_a_subclasss_own_loss_gets_plain_batches_in_a_short_last_step():
+    class Mine(SFTTrainer):
+        def compute_loss(self, model, inputs, **_):
+            seen.append(set(inputs))
+            return model(input_ids=inputs["input_ids"]).logits.square().mean()
+
+    seen, args = [], SFTConfig(**tiny.QUIET, global_batch_size=4, per_device_train_batch_size=2, num_train_epochs=1)
+
+    Mine(tiny.policy(), args, train_dataset=tiny.completions(5), processing_class=tiny.tokenizer()).train()
+
+    assert seen == [seen[0]] * 3

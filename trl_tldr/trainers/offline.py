@@ -133,9 +133,10 @@ class OfflineTrainer(CommonTrainer):
         batches, self._rows_in_last_step = list(islice(epoch_iterator, num_batches)), None
         size, processes = self._train_batch_size, self.args.world_size
         left_over = self._rows_left_over() if batches and self.accelerator.gradient_state.end_of_dataloader else 0
-        if left_over and self._left_to_trl and processes > 1:
+        can_weigh = not self._left_to_trl and self.compute_loss.__module__.startswith("trl_tldr.")  # not a subclass's
+        if left_over and not can_weigh and processes > 1:
             logger.warning("%d rows repeat, to fill the epoch's last batch.", size * processes - left_over)
-        elif left_over and not self._left_to_trl and (processes > 1 or self.args.global_batch_size):
+        elif left_over and can_weigh and (processes > 1 or self.args.global_batch_size):
             self._rows_in_last_step = (len(batches) - 1) * size * processes + left_over
             self._spare_row = self._first_rows(batches[-1], 1)
             batches[-1] = self._first_rows(batches[-1], max(left_over - size * self.args.process_index, 0))
