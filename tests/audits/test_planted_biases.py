@@ -132,6 +132,7 @@ def test_a_judge_against_human_comparisons(server, printed_json):
     assert figures["people"]["s1"]["agreement"] == 1 / 3 and len(server.requests) == 4
 
 
+@pytest.mark.slow
 def test_fine_tuning_raises_recognition_of_a_planted_signal_and_a_control_does_not(printed_json):
     tokenizer, words = tiny.tokenizer(), random.Random(0)
     tokenizer.chat_template = None

@@ -48,7 +48,7 @@ def test_saved_rows_agree_with_plain_peft(original, with_lora):
     assert not list(run.rglob("model.safetensors")) and not (run / "dpo/ref").exists()
 
 
-@pytest.mark.parametrize("bits", ["8bit", "4bit"])
+@pytest.mark.parametrize("bits", ["8bit", pytest.param("4bit", marks=pytest.mark.slow)])
 def test_a_quantised_run_interrupted_for_lack_of_memory_goes_on_to_the_unbroken_one(recipe, bits, monkeypatch, capsys):
     def second_rollout_fails(self, rollout, advantages=PPOTrainer._advantages):
         if self.state.global_step == 1:

@@ -93,7 +93,7 @@ def test_the_papers_largest_run_fits_the_papers_hardware_only_with_an_engine(eng
 
 @pytest.mark.parametrize(
     ("name", "gib", "mode"),
-    [("pythia-1b", 44, None), ("pythia-1b", 12, "--lora"), ("pythia-6.9b", 12, "8bit"), ("pythia-6.9b", 8, "4bit")],
+    [("pythia-1b", 40, None), ("pythia-1b", 12, "--lora"), ("pythia-6.9b", 12, "8bit"), ("pythia-6.9b", 8, "4bit")],
 )
 def test_printed_overrides_fit_and_change_no_more_than_they_must(name, gib, mode, plan):
     overrides = plan(name, "--memory", gib)["overrides"]
