@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trl_tldr.models.forward import in_passes, token_values
+from trl_tldr.models.forward import head_outputs, in_passes, token_values
 from trl_tldr.models.inspection import backbone, bare, computes_in, evaluation_mode
 from trl_tldr.models.sequences import Sequences, Tokens
 
@@ -43,14 +43,13 @@ def padding_gaps(scorer: nn.Module, sequences: Sequences) -> list[float]:
     As in the paper's code, and unlike anywhere else here, the model gets no position ids, so left padding shifts them.
     """
     device, limit = computes_in(scorer)[0], getattr(bare(scorer).config, "max_position_embeddings", None)
-    head_dtype = [*bare(scorer).score.parameters()][-1].dtype
 
     def score(tokens: Tokens, left: int, right: int) -> float:
         ids, mask = (
             torch.tensor([[*[0] * left, *row, *[0] * right]], device=device) for row in (tokens, [1] * len(tokens))
         )
         states = backbone(scorer)(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
-        return bare(scorer).score(states[:, left + len(tokens) - 1].to(head_dtype)).item()
+        return head_outputs(scorer, states[:, left + len(tokens) - 1]).item()
 
     gaps = []
     with evaluation_mode(scorer):

@@ -105,6 +105,14 @@ def scores(scorer: nn.Module, sequences: Sequences, multiple_of: int | None = No
     return _run_scorer(scorer, layout, layout.places.gather(1, ends[:, None])[:, 0])
 
 
+def head_outputs(scorer: nn.Module, states: Tensor) -> Tensor:
+    """(...,) uncentred fp32 outputs from (..., width) states."""
+    head = bare(scorer).score
+    # A trained head is fp32, whatever its frozen backbone is. Under peft it comes after the original.
+    dtype = [states, *filter(torch.is_floating_point, head.parameters())][-1].dtype
+    return head(states.to(dtype))[..., 0].float()
+
+
 def score_offset(scorer: nn.Module) -> float:
     return getattr(getattr(bare(scorer), "config", None), SCORE_OFFSET, 0.0)
 
@@ -177,9 +185,7 @@ def _run_scorer(scorer: nn.Module, layout: Layout, places: Tensor) -> Tensor:
     def outputs() -> Tensor:
         with _reading_only(inner, layout, places):
             states = backbone(inner)(**layout.inputs).last_hidden_state.flatten(0, 1)
-        # A trained head is fp32, whatever its frozen backbone is. Under peft it comes after the original.
-        head_dtype = [states, *filter(torch.is_floating_point, inner.score.parameters())][-1].dtype
-        return inner.score(states[send(places, states.device)].to(head_dtype))[..., 0].float()
+        return head_outputs(inner, states[send(places, states.device)])
 
     return _through_wrapper(scorer, outputs) - score_offset(scorer)
 

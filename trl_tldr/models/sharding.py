@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from accelerate.utils import patch_environment
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from transformers.integrations import deepspeed as deepspeed_integration
 
 
 def is_sharded(model: nn.Module) -> bool:
     """If so, a weight exists only inside its own module's forward, which all processes must enter together."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return False  # sampling asks at every token, and the search below walks every module
     return hasattr(next(model.parameters(), None), "ds_id") or any(map(_is_fsdp_unit, model.modules()))
 
 

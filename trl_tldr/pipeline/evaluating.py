@@ -20,6 +20,7 @@ from trl_tldr.models.inspection import bare
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.context import Context
+from trl_tldr.pipeline.folder import EVAL_ROWS
 from trl_tldr.pipeline.judging import judge_samples
 from trl_tldr.pipeline.recipe import TRAINING_STAGES
 from trl_tldr.pipeline.settings import Stage
@@ -71,8 +72,7 @@ def reads_news(context: Context) -> bool:
 
 def _remove_old_rows(context: Context) -> None:
     """Those of an earlier evaluation would pass for this one's. The judge's saved calls hold for any."""
-    policies = [f"{kind}-{name}" for kind in ("samples", "verdicts") for name in ("reference", *POLICIES)]
-    for name in (*policies, "pairs", "pairs-cnndm", "tokens"):
+    for name in EVAL_ROWS:
         (context.folder.path / f"eval/{name}.jsonl").unlink(missing_ok=True)
 
 

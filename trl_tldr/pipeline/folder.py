@@ -18,6 +18,11 @@ from trl_tldr.pipeline.recipe import RECIPE_FILE, STAGES
 FORMAT = 1
 SUMMARY_FILE = "summary.json"
 RECORD_FILE = "stage.json"
+# The files of rows that the eval stage writes, as eval/NAME.jsonl. Any other there is the judge's calls, or the user's.
+EVAL_ROWS = (
+    *(f"{kind}-{name}" for kind in ("samples", "verdicts") for name in ("reference", "sft", "ppo", "dpo")),
+    *("pairs", "pairs-cnndm", "tokens"),
+)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import yaml
 
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import UserError
-from trl_tldr.pipeline.folder import RunFolder
+from trl_tldr.pipeline.folder import EVAL_ROWS, RunFolder
 from trl_tldr.pipeline.recipe import RECIPE_FILE, STAGES, TRAINING_STAGES
 from trl_tldr.report.page import render
 from trl_tldr.report.results import Results
@@ -34,7 +34,7 @@ def read_results(path: Path, name: str | None = None) -> Results:
     folder = RunFolder(path)
     stages = {stage: figures for stage in STAGES if (figures := folder.figures(stage)) is not None}
     logs = {stage: path / stage / "trainer_state.json" for stage in TRAINING_STAGES if stage in stages}
-    files = [file for file in (path / "eval").glob("*.jsonl") if "eval" in stages and file.stem != "calls"]
+    files = [file for name in EVAL_ROWS if "eval" in stages and (file := path / f"eval/{name}.jsonl").is_file()]
     return Results(
         name or path.resolve().name,
         _parsed(path / RECIPE_FILE, yaml.safe_load),

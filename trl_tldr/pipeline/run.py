@@ -3,10 +3,9 @@
 import logging
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import yaml
 from accelerate import PartialState
@@ -27,7 +26,7 @@ from trl_tldr.pipeline.planning.plan import prepare_device
 from trl_tldr.pipeline.preflight import check_adapters
 from trl_tldr.pipeline.recipe import RECIPE_FILE, STAGES, TRAINING_STAGES, Recipe
 from trl_tldr.pipeline.reporting import REPORT_FILE, write_report
-from trl_tldr.pipeline.settings import NEEDS, check_stage, check_stages, resolved_recipe
+from trl_tldr.pipeline.settings import NEEDS, check_stage, check_stages, resolved_recipe, trained_configs
 from trl_tldr.trainers.common import newest_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -96,7 +95,7 @@ def _plan(context: Context, wanted: list[str], redo_eval: bool) -> list[str]:
         for source in stages[name].datasets:
             if getattr(recipe.data, source) is None:
                 raise UserError(f"{name} needs `data.{source}`: a Hub id, a folder or a file.")
-    check_adapters(recipe, _trained(context, pending))
+    check_adapters(recipe, trained_configs(stages, pending))
     if "sft" in pending and not (stages["sft"].source or recipe.model):
         raise UserError("`model` is not set. Name the base model that SFT starts from.")
     if "eval" in wanted:
@@ -110,12 +109,6 @@ def _plan(context: Context, wanted: list[str], redo_eval: bool) -> list[str]:
                 )
             check_judge(stages["eval"].config, folder.path)
     return pending
-
-
-def _trained(context: Context, names: Iterable[str]) -> dict[str, Any]:
-    """The configs of those stages that train a model."""
-    stages = (context.stages[name] for name in names if name != "eval")
-    return {stage.name: stage.config for stage in stages if not stage.source}
 
 
 def _check_from(name: str, source: str | None, folder: RunFolder) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -79,6 +80,11 @@ class Stage:
 def check_stages(recipe: Recipe) -> dict[str, Stage]:
     """Build every stage's config, so that a mistake in the last stage shows before the first has trained."""
     return {name: check_stage(name, recipe) for name in STAGES}
+
+
+def trained_configs(stages: dict[str, Stage], names: Iterable[str]) -> dict[str, Any]:
+    """The configs of those of these stages that train a model."""
+    return {name: stages[name].config for name in names if name != "eval" and not stages[name].source}
 
 
 def check_stage(name: str, recipe: Recipe) -> Stage:

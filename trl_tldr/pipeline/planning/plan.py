@@ -18,7 +18,7 @@ from trl_tldr.pipeline.planning.shapes import Shape, shape_of
 from trl_tldr.pipeline.planning.work import load_of, operations_of
 from trl_tldr.pipeline.preflight import check_adapters
 from trl_tldr.pipeline.recipe import TRAINING_STAGES, Recipe, load_recipe
-from trl_tldr.pipeline.settings import Stage, check_stages
+from trl_tldr.pipeline.settings import Stage, check_stages, trained_configs
 from trl_tldr.trainers.engines import engine_of
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def _shapes(recipe: Recipe, stages: dict[str, Stage]) -> tuple[Shape, tuple[Shap
 def plan_recipe(name: str, overrides: Sequence[str], hardware: Hardware, tflops: float | None = None) -> Plan:
     recipe = load_recipe(name, overrides)
     stages = stages_on_paper(recipe)
-    configs = {name: stages[name].config for name in recipe.stages if name != "eval" and not stages[name].source}
+    configs = trained_configs(stages, recipe.stages)
     check_adapters(recipe, configs)
     if hardware.shards_weights and (recipe.quantization or (recipe.lora and "ppo" in configs)):
         raise UserError(
