@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from trl_tldr.models.adapters import Backbone
     from trl_tldr.models.loading import load_policy, load_reward_model
     from trl_tldr.trainers.dpo import DPOConfig, DPOTrainer
-    from trl_tldr.trainers.ppo import PPOConfig, PPOTrainer
+    from trl_tldr.trainers.ppo import Guard, GuardLimits, PPOConfig, PPOTrainer
     from trl_tldr.trainers.reward import RewardConfig, RewardTrainer
     from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
 
@@ -19,6 +19,8 @@ __all__ = [
     "DPOConfig",
     "DPOTrainer",
     "DataConfig",
+    "Guard",
+    "GuardLimits",
     "PPOConfig",
     "PPOTrainer",
     "RewardConfig",
@@ -45,6 +47,8 @@ _HOMES = {
     "RewardTrainer": "trainers.reward",
     "DPOConfig": "trainers.dpo",
     "DPOTrainer": "trainers.dpo",
+    "Guard": "trainers.ppo",
+    "GuardLimits": "trainers.ppo",
     "PPOConfig": "trainers.ppo",
     "PPOTrainer": "trainers.ppo",
 }

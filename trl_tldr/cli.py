@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from trl_tldr import __version__
 from trl_tldr.commands import auditing, judging, models, reference, training
-from trl_tldr.errors import UserError
+from trl_tldr.errors import RunStopped, UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     try:
         return args.action(args) or 0
-    except (UserError, FloatingPointError, MemoryError) as error:
+    except (UserError, RunStopped, FloatingPointError, MemoryError) as error:
         print(f"trl_tldr: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:

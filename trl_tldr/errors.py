@@ -5,6 +5,10 @@ class UserError(ValueError):
     """A mistake in a recipe, a file or an argument. The message names the cause and the fix."""
 
 
+class RunStopped(RuntimeError):
+    """Training cannot go on, and no setting was at fault. The message says why, and what is kept."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """A GPU's or the host's. PyTorch has a class for only the first."""
     return isinstance(error, MemoryError) or any(

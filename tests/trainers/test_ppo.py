@@ -18,33 +18,15 @@ from transformers import (
     TrainerCallback,
 )
 
-from trl_tldr import Backbone, PPOTrainer
+from trl_tldr import Backbone
 from trl_tldr.errors import UserError
 from trl_tldr.models.sampling import draw_noise, sample
 from trl_tldr.objectives.advantages import value_mask
-from trl_tldr.trainers.ppo import trainer as loop
 from trl_tldr.trainers.ppo.roles import response_values
 
 
 def ppo(settings=None, **arguments):
     return tiny.trained("ppo", settings={"max_steps": 1, "learning_rate": 1e-2} | (settings or {}), **arguments)
-
-
-@pytest.fixture
-def rollouts(monkeypatch):
-    """Every rollout of the test, with its advantages and returns."""
-    seen, advantages = [], PPOTrainer._advantages
-    monkeypatch.setattr(
-        PPOTrainer,
-        "_advantages",
-        lambda self, rollout: seen.append((rollout, *advantages(self, rollout))) or seen[-1][1:],
-    )
-    return seen
-
-
-@pytest.fixture
-def answer_with(monkeypatch):
-    return lambda *responses: monkeypatch.setattr(loop, "sample", lambda *_: [tuple(row) for row in responses])
 
 
 def constant_scorer(value):
@@ -555,8 +537,8 @@ def test_sample_tables(tables, capsys):
         ({}, lambda: {"reward_model": tiny.scorer(num_labels=2)}, "gives 2 outputs"),
         ({}, lambda: {"reward_model": tiny.scorer(vocab_size=10)}, "knows 10 tokens"),
         ({"value_init": "reward"}, lambda: {"value_model": tiny.scorer("llama")}, "another shape"),
-        ({}, lambda: {"dataset": tiny.completions()}, "columns are prompt, completion"),
-        ({}, lambda: {"dataset": tiny.prompts().to_iterable_dataset()}, "is streamed"),
+        ({}, lambda: {"dataset": [{"question": "w2"}]}, "columns are question"),
+        ({}, lambda: {"dataset": tiny.prompts().to_iterable_dataset()}, "Set `total_episodes`"),
         ({"stop_token_id": 999}, dict, "the tokenizer has 24 ids"),
         ({}, lambda: {"optimizers": (torch.optim.SGD(tiny.policy().parameters()), None)}, "does not hold"),
         ({}, lambda: {"dataset": []}, "has no rows"),

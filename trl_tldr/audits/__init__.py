@@ -1,6 +1,7 @@
 """Figures from saved rows: win rates, and checks of judges, reward models and length. Importing this loads no torch."""
 
 from trl_tldr.audits.agreement import agreement
+from trl_tldr.audits.cartography import cartography
 from trl_tldr.audits.length import length_audit, non_length_gain, preference_lengths, reward_and_length
 from trl_tldr.audits.position import position_bias
 from trl_tldr.audits.reward_model import reward_analysis
@@ -10,6 +11,7 @@ from trl_tldr.audits.win_rates import paired_difference, win_rate
 
 __all__ = [
     "agreement",
+    "cartography",
     "length_audit",
     "non_length_gain",
     "paired_difference",

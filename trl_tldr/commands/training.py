@@ -9,6 +9,7 @@ from typing import Any
 
 from trl_tldr.commands import OVERRIDES, load_libraries
 from trl_tldr.errors import UserError
+from trl_tldr.pipeline.fields import require_known
 from trl_tldr.pipeline.recipe import load_recipe
 from trl_tldr.pipeline.sweeps import list_runs, read_sweep
 
@@ -45,6 +46,7 @@ def add_to(commands: Any) -> None:
     sweep.add_argument("--seeds", nargs="+", metavar="1,2,3")
     sweep.add_argument("--vary", action="append", default=[], metavar="KEY=A,B", help="run every combination")
     sweep.add_argument("--each", action="append", default=[], metavar="KEY=A,B", help="add a run for each, by itself")
+    sweep.add_argument("--variants", nargs="+", metavar="A,B", help="run only these of the sweep's named variants")
     sweep.add_argument("--recipes", nargs="+", metavar="RECIPE", help="in place of the sweep's own")
     sweep.add_argument("--output_dir", "--output-dir", type=Path, help="default: runs/sweep-NAME")
     sweep.add_argument("--dry-run", "--dry_run", action="store_true", help="only check and list the runs")
@@ -105,6 +107,10 @@ def _sweep(args: argparse.Namespace) -> int:
 def _with_options(sweep: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
     if args.recipes:
         sweep["recipes"] = args.recipes
+    if args.variants:
+        wanted, known = " ".join(args.variants).replace(",", " ").split(), sweep.get("variants") or {}
+        require_known(wanted, known, "variants: ", f" The sweep has {', '.join(known) or 'none'}.")
+        sweep["variants"] = {name: known[name] for name in wanted}
     if args.seeds:
         words = " ".join(args.seeds).replace(",", " ").split()
         if not words or not all(word.isdecimal() for word in words):

@@ -71,7 +71,9 @@ class Backbone:
             scorer = _frozen(load_reward_model(*base_of(source, revision), new_head=brings_head, **self._options))
         scorer.score.float()
         if adapter and new_head and adapter.task_type != "SEQ_CLS":
-            return _under_policy_adapter(scorer, adapter, str(source), revision)
+            with explained(str(source)):
+                saved = load_peft_weights(str(source), device="cpu", revision=revision)
+            return _under_policy_adapter(scorer, adapter, saved)
         return self._adapted(scorer, "SEQ_CLS", source, revision)
 
     def _tree(self) -> Any:
@@ -94,6 +96,15 @@ class Backbone:
         return False
 
 
+def critic_under_adapter(policy: Any) -> Any:
+    """A copy of the policy's adapter, over the same frozen backbone and under a head that starts at zero."""
+    frozen = [weight for weight in policy.parameters() if not weight.requires_grad]
+    scorer = scorer_over(copy_sharing(policy, frozen).unload())
+    torch.nn.init.zeros_(scorer.score.weight)
+    saved = get_peft_model_state_dict(policy, adapter_name=policy.active_adapter, save_embedding_layers=False)
+    return _under_policy_adapter(scorer, policy.active_peft_config, saved)
+
+
 def base_of(source: str, revision: str | None) -> tuple[str, str | None]:
     """A folder is named in full, so that an adapter finds its base from any working directory."""
     if (adapter := adapter_config(source, revision)) is not None:
@@ -108,17 +119,15 @@ def _frozen(model: Any) -> Any:
 def _with_new_adapter(model: Any, lora: Any, task: str) -> Any:
     lora = copy.deepcopy(lora)
     lora.task_type, lora.inference_mode, lora.base_model_name_or_path = task, False, None
-    lora.revision = model.loaded_revision
+    lora.revision = getattr(model, "loaded_revision", None)
     try:
         return get_peft_model(model, lora)
     except ValueError as error:
         raise UserError(f"LoRA does not fit {type(model).__name__}: {error}") from error
 
 
-def _under_policy_adapter(scorer: Any, adapter: Any, source: str, revision: str | None) -> Any:
+def _under_policy_adapter(scorer: Any, adapter: Any, saved: dict[str, torch.Tensor]) -> Any:
     scorer = _with_new_adapter(scorer, adapter, "SEQ_CLS")
-    with explained(source):
-        saved = load_peft_weights(source, device="cpu", revision=revision)
     weights = get_peft_model_state_dict(scorer, save_embedding_layers=False)
     set_peft_model_state_dict(scorer, {name: saved.get(name, weight) for name, weight in weights.items()})
     return scorer

@@ -14,7 +14,15 @@ from torch import Tensor, nn
 
 from trl_tldr.models.devices import send
 from trl_tldr.models.head import TokenStats, project, stats_from_logits, stats_from_states
-from trl_tldr.models.inspection import backbone, bare, computes_in, packs_rows, require_positions, shares_prompts
+from trl_tldr.models.inspection import (
+    backbone,
+    bare,
+    computes_in,
+    packs_rows,
+    reads_last_token,
+    require_positions,
+    shares_prompts,
+)
 from trl_tldr.models.layout import Layout, lay_out, plan_passes
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 from trl_tldr.models.sharding import is_sharded
@@ -99,6 +107,8 @@ def token_values(scorer: nn.Module, sequences: Sequences, multiple_of: int | Non
 
 def scores(scorer: nn.Module, sequences: Sequences, multiple_of: int | None = None) -> Tensor:
     """(entries,) a reward model's centred output at each completion's last token, which is EOS if it has ended."""
+    if not reads_last_token(scorer):
+        return _classifier_scores(scorer, sequences)
     skipped = getattr(getattr(bare(scorer), "config", None), SCORE_SKIPS, None)
     ends = torch.tensor([_length_without(completion, skipped) for completion in sequences.completions])
     layout = layout_for(scorer, sequences, multiple_of)
@@ -152,6 +162,15 @@ def layout_for(model: nn.Module, sequences: Sequences, multiple_of: int | None =
     )
     share = shares_prompts(model)
     return lay_out(sequences, share, *computes_in(model), multiple_of, pack=share and packs_rows(model))
+
+
+def _classifier_scores(scorer: nn.Module, sequences: Sequences) -> Tensor:
+    """An encoder pools its tokens in a way of its own."""
+    rows = [prompt + completion for prompt, completion in zip(sequences.prompts, sequences.completions, strict=True)]
+    device, pad = computes_in(scorer)[0], bare(scorer).config.pad_token_id or 0
+    ids, mask = pad_right(rows, fill=pad), pad_right([[1] * len(row) for row in rows])
+    logits = scorer(input_ids=send(ids, device), attention_mask=send(mask, device)).logits
+    return logits[:, 0].float() - score_offset(scorer)
 
 
 def _can_bypass_head(model: nn.Module) -> bool:

@@ -66,6 +66,11 @@ def is_decoder(model: nn.Module) -> bool:
     return all(getattr(module, "is_causal", True) for module in inner.modules())
 
 
+def reads_last_token(scorer: nn.Module) -> bool:
+    """Whether a sequence classifier is a decoder under a `score` head, which gives a value at every token."""
+    return hasattr(bare(scorer), "score") and is_decoder(scorer)
+
+
 def why_prompts_cannot_be_shared(model: nn.Module) -> str | None:
     """A shared row is exact only if the attention mask and the position ids alone decide what a token sees."""
     body = backbone(model)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 from peft import PeftConfig, PeftModel, load_peft_weights, set_peft_model_state_dict
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_model, save_file, save_model
 from torch import Tensor, nn
 from transformers import (
@@ -45,20 +45,27 @@ def load_tokenizer(source: str, revision: str | None = None) -> Any:
         return AutoTokenizer.from_pretrained(source, revision=revision, **options)
 
 
-def require_same_tokens(tokenizer: Any, source: str, revision: str | None = None) -> None:
-    """Refuse a model whose own tokenizer gives other ids. Tokens that either has added, such as a pad, may differ."""
+def tokenizer_beside(source: str, revision: str | None = None) -> Any:
+    """The tokenizer that is saved with a model, or None."""
     try:
-        other = load_tokenizer(source, revision)
+        return load_tokenizer(source, revision)
     except UserError:
-        other = None
-    if other is None:
-        logger.warning("'%s' has no tokenizer to compare, so it is taken to use the run's.", source)
-        return
+        return None
+
+
+def has_same_tokens(tokenizer: Any, other: Any) -> bool:
+    """Whether two tokenizers give the same ids. Tokens that either has added, such as a pad, may differ."""
     ours, added = tokenizer.get_vocab(), other.get_added_vocab()
-    if any(ours.get(token) != number for token, number in other.get_vocab().items() if token not in added):
+    return all(ours.get(token) == number for token, number in other.get_vocab().items() if token not in added)
+
+
+def require_same_tokens(tokenizer: Any, source: str, revision: str | None = None) -> None:
+    if (other := tokenizer_beside(source, revision)) is None:
+        logger.warning("'%s' has no tokenizer to compare, so it is taken to use the run's.", source)
+    elif not has_same_tokens(tokenizer, other):
         raise UserError(
-            f"'{source}' has another vocabulary than '{tokenizer.name_or_path}'. All models of a run read the same "
-            "token ids, so they must share a tokenizer."
+            f"'{source}' has another vocabulary than '{tokenizer.name_or_path}'. The stages of a run read the same "
+            "token ids, so they must share a tokenizer. A reward model with its own goes in `ppo.rewards`."
         )
 
 
@@ -196,7 +203,12 @@ def load_weights(model: nn.Module, folder: Path) -> None:
     elif isinstance(model, PreTrainedModel):
         # Names on disk can differ from names in memory (Pythia's LM head does), and only from_pretrained maps them.
         with loading_whole():
-            model.load_state_dict(type(model).from_pretrained(folder, dtype=model.dtype).state_dict())
+            weights = type(model).from_pretrained(folder, dtype=model.dtype).state_dict()
+        added = model.state_dict().keys() - weights.keys()  # by a trainer, as ODIN's second head is
+        for file in folder.glob("model*.safetensors") if added else ():
+            with safe_open(file, "pt") as saved:
+                weights |= {name: saved.get_tensor(name) for name in added.intersection(saved.keys())}
+        model.load_state_dict(weights)
     else:
         load_model(model, folder / "model.safetensors")
 

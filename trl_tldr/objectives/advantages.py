@@ -5,8 +5,8 @@ from torch import Tensor
 
 
 def value_mask(mask: Tensor) -> Tensor:
-    """Extend a (batch, time) response mask by the slot after the last token, where there is one."""
-    return torch.arange(mask.shape[1], device=mask.device) <= mask.sum(1, keepdim=True)
+    """Extend a (batch, time) response mask by the slot after the last token, where there is one. Empty rows stay so."""
+    return (torch.arange(mask.shape[1], device=mask.device) <= mask.sum(1, keepdim=True)) & mask[:, :1]
 
 
 def treat_missing_eos(scores: Tensor, ended: Tensor, penalty: float | None, replacement: float | None) -> Tensor:
@@ -44,6 +44,8 @@ def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> T
 def whiten(values: Tensor, mask: Tensor, *, keep_mean: bool, sample_variance: bool) -> Tensor:
     """Scale the masked-in entries to variance 1 and, unless `keep_mean`, shift them to mean 0. The rest become 0."""
     kept = values[mask]
+    if not len(kept):
+        return torch.zeros_like(values)
     mean, variance = kept.mean(), kept.var(correction=int(sample_variance and len(kept) > 1))
     whitened = (values - mean) * torch.rsqrt(variance + 1e-8)
     return torch.where(mask, whitened + mean if keep_mean else whitened, 0.0)

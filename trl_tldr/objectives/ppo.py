@@ -31,4 +31,5 @@ def token_weights(mask: Tensor, chunk_size: int) -> Tensor:
     With weights, the average no longer depends on which rows happen to share a forward pass.
     """
     chunks = mask.split(chunk_size)
-    return torch.cat([chunk / (chunk.sum() * len(chunks)) for chunk in chunks])
+    filled = sum(bool(chunk.any()) for chunk in chunks)  # omitted responses can leave a chunk empty
+    return torch.cat([chunk / (chunk.sum() * filled).clamp(min=1) for chunk in chunks])

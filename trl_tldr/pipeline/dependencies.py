@@ -4,13 +4,15 @@ import dataclasses
 import json
 from typing import Any
 
+from trl_tldr.audits.cartography import margins_file
 from trl_tldr.data import DataConfig
 from trl_tldr.data.sources import source_files
 from trl_tldr.evaluation.judges.settings import read_template
 from trl_tldr.fingerprints import content_name, model_identity
 from trl_tldr.pipeline.fields import field_defaults
 from trl_tldr.pipeline.recipe import Recipe
-from trl_tldr.pipeline.settings import NEEDS, Stage
+from trl_tldr.pipeline.rewards import reward_identity
+from trl_tldr.pipeline.settings import Stage
 
 # Settings that change speed, memory or logs but no result, so they may differ between two commands on one folder.
 HARMLESS = (
@@ -18,7 +20,7 @@ HARMLESS = (
     *("disable_tqdm", "report_to", "run_name", "project", "keep_checkpoints", "num_sample_generations"),
     *("gradient_checkpointing", "activation_", "dataset_num_proc"),
     *("local_rollout_forward_batch_size", "max_tokens_per_pass", "batch_size"),
-    *("max_cache_tokens", "offload_frozen_models"),
+    *("max_cache_tokens", "offload_frozen_models", "record_margins", "guard"),
     *("judge_base_url", "judge_workers", "judge_retries", "judge_timeout"),
 )
 
@@ -39,7 +41,10 @@ def dependencies(name: str, recipe: Recipe, stages: dict[str, Stage]) -> dict[st
         if name == "sft":
             base = {"model": recipe.model and model_identity(recipe.model), "revision": recipe.revision}
             settings |= {key: value for key, value in base.items() if value is not None}
-        for earlier in NEEDS[name]:
+        settings |= {
+            f"{name}.{key}": value for key, value in _named_files(stage).items() if f"{name}.{key}" in settings
+        }
+        for earlier in stage.needs:
             settings |= dependencies(earlier, recipe, stages)
     if name == "eval" and stage.config.judge_template is not None:
         settings["eval.judge_template"] = read_template(stage.config.judge_template)
@@ -58,6 +63,8 @@ def dependencies(name: str, recipe: Recipe, stages: dict[str, Stage]) -> dict[st
 
 def _decisive_values(stage: Stage) -> dict[str, Any]:
     values, harmless = stage.values, ["seed", *HARMLESS]
+    if values.get("guard") == "stop":  # then it and the checkpoints decide which weights are kept
+        harmless = [prefix for prefix in harmless if prefix not in ("guard", "save_")]
     if values.get("load_best_model_at_end"):  # then evaluation and its intervals decide which weights are kept
         harmless = [prefix for prefix in harmless if prefix not in ("save_", "eval_")]
     elif stage.name != "eval":
@@ -65,6 +72,14 @@ def _decisive_values(stage: Stage) -> dict[str, Any]:
     if values.get("global_batch_size") and getattr(stage.config, "loss_average", None) != "micro_batch":
         harmless.append("per_device_train_batch_size")
     return {key: value for key, value in values.items() if not key.startswith(tuple(harmless))}
+
+
+def _named_files(stage: Stage) -> dict[str, Any]:
+    """Settings that name files, by their content."""
+    named: dict[str, Any] = {"rewards": [reward_identity(entry) for entry in stage.values.get("rewards") or ()]}
+    if source := stage.values.get("confidence_from"):
+        named["confidence_from"] = content_name([margins_file(source)], whole=True)
+    return named
 
 
 def _off_default(section: str, values: dict[str, Any], config_class: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 from huggingface_hub import HfApi
 
+from trl_tldr.audits.cartography import MARGINS_FILE
 from trl_tldr.cards import Card, on_hub
 from trl_tldr.data.templates import PAPER_TEMPLATES
 from trl_tldr.errors import UserError
@@ -19,12 +20,12 @@ from trl_tldr.models.loading import ADAPTER_SCORING_FILE, adapter_config
 from trl_tldr.pipeline.fields import field_defaults, require_known
 from trl_tldr.pipeline.folder import RECORD_FILE, RunFolder
 from trl_tldr.pipeline.recipe import RECIPE_FILE, TRAINING_STAGES
-from trl_tldr.pipeline.settings import CONFIGS, NEEDS, Stage
+from trl_tldr.pipeline.settings import CONFIGS, Stage, needs_of
 
 logger = logging.getLogger(__name__)
 
 # What only training reads. Some of it names local paths.
-STAYS_LOCAL = ["checkpoint-*", "*/*", ".*", RECORD_FILE, "training_args.bin", "trainer_state.json"]
+STAYS_LOCAL = ["checkpoint-*", "*/*", ".*", RECORD_FILE, "training_args.bin", "trainer_state.json", MARGINS_FILE]
 EXAMPLE = {"subreddit": "cats", "title": "Noise", "post": "My cat sings all night.", "article": "An article."}
 
 
@@ -105,7 +106,7 @@ def _recipe_of(folder: RunFolder) -> dict[str, Any]:
 
 def stage_card(folder: RunFolder, stage: str, repository: str) -> Card:
     recipe = _recipe_of(folder)
-    figures, lineage = folder.figures(stage) or {}, [*NEEDS[stage], stage]
+    figures, lineage = folder.figures(stage) or {}, [*needs_of(stage, recipe[stage]), stage]
     adapter = adapter_config(str(folder.path / stage))
     scoring = json.loads((folder.path / stage / _scoring_file(stage, adapter)).read_text(encoding="utf-8"))
     base = adapter.base_model_name_or_path if adapter else recipe["sft"].get("from") or recipe["model"]

@@ -12,6 +12,8 @@ from trl_tldr.pipeline.fields import require_known
 from trl_tldr.pipeline.recipe import Recipe
 from trl_tldr.trainers.common import require_one_device_per_process
 from trl_tldr.trainers.engines import engine_of
+from trl_tldr.trainers.odin import require_fit_for_odin
+from trl_tldr.trainers.ppo import Guard, GuardLimits
 from trl_tldr.trainers.ppo.roles import require_room_for_adapters
 
 CHOICES = {
@@ -54,6 +56,12 @@ def preflight(stage: str, config: Any) -> None:
         _check_sft(config)
     elif stage == "ppo":
         dataclasses.replace(config).derive_sizes(prompts=1)
+        if config.guard is not None:
+            Guard(config.guard, GuardLimits.read(config.guard_limits)).require_fit(config)
+    elif stage == "reward" and config.odin:
+        require_fit_for_odin(config, None)
+    elif stage == "dpo" and config.truncates_by_confidence and config.confidence_from is None:
+        raise UserError("truncation by confidence needs `confidence_from`: the folder of a trained reward model.")
     elif stage == "dpo" and config.sync_ref_model and config.precompute_ref_log_probs:
         raise UserError("`sync_ref_model` changes the reference, so `precompute_ref_log_probs` must be false.")
 
@@ -71,8 +79,6 @@ def check_adapters(recipe: Recipe, configs: dict[str, Any]) -> None:
             raise UserError(f"{engine.name} cannot shard quantised weights. Use DDP or ZeRO-2.")
         if stage == "ppo":
             require_room_for_adapters(config)
-            if config.value_init == "policy":
-                raise UserError("With `lora` the critic starts as the reward model. Set `ppo.value_init` to reward.")
         if stage == "dpo" and config.sync_ref_model:
             raise UserError("With `lora` the reference stays the SFT adapter. Turn `dpo.sync_ref_model` off.")
 

@@ -26,7 +26,8 @@ from trl_tldr.pipeline.planning.plan import prepare_device
 from trl_tldr.pipeline.preflight import check_adapters
 from trl_tldr.pipeline.recipe import RECIPE_FILE, STAGES, TRAINING_STAGES, Recipe
 from trl_tldr.pipeline.reporting import REPORT_FILE, write_report
-from trl_tldr.pipeline.settings import NEEDS, check_stage, check_stages, resolved_recipe, trained_configs
+from trl_tldr.pipeline.rewards import check_named_files
+from trl_tldr.pipeline.settings import check_stage, check_stages, resolved_recipe, trained_configs
 from trl_tldr.trainers.common import newest_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -81,17 +82,18 @@ def _plan(context: Context, wanted: list[str], redo_eval: bool) -> list[str]:
         if name != "eval" or ("eval" in wanted and not redo_eval):
             folder.require_same_settings(name, dependencies(name, recipe, stages))
 
-    read = TRAINING_STAGES if "eval" in wanted else [earlier for name in wanted for earlier in NEEDS[name]]
+    read = TRAINING_STAGES if "eval" in wanted else [earlier for name in wanted for earlier in stages[name].needs]
     due = [name for name in TRAINING_STAGES if name in wanted or (name in read and stages[name].source)]
     pending = [name for name in due if folder.figures(name) is None]
     models = _models_after(context, pending)
     for name in pending:
-        for earlier in () if stages[name].source else NEEDS[name]:
+        for earlier in () if stages[name].source else stages[name].needs:
             if earlier not in models:
                 raise UserError(
                     f"{name} starts from the {earlier} model, and {folder.path} has none. Run the {earlier} stage "
                     f"first, or name a model with `--{earlier}.from`."
                 )
+        check_named_files(stages[name])
         for source in stages[name].datasets:
             if getattr(recipe.data, source) is None:
                 raise UserError(f"{name} needs `data.{source}`: a Hub id, a folder or a file.")

@@ -31,7 +31,9 @@ STAGE_KEYS = {
     "keep_checkpoints": bool,
 }
 # A stage starts from the paper's settings, except for these.
-STAGE_DEFAULTS = {"bf16": False, "max_length": None, "save_steps": 0.1, "save_total_limit": 2}
+STAGE_DEFAULTS: dict[str, Any] = {"bf16": False, "max_length": None, "save_steps": 0.1, "save_total_limit": 2}
+STAGE_DEFAULTS |= {"guard": "warn", "record_margins": True}
+OWN_REWARD = "reward"  # in `ppo.rewards`, the run's own reward model
 
 # Config fields that a recipe cannot set, each with what to do instead.
 NOT_IN_RECIPES = {
@@ -63,6 +65,14 @@ class Stage:
         return source and os.path.expanduser(source)
 
     @property
+    def rewards(self) -> list[str]:
+        return _rewards_in(self.values)
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return needs_of(self.name, self.values)
+
+    @property
     def repository(self) -> str | None:
         """Where the recipe asks for the trained model to be pushed. `Trainer`'s default is its folder's name."""
         is_asked = self.values.get("push_to_hub") and not self.source
@@ -75,6 +85,16 @@ class Stage:
             centring = ("summaries",) if self.config.center_rewards else ()
             return centring if self.source else ("comparisons", *centring)
         return () if self.source or self.name == "eval" else ("comparisons" if self.name == "dpo" else "summaries",)
+
+
+def needs_of(name: str, values: dict[str, Any]) -> tuple[str, ...]:
+    """The stages whose models this one starts from."""
+    return ("sft",) if name == "ppo" and OWN_REWARD not in _rewards_in(values) else NEEDS[name]
+
+
+def _rewards_in(values: dict[str, Any]) -> list[str]:
+    """What PPO trains on: the run's reward model, other models, and functions as `file.py:name`."""
+    return values.get("rewards") or ([] if values.get("length_reward_target") else [OWN_REWARD])
 
 
 def check_stages(recipe: Recipe) -> dict[str, Stage]:
@@ -94,6 +114,7 @@ def check_stage(name: str, recipe: Recipe) -> Stage:
         return Stage(name, values, _built(name, EvalConfig, values))
 
     types = field_types(CONFIGS[name]) | STAGE_KEYS | {"bf16": bool | Literal["auto"] | None}
+    types |= {"rewards": list[str] | None} if name == "ppo" else {}
     for key in section.keys() & types.keys() & NOT_IN_RECIPES.keys():
         raise UserError(f"A recipe cannot set `{name}.{key}`: {NOT_IN_RECIPES[key]}.")
     defaults = CONFIGS[name].PAPER | {key: value for key, value in STAGE_DEFAULTS.items() if key in types}
@@ -104,7 +125,7 @@ def check_stage(name: str, recipe: Recipe) -> Stage:
     if values.get("revision") and not values.get("from"):
         raise UserError(f"`{name}.revision` picks a revision of `{name}.from`, which is not set.")
 
-    fields = {key: value for key, value in values.items() if key not in STAGE_KEYS}
+    fields = {key: value for key, value in values.items() if key not in (*STAGE_KEYS, "rewards")}
     fields["bf16"] = None if fields["bf16"] == "auto" else fields["bf16"]
     if (
         "gradient_checkpointing" in fields and "activation_checkpointing" in types

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.documents import find_recipe, read_layers, shipped_sweeps
 from trl_tldr.pipeline.fields import checked
 from trl_tldr.pipeline.recipe import Recipe, load_recipe
 
-SWEEP_KEYS = {"recipes": list[str], "seeds": list[int], "vary": dict[str, Any], "each": dict[str, Any]}
+SWEEP_KEYS: dict[str, Any] = {"recipes": list[str], "seeds": list[int], "vary": dict[str, Any], "each": dict[str, Any]}
+SWEEP_KEYS |= {"set": dict[str, Any], "variants": dict[str, dict[str, Any] | None], "table": Literal["length"]}
 MAX_RUNS = 1000
 AS_IT_IS = "baseline"
 
@@ -41,21 +42,25 @@ def read_sweep(name: str) -> tuple[Path, dict[str, Any]]:
 
 
 def list_runs(sweep: dict[str, Any], folder: Path, overrides: Sequence[str] = ()) -> list[Run]:
-    """Every recipe and seed, with every combination of `vary`, as it is and then with each one change of `each`."""
+    """Every recipe, variant, seed and combination of `vary`, as it is and then with each one change of `each`."""
     vary, each = (_choices(sweep.get(section) or {}, section) for section in ("vary", "each"))
     recipes, seeds = sweep.get("recipes") or (), sweep.get("seeds") or [None]
     if not recipes:
         raise UserError("The sweep names no `recipes`.")
     singles = [(), *((change,) for changes in each for change in changes)]
-    count = len(recipes) * len(seeds) * len(singles) * math.prod(map(len, vary))
+    common = _changes(sweep.get("set") or {}, "set")
+    named = {
+        name: _changes(keys or {}, f"variants.{name}") for name, keys in (sweep.get("variants") or {"": {}}).items()
+    }
+    count = len(recipes) * len(named) * len(seeds) * len(singles) * math.prod(map(len, vary))
     if count > MAX_RUNS:
         raise UserError(f"The sweep has {count:,} runs, and the limit is {MAX_RUNS:,}. Vary fewer keys at once.")
 
     runs = []
-    for name, combination, single, seed in product(recipes, product(*vary), singles, seeds):
+    for name, label, combination, single, seed in product(recipes, named, product(*vary), singles, seeds):
         changes = dict([*combination, *single])
-        variant = ", ".join(f"{key}={value}" for key, value in changes.items()) or AS_IT_IS
-        arguments = [*overrides, *(f"--{key}={value}" for key, value in changes.items())]
+        variant = ", ".join(filter(None, [label, *(f"{key}={value}" for key, value in changes.items())])) or AS_IT_IS
+        arguments = [*_flags(common), *overrides, *_flags(named[label] | changes)]
         seed = load_recipe(name, arguments).seed if seed is None else seed
         place = folder / Path(name).stem / _folder_name(variant) / f"seed-{seed}"
         runs.append(
@@ -64,6 +69,15 @@ def list_runs(sweep: dict[str, Any], folder: Path, overrides: Sequence[str] = ()
     if len({run.recipe.output_dir for run in runs}) < len(runs):
         raise UserError("The sweep lists a recipe's name, a seed or a value twice. List each once.")
     return runs
+
+
+def _flags(changes: dict[str, str]) -> list[str]:
+    return [f"--{key}={value}" for key, value in changes.items()]
+
+
+def _changes(section: dict[str, Any], title: str) -> dict[str, str]:
+    """From keys that have one value each."""
+    return dict(only for [only] in _choices({key: [value] for key, value in section.items()}, title))
 
 
 def _choices(section: dict[str, Any], title: str) -> list[list[tuple[str, str]]]:
@@ -75,7 +89,8 @@ def _choices(section: dict[str, Any], title: str) -> list[list[tuple[str, str]]]
             raise UserError(f"`{title}` cannot change `{key}`. Use {'`seeds`' if key == 'seed' else '`--output_dir`'}.")
         if not values or any(isinstance(value, dict) and "." not in key and key != "lora" for value in values):
             raise UserError(
-                f"`{title}.{key}` needs a list of values. Write a key in full, as in `ppo.kl_coef: [0.05, 0.1]`."
+                f"`{title}.{key}` needs a list of values or, in `set` and `variants`, one. Write a key in full, as in "
+                "`ppo.kl_coef: [0.05, 0.1]`."
             )
         choices.append([(key, value if isinstance(value, str) else json.dumps(value)) for value in values])
     return choices

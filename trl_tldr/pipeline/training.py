@@ -1,16 +1,21 @@
 """The four training stages. Each loads, trains, saves and returns its figures."""
 
 import copy
+import hashlib
+import json
 import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
-from transformers import ProgressCallback
+from transformers import ProgressCallback, set_seed
 
+from trl_tldr.audits.cartography import FULL_EPOCHS, MARGINS_FILE
 from trl_tldr.data.templates import field_of_prompt
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import eos_loss, summary_loss
@@ -20,11 +25,14 @@ from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.models.loading import adapter_config
 from trl_tldr.models.scoring import center_scores, warn_if_scored_token_is_unknown
 from trl_tldr.pipeline.context import Context
+from trl_tldr.pipeline.dependencies import dependencies
 from trl_tldr.pipeline.progress import StageProgress
+from trl_tldr.pipeline.rewards import rewards_of
 from trl_tldr.pipeline.settings import Stage
 from trl_tldr.trainers.common import newest_checkpoint
 from trl_tldr.trainers.dpo import DPOTrainer
 from trl_tldr.trainers.ppo import PPOTrainer
+from trl_tldr.trainers.ppo.guard import alarms_of, stopping_alarm
 from trl_tldr.trainers.references import reference_sequences
 from trl_tldr.trainers.reward import RewardTrainer
 from trl_tldr.trainers.sft import SFTTrainer
@@ -35,6 +43,12 @@ Figures = dict[str, Any]
 
 # Base models that learn to stop give EOS a loss of 6 to 19 nats; the deduplicated 70m and 160m Pythias, over 700.
 FORBIDDEN_EOS_NATS = 100
+# How the reward model that measures confidence differs from the one that is kept.
+SCOUT: dict[str, Any] = {
+    **{"num_train_epochs": FULL_EPOCHS, "max_steps": -1, "record_margins": True, "center_rewards": False},
+    **{"max_confidence": None, "min_confidence": None, "push_to_hub": False, "report_to": []},
+    **{"balance_lengths": False, "balance_bin_width": 10, "random_pair_share": 0.0},
+}
 
 
 def train_sft(context: Context, stage: Stage) -> Figures:
@@ -59,6 +73,8 @@ def train_sft(context: Context, stage: Stage) -> Figures:
 
 
 def train_reward(context: Context, stage: Stage) -> Figures:
+    if stage.config.truncates_by_confidence and stage.config.confidence_from is None:
+        stage = replace(stage, config=replace(stage.config, confidence_from=str(_scout(context, stage))))
     model = context.new_reward_model()
     inputs, data = _trainer_inputs(context, stage, "comparisons")
     if stage.config.center_rewards:
@@ -67,15 +83,39 @@ def train_reward(context: Context, stage: Stage) -> Figures:
         return _fit(stage, trainer, inputs) | _offset_of(model) | {"data": data}
 
 
+def _scout(context: Context, stage: Stage) -> Path:
+    """Train a first reward model on all pairs, only for their margins. Returns the folder that holds them."""
+    settings = dependencies(stage.name, context.recipe, context.stages)
+    settings = {key: value for key, value in settings.items() if key.removeprefix("reward.") not in SCOUT}
+    name = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+    folder = Path(stage.config.output_dir, f"scout-{name}")
+    if not (folder / MARGINS_FILE).is_file():
+        logger.info("A first reward model trains for %d epochs, to find each pair's confidence.", FULL_EPOCHS)
+        scout = replace(stage, config=replace(stage.config, **SCOUT, output_dir=str(folder)))
+        inputs = _trainer_inputs(context, scout, "comparisons")[0]
+        with _trainer(scout, RewardTrainer, model=context.new_reward_model(), **inputs) as trainer:
+            _train(scout, trainer)
+            if trainer.args.should_save:
+                trainer.margins.write(folder)
+                for checkpoint in folder.glob("checkpoint-*"):
+                    shutil.rmtree(checkpoint)
+        PartialState().wait_for_everyone()
+        set_seed(stage.config.seed)  # the model that is kept starts the same, whether or not a scout just trained
+    return folder
+
+
 def train_ppo(context: Context, stage: Stage) -> Figures:
     inputs, data = _trainer_inputs(context, stage, "summaries")
     models = {
         "model": context.policy("sft"),
         "ref_model": None,
-        "reward_model": context.reward_model(beside_policy=True),
+        "reward_model": rewards_of(stage, partial(context.reward_model, beside_policy=True)),
     }
     with _trainer(stage, PPOTrainer, **models, **inputs) as trainer:
         figures = _fit(stage, trainer, inputs)
+    if stage.config.guard is not None:
+        kept = trainer.state.best_model_checkpoint if stopping_alarm(trainer.state) else None
+        figures["guard"] = {"alarms": alarms_of(trainer.state), "kept": kept and Path(kept).name}
     return figures | {"episodes": figures["steps"] * stage.config.batch_size, "data": data}
 
 
@@ -138,7 +178,7 @@ def _trainer(stage: Stage, trainer_class: Any, **arguments: Any) -> Iterator[Any
     trainer.accelerator.free_memory()  # an engine's hooks would keep its models alive
 
 
-def _fit(stage: Stage, trainer: Any, inputs: dict[str, Any]) -> Figures:
+def _train(stage: Stage, trainer: Any) -> None:
     if len(trainer.get_train_dataloader()) == 0:
         raise UserError(f"`{stage.name}.dataloader_drop_last` leaves no batch. Turn it off, or lower the batch size.")
     if trainer.pop_callback(ProgressCallback) is not None:
@@ -147,9 +187,14 @@ def _fit(stage: Stage, trainer: Any, inputs: dict[str, Any]) -> Figures:
     if checkpoint is not None:
         logger.info("Resuming from %s.", checkpoint)
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+
+
+def _fit(stage: Stage, trainer: Any, inputs: dict[str, Any]) -> Figures:
+    _train(stage, trainer)
     trainer.model.config.use_cache = True  # `Trainer` turns it off, which would slow down users of the model
     trainer.save_model(_internal_call=True)  # pushing comes last, where a failure costs nothing
     trainer.save_state()
     logs = [entry for entry in trainer.state.log_history if "loss" in entry] or trainer.state.log_history
     prompt_field = field_of_prompt(inputs["train_dataset"][0]["prompt"])
-    return {"steps": trainer.state.global_step, "last_log": logs[-1], "prompt_field": prompt_field}
+    figures = {"steps": trainer.state.global_step, "last_log": logs[-1], "prompt_field": prompt_field}
+    return figures | ({"pair_counts": counts} if (counts := getattr(trainer, "pair_counts", None)) else {})

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,17 +51,25 @@ def require_one_device_per_process(args: Any) -> None:
         )
 
 
-def newest_checkpoint(folder: str | Path) -> Path | None:
-    """The newest complete checkpoint. The trainer's state is written last, so a torn save lacks a readable one."""
-    numbered = [path for path in Path(folder).glob("checkpoint-*") if path.name.partition("-")[2].isdigit()]
-    for path in sorted(numbered, key=lambda path: -int(path.name.partition("-")[2])):
+def complete_checkpoints(folder: str | Path) -> Iterator[tuple[int, Path]]:
+    """Steps and folders, newest first. The trainer's state is written last, so a torn save lacks a readable one."""
+    numbered = {path.name.partition("-")[2]: path for path in Path(folder).glob("checkpoint-*")}
+    for step, path in sorted(((int(step), path) for step, path in numbered.items() if step.isdigit()), reverse=True):
         try:
             json.loads((path / "trainer_state.json").read_text())
         except (OSError, ValueError):
             logger.warning("Passing over %s, whose save was cut short.", path)
         else:
-            return path
-    return None
+            yield step, path
+
+
+def newest_checkpoint(folder: str | Path) -> Path | None:
+    return next((path for _, path in complete_checkpoints(folder)), None)
+
+
+def memory_of(state: Any, owner: str) -> dict[str, Any]:
+    """A place for JSON values that checkpoints keep. `Trainer` replaces its state on starting, so ask each time."""
+    return state.stateful_callbacks.setdefault("trl_tldr", {}).setdefault(owner, {})
 
 
 class CommonTrainer(PublishingTrainer, EngineTrainer):

@@ -99,6 +99,12 @@ class CommonConfig(_Arguments):
                 limits = f"at least {low}" if high == float("inf") else f"from {low} to {high}"
                 raise UserError(f"`{name}` is {value}, but must be {limits}.")
 
+    def require_needed(self, needed: str, *names: str) -> None:
+        """Refuse fields that are set although the one they modify is off."""
+        for name in names:
+            if getattr(self, name) != self.__dataclass_fields__[name].default and not getattr(self, needed):
+                raise UserError(f"`{name}` has no effect without `{needed}`. Set both, or neither.")
+
     def _join_cpu_processes(self) -> None:
         """Launched on a machine without GPUs, each process would take itself for the only one."""
         if "LOCAL_RANK" in os.environ and not self.use_cpu and not torch.accelerator.is_available():

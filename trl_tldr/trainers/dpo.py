@@ -1,6 +1,7 @@
 """Direct preference optimisation."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,12 +17,15 @@ from torch import Tensor, nn
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.utils import use_adapter
 
+from trl_tldr.models.devices import send
 from trl_tldr.models.forward import in_passes, token_logprobs, token_stats
 from trl_tldr.models.inspection import disable_dropout, evaluation_mode
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sequences import Sequences, unpad
+from trl_tldr.objectives.length import length_margin
 from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
 from trl_tldr.trainers.common import as_config
+from trl_tldr.trainers.config import option
 from trl_tldr.trainers.pairs import Batch, PairConfig, PairTrainer, rows_by_prompt
 
 logger = logging.getLogger(__name__)
@@ -33,10 +37,13 @@ PRECOMPUTED_PAIRS_AT_ONCE = 256  # in passes of bounded size
 class DPOConfig(PairConfig, trl.DPOConfig):
     """TRL's `DPOConfig`, with the paper's details as further fields. `DPOConfig.paper()` turns them on."""
 
+    length_regularization: float = option(0.0, "α: add α · (chosen − rejected tokens) to a pair's margin in the loss.")
+
     PAPER: ClassVar[dict[str, Any]] = PairConfig.PAPER | {"beta": 0.05}
 
     def __post_init__(self) -> None:
         self.require_positive("beta")
+        self.require_between(0, math.inf, "length_regularization")
         super().__post_init__()
         if self.label_smoothing and self.loss_type == ["sigmoid"]:
             logger.warning("As in TRL, `label_smoothing` has no effect on the sigmoid loss. Use `loss_type='robust'`.")
@@ -58,6 +65,8 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
         super().__init__(model, ref_model, as_config(DPOConfig, args, model, "DPO"), *others, **named)
         if self.args.disable_dropout and self.ref_model is not None:
             disable_dropout(self.ref_model)
+        if self.args.length_regularization:
+            self._require_own_loss("length_regularization")
 
     def _options_left_to_trl(self) -> dict[str, Any]:
         return super()._options_left_to_trl() | {
@@ -68,10 +77,10 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
             "`use_weighting`": self.args.use_weighting,
         }
 
-    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+    def _tokenized(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
         limit = args.max_length
         if not {"prompt_ids", "chosen_ids", "rejected_ids"} <= set(dataset.column_names or ()):
-            kept = super()._prepare_dataset(dataset, processing_class, args, dataset_name)
+            kept = super()._tokenized(dataset, processing_class, args, dataset_name)
         elif limit is not None and args.truncation_mode == "keep_start":
             kept = dataset.filter(lambda prompt: len(prompt) < limit, input_columns="prompt_ids")
         else:
@@ -136,7 +145,10 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
         stats = token_stats(model, sequences, sequences.mask(), multiple_of=self.args.pad_to_multiple_of)
         figures = {name: values.sum(1) for name, values in stats._asdict().items()}
         rewards = implicit_rewards(figures["logprobs"], ref_logprobs, self.beta)
-        return preference_loss(*rewards.chunk(2)), figures | {"reward": rewards, "length": sequences.lengths()}
+        chosen_lengths, rejected_lengths = send(sequences.lengths(), rewards.device).chunk(2)
+        margin = length_margin(chosen_lengths, rejected_lengths, self.args.length_regularization)
+        chosen, rejected = rewards.chunk(2)
+        return preference_loss(chosen, rejected, margin), figures | {"reward": rewards, "length": sequences.lengths()}
 
     def _pair_metrics(self, chosen: dict[str, Tensor], rejected: dict[str, Tensor]) -> dict[str, Tensor]:
         margins = chosen["reward"] - rejected["reward"]
@@ -156,5 +168,6 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
         self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         if return_outputs or self._left_to_trl:  # `compute_metrics` expects every logit
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+            result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+            return (self._pair_loss(model, inputs)[0], result[1]) if self.args.length_regularization else result
         return self._own_loss(model, inputs)[0]

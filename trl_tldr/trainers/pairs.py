@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -15,7 +16,10 @@ from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS, both_sides
 from trl_tldr.models.sequences import Sequences, common_prefix
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.offline import Batch, OfflineTrainer
+from trl_tldr.trainers.pair_controls import controlled
 from trl_tldr.trainers.samplers import GroupSampler
+
+MOST_RANDOM_PAIRS = 10  # for each real one. More is likely a percentage
 
 
 @dataclass
@@ -27,16 +31,31 @@ class PairConfig(CommonConfig):
         f"the default is {DEFAULT_TOKENS_PER_PASS}; without it, a pass is a micro-batch.",
     )
 
+    balance_lengths: bool = option(False, "Drop pairs until the longer answer wins as often as it loses, bin by bin.")
+    balance_bin_width: int = option(10, "Tokens of length difference in one bin of `balance_lengths`.")
+    max_confidence: float | None = option(None, "Drop the easy pairs: those whose mean margin is this or more.")
+    min_confidence: float | None = option(None, "Drop the pairs whose mean margin is this or less.")
+    confidence_from: str | None = option(None, "The folder of a reward model that trained with `record_margins`.")
+    random_pair_share: float = option(0.0, "Add this share of pairs in which an answer to another prompt loses.")
+
     PAPER: ClassVar[dict[str, Any]] = CommonConfig.PAPER | {"global_batch_size": 64, "max_length": 638}
 
     def __post_init__(self) -> None:
-        self.require_positive("max_tokens_per_pass")
+        self.require_positive("max_tokens_per_pass", "balance_bin_width")
+        self.require_between(0, MOST_RANDOM_PAIRS, "random_pair_share")
+        self.require_needed("balance_lengths", "balance_bin_width")
+        if self.confidence_from is not None and not self.truncates_by_confidence:
+            raise UserError("`confidence_from` has no effect without `max_confidence` or `min_confidence`.")
         super().__post_init__()
         if self.group_by_prompt and self.train_sampling_strategy not in ("random", "sequential"):
             raise UserError(
                 f"`group_by_prompt` and `train_sampling_strategy={self.train_sampling_strategy!r}` both decide the "
                 "order of the pairs. Turn one of them off."
             )
+
+    @property
+    def truncates_by_confidence(self) -> bool:
+        return self.max_confidence is not None or self.min_confidence is not None
 
 
 class PairTrainer(OfflineTrainer):
@@ -57,9 +76,22 @@ class PairTrainer(OfflineTrainer):
         raise NotImplementedError
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.pair_counts: dict[str, int] = {}  # what the controls on the data did
         super().__init__(*args, **kwargs)
         if self.args.group_by_prompt and not isinstance(self.train_dataset, Dataset):
             raise UserError("`group_by_prompt` has to see all rows, so it cannot take a streamed dataset.")
+
+    def _tokenized(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        return super()._prepare_dataset(dataset, processing_class, args, dataset_name)
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        prepare = partial(self._tokenized, processing_class=processing_class, args=args, dataset_name=dataset_name)
+        if dataset_name != "train" or not (
+            args.truncates_by_confidence or args.balance_lengths or args.random_pair_share
+        ):
+            return prepare(dataset)
+        pairs, self.pair_counts = controlled(dataset, prepare, rows_by_prompt, args)
+        return pairs
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         if not self.args.group_by_prompt:

@@ -23,6 +23,14 @@ def reference_sequences(dataset: Any, tokenizer: Any) -> Sequences:
     )
 
 
+def reference_texts(dataset: Any, references: Sequences, tokenizer: Any, as_chats: bool) -> list[Any]:
+    """The same references for a reward model that has another tokenizer."""
+    if as_chats and isinstance(dataset[0].get("prompt"), list):
+        return [row["prompt"] + row["completion"] for row in dataset]
+    rows = zip(references.prompts, references.completions, strict=True)
+    return [tokenizer.decode([*prompt, *completion], skip_special_tokens=True) for prompt, completion in rows]
+
+
 def _tokenize(joined: Any, tokenizer: Any) -> tuple[int, ...]:
     if not isinstance(joined, str):
         return tuple(tokenizer.apply_chat_template(joined, return_dict=True)["input_ids"])

@@ -1,6 +1,7 @@
 """Reward modelling."""
 
 import logging
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -12,14 +13,17 @@ from trl.trainer.reward_trainer import DataCollatorForPreference
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.forward import SCORE_OFFSET, SCORE_SKIPS, score_offset, scores
-from trl_tldr.models.inspection import bare, is_decoder
+from trl_tldr.models.inspection import bare, reads_last_token
 from trl_tldr.models.loading import save_adapter_scoring
 from trl_tldr.models.scoring import center_scores
 from trl_tldr.models.sequences import Sequences, split_pairs, unpad
-from trl_tldr.models.sharding import unshard
+from trl_tldr.models.sharding import is_sharded, unshard
+from trl_tldr.models.two_heads import add_length_head, drop_length_head, two_heads_of, without_length_head
 from trl_tldr.objectives.preferences import preference_loss
+from trl_tldr.trainers import odin
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
+from trl_tldr.trainers.margins import MarginRecord
 from trl_tldr.trainers.pairs import Batch, PairConfig, PairTrainer
 from trl_tldr.trainers.references import reference_sequences
 
@@ -37,12 +41,21 @@ class RewardConfig(PairConfig, trl.RewardConfig):
         False, "Read the score at EOS even if the tokenizer pads with EOS. TRL then reads it one token earlier."
     )
     center_rewards: bool = option(False, "After training, store the offset at which `reference_dataset` averages 0.")
+    record_margins: bool = option(False, "Save each pair's margin in each epoch, for cartography.")
+    odin: bool = option(False, "Train a second head to take up length, and keep only the first.")
+    odin_length_weight: float = option(1.0, "Weight of ODIN's correlations with length.")
+    odin_orthogonality_weight: float = option(1.0, "Weight of the overlap of ODIN's two heads.")
 
     PAPER: ClassVar[dict[str, Any]] = PairConfig.PAPER | {
         "head_init": "scaled_normal",
         "score_at_eos": True,
         "center_rewards": True,
     }
+
+    def __post_init__(self) -> None:
+        self.require_between(0, math.inf, "odin_length_weight", "odin_orthogonality_weight")
+        self.require_needed("odin", "odin_length_weight", "odin_orthogonality_weight")
+        super().__post_init__()
 
 
 class RewardTrainer(PairTrainer, trl.RewardTrainer):
@@ -67,17 +80,29 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         self._choose_scored_token()
         if self.args.head_init == "scaled_normal":
             self._initialise_head()
-        self._references = None
+        if self.args.odin:
+            self._require_own_loss("odin")
+            odin.require_fit_for_odin(
+                self.args, len(self.train_dataset) if hasattr(self.train_dataset, "__len__") else None
+            )
+            unshard(bare(self.model).score)
+            add_length_head(self.model, self.args.seed)
+        if self.args.odin or self.args.center_rewards:
+            self.allow_whole(self.model)
+        self.margins = MarginRecord()
+        if self.args.record_margins:
+            self.add_callback(self.margins)
+        self._references, self._is_trained = None, False
         if self.args.center_rewards:
             self._require_own_loss("center_rewards")
-            self.allow_whole(self.model)
             self._references = self._read_references(reference_dataset)
         elif reference_dataset is not None:
             raise UserError("`reference_dataset` is only used for centring. Set `center_rewards=True`, or omit it.")
 
     def _options_left_to_trl(self) -> dict[str, Any]:
-        reads_last_token = hasattr(bare(self.model), "score") and is_decoder(self.model)
-        return super()._options_left_to_trl() | {"a model that is not a decoder with `score`": not reads_last_token}
+        return super()._options_left_to_trl() | {
+            "a model that is not a decoder with `score`": not reads_last_token(self.model)
+        }
 
     def _choose_scored_token(self) -> None:
         config, tokenizer = bare(self.model).config, self.processing_class
@@ -107,10 +132,10 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         logger.warning("There is no `reference_dataset`, so scores will be centred on the chosen completions.")
         return Sequences.cut([tuple(ids) for ids in self.train_dataset["chosen_ids"]], [1] * len(self.train_dataset))
 
-    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+    def _tokenized(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
         if {"prompt_ids", "chosen_ids", "rejected_ids"} <= set(dataset.column_names or ()):
             dataset = dataset.map(_join_tokens, remove_columns="prompt_ids", desc="Joining tokens")
-        kept = super()._prepare_dataset(dataset, processing_class, args, dataset_name)
+        kept = super()._tokenized(dataset, processing_class, args, dataset_name)
         if args.max_length is not None:
             self._report_rows(dataset_name, dataset, kept)
         return kept
@@ -119,13 +144,42 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         rows = unpad(batch["input_ids"], batch["attention_mask"])
         return split_pairs(rows[: len(rows) // 2], rows[len(rows) // 2 :])
 
+    def _rewards(self, model: nn.Module, batch: Batch) -> Tensor:
+        return scores(model, self._sequences(batch), self.args.pad_to_multiple_of) + score_offset(model)
+
     def _pair_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        rewards = scores(model, self._sequences(batch), self.args.pad_to_multiple_of) + score_offset(model)
-        chosen, rejected = rewards.chunk(2)
-        loss = preference_loss(chosen, rejected, batch.get("margin", 0.0))
-        if self.args.center_rewards_coefficient is not None:
-            loss = loss + self.args.center_rewards_coefficient * (chosen + rejected).square().mean()
+        args, rewards = self.args, self._rewards(model, batch)
+        ranked, loss = rewards, rewards.new_zeros(())
+        if args.odin and model.training and (heads := two_heads_of(model)) is not None:
+            length_rewards, overlap = heads.take_others()
+            ranked = rewards + length_rewards
+            loss = args.odin_length_weight * odin.correlation_term(rewards, length_rewards, batch)
+            loss = loss + args.odin_orthogonality_weight * overlap
+        chosen, rejected = ranked.chunk(2)
+        loss = loss + preference_loss(chosen, rejected, batch.get("margin", 0.0))
+        if args.center_rewards_coefficient is not None:
+            loss = loss + args.center_rewards_coefficient * rewards.view(2, -1).sum(0).square().mean()
         return loss, {"reward": rewards}
+
+    @property
+    def _regroups(self) -> bool:
+        return self.args.odin or super()._regroups
+
+    def _weighted_passes(self, model: nn.Module, batches: list[Batch]) -> list[Batch]:
+        passes = super()._weighted_passes(model, batches)
+        if not self.args.odin:
+            return passes
+        with self.whole(self.model) as whole, torch.no_grad(), self.accelerator.autocast():
+            figures = [self._both_rewards_and_lengths(whole, batch) for batch in passes]
+        slopes, metrics = odin.slopes_over_step(figures, self.args.process_index)
+        self._record(metrics, torch.zeros(()))
+        return [batch | extra for batch, extra in zip(passes, slopes, strict=True)]
+
+    def _both_rewards_and_lengths(self, model: nn.Module, batch: Batch) -> Tensor:
+        quality, heads = self._rewards(model, batch), two_heads_of(model)
+        assert heads is not None
+        lengths = odin.answer_lengths(unpad(batch["input_ids"], batch["attention_mask"]))
+        return torch.stack([quality.cpu(), heads.take_others()[0].cpu(), lengths], 1)
 
     def _pair_metrics(self, chosen: dict[str, Tensor], rejected: dict[str, Tensor]) -> dict[str, Tensor]:
         rewards, margins = torch.cat([chosen["reward"], rejected["reward"]]), chosen["reward"] - rejected["reward"]
@@ -141,13 +195,28 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         if self._left_to_trl:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        loss, figures = self._own_loss(model, inputs)
-        return (loss, SequenceClassifierOutput(logits=figures["reward"][:, None])) if return_outputs else loss
+            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        else:
+            loss, figures = self._own_loss(model, inputs)
+            outputs = SequenceClassifierOutput(logits=figures["reward"][:, None])
+        if self.args.record_margins and model.training and inputs.get("loss_weight", 1):
+            chosen, rejected = outputs.logits.detach().flatten().chunk(2)
+            rows = unpad(inputs["input_ids"], inputs["attention_mask"])
+            self.margins.add(rows, (chosen - rejected).tolist(), int(self.state.epoch or 0))
+        return (loss, outputs) if return_outputs else loss
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        self.margins.start_from(checkpoint)  # the one step of resuming that every engine takes
+        super()._load_optimizer_and_scheduler(checkpoint)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self.args.odin and self._is_trained:
+            raise UserError("ODIN's length head went when training ended. To train again, make a new trainer.")
         vars(bare(self.model).config).pop(SCORE_OFFSET, None)  # an offset holds only for the weights it was taken on
         output = super().train(*args, **kwargs)
+        self._is_trained = True
+        if (heads := two_heads_of(self.model)) is not None and not is_sharded(self.model):  # else `_save` leaves it out
+            drop_length_head(heads)
         if self._references is not None:
             with self.whole(self.model) as model, self.accelerator.autocast():
                 title = None if self.args.disable_tqdm else "Centring"
@@ -155,9 +224,11 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         return output
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
-        super()._save(output_dir, state_dict)
+        super()._save(output_dir, without_length_head(state_dict) if state_dict and self._is_trained else state_dict)
         if self.args.should_save:
             save_adapter_scoring(self.model, output_dir or self.args.output_dir)
+            if self.args.record_margins:
+                self.margins.write(output_dir or self.args.output_dir)
 
 
 def _join_tokens(row: dict[str, Any]) -> dict[str, list[int]]:

@@ -1,11 +1,13 @@
 """The order of examples when those of one prompt should meet in a step."""
 
 from collections.abc import Iterator, Sequence
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Sampler
+from torch.utils.data import IterableDataset, Sampler
+
+from trl_tldr.errors import UserError
 
 
 def deal_in_runs(order: Iterator[int], args: Any) -> Iterator[int]:
@@ -60,3 +62,28 @@ class EpisodeSampler(_SeededSampler):
         prompts = (row for epoch in count() for row in self._shuffled(self.rows, epoch))
         episodes = (row for row in prompts for _ in range(self.args.num_generations))
         return deal_in_runs(islice(episodes, len(self)), self.args)
+
+
+class EpisodeStream(IterableDataset[Any]):
+    """This process's rows of a whole PPO run, from a stream in its own order. It starts over when it ends."""
+
+    def __init__(self, stream: Any, args: Any) -> None:
+        self.stream, self.args = stream, args
+
+    def __len__(self) -> int:
+        return self.args.num_total_batches * self.args.local_batch_size
+
+    def __iter__(self) -> Iterator[Any]:
+        args = self.args
+        episodes = (row for epoch in count() for row in self._pass(epoch) for _ in range(args.num_generations))
+        start = args.process_index * args.local_batch_size
+        for _ in range(args.num_total_batches):
+            yield from list(islice(episodes, args.batch_size))[start : start + args.local_batch_size]
+
+    def _pass(self, epoch: int) -> Iterator[Any]:
+        if hasattr(self.stream, "set_epoch"):  # a shuffled one then takes a new order
+            self.stream.set_epoch(epoch)
+        rows = iter(self.stream)
+        if not (first := list(islice(rows, 1))):
+            raise UserError(f"`train_dataset` gave no rows on pass {epoch + 1}. A stream must be able to start over.")
+        return chain(first, rows)

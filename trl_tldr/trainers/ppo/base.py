@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.devices import placed, visiting, was_placed_on_loading
@@ -16,16 +17,21 @@ from trl_tldr.models.forward import SCORE_OFFSET
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.loading import load_weights, save_weights
 from trl_tldr.models.quantization import keep_4bit_trainable
-from trl_tldr.models.scoring import center_scores, warn_if_scored_token_is_unknown
+from trl_tldr.models.scoring import center_scores
 from trl_tldr.models.sharding import unshard
-from trl_tldr.trainers.common import CommonTrainer, as_config
+from trl_tldr.trainers.common import CommonTrainer, as_config, memory_of
 from trl_tldr.trainers.engines import half_precision
-from trl_tldr.trainers.ppo import roles
+from trl_tldr.trainers.ppo import checks, roles
 from trl_tldr.trainers.ppo.config import PPOConfig
-from trl_tldr.trainers.ppo.prompts import PromptCollator, require_prompts
+from trl_tldr.trainers.ppo.controls import Controls
+from trl_tldr.trainers.ppo.guard import healthy_checkpoint, stopping_alarm
+from trl_tldr.trainers.ppo.prompts import KeepingRows, PromptCollator, is_streamed, require_prompts
 from trl_tldr.trainers.ppo.reporting import EpisodeClock
-from trl_tldr.trainers.references import reference_sequences
-from trl_tldr.trainers.samplers import EpisodeSampler
+from trl_tldr.trainers.ppo.reward_sources import read_rewards
+from trl_tldr.trainers.ppo.rewards import ModelReward, RewardLog
+from trl_tldr.trainers.ppo.rollout import Rollout
+from trl_tldr.trainers.references import reference_sequences, reference_texts
+from trl_tldr.trainers.samplers import EpisodeSampler, EpisodeStream
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +51,9 @@ class PPOBase(CommonTrainer):
         args: PPOConfig,
         processing_class: Any,
         model: Any,
-        ref_model: Any,
-        reward_model: Any,
-        train_dataset: Any,
+        ref_model: Any = None,
+        reward_model: Any = None,
+        train_dataset: Any = None,
         value_model: Any = None,
         data_collator: Any = None,
         eval_dataset: Any = None,
@@ -56,28 +62,22 @@ class PPOBase(CommonTrainer):
         peft_config: Any = None,
         *,
         reference_dataset: Any = None,
+        reward_funcs: Any = None,
+        reward_processing_classes: Any = None,
     ) -> None:
         args = as_config(PPOConfig, args, model, "PPO")
         collator = data_collator or PromptCollator.for_tokenizer(processing_class)
         require_prompts(train_dataset, "train_dataset", collator)
-        args.derive_sizes(len(train_dataset))
-        _check_optimizer(args, optimizers[0], critic_is_given=value_model not in (None, reward_model))
-        if args.stop_token_id is not None and not 0 <= args.stop_token_id < len(processing_class):
-            raise UserError(
-                f"`stop_token_id` is {args.stop_token_id}, but the tokenizer has {len(processing_class)} ids."
-            )
-        if args.critic_warmup_steps >= args.num_total_batches:
-            logger.warning(
-                "`critic_warmup_steps` covers all %d rollouts: the policy will not train.", args.num_total_batches
-            )
-        roles.require_scorer(reward_model, "reward_model")
-        warn_if_scored_token_is_unknown(reward_model, processing_class.eos_token_id)
-        roles.require_vocabulary(reward_model, "reward_model", processing_class)
-
+        episodes_per_epoch = checks.derive_sizes(args, train_dataset)
         self.stop_token_id = processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id
-        self._take_roles(model, ref_model, reward_model, value_model, peft_config, args)
-        self._center_reward_model(reference_dataset, processing_class, args)
-        self.value_model = roles.prepare_critic(value_model, self.policy_model, reward_model, args)
+        self.stop_tokens = checks.stop_tokens(args, processing_class, model)
+        self.rewards = read_rewards(reward_model, reward_funcs, reward_processing_classes, args, processing_class)
+        checks.check_optimizer(args, optimizers[0], critic_is_given=value_model not in (None, self.reward_model))
+        callbacks = checks.with_guard(callbacks or [], args, self.rewards)
+
+        self._take_roles(model, ref_model, value_model, peft_config, args)
+        self._center_reward_models(reference_dataset, processing_class, args)
+        self.value_model = roles.prepare_critic(value_model, self.policy_model, self.reward_model, args)
         roles.widen_fp16(self.value_model)
         roles.require_vocabulary(self.value_model, "value_model", processing_class)
 
@@ -86,7 +86,7 @@ class PPOBase(CommonTrainer):
             model=roles.PolicyAndCritic(self.policy_model, self.value_model),
             args=args,
             data_collator=collator,
-            train_dataset=train_dataset,
+            train_dataset=EpisodeStream(train_dataset, args) if is_streamed(train_dataset) else train_dataset,
             eval_dataset=eval_dataset,
             processing_class=processing_class,
             callbacks=callbacks,
@@ -97,29 +97,45 @@ class PPOBase(CommonTrainer):
         self._apply_common_details(self.model)
         self._metrics: dict[str, list[float]] = defaultdict(list)
         self.state.episode = self._negative_kl_streak = 0
-        self.callback_handler.callbacks.insert(0, EpisodeClock(len(train_dataset) * args.num_generations))
+        self.callback_handler.callbacks.insert(0, EpisodeClock(episodes_per_epoch))
 
-    def _take_roles(
-        self, model: Any, ref_model: Any, reward_model: Any, value_model: Any, peft_config: Any, args: PPOConfig
-    ) -> None:
-        others = {"ref_model": ref_model, "reward_model": reward_model, "value_model": value_model}
-        for given in (model, *others.values()):
-            if isinstance(given, nn.Module):
-                unshard(given)
-                keep_4bit_trainable(given)
+    @property
+    def _model_rewards(self) -> list[ModelReward]:
+        return [reward for reward in self.rewards if isinstance(reward, ModelReward)]
+
+    @property
+    def _lead_reward(self) -> ModelReward | None:
+        return next((reward for reward in self._model_rewards if reward.weight and reward.reader is None), None)
+
+    @property
+    def reward_model(self) -> Any:
+        """The first that trains the policy and reads its tokens, if any. The critic can start as this one."""
+        return self._lead_reward and self._lead_reward.model
+
+    @reward_model.setter
+    def reward_model(self, model: nn.Module) -> None:
+        if self._lead_reward is None:
+            raise UserError("This trainer has no reward model to replace. Change `trainer.rewards`.")
+        self._lead_reward.model = model
+
+    def _take_roles(self, model: Any, ref_model: Any, value_model: Any, peft_config: Any, args: PPOConfig) -> None:
+        others = {"ref_model": ref_model, "reward_model": self.reward_model, "value_model": value_model}
+        given = [ref_model, value_model, *(reward.model for reward in self._model_rewards)]
+        for role in (role for role in (model, *given) if isinstance(role, nn.Module)):
+            unshard(role)
+            keep_4bit_trainable(role)
         self.policy_model = roles.prepare_policy(model, peft_config, args)
-        roles.require_fit_for_engine(self.policy_model, list(others.values()), args)
+        roles.require_fit_for_engine(self.policy_model, given, args)
         if roles.widen_fp16(self.policy_model) and ref_model is not None:
             ref_model.float()  # in another precision it would not start at a KL of 0
         self.ref_model = roles.prepare_reference(ref_model, self.policy_model, args)
-        self.reward_model = reward_model.eval()
         roles.share_frozen_weights(self.policy_model, others)
 
     def _place_roles(self) -> None:
         self.model.syncs_once = not self._has_engine
         for trained in (self.policy_model, self.value_model):
             self.allow_whole(trained)
-        for frozen in (self.ref_model, self.reward_model):
+        for frozen in (self.ref_model, *(reward.model for reward in self._model_rewards)):
             if self._has_engine and (dtype := half_precision(self.args)):  # as the engine runs the trained ones
                 for weight in (weight for weight in frozen.parameters() if weight.is_floating_point()):
                     weight.data = weight.data.to(dtype)
@@ -132,19 +148,37 @@ class PPOBase(CommonTrainer):
     def _published_model(self) -> nn.Module:
         return self.policy_model
 
-    def _center_reward_model(self, reference_dataset: Any, tokenizer: Any, args: PPOConfig) -> None:
+    def _center_reward_models(self, reference_dataset: Any, tokenizer: Any, args: PPOConfig) -> None:
         if reference_dataset is not None:
+            if not self._model_rewards:
+                raise UserError("`reference_dataset` centres reward models, and there is none. Leave it out.")
             references = reference_sequences(reference_dataset, tokenizer)
             title = None if args.disable_tqdm else "Centring"
-            is_placed = was_placed_on_loading(self.reward_model)
-            with nullcontext() if is_placed else visiting(self.reward_model, args.device):
-                center_scores(self.reward_model, references, args.max_tokens_per_pass, title)
-        elif args.missing_eos_score is not None and not hasattr(bare(self.reward_model).config, SCORE_OFFSET):
+            for reward in self._model_rewards:
+                inputs = references
+                if reward.reader is not None:
+                    texts = reference_texts(reference_dataset, references, tokenizer, reward.reader.reads_chats)
+                    inputs = reward.encode(texts, RewardLog())
+                with nullcontext() if was_placed_on_loading(reward.model) else visiting(reward.model, args.device):
+                    center_scores(reward.model, inputs, args.max_tokens_per_pass, title)
+        elif args.missing_eos_score is not None and any(
+            reward.weight and not hasattr(bare(reward.model).config, SCORE_OFFSET) for reward in self._model_rewards
+        ):
             logger.warning(
                 "The reward model has not been centred, so a `missing_eos_score` of %s may be no penalty at all. Pass "
                 "`reference_dataset` to centre it.",
                 args.missing_eos_score,
             )
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        collate: Any = self.data_collator
+        if isinstance(self.train_dataset, EpisodeStream):  # which has dealt out the rows already
+            return DataLoader(self.train_dataset, self._train_batch_size, collate_fn=KeepingRows(collate))
+        self.data_collator: Any = KeepingRows(collate)
+        try:
+            return super().get_train_dataloader()
+        finally:
+            self.data_collator = collate
 
     def _get_train_sampler(self, train_dataset: Any = None) -> EpisodeSampler:
         return EpisodeSampler(len(self.train_dataset), self.args)
@@ -172,9 +206,32 @@ class PPOBase(CommonTrainer):
         stated_steps, self.args.max_steps = self.args.max_steps, self.args.num_total_batches
         self._started, self._episodes_sampled = time.monotonic(), 0
         try:
-            return super().train(*args, **kwargs)
+            output = super().train(*args, **kwargs)
         finally:
             self.args.max_steps = stated_steps
+        if (alarm := stopping_alarm(self.state)) is not None:
+            self.state.best_model_checkpoint = str(healthy_checkpoint(self.args.output_dir, alarm))
+            self._load_best_model()
+            logger.warning("The guard stopped training. The policy is that of %s.", self.state.best_model_checkpoint)
+        return output
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if stopping_alarm(self.state) is None:  # else this save could rotate the healthy checkpoint away
+            super()._save_checkpoint(*args, **kwargs)
+
+    @property
+    def _controls(self) -> Controls:
+        return Controls(self.args, memory_of(self.state, "controls"))
+
+    def _show_callbacks(self, rollout: Rollout) -> dict[str, float]:
+        """Call `on_rollout` on the callbacks that have it, and return the figures that they want logged."""
+        figures: dict[str, float] = {}
+        for callback in self.callback_handler.callbacks:
+            if hasattr(callback, "on_rollout"):
+                figures |= (
+                    callback.on_rollout(self.args, self.state, self.control, rollout, self.processing_class) or {}
+                )
+        return figures
 
     def _record(self, metrics: dict[str, float]) -> None:
         self._episodes_sampled += self.args.batch_size
@@ -216,16 +273,6 @@ class PPOBase(CommonTrainer):
         load_weights(self.policy_model, checkpoint)
         load_weights(self.value_model, checkpoint / CRITIC_FOLDER)
         return True
-
-
-def _check_optimizer(args: PPOConfig, optimizer: Any, critic_is_given: bool) -> None:
-    if optimizer is not None and args.critic_learning_rate is not None:
-        raise UserError("`critic_learning_rate` cannot change an optimizer that you pass. Set the rate in it.")
-    if optimizer is not None and not critic_is_given:
-        raise UserError(
-            "The critic will be a new copy, which your optimizer does not hold. Pass a `value_model` that is not the "
-            "reward model itself, and put its parameters in the optimizer."
-        )
 
 
 def _part_of(weights: dict[str, Tensor] | None, prefix: str) -> dict[str, Tensor] | None:

@@ -15,6 +15,8 @@ from trl_tldr.trainers.engines import Engine, engine_of
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_KL_HORIZON = 10_000
+
 # Inherited fields that have no meaning in PPO or that its loop cannot serve, each with the reason.
 REFUSED = {
     "parallelism_config": "PPO divides episodes among the devices, and no single pass",
@@ -47,14 +49,18 @@ class PPOConfig(CommonConfig, _BaseConfig):
     num_generations: int = option(1, "Responses sampled for each prompt. They share its forward passes.")
     response_length: int = option(53, "Most tokens in a response.")
     temperature: float = option(0.7, "Divides the logits of policy and reference, in sampling and in training.")
-    stop_token: Literal["eos", None] = option(None, "'eos' ends a response at the tokenizer's EOS.")
+    stop_token: Literal["eos", None] = option(
+        None, "'eos' ends a response at the tokenizer's EOS and at the model's own end tokens."
+    )
     stop_token_id: int | None = option(None, "A token that ends a response.")
+    stop_token_ids: list[int] | None = option(None, "Further tokens that end a response.")
     local_rollout_forward_batch_size: int = option(64, "Most episodes sampled or scored at once.")
     max_tokens_per_pass: int = option(DEFAULT_TOKENS_PER_PASS, "Most tokens, with padding, in one forward pass.")
     max_cache_tokens: int | None = option(None, "Most tokens in the sampler's KV cache. Default: 20,000 on a CPU.")
     num_sample_generations: int = option(10, "Tables of sample responses printed during a run.")
 
     # Rewards and advantages
+    reward_weights: list[float] | None = option(None, "One weight for each reward. Default: 1 each.")
     missing_eos_penalty: float | None = option(None, "Subtracted from the score of a response that did not end.")
     missing_eos_score: float | None = option(None, "Replaces the score of a response that did not end.")
     kl_coef: float = option(0.05, "Weight of the per-token KL penalty.")
@@ -65,6 +71,25 @@ class PPOConfig(CommonConfig, _BaseConfig):
     whiten_advantages: bool = option(True, "Shift and scale a rollout's advantages to mean 0 and variance 1.")
     whitening_variance: Literal["sample", "population"] = option("sample", "Divide by n − 1, or by n.")
     whitening_scope: Literal["process", "global"] = option("process", "Whiten each process's episodes, or all as one.")
+
+    # Controls on length and KL
+    length_penalty_limit: int | None = option(
+        None, "Add (1 − length / this) times the recent standard deviation of the scores to each score."
+    )
+    reward_scaling: bool = option(False, "Shift and scale scores by their recent mean and standard deviation.")
+    omit_longer_than: int | None = option(None, "Responses of more tokens than this give no update.")
+    kl_target: float | None = option(None, "Adapt `kl_coef`, so that a response's KL comes near this many nats.")
+    kl_horizon: int | None = option(
+        None, f"Episodes in which `kl_coef` can change by about a fifth. Default: {DEFAULT_KL_HORIZON}."
+    )
+    length_reward_target: int | None = option(None, "A baseline: the only reward is 1 − |length / this − 1|.")
+
+    # The guard
+    guard: Literal["warn", "stop", None] = option(
+        None, "On a sign of reward hacking, warn, or stop and go back to the last healthy checkpoint."
+    )
+    guard_limits: dict[str, float] | str | None = option(None, "Changes to the guard's limits, as a mapping or JSON.")
+    guard_reward_model: str | None = option(None, "A second reward model, which the guard watches and PPO ignores.")
 
     # Updates
     num_ppo_epochs: int = option(4, "Passes over each rollout.")
@@ -128,6 +153,7 @@ class PPOConfig(CommonConfig, _BaseConfig):
         self.require_between(0, math.inf, "critic_learning_rate", "critic_warmup_steps", "num_sample_generations")
         self._check_exclusive("stop_token", "stop_token_id")
         self._check_exclusive("missing_eos_penalty", "missing_eos_score")
+        self._check_controls()
         for name, reason in REFUSED.items():
             if getattr(self, name, None):
                 raise UserError(f"PPO does not support `{name}`: {reason}.")
@@ -144,6 +170,20 @@ class PPOConfig(CommonConfig, _BaseConfig):
             raise UserError("PPO does not support accelerate's `split_batches` or `dispatch_batches`.")
         if (engine := engine_of(self)) is not None:
             self._check_engine(engine)
+
+    def _check_controls(self) -> None:
+        self.require_positive("length_penalty_limit", "omit_longer_than", "length_reward_target")
+        self.require_positive("kl_target", "kl_horizon")
+        if self.omit_longer_than is not None and self.omit_longer_than >= self.response_length:
+            raise UserError(
+                f"`omit_longer_than` would omit nothing. Set it below {self.response_length}, the `response_length`."
+            )
+        if self.kl_target is not None and not self.kl_coef:
+            raise UserError("`kl_target` adapts `kl_coef` by a factor, so that must start above 0.")
+        if not all(map(math.isfinite, self.reward_weights or ())):
+            raise UserError(f"`reward_weights` is {self.reward_weights}, but each must be a finite number.")
+        self.require_needed("kl_target", "kl_horizon")
+        self.require_needed("guard", "guard_limits", "guard_reward_model")
 
     def _check_engine(self, engine: Engine) -> None:
         own = self.deepspeed_plugin.deepspeed_config if self.deepspeed_plugin else {}
@@ -181,6 +221,8 @@ class PPOConfig(CommonConfig, _BaseConfig):
         self.local_mini_batch_size = _divide(self.local_batch_size, self.num_mini_batches, "num_mini_batches")
         self.mini_batch_size = self.local_mini_batch_size * self.world_size
         _divide(self.batch_size, self.num_generations, "num_generations")
+        if self.kl_target is not None and (self.kl_horizon or DEFAULT_KL_HORIZON) < self.batch_size:
+            raise UserError(f"`kl_horizon` must be at least a rollout, which is {self.batch_size} episodes.")
         if self.total_episodes is None:
             self.total_episodes = int(self.num_train_epochs * prompts * self.num_generations)
         rollouts = max(math.ceil(self.total_episodes / self.batch_size), 1)

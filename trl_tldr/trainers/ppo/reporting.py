@@ -1,16 +1,20 @@
 """What PPO logs and prints, under TRL 1.12's names."""
 
+import math
 from collections.abc import Callable
+from statistics import fmean, stdev
 from typing import Any
 
 import pandas as pd
 import torch
 from rich.console import Console
+from rich.markup import escape
 from rich.table import Table
 from rich.text import Text
 from torch import Tensor
 from transformers import TrainerCallback
 
+from trl_tldr.trainers.ppo.rewards import RewardLog
 from trl_tldr.trainers.ppo.rollout import Rollout
 
 
@@ -26,6 +30,16 @@ def rollout_metrics(rollout: Rollout, kl_coef: float, eos_token_id: int | None) 
         "response/length": rollout.mask.sum(1).float().mean().item(),
         "response/eos_rate": rollout.ended.float().mean().item(),
     }
+
+
+def reward_metrics(log: RewardLog) -> dict[str, float]:
+    """Each reward before its weight, over the episodes to which it applied, and what the rewards logged themselves."""
+    metrics = {name: fmean(values) for name, values in log.metrics.items()}
+    for name, scores in log.scores.items():
+        if given := [score for score in scores if not math.isnan(score)]:
+            metrics[f"rewards/{name}/mean"] = fmean(given)
+            metrics[f"rewards/{name}/std"] = stdev(given) if len(given) > 1 else 0.0
+    return metrics
 
 
 class UpdateMetrics:
@@ -44,6 +58,7 @@ class UpdateMetrics:
     def averages(self, optimizer_steps: int, gather: Callable[[Tensor], Tensor]) -> dict[str, float]:
         means = gather(torch.stack(list(self.shares.values()))[None]).mean(0) / optimizer_steps
         ratios = gather(torch.cat(self.ratios))
+        ratios = ratios[~ratios.isnan()]  # an omitted response has none
         variance = ratios.var().item() if len(ratios) > 1 else 0.0
         return dict(zip(self.shares, means.tolist(), strict=True)) | {"val/ratio_var": variance}
 
@@ -69,10 +84,10 @@ class EpisodeClock(TrainerCallback):
 
 def show_samples(samples: pd.DataFrame, report_to: list[str]) -> None:
     """Print five rows, long prompts abridged, and send all rows whole to the trackers that take tables."""
-    table = Table(*samples.columns, show_lines=True)
-    for query, response, score in samples.head(5).itertuples(index=False):
+    table = Table(*map(escape, samples.columns), show_lines=True)  # a "[/b]" in a name or a post is not markup
+    for query, response, score, *extras in samples.head(5).itertuples(index=False):
         excerpt = query if len(query) <= 240 else f"{query[:160]} [...] {query[-70:]}"
-        table.add_row(Text(excerpt), Text(response), f"{score:.3f}")  # as Text, a "[/b]" in a post is not markup
+        table.add_row(Text(excerpt), Text(response), f"{score:.3f}", *(Text(str(extra)) for extra in extras))
     Console().print(table)
     if "wandb" in report_to:
         import wandb

@@ -8,6 +8,7 @@ from peft import PeftModel, get_peft_model
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
+from trl_tldr.models.adapters import critic_under_adapter
 from trl_tldr.models.forward import SCORE_OFFSET, score_offset, token_stats, token_values
 from trl_tldr.models.head import TokenStats
 from trl_tldr.models.inspection import bare, has_virtual_tokens, is_decoder
@@ -118,17 +119,21 @@ def prepare_reference(ref_model: Any, policy: Any, args: PPOConfig) -> Any:
 
 
 def prepare_critic(value_model: Any, policy: Any, reward_model: Any, args: PPOConfig) -> Any:
-    if args.value_init == "policy":
-        if value_model is not None or isinstance(policy, PeftModel):
-            raise UserError("`value_init='policy'` needs `value_model=None` and a policy without adapters.")
-        return critic_from_policy(policy)
+    """`reward_model` is None if no reward is a model that reads the policy's tokens."""
+    if args.value_init == "policy" and value_model is not None:
+        raise UserError("`value_init='policy'` makes a new critic, so it needs `value_model=None`.")
+    if args.value_init == "reward" and reward_model is None:
+        start = "the policy" if value_model is None else "`value_model`"
+        logger.warning("No reward model reads the policy's tokens, so the critic starts as %s, not as one.", start)
+    if args.value_init == "policy" or (value_model is None and reward_model is None):
+        return critic_under_adapter(policy) if isinstance(policy, PeftModel) else critic_from_policy(policy)
     if value_model is None or value_model is reward_model:
         if quantization_of(reward_model) and not isinstance(reward_model, PeftModel):
             raise UserError("A copy of a quantised `reward_model` cannot train. Load it with `Backbone.reward_model`.")
         return critic_from_reward_model(reward_model)
     require_scorer(value_model, "value_model")
     _require_trainable(value_model, "value_model")
-    if args.value_init == "reward":
+    if args.value_init == "reward" and reward_model is not None:
         weights = reward_model.state_dict()
         if {k: v.shape for k, v in weights.items()} != {k: v.shape for k, v in value_model.state_dict().items()}:
             raise UserError(
@@ -168,7 +173,8 @@ def require_scorer(model: Any, name: str) -> None:
     if not (hasattr(inner, "score") and hasattr(inner, "base_model_prefix") and is_decoder(model)):
         raise UserError(
             f"`{name}` is a {type(inner).__name__}, but must be a decoder with a `score` head. Load it with "
-            "`AutoModelForSequenceClassification.from_pretrained(..., num_labels=1)`."
+            "`AutoModelForSequenceClassification.from_pretrained(..., num_labels=1)`. A reward model of another kind "
+            "needs its tokenizer in `reward_processing_classes`."
         )
     if (labels := getattr(inner.score, "out_features", 1)) != 1:
         raise UserError(f"`{name}` gives {labels} outputs, not one. Load it with `num_labels=1`.")
@@ -180,8 +186,8 @@ def require_vocabulary(model: Any, name: str, tokenizer: Any) -> None:
     size = getattr(getattr(bare(model), "config", None), "vocab_size", None)
     if size is not None and size < tokenizer.vocab_size:
         raise UserError(
-            f"`{name}` knows {size} tokens and the tokenizer has {tokenizer.vocab_size}. It reads the policy's token "
-            "ids, so it must have been trained with the policy's tokenizer."
+            f"`{name}` knows {size} tokens and the tokenizer has {tokenizer.vocab_size}. A critic must share the "
+            "policy's tokenizer. A reward model's own goes in `reward_processing_classes`."
         )
 
 

@@ -1,7 +1,7 @@
 """The record of one rollout, and the order in which an update goes through it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import reduce
 from operator import add
 
@@ -15,6 +15,7 @@ from trl_tldr.models.sequences import Sequences
 from trl_tldr.objectives.advantages import value_mask
 from trl_tldr.objectives.ppo import token_weights
 from trl_tldr.trainers.ppo.config import PPOConfig
+from trl_tldr.trainers.ppo.rewards import RewardLog
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,14 @@ class Rollout:
     values: Tensor  # (episodes, time) zero outside `value_mask(mask)`, and everywhere until the critic has run
     scores: Tensor  # (episodes,) after a missing EOS has been treated
     ended: Tensor  # (episodes,)
+    log: RewardLog = field(default_factory=RewardLog)
 
     @classmethod
     def join(cls, parts: list["Rollout"]) -> "Rollout":
-        tensors = (torch.cat([getattr(part, spec.name) for part in parts]) for spec in fields(cls)[1:])
-        return cls(reduce(add, (part.sequences for part in parts)), *tensors)
+        names = [spec.name for spec in fields(cls) if spec.type is Tensor]
+        tensors = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
+        sequences = reduce(add, (part.sequences for part in parts))
+        return cls(sequences, log=RewardLog.join([part.log for part in parts]), **tensors)
 
 
 @dataclass(frozen=True)
@@ -91,4 +95,4 @@ def _weights(masks: Tensor, rank: int, args: PPOConfig) -> Tensor:
     """From the (processes, episodes, time) masks of a minibatch."""
     if args.loss_average == "micro_batch":
         return token_weights(masks[rank], args.per_device_train_batch_size)
-    return masks[rank] * (len(masks) / masks.sum())
+    return masks[rank] * (len(masks) / masks.sum().clamp(min=1))

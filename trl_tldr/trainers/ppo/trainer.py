@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import pandas as pd
@@ -28,8 +29,9 @@ from trl_tldr.objectives.advantages import (
 )
 from trl_tldr.objectives.ppo import policy_loss, value_loss
 from trl_tldr.trainers.ppo.base import PPOBase
-from trl_tldr.trainers.ppo.prompts import prompts_of, read_prompts, require_prompts
-from trl_tldr.trainers.ppo.reporting import UpdateMetrics, rollout_metrics, show_samples
+from trl_tldr.trainers.ppo.prompts import Row, as_row, is_streamed, prompts_of, read_prompts, require_prompts
+from trl_tldr.trainers.ppo.reporting import UpdateMetrics, reward_metrics, rollout_metrics, show_samples
+from trl_tldr.trainers.ppo.rewards import Episodes, FunctionReward, Reward, record_scores, weighted_sum
 from trl_tldr.trainers.ppo.roles import response_values
 from trl_tldr.trainers.ppo.rollout import Pass, Rollout, minibatches, training_passes
 
@@ -46,19 +48,21 @@ class PPOTrainer(PPOBase):
 
     Args:
         args: A `PPOConfig`.
-        processing_class: The tokenizer of all four models.
+        processing_class: The tokenizer of the policy, the reference and the critic.
         model: The policy.
         ref_model: The reference for the KL penalty. None is a frozen copy of the policy as it is now.
-        reward_model: A decoder with a one-output `score` head.
-        train_dataset: Tokenised prompts, in `input_ids` or `prompt_ids`.
-        value_model: The critic, built like the reward model. None is a copy of the reward model.
+        reward_model: A sequence classifier with one label, its folder or Hub id, a function, or a list of these.
+        train_dataset: Prompts: token ids in `input_ids` or `prompt_ids`, or text or messages in `prompt`.
+        value_model: The critic. None is a copy of the reward model or, without one, of the policy.
         peft_config: An adapter for the policy.
-        reference_dataset: Prompts and completions on which to centre the reward model before training.
+        reference_dataset: Prompts and completions on which to centre the reward models before training.
+        reward_funcs: Further rewards, under the name that TRL's `GRPOTrainer` has for them.
+        reward_processing_classes: For each reward, its own tokenizer or None.
 
     `data_collator`, `eval_dataset`, `optimizers` and `callbacks` are as in `Trainer`.
     """
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Tensor], num_items_in_batch: Any = None) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         batches = self._whole_step(inputs)
         if not batches:
             return torch.zeros((), device=self.args.device)
@@ -67,22 +71,29 @@ class PPOTrainer(PPOBase):
             self.generate_completions(sampling=True)
 
         prompts = [prompt for batch in batches for prompt in prompts_of(batch, self.processing_class.pad_token_id)]
+        rows = [row for batch in batches for row in batch["rows"].rows] if "rows" in inputs else None
         noises = draw_noise(args.batch_size, args.response_length, [args.seed, step, 0]).chunk(args.world_size)
         with self.whole(self.policy_model) as policy:
             sequences = self._sample(policy, prompts, noises[args.process_index], args.logit_divisor)
-            rollout = Rollout.join(gather_object([self._score(policy, sequences)]))  # small: every process holds it all
-        losses = self._update(model, rollout)
+            rollout = Rollout.join(
+                gather_object([self._score(policy, sequences, rows)])
+            )  # small enough for each process
+        controls = self._controls
+        controlled = controls.apply(rollout)
+        losses = self._update(model, controlled)
 
-        self._record(rollout_metrics(rollout, args.kl_coef, self.processing_class.eos_token_id) | losses)
+        metrics = self._rollout_metrics(rollout, controls.kl_coef) | controls.metrics(controlled)
+        self._record(metrics | losses | self._show_callbacks(rollout))
+        controls.follow_kl(metrics["objective/kl"])
         return torch.tensor(losses["loss/policy_avg"] + args.vf_coef * losses["loss/value_avg"], device=args.device)
 
     def _sample(self, policy: nn.Module, prompts: list[Tokens], noise: Tensor, temperature: float) -> Sequences:
-        args, stop_tokens = self.args, () if self.stop_token_id is None else (self.stop_token_id,)
+        args = self.args
         limits = (args.local_rollout_forward_batch_size, None, args.max_tokens_per_pass, args.max_cache_tokens)
         with self.accelerator.autocast():
-            return Sequences(prompts, sample(policy, prompts, noise, temperature, stop_tokens, *limits))
+            return Sequences(prompts, sample(policy, prompts, noise, temperature, self.stop_tokens, *limits))
 
-    def _score(self, policy: nn.Module, sequences: Sequences) -> Rollout:
+    def _score(self, policy: nn.Module, sequences: Sequences, rows: list[Row] | None = None) -> Rollout:
         args, width = self.args, self.args.response_length
 
         def logprobs_of(model: nn.Module, part: Sequences) -> Tensor:
@@ -91,10 +102,12 @@ class PPOTrainer(PPOBase):
         logprobs = self._measure(logprobs_of, policy, sequences)
         with self._at_hand(self.ref_model):
             ref_logprobs = self._measure(logprobs_of, self.ref_model, sequences)
-        with self._at_hand(self.reward_model):
-            raw_scores = self._measure(scores, self.reward_model, sequences)
+        episodes = Episodes(sequences, rows or [{}] * len(sequences), self.processing_class, self.state)
+        for reward in self.rewards:
+            record_scores(reward.name, self._ask(reward, episodes), episodes)
+        raw_scores = weighted_sum(self.rewards, episodes.log)
 
-        mask, end_tokens = sequences.mask(width), {self.stop_token_id, self.processing_class.eos_token_id}
+        mask, end_tokens = sequences.mask(width), {*self.stop_tokens, self.processing_class.eos_token_id}
         ended = torch.tensor([not end_tokens.isdisjoint(response) for response in sequences.completions])
         return Rollout(
             sequences=sequences,
@@ -104,11 +117,23 @@ class PPOTrainer(PPOBase):
             values=torch.zeros(mask.shape),
             scores=treat_missing_eos(raw_scores, ended, args.missing_eos_penalty, args.missing_eos_score),
             ended=ended,
+            log=episodes.log,
         )
+
+    def _ask(self, reward: Reward, episodes: Episodes) -> list[Any]:
+        if isinstance(reward, FunctionReward):
+            return reward(episodes)
+        with self._at_hand(reward.model):
+            return self._measure(scores, reward.model, reward.inputs(episodes)).tolist()
+
+    def _rollout_metrics(self, rollout: Rollout, kl_coef: float) -> dict[str, float]:
+        is_plain = len(self.rewards) == 1 and self.reward_model is not None  # `objective/scores` then says it all
+        metrics = rollout_metrics(rollout, kl_coef, self.processing_class.eos_token_id)
+        return metrics if is_plain else metrics | reward_metrics(rollout.log)
 
     def _rewards(self, rollout: Rollout) -> Tensor:
         """(episodes, time) the KL penalties and the score."""
-        rewards = token_rewards(rollout.scores, rollout.kl, rollout.mask, self.args.kl_coef)
+        rewards = token_rewards(rollout.scores, rollout.kl, rollout.mask, self._controls.kl_coef)
         return self._whiten(rewards, value_mask(rollout.mask), keep_mean=True) if self.args.whiten_rewards else rewards
 
     def _advantages(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
@@ -239,12 +264,14 @@ class PPOTrainer(PPOBase):
     def _evaluation_rollout(self, dataset: Any, count: int, temperature: float) -> Rollout:
         """Answer a dataset's first prompts with the same random numbers each time, so that a change is the policy's."""
         require_prompts(dataset, "eval_dataset", self.data_collator)
+        dataset = list(islice(dataset, count)) if is_streamed(dataset) else dataset
         count = min(count, len(dataset))
         noise = draw_noise(count, self.args.response_length, [self.args.seed, 0, 2])
 
         def answer(policy: nn.Module, rows: range) -> list[Rollout]:
             prompts = read_prompts(dataset, rows, self.data_collator, self.processing_class.pad_token_id)
-            return [self._score(policy, self._sample(policy, prompts, noise[rows.start : rows.stop], temperature))]
+            sequences = self._sample(policy, prompts, noise[rows.start : rows.stop], temperature)
+            return [self._score(policy, sequences, [as_row(dataset[row]) for row in rows])]
 
         with self.whole(self.policy_model) as policy:
             return Rollout.join(across_processes(partial(answer, policy), count))
@@ -259,7 +286,7 @@ class PPOTrainer(PPOBase):
             parts = (self.evaluate(part, None, f"{metric_key_prefix}_{name}") for name, part in dataset.items())
             return {name: value for part in parts for name, value in part.items()}
         rollout = self._evaluation_rollout(dataset, sys.maxsize, self.args.logit_divisor)
-        figures = rollout_metrics(rollout, self.args.kl_coef, self.processing_class.eos_token_id)
+        figures = self._rollout_metrics(rollout, self.args.kl_coef)
         figures["loss"] = -figures["objective/rlhf_reward"]
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items()}
         self.log(metrics)
@@ -275,9 +302,10 @@ class PPOTrainer(PPOBase):
         rollout = self._evaluation_rollout(dataset, count, SAMPLE_TABLE_TEMPERATURE)
         if self.is_world_process_zero():
             decode = self.processing_class.decode
-            samples = {
+            samples: dict[str, Any] = {
                 "query": [decode(list(prompt), skip_special_tokens=True) for prompt in rollout.sequences.prompts],
                 "model response": [decode(list(response)) for response in rollout.sequences.completions],
                 "score": rollout.scores.tolist(),
             }
+            samples |= {name: pd.Series(values) for name, values in rollout.log.columns.items()}
             show_samples(pd.DataFrame(samples), self.args.report_to)

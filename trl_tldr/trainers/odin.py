@@ -1,0 +1,66 @@
+"""ODIN's loss. Its correlations span a whole step, which may be many passes on many processes.
+
+A pass without gradients therefore comes first, and gives the slope of the correlation term at each row's two rewards.
+The training passes follow those slopes, so the gradient is that of one large batch at the memory of a small one.
+"""
+
+import logging
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+
+from trl_tldr.errors import UserError
+from trl_tldr.models.sequences import Tokens, common_prefix
+from trl_tldr.objectives.length import odin_length_loss, pearson
+
+logger = logging.getLogger(__name__)
+
+LEAST_PAIRS = 8
+
+
+def require_fit_for_odin(args: Any, rows: int | None) -> None:
+    pairs = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    if (pairs := min(pairs, rows or pairs)) < LEAST_PAIRS:
+        raise UserError(
+            f"`odin` takes correlations over a step, and {pairs} pairs are too few for that. A step needs at least "
+            f"{LEAST_PAIRS}: raise `global_batch_size`."
+        )
+    if not args.disable_dropout:
+        raise UserError("`odin` reads each step twice and must see the same rewards, so it needs `disable_dropout`.")
+
+
+def answer_lengths(rows: list[Tokens]) -> Tensor:
+    """Of whole rows, the chosen and then the rejected: the tokens after what a pair's two rows start with."""
+    pairs = len(rows) // 2
+    shared = [len(common_prefix(*pair)) for pair in zip(rows[:pairs], rows[pairs:], strict=True)]
+    return torch.tensor([len(row) for row in rows]) - torch.tensor(shared * 2)
+
+
+def slopes_over_step(passes: list[Tensor], process: int) -> tuple[list[dict[str, Tensor]], dict[str, Tensor]]:
+    """From each pass's (rows, 3) quality rewards, length rewards and lengths: what its batch needs, and metrics."""
+    shares = gather_object([[figures.float().cpu() for figures in passes]])
+    whole = torch.cat([figures for share in shares for figures in share]).requires_grad_()
+    if len(whole) < 2 * LEAST_PAIRS:
+        logger.warning(
+            "The epoch's last step has %d pairs, too few for ODIN's correlations. It skips them.", len(whole) // 2
+        )
+        return [{} for _ in passes], {}
+    quality, length_reward, lengths = whole.T
+    loss = odin_length_loss(quality, length_reward, lengths)
+    slopes = torch.autograd.grad(loss, whole)[0][:, :2] * len(whole)  # a pass takes its mean
+    ours = slopes.split([sum(map(len, share)) for share in shares])[process].split([*map(len, passes)])
+    metrics = {
+        "odin/quality_correlation": pearson(quality, lengths),
+        "odin/length_correlation": pearson(length_reward, lengths),
+    }
+    return [{"odin_slopes": part, "odin_loss": loss.detach()} for part in ours], metrics
+
+
+def correlation_term(quality: Tensor, length_reward: Tensor, batch: dict[str, Tensor]) -> Tensor:
+    """Has the value of the whole step's term, and this pass's part of its gradient."""
+    if "odin_slopes" not in batch:
+        return quality.new_zeros(())
+    along = (torch.stack([quality, length_reward], 1) * batch["odin_slopes"]).sum(1).mean()
+    return batch["odin_loss"] + along - along.detach()

@@ -1,0 +1,64 @@
+"""What PPO's constructor works out from its arguments, and refuses in them, before any model is touched."""
+
+import logging
+from typing import Any
+
+from trl_tldr.errors import UserError
+from trl_tldr.trainers.ppo.config import PPOConfig
+from trl_tldr.trainers.ppo.guard import Guard, GuardLimits
+from trl_tldr.trainers.ppo.prompts import is_streamed
+from trl_tldr.trainers.ppo.reward_sources import GUARD_REWARD
+from trl_tldr.trainers.ppo.rewards import Reward
+
+logger = logging.getLogger(__name__)
+
+
+def derive_sizes(args: PPOConfig, dataset: Any) -> int:
+    """Returns the episodes in an epoch. A stream's whole run counts as one."""
+    if is_streamed(dataset):
+        if args.total_episodes is None and args.max_steps <= 0:
+            raise UserError("`train_dataset` is streamed, so it has no epochs. Set `total_episodes` or `max_steps`.")
+        if args.dataloader_num_workers:
+            raise UserError("A streamed `train_dataset` is read in order. Set `dataloader_num_workers` to 0.")
+    args.derive_sizes(0 if is_streamed(dataset) else len(dataset))
+    if args.critic_warmup_steps >= args.num_total_batches:
+        logger.warning(
+            "`critic_warmup_steps` covers all %d rollouts: the policy will not train.", args.num_total_batches
+        )
+    return args.num_total_batches * args.batch_size if is_streamed(dataset) else len(dataset) * args.num_generations
+
+
+def stop_tokens(args: PPOConfig, tokenizer: Any, model: Any) -> frozenset[int]:
+    given: set[Any] = {args.stop_token_id, *(args.stop_token_ids or ())} - {None}
+    for token in given:
+        if not 0 <= token < len(tokenizer):
+            raise UserError(f"A stop token is {token}, but the tokenizer has {len(tokenizer)} ids.")
+    if args.stop_token == "eos":  # a chat model lists its end of turn beside EOS
+        own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        given |= {tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])}
+    return frozenset(token for token in given if token is not None)
+
+
+def with_guard(callbacks: list[Any], args: PPOConfig, rewards: list[Reward]) -> list[Any]:
+    callbacks = [callback() if callback is Guard else callback for callback in callbacks]
+    if args.guard is not None:
+        watch = None if args.guard_reward_model is None else GUARD_REWARD
+        callbacks.append(Guard(args.guard, GuardLimits.read(args.guard_limits), watch))
+    guards, names = [callback for callback in callbacks if isinstance(callback, Guard)], [r.name for r in rewards]
+    if len(guards) > 1:
+        raise UserError("A run has one guard. Set `guard` in the config or pass a `Guard`, not both.")
+    for guard in guards:
+        guard.require_fit(args)
+        if guard.watch not in (None, *names):
+            raise UserError(f"The guard is to watch `{guard.watch}`, but the rewards are {', '.join(names)}.")
+    return callbacks
+
+
+def check_optimizer(args: PPOConfig, optimizer: Any, critic_is_given: bool) -> None:
+    if optimizer is not None and args.critic_learning_rate is not None:
+        raise UserError("`critic_learning_rate` cannot change an optimizer that you pass. Set the rate in it.")
+    if optimizer is not None and not critic_is_given:
+        raise UserError(
+            "The critic will be a new copy, which your optimizer does not hold. Pass a `value_model` that is not the "
+            "reward model itself, and put its parameters in the optimizer."
+        )

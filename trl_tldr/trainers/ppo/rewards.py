@@ -1,0 +1,172 @@
+"""What scores a response: reward models and Python functions, each with a name and a weight."""
+
+import asyncio
+import inspect
+import logging
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trl_tldr.errors import UserError
+from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.text_scoring import Messages, TextReader
+from trl_tldr.trainers.ppo.prompts import Row, written_prompt
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class RewardLog:
+    """What the rewards said about a rollout's episodes."""
+
+    scores: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # NaN where one did not apply
+    metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # to be averaged
+    columns: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))  # for the table of samples
+
+    @classmethod
+    def join(cls, parts: list["RewardLog"]) -> "RewardLog":
+        whole = cls()
+        for part in parts:
+            for kind, lists in vars(part).items():
+                for name, values in lists.items():
+                    getattr(whole, kind)[name] += values
+        return whole
+
+
+@dataclass
+class Episodes:
+    """Responses that await their scores, in each form that a reward may read."""
+
+    sequences: Sequences
+    rows: list[Row]  # of the dataset
+    tokenizer: Any
+    trainer_state: Any = None
+    log: RewardLog = field(default_factory=RewardLog)
+
+    def _text(self, tokens: tuple[int, ...]) -> str:
+        return self.tokenizer.decode(list(tokens), skip_special_tokens=True)
+
+    @cached_property
+    def prompts(self) -> list[Any]:
+        pairs = zip(self.rows, self.sequences.prompts, strict=True)
+        return [written_prompt(row) or self._text(tokens) for row, tokens in pairs]
+
+    @cached_property
+    def completions(self) -> list[Any]:
+        """Text, or after a prompt of messages one more message."""
+        pairs = zip(self.prompts, map(self._text, self.sequences.completions), strict=True)
+        return [text if isinstance(prompt, str) else [{"role": "assistant", "content": text}] for prompt, text in pairs]
+
+    def whole_texts(self, as_chats: bool) -> list[str | Messages]:
+        """Decoded in one piece, because some tokenizers drop the space that a response opens with."""
+        rows = zip(self.prompts, self.completions, self.sequences.prompts, self.sequences.completions, strict=True)
+        return [
+            prompt + completion if as_chats and not isinstance(prompt, str) else self._text(asked + answered)
+            for prompt, completion, asked, answered in rows
+        ]
+
+
+@dataclass
+class ModelReward:
+    name: str
+    weight: float
+    model: nn.Module
+    reader: TextReader | None = None  # without one, the model reads the policy's token ids
+    _has_cut: bool = False
+
+    def inputs(self, episodes: Episodes) -> Sequences:
+        if self.reader is None:
+            return episodes.sequences
+        return self.encode(episodes.whole_texts(self.reader.reads_chats), episodes.log)
+
+    def encode(self, texts: list[str | Messages], log: RewardLog) -> Sequences:
+        assert self.reader is not None
+        sequences, cut = self.reader.encode(texts)
+        log.metrics[f"rewards/{self.name}/cut_rate"] += cut
+        if any(cut) and not self._has_cut:
+            self._has_cut = True
+            logger.warning(
+                "The reward `%s` reads %d tokens at most, so %d of %d texts lost their start. See its `cut_rate`.",
+                *(self.name, self.reader.limit, sum(cut), len(cut)),
+            )
+        return sequences
+
+
+@dataclass
+class FunctionReward:
+    """A function such as TRL's `GRPOTrainer` takes. It may leave out arguments that it does not use."""
+
+    name: str
+    weight: float
+    function: Callable[..., Any]
+
+    def __call__(self, episodes: Episodes) -> list[float | None]:
+        result = self.function(**self._arguments(episodes))
+        if inspect.iscoroutine(result):
+            result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+        try:
+            values = [None if value is None else float(value) for value in result]
+        except (TypeError, ValueError) as error:
+            raise UserError(f"The reward `{self.name}` must return a list of numbers, not {result!r:.80}.") from error
+        if len(values) != len(episodes.rows):
+            raise UserError(f"The reward `{self.name}` gave {len(values)} scores for {len(episodes.rows)} responses.")
+        return values
+
+    def _arguments(self, episodes: Episodes) -> dict[str, Any]:
+        log, columns = episodes.log, {name for row in episodes.rows for name in row} - {"prompt", "completion"}
+        offered = {name: [row.get(name) for row in episodes.rows] for name in sorted(columns)} | {
+            "prompts": episodes.prompts,
+            "completions": episodes.completions,
+            "completion_ids": [list(tokens) for tokens in episodes.sequences.completions],
+            "trainer_state": episodes.trainer_state,
+            "log_metric": lambda name, value: log.metrics[name].append(float(value)),
+            "log_extra": lambda name, values: log.columns[name].extend(values),
+        }
+        signature = inspect.signature(self.function)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+            taken = {name: value for name, value in offered.items() if name in signature.parameters}
+        else:
+            taken = offered
+        try:
+            signature.bind(**taken)
+        except TypeError as error:
+            raise UserError(f"The reward `{self.name}` is {error}. It can take {', '.join(offered)}.") from error
+        return taken
+
+
+Reward = ModelReward | FunctionReward
+
+
+def record_scores(name: str, values: list[Any], episodes: Episodes) -> None:
+    for value, completion in zip(values, episodes.sequences.completions, strict=True):
+        if value is not None and not math.isfinite(value):
+            response = episodes.tokenizer.decode(list(completion))
+            raise FloatingPointError(
+                f"The reward `{name}` is {value} for the response {response!r:.300}, "
+                "so training stopped before that update. Earlier checkpoints are intact. A function returns None "
+                "where it does not apply; a model may need fp32."
+            )
+    episodes.log.scores[name] = [math.nan if value is None else value for value in values]
+
+
+def weighted_sum(rewards: list[Reward], log: RewardLog) -> Tensor:
+    """(episodes,) scores. A reward that does not apply to an episode adds nothing."""
+    parts = torch.stack([reward.weight * torch.tensor(log.scores[reward.name]) for reward in rewards if reward.weight])
+    if unscored := int(parts.isnan().all(0).sum()):
+        logger.warning("Every reward returned None for %d of %d responses, which score 0.", unscored, parts.shape[1])
+    return parts.nansum(0)
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, so that a function can keep a client open, and apart from a notebook's own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
