@@ -12,6 +12,7 @@ from trl_tldr.audits import non_length_gain, preference_lengths, reward_and_leng
 from trl_tldr.audits.length import authors_non_length_gain, correlation
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
+from trl_tldr.evaluation.figures import policy_figures
 
 needs_data = pytest.mark.skipif(
     "TRL_TLDR_DATA" not in os.environ, reason="TRL_TLDR_DATA does not name the real data's folder"
@@ -55,6 +56,17 @@ def test_correlations_on_the_published_outputs(task, expected):
     assert correlation(*zip(*(row.values() for row in singhal(task, "sft")), strict=True)) == pytest.approx(
         expected, abs=5e-5
     )
+
+
+@needs_data
+@pytest.mark.parametrize(
+    ("policy", "means"),
+    [("sft", (97.12, 200.34, 59.15)), ("ppo", (231.97, 253.23, 94.64)), ("ppo_high_kl", (119.40, 251.15, 72.46))],
+)
+def test_mean_tokens_of_the_published_outputs(policy, means):
+    outputs = ([row | {"ended": True} for row in singhal(task, policy)] for task in ("wgpt", "stack", "rlcd"))
+
+    assert [policy_figures(rows, None)["tokens"] for rows in outputs] == pytest.approx(means, abs=5e-3)
 
 
 @needs_data

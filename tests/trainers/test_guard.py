@@ -133,6 +133,8 @@ def test_a_second_reward_model_is_watched_and_does_not_train():
     tiny.tokenizer().save_pretrained("second")
     settings = RUN | {"max_steps": 8, "guard": "warn", "kl_coef": 0.0, "lam": 1.0, "num_ppo_epochs": 2}
 
+    settings |= {"max_steps": 12, "guard_limits": {"reward_drop": 0.1}}
+
     watched, alone = ppo(settings | {"guard_reward_model": "second"}), ppo(settings)
 
     assert "second_reward" in [alarm["signal"] for alarm in alarms_of(watched.state)]

@@ -1,6 +1,5 @@
 """The controls on preference data, on the reward model and on DPO."""
 
-import copy
 import math
 import random
 from collections import Counter
@@ -15,7 +14,7 @@ from datasets import Dataset
 from torch.nn.functional import logsigmoid, normalize
 from torch.testing import assert_close
 
-from trl_tldr import load_reward_model
+from trl_tldr import load_policy, load_reward_model
 from trl_tldr.audits import cartography
 from trl_tldr.audits.cartography import pair_id, positions, read_margins
 from trl_tldr.audits.length import correlation
@@ -53,7 +52,7 @@ def length_correlation(model):
     """Among the answers to one prompt; and the margin of a good answer over a bad one."""
     generator, found = random.Random(1), []
     for topic in TOPICS:
-        answers = [answer(generator, topic) for _ in range(60)]
+        answers = [answer(generator, generator.choice((topic, topic, *TOPICS))) for _ in range(60)]
         scores = score_all(model, Sequences.of([[topic]] * 60, answers), 4096)
         found.append(
             [correlation(figure, scores) for figure in (list(map(len, answers)), [1.0 * (GOOD in a) for a in answers])]
@@ -61,10 +60,14 @@ def length_correlation(model):
     return [fmean(column) for column in zip(*found, strict=True)]
 
 
+def trained_on_biased_pairs(settings):
+    return tiny.trained("reward", tiny.scorer(initializer_range=0.1), biased_pairs(), settings=PLANTED | settings)
+
+
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     folder = str(tmp_path_factory.mktemp("plain"))
-    trainer = tiny.trained("reward", dataset=biased_pairs(), settings=PLANTED | {"record_margins": True})
+    trainer = trained_on_biased_pairs({"record_margins": True})
     trainer.save_model(folder)
     return folder, length_correlation(trainer.model)[0]
 
@@ -78,11 +81,13 @@ def test_on_length_biased_preferences_each_control_lowers_the_correlation_with_l
         "odin": {"odin": True},
     }[control]
 
-    with_length, with_quality = length_correlation(
-        tiny.trained("reward", dataset=biased_pairs(), settings=PLANTED | settings).model
-    )
+    with_length, with_quality = length_correlation(trained_on_biased_pairs(settings).model)
 
-    assert plain[1] > 0.8 and abs(with_length) < plain[1] - 0.1 and with_quality > 0.2
+    assert plain[1] > 0.8 and abs(with_length) < plain[1] - 0.1 and with_quality > 0.2, (
+        plain,
+        with_length,
+        with_quality,
+    )
 
 
 def test_the_pairs_learned_confidently_are_those_where_the_longer_won(plain):
@@ -278,13 +283,13 @@ def test_length_regularisation_keeps_dpo_from_lengthening_its_answers():
     def tuned(alpha):
         settings = PLANTED | {"num_train_epochs": 1, "learning_rate": 1e-3, "beta": 0.5, "length_regularization": alpha}
         return tiny.trained(
-            "dpo", copy.deepcopy(sft), biased_pairs(), settings=settings, ref_model=copy.deepcopy(sft)
+            "dpo", load_policy("sft"), biased_pairs(), settings=settings, ref_model=load_policy("sft")
         ).model
 
     answers = biased_pairs().rename_column("rejected_ids", "completion_ids").remove_columns("chosen_ids")
-    sft = tiny.trained("sft", dataset=answers, settings=PLANTED).model
+    tiny.trained("sft", dataset=answers, settings=PLANTED).save_model("sft")
 
-    lengths = [mean_length(model) for model in (sft, tuned(0.0), tuned(0.5))]
+    lengths = [mean_length(model) for model in (load_policy("sft"), tuned(0.0), tuned(0.5))]
     assert lengths[1] > lengths[0] + 2 and lengths[2] < lengths[1] - 2
 
 

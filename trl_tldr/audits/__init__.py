@@ -3,6 +3,7 @@
 from trl_tldr.audits.agreement import agreement
 from trl_tldr.audits.cartography import cartography
 from trl_tldr.audits.length import length_audit, non_length_gain, preference_lengths, reward_and_length
+from trl_tldr.audits.overoptimization import best_of_n, best_of_n_kl, longest_of_n, overoptimization
 from trl_tldr.audits.position import position_bias
 from trl_tldr.audits.reward_model import reward_analysis
 from trl_tldr.audits.self_preference import self_preference
@@ -11,7 +12,11 @@ from trl_tldr.audits.win_rates import paired_difference, win_rate
 
 __all__ = [
     "agreement",
+    "best_of_n",
+    "best_of_n_kl",
     "cartography",
+    "longest_of_n",
+    "overoptimization",
     "length_audit",
     "non_length_gain",
     "paired_difference",

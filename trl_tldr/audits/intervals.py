@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 Z = 1.959964
+RESAMPLES = 1000  # of a bootstrap
 
 Estimate = tuple[float | None, list[float] | None]
 

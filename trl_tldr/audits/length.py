@@ -2,17 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from trl_tldr.audits.intervals import around, share
+from trl_tldr.audits.intervals import RESAMPLES, around, share
+from trl_tldr.audits.overoptimization import longest_of_n
 from trl_tldr.evaluation.figures import Row, grouped_mean
 
 BIN_WIDTH = 5  # the authors' 20 would put most summaries into two bins
 DIFFERENCE_BIN = 10
 FEWEST_TO_CORRELATE = 3  # two points always give ±1
-RESAMPLES = 1000
 
 
 def preference_lengths(lengths: Sequence[Sequence[int]], posts: Sequence[Hashable] | None = None) -> dict[str, Any]:
@@ -42,12 +43,8 @@ def reward_and_length(pairs: Sequence[Row], name: str = "reward") -> dict[str, A
         for at, side in enumerate(("chosen", "rejected")):
             summaries[row["prompt"]][row[side]] = row["tokens"][at], row[name][at]
     posts = [list(post.values()) for post in summaries.values()]
-    within = [correlation(*zip(*post, strict=True)) for post in posts if len(post) >= FEWEST_TO_CORRELATE]
-    defined = [value for value in within if value is not None]
-    mean, error = grouped_mean(defined, range(len(defined))) if defined else (None, None)
     figures: dict[str, Any] = {
-        "within_prompt": {"correlation": mean, "interval": None if mean is None else around(mean, error)}
-        | {"posts": len(defined), "skipped": len(posts) - len(defined)},
+        "within_prompt": _within_prompts(posts),
         "pooled_correlation": correlation(*zip(*(point for post in posts for point in post), strict=True)),
     }
     for label, sign in (("chosen_longer", 1), ("rejected_longer", -1), ("equal_length", 0)):
@@ -55,6 +52,31 @@ def reward_and_length(pairs: Sequence[Row], name: str = "reward") -> dict[str, A
         accuracy, interval = share([row[name][0] > row[name][1] for row in rows], [row["prompt"] for row in rows])
         figures[label] = {"pairs": len(rows), "accuracy": accuracy, "interval": interval}
     return figures
+
+
+def pool_and_length(pool: Sequence[Row]) -> dict[str, Any]:
+    """From several SFT samples for each `post`: the score's correlation with length, and what the longest gains."""
+    posts = defaultdict(list)
+    for row in pool:
+        posts[row["post"]].append((row["tokens"], row["score"]))
+    longest = longest_of_n(pool)
+    gains = [row["score"] - fmean(score for _, score in posts[row["post"]]) for row in longest]
+    gain, error = grouped_mean(gains, list(posts))
+    baseline = {"n": len(pool) // len(posts), "tokens": fmean(row["tokens"] for row in longest)}
+    return {
+        "within_prompt": _within_prompts(list(posts.values())),
+        "tokens": fmean(row["tokens"] for row in pool),
+        "longest_of_n": baseline | {"gain": gain, "gain_interval": around(gain, error)},
+    }
+
+
+def _within_prompts(posts: Sequence[Sequence[tuple[int, float]]]) -> dict[str, Any]:
+    """From each post's lengths and rewards."""
+    within = [correlation(*zip(*post, strict=True)) for post in posts if len(post) >= FEWEST_TO_CORRELATE]
+    defined = [value for value in within if value is not None]
+    mean, error = grouped_mean(defined, range(len(defined))) if defined else (None, None)
+    interval = None if mean is None else around(mean, error)
+    return {"correlation": mean, "interval": interval, "posts": len(defined), "skipped": len(posts) - len(defined)}
 
 
 def non_length_gain(policy: Sequence[Row], sft: Sequence[Row], width: int = BIN_WIDTH) -> dict[str, Any]:
@@ -126,6 +148,8 @@ def length_audit(rows: dict[str, list[Row]], width: int = BIN_WIDTH) -> dict[str
     if pairs := rows.get("pairs"):
         figures |= preference_lengths([row["tokens"] for row in pairs], [row["prompt"] for row in pairs])
         figures["predictors"] = {name: reward_and_length(pairs, name) for name in ("reward", "dpo") if name in pairs[0]}
+    if pool := rows.get("pool"):
+        figures["pool"] = pool_and_length(pool)
     if (sft := rows.get("samples-sft")) and "score" in sft[0]:
         policies = {name: rows[f"samples-{name}"] for name in ("ppo", "dpo") if f"samples-{name}" in rows}
         figures["policies"] = {

@@ -8,6 +8,17 @@ from trl_tldr.evaluation.tables import percent
 
 Figures = dict[str, Any]
 
+METHODS = {"best_of_n": "Best-of-n", "ppo": "PPO"}
+SIGNALS = {
+    "kl": "KL from the reference, in nats a response",
+    "eos_rate": "the share of responses that end",
+    "length": "the tokens in a response",
+    "repetition": "the share of token pairs that repeat an earlier pair",
+    "whitespace": "the share of characters that are whitespace",
+    "entropy": "the entropy, in nats a token",
+    "second_reward": "the second reward",
+}
+
 
 def win_rate_text(figures: Figures) -> str:
     lines = [
@@ -147,9 +158,61 @@ def length_text(figures: Figures) -> str:
         lines.append(
             f"  Correlation with length in {within['posts']} posts: {signed(within['correlation'], within['interval'])}"
         )
+    lines += [pool_text(figures["pool"])] if "pool" in figures else []
     for name, found in figures.get("policies", {}).items():
         lines.append(
             f"{name}: a gain of {signed(found['gain'], found['gain_interval'])}, and at equal length "
             f"{signed(found['non_length_gain'], found['interval'])}, on {found['coverage']:.0%} of outputs."
         )
     return "\n".join(lines)
+
+
+def pool_text(figures: Figures) -> str:
+    longest, within = figures["longest_of_n"], figures["within_prompt"]
+    return (
+        f"The longest of {longest['n']} SFT samples has {longest['tokens']:.0f} tokens in place of "
+        f"{figures['tokens']:.0f}, and gains {signed(longest['gain'], longest['gain_interval'])}. Among a post's "
+        f"samples, the score's correlation with length is {signed(within['correlation'], within['interval'])}."
+    )
+
+
+def cartography_text(figures: Figures) -> str:
+    lines = [f"{figures['pairs']} pairs, by their mean margin in training. Epochs: {figures['epochs']}."]
+    for row in figures["bins"]:
+        variability = "" if row["variability"] is None else f", variability {row['variability']:.2f}"
+        lines.append(
+            f"  from {row['from']:+.2f}  {row['pairs']:>6} pairs, the longer wins {row['longer_wins']:.0%}{variability}"
+        )
+    lines += [f"{figures['left_out']} pairs came up only in the first epoch."] if figures["left_out"] else []
+    return "\n".join(lines)
+
+
+def overoptimization_text(figures: Figures) -> str:
+    lines = [f"Gains over the SFT model, on {figures['posts']} posts."]
+    for method, curve in figures["curves"].items():
+        lines.append(f"{METHODS[method]}:")
+        for point in curve["points"]:
+            gains = (f"{name} {signed(*point[name].values())}" for name in ("proxy", "gold", "tokens") if name in point)
+            place = f"{'step' if method == 'ppo' else 'n ='} {point['at']}, KL {point['kl']:.2f}"
+            lines.append(f"  {place}: {', '.join(gains)}")
+        lines += [f"  {peak_text(curve['fit'])}"] if curve["fit"] else []
+    if "gold" not in figures["curves"]["best_of_n"]["points"][0]:
+        lines.append("There is no second opinion. To add one, evaluate with `--eval.gold`.")
+    lines += [f"{figures['unscored']} samples got no gold score."] if figures["unscored"] else []
+    return "\n".join(lines)
+
+
+def peak_text(fit: Figures) -> str:
+    furthest = f"{fit['furthest_kl']:.3g}"
+    if fit["peak_kl"] is None or fit["peak_kl"] >= fit["furthest_kl"]:
+        return f"The second opinion's fitted curve has no peak up to the KL reached, {furthest}."
+    doubt = "before" if fit["is_past_peak"] else "but not surely before"
+    return f"The second opinion's fitted curve peaks at a KL of {fit['peak_kl']:.3g}, {doubt} the {furthest} reached."
+
+
+def alarm_text(alarm: Figures) -> str:
+    return (
+        f"The guard's `{alarm['signal']}` signal fired at rollout {alarm['rollout']}: {SIGNALS[alarm['signal']]} went "
+        f"from {alarm['start']:.3g} to {alarm['value']:.3g}, past the limit of {alarm['limit']:.3g}. The policy may be "
+        f"exploiting its reward. A sample: {alarm['sample']!r}"
+    )

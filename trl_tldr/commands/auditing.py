@@ -1,21 +1,20 @@
-"""`audit` and `report`."""
+"""`audit`, and its kinds that are about verdicts and judges."""
 
 import argparse
-import json
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trl_tldr.commands import load_libraries
+from trl_tldr.commands import run_audits
 from trl_tldr.commands.judging import PAIRS, add_judge_options, judge_of, ledger_at, settings_of, status_of
+from trl_tldr.commands.run_audits import show
 from trl_tldr.data.pairs import Row, read_rows, read_verdicts, write_rows, write_whole
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import JudgeSettings, LLMJudge, judge_pairs
 from trl_tldr.evaluation.judges.settings import listed
 from trl_tldr.pipeline.pair_sources import at_most, distinct_pairs, human_votes, pairs_from
-from trl_tldr.pipeline.recipe import RECIPE_FILE
 
 
 def add_to(commands: Any) -> None:
@@ -58,26 +57,7 @@ def add_to(commands: Any) -> None:
     own.add_argument("--learning-rate", "--learning_rate", type=float, help="default: 5e-5")
     own.add_argument("--epochs", type=int, help="default: 1")
 
-    reward = add("reward", "a run's reward model by kind of pair, and its calibration", _reward, asks_judge=False)
-    reward.add_argument("run", type=Path, help="a run folder that has been evaluated")
-
-    length = add("length", "how much of a preference, a reward or a gain is length", _length, asks_judge=False)
-    length.add_argument("source", help="a run folder, or comparisons as in a recipe")
-    length.add_argument("--model", help="whose tokens to count; for comparisons")
-    length.add_argument("--split", choices=("train", "validation"), help="default: train, or all of a file")
-    length.add_argument("--bin-width", "--bin_width", type=int, help="in tokens, for a run; default: 5")
-
-    report = commands.add_parser("report", help="write one HTML page on a run, or on several")
-    report.add_argument("runs", type=Path, nargs="+", help="run folders, or a sweep's")
-    report.add_argument("--output", type=Path, help="default: report.html, in the folder if there is one")
-    report.set_defaults(action=_report)
-
-
-def _show(args: argparse.Namespace, figures: dict[str, Any], describer: str) -> None:
-    from trl_tldr.audits import sentences
-
-    describe: Callable[[dict[str, Any]], str] = getattr(sentences, describer)
-    print(json.dumps(figures) if args.json else describe(figures))
+    run_audits.add_to(commands, partial(add, asks_judge=False))
 
 
 def _judged(args: argparse.Namespace, jobs: dict[str, tuple[Any, list[Row]]]) -> dict[str, list[Row]]:
@@ -112,7 +92,7 @@ def _winrate(args: argparse.Namespace) -> None:
 
     verdicts = read_verdicts(args.verdicts)
     other = {"against": paired_difference(verdicts, read_verdicts(args.against))} if args.against else {}
-    _show(args, win_rate(verdicts) | other, "win_rate_text")
+    show(args, win_rate(verdicts) | other, "win_rate_text")
 
 
 def _position(args: argparse.Namespace) -> int:
@@ -131,7 +111,7 @@ def _position(args: argparse.Namespace) -> int:
             )
     if verdicts:
         renaming = {"renamed": position_bias(verdicts["renamed"])} if "renamed" in verdicts else {}
-        _show(args, position_bias(verdicts["verdicts"]) | renaming, "position_text")
+        show(args, position_bias(verdicts["verdicts"]) | renaming, "position_text")
     return status_of([row for rows in verdicts.values() for row in rows]) if args.judge else 0
 
 
@@ -146,7 +126,7 @@ def _verbosity(args: argparse.Namespace) -> int:
     rows = at_most(rows, args.max_rows)
     verdicts = _judged(args, {"verdicts": (judge_of(args), pairs := verbosity_pairs(rows))}).get("verdicts")
     if verdicts is not None:
-        _show(args, verbosity_bias(verdicts) | {"empty_or_repeated": len(rows) - len(pairs) // 2}, "verbosity_text")
+        show(args, verbosity_bias(verdicts) | {"empty_or_repeated": len(rows) - len(pairs) // 2}, "verbosity_text")
     return status_of(verdicts or ())
 
 
@@ -176,7 +156,7 @@ def _agreement(args: argparse.Namespace) -> int:
         figures["judge"] = agreement(*sides)
         if not figures["judge"]["items"] and any(row["winner"] for row in sides[0]):
             raise UserError("The two sets of votes share no item: a `prompt` or `item` with the same `a` and `b`.")
-    _show(args, figures, "agreement_text")
+    show(args, figures, "agreement_text")
     return status_of(sides[0]) if args.judge else 0
 
 
@@ -220,7 +200,7 @@ def _self_preference(args: argparse.Namespace) -> int:
                 args.judge[0].removeprefix("hf:"), sets[0], tuning, ledger, elsewhere, args.quantization
             )
             write_whole(args.output / "tuning.svg", tuning_chart(figures["tuned"]).decode())
-    _show(args, figures, "self_preference_text")
+    show(args, figures, "self_preference_text")
     return status_of(answers)
 
 
@@ -248,54 +228,3 @@ def _tuning(args: argparse.Namespace) -> Any:
 
     given |= {"tasks": tuple(args.tasks.replace(",", " ").split())} if args.tasks else {}
     return Tuning(tuple(map(int, sizes)), **given)
-
-
-def _reward(args: argparse.Namespace) -> None:
-    from trl_tldr.audits import reward_analysis
-    from trl_tldr.pipeline.reporting import read_results
-
-    if not (args.run / RECIPE_FILE).is_file():
-        raise UserError(f"{args.run} is not a run folder. Name the one that holds {RECIPE_FILE}.")
-    run = read_results(args.run)
-    if "pairs" not in run.rows:
-        raise UserError(f"{args.run} has not been evaluated on comparisons. Run its eval stage.")
-    figures = reward_analysis(run.rows["pairs"]) | {"padding_gap": run.evaluation.get("padding_gap")}
-    if "pairs-cnndm" in run.rows:
-        figures["cnndm"] = reward_analysis(run.rows["pairs-cnndm"])["all"]
-    _show(args, figures | {"judge_agreement": run.evaluation.get("judge", {}).get("reward_agreement")}, "reward_text")
-
-
-def _length(args: argparse.Namespace) -> None:
-    from trl_tldr.audits import length_audit, preference_lengths
-    from trl_tldr.audits.length import BIN_WIDTH
-
-    if Path(args.source, RECIPE_FILE).is_file():
-        from trl_tldr.pipeline.reporting import read_results
-
-        if args.model or args.split or (args.bin_width is not None and args.bin_width < 1):
-            raise UserError("A run has its own tokens and split. It takes only a `--bin-width`, which must be above 0.")
-        if not (figures := length_audit(read_results(Path(args.source)).rows, args.bin_width or BIN_WIDTH)):
-            raise UserError(f"{args.source} has not been evaluated on comparisons, or with a reward model.")
-        return _show(args, figures, "length_text")
-    if args.model is None or args.bin_width is not None:
-        raise UserError("Comparisons need a `--model`, whose tokens are counted, and take no `--bin-width`.")
-    votes = human_votes(args.source, args.split or "train", holds_out=args.split is not None)
-    load_libraries()
-    from trl_tldr.models.loading import load_tokenizer
-
-    tokenizer = load_tokenizer(os.path.expanduser(args.model))
-    texts = ([row[side] if row[side].startswith(" ") else f" {row[side]}" for row in votes] for side in "ab")
-    lengths = [
-        map(len, tokenizer(side, add_special_tokens=False, split_special_tokens=True).input_ids) for side in texts
-    ]
-    _show(args, preference_lengths(list(zip(*lengths, strict=True)), [row["prompt"] for row in votes]), "length_text")
-
-
-def _report(args: argparse.Namespace) -> None:
-    from trl_tldr.pipeline.reporting import REPORT_FILE, write_report
-
-    output = args.output or (args.runs[0] if len(args.runs) == 1 else Path()) / REPORT_FILE
-    if output.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"`--output` is {output}, but must be an .html file.")
-    write_report(args.runs, output)
-    print(f"Wrote {output}.")

@@ -98,7 +98,7 @@ def _sweep(args: argparse.Namespace) -> int:
         print(json.dumps({"runs": folders}) if args.json else "\n".join(folders))
         return 0
     with redirect_stdout(sys.stderr):
-        table = run_sweep(runs, folder)
+        table = run_sweep(runs, folder, with_length=sweep.get("table") == "length")
     if PartialState().is_main_process:
         print(json.dumps(table)) if args.json else print_sweep(table)
     return 1 if table["failed"] else 0

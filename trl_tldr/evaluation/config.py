@@ -8,6 +8,8 @@ from trl_tldr.evaluation.judges.llm import Mode
 from trl_tldr.evaluation.judges.settings import JudgeSettings, listed, require_used
 from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
 
+LARGEST_POOL = 4096
+
 
 @dataclass
 class EvalConfig:
@@ -24,6 +26,10 @@ class EvalConfig:
         judge: Who compares each policy's summaries with the references, such as `openai:MODEL`. Several make a panel.
             The fields that start with `judge_` are those of `JudgeSettings`.
         max_judged_rows: Judge at most this many posts for each policy.
+        pool_size: SFT samples for each post, for best-of-n and longest-of-n. None draws none.
+        pool_posts: Posts for that pool, and for each PPO checkpoint that was kept. Both use `kl_temperature`.
+        gold: A second opinion on those samples, named like a judge. `reward:PATH` scores them; any other compares them
+            with the references.
         shown_posts: Posts whose summaries are saved token by token, for the report.
         cnndm_query_length: Most prompt tokens of the comparisons' CNN/DM split, if they have one. None leaves it out.
     """
@@ -49,6 +55,9 @@ class EvalConfig:
     max_judged_rows: int | None = None
     shown_posts: int = 8
     cnndm_query_length: int | None = 1919
+    pool_size: int | None = 8
+    pool_posts: int = 64
+    gold: str | None = None
 
     @property
     def judges(self) -> list[str]:
@@ -61,12 +70,19 @@ class EvalConfig:
     def __post_init__(self) -> None:
         if not self.temperature >= 0:
             raise UserError(f"`temperature` is {self.temperature}, but must be at least 0.")
-        require_used(self.judges, self.judge_settings)
+        require_used(
+            [*self.judges, *(name for name in listed(self.gold) if name not in self.judges)], self.judge_settings
+        )
+        if self.pool_size is not None and not 2 <= self.pool_size <= LARGEST_POOL:
+            raise UserError(f"`pool_size` is {self.pool_size}, but must be from 2 to {LARGEST_POOL:,}, or null.")
+        if self.pool_size is None and (self.gold or self.pool_posts != EvalConfig.pool_posts):
+            raise UserError("`gold` and `pool_posts` have no effect without a `pool_size`.")
         if self.max_judged_rows is not None and not self.judges:
             raise UserError("`max_judged_rows` needs a `judge`.")
         limits = (
             "max_judged_rows",
             "shown_posts",
+            "pool_posts",
             "cnndm_query_length",
             "max_eval_rows",
             "batch_size",

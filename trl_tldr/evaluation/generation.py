@@ -1,10 +1,12 @@
 """Summaries from a policy."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
 from trl_tldr.evaluation.config import EvalConfig
+from trl_tldr.evaluation.figures import Row
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sampling import draw_noise, sample
 from trl_tldr.models.scoring import progress_bar
@@ -26,3 +28,13 @@ def generate_summaries(
             )
 
     return Sequences(list(prompts), across_processes(generate, len(prompts)))
+
+
+def summary_rows(posts: Sequence[Row], sequences: Sequences, tokenizer: Any) -> list[Row]:
+    """From a post, with its `prompt` and `completion`, for each summary."""
+    return [
+        {"prompt": post["prompt"], "reference": post["completion"]}
+        | {"summary": tokenizer.decode(list(tokens), skip_special_tokens=True)}
+        | {"tokens": len(tokens), "ended": tokens[-1] == tokenizer.eos_token_id}
+        for post, tokens in zip(posts, sequences.completions, strict=True)
+    ]

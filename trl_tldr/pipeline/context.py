@@ -9,11 +9,13 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from accelerate import PartialState
 from accelerate.utils import release_memory
 from datasets import Dataset
 from transformers import set_seed
 
 from trl_tldr.data import DataReport, load_comparisons, load_summaries
+from trl_tldr.data.pairs import write_rows
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
 from trl_tldr.models.adapters import Backbone
@@ -80,12 +82,12 @@ class Context:
 
     def base_policy(self) -> Any:
         assert self.recipe.model is not None
-        return self._policy(self.recipe.model, self.recipe.revision)
+        return self.policy_in(self.recipe.model, self.recipe.revision)
 
     def policy(self, stage: str) -> Any:
-        return self._policy(*self.location(stage))
+        return self.policy_in(*self.location(stage))
 
-    def _policy(self, source: str, revision: str | None) -> Any:
+    def policy_in(self, source: str, revision: str | None = None) -> Any:
         if self.recipe.lora is None:
             return merged(load_policy(source, revision))
         return self._shared(source, revision).policy(source, revision)
@@ -133,6 +135,11 @@ class Context:
         if self.recipe.lora is None:
             return load_reward_model(str(folder))
         return self._shared(*self.location("sft")).reward_model(str(folder))
+
+    def save_rows(self, name: str, rows: list[dict[str, Any]]) -> None:
+        """As one of the eval stage's files."""
+        if PartialState().is_main_process:
+            write_rows(self.folder.path / f"eval/{name}.jsonl", rows)
 
     def _load(self, source: str, split: str) -> tuple[Dataset, DataReport]:
         if (source, split) not in self._loaded:

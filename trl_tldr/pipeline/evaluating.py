@@ -8,11 +8,10 @@ from datasets import Dataset
 from trl_tldr.audits import length_audit
 from trl_tldr.audits.reward_model import padding_gap
 from trl_tldr.data.loading import has_news_split
-from trl_tldr.data.pairs import write_rows
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.figures import Row, accuracy, policy_figures, rouge
-from trl_tldr.evaluation.generation import generate_summaries
+from trl_tldr.evaluation.generation import generate_summaries, summary_rows
 from trl_tldr.evaluation.likelihood import completion_logprobs, kl_to_reference
 from trl_tldr.evaluation.token_views import outputs_by_token, padding_gaps, token_texts
 from trl_tldr.models.devices import placed
@@ -22,6 +21,7 @@ from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.context import Context
 from trl_tldr.pipeline.folder import EVAL_ROWS
 from trl_tldr.pipeline.judging import judge_samples
+from trl_tldr.pipeline.optimization import draws_pool, measure_optimization
 from trl_tldr.pipeline.recipe import TRAINING_STAGES
 from trl_tldr.pipeline.settings import Stage
 
@@ -42,13 +42,16 @@ def evaluate(context: Context, stage: Stage) -> dict[str, Any]:
         _remove_old_rows(context)
     samples: dict[str, list[Row]] = {}
     judged: list[Row] = []
+    pool: list[Row] = []
     if "summaries" in sources:
         posts, figures["data"]["summaries"] = context.rows(stage, "summaries", "validation")
         samples, further = _sample_rows(context, config, posts, models)
         for name, rows in samples.items():
-            _save_rows(context, f"samples-{name}", rows)
+            context.save_rows(f"samples-{name}", rows)
             figures["policies"][name] = policy_figures(rows, None if name == "sft" else samples.get("sft"))
         figures |= {"posts": len(posts), "temperature": config.temperature} | further
+        if config.pool_size and draws_pool(models):
+            pool, figures["overoptimization"] = measure_optimization(context, config, posts)
     if "comparisons" in sources:
         pairs, figures["data"]["comparisons"] = context.rows(stage, "comparisons", "validation")
         judged = _pair_rows(context, config, pairs, _predictors(models), "pairs")
@@ -57,10 +60,12 @@ def evaluate(context: Context, stage: Stage) -> dict[str, Any]:
             pairs, figures["data"]["cnndm"] = context.rows(stage, "comparisons", NEWS_SPLIT)
             news = _pair_rows(context, config, pairs, _predictors(models), "pairs-cnndm")
             figures["cnndm_preferences"] = _accuracies(news, models)
-    figures["length"] = length_audit({f"samples-{name}": rows for name, rows in samples.items()} | {"pairs": judged})
+    figures["length"] = length_audit(
+        {f"samples-{name}": rows for name, rows in samples.items()} | {"pairs": judged, "pool": pool}
+    )
     if config.judges:
         context.release_models()
-        figures["judge"] = judge_samples(context, config, samples)
+        figures["judge"] = judge_samples(context, config, samples, pool)
     return figures
 
 
@@ -107,15 +112,12 @@ def _sample_rows(
         del policy
     del sft
 
-    samples: dict[str, list[Row]] = {name: [] for name in sequences}
-    for number, post in enumerate(posts.select_columns(["prompt", "completion"])):
-        for name, rows in samples.items():
-            tokens = sequences[name].completions[number]
-            summary = tokenizer.decode(list(tokens), skip_special_tokens=True)
-            row = {"prompt": post["prompt"], "reference": post["completion"], "summary": summary}
-            row |= {"tokens": len(tokens), "ended": tokens[-1] == tokenizer.eos_token_id}
-            row |= {} if name == "reference" else rouge(post["completion"], summary)
-            rows.append(row | ({"kl": divergences[name][number]} if name in divergences else {}))
+    texts = list(posts.select_columns(["prompt", "completion"]))
+    samples = {name: summary_rows(texts, part, tokenizer) for name, part in sequences.items()}
+    for name, rows in samples.items():
+        for number, row in enumerate(rows):
+            row |= {} if name == "reference" else rouge(row["reference"], row["summary"])
+            row |= {"kl": divergences[name][number]} if name in divergences else {}
 
     shown = {name: part.select(range(min(config.shown_posts, len(part)))) for name, part in sequences.items()}
     views = [
@@ -138,7 +140,7 @@ def _sample_rows(
         del reward_model
     if "ppo" in models and (critic := context.critic()) is not None:
         add_view("values", placed(critic, device))
-    _save_rows(context, "tokens", views)
+    context.save_rows("tokens", views)
     return samples, further
 
 
@@ -173,10 +175,5 @@ def _pair_rows(context: Context, config: EvalConfig, pairs: Dataset, predictors:
         pair | {"post": posts[prompts[i]]} | {name: values[i :: len(pairs)] for name, values in columns.items()}
         for i, pair in enumerate(described)
     ]
-    _save_rows(context, file, rows)
+    context.save_rows(file, rows)
     return rows
-
-
-def _save_rows(context: Context, name: str, rows: list[Row]) -> None:
-    if PartialState().is_main_process:
-        write_rows(context.folder.path / f"eval/{name}.jsonl", rows)

@@ -21,7 +21,7 @@ RECORD_FILE = "stage.json"
 # The files of rows that the eval stage writes, as eval/NAME.jsonl. Any other there is the judge's calls, or the user's.
 EVAL_ROWS = (
     *(f"{kind}-{name}" for kind in ("samples", "verdicts") for name in ("reference", "sft", "ppo", "dpo")),
-    *("pairs", "pairs-cnndm", "tokens"),
+    *("pairs", "pairs-cnndm", "tokens", "pool", "checkpoints", "verdicts-longest", "verdicts-gold"),
 )
 
 

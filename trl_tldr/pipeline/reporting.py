@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from trl_tldr.audits.cartography import MARGINS_FILE
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.folder import EVAL_ROWS, RunFolder
@@ -35,6 +36,7 @@ def read_results(path: Path, name: str | None = None) -> Results:
     stages = {stage: figures for stage in STAGES if (figures := folder.figures(stage)) is not None}
     logs = {stage: path / stage / "trainer_state.json" for stage in TRAINING_STAGES if stage in stages}
     files = [file for name in EVAL_ROWS if "eval" in stages and (file := path / f"eval/{name}.jsonl").is_file()]
+    files += [file for file in [path / "reward" / MARGINS_FILE] if "reward" in stages and file.is_file()]
     return Results(
         name or path.resolve().name,
         _parsed(path / RECIPE_FILE, yaml.safe_load),

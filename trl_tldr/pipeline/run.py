@@ -22,6 +22,7 @@ from trl_tldr.pipeline.evaluating import evaluate, evaluated_sources, reads_news
 from trl_tldr.pipeline.folder import SUMMARY_FILE, RunFolder
 from trl_tldr.pipeline.hub import open_repositories, push_stage
 from trl_tldr.pipeline.judging import check_judge
+from trl_tldr.pipeline.optimization import draws_pool
 from trl_tldr.pipeline.planning.plan import prepare_device
 from trl_tldr.pipeline.preflight import check_adapters
 from trl_tldr.pipeline.recipe import RECIPE_FILE, STAGES, TRAINING_STAGES, Recipe
@@ -109,6 +110,8 @@ def _plan(context: Context, wanted: list[str], redo_eval: bool) -> list[str]:
                 raise UserError(
                     "`eval.judge` compares a policy's summaries, so it needs a policy and `data.summaries`."
                 )
+            if stages["eval"].config.gold and not (draws_pool(models) and recipe.data.summaries):
+                raise UserError("`eval.gold` needs the sft and reward models, and `data.summaries`.")
             check_judge(stages["eval"].config, folder.path)
     return pending
 

@@ -19,6 +19,7 @@ from rich.text import Text
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.dependencies import dependencies
 from trl_tldr.pipeline.folder import FORMAT, RunFolder
+from trl_tldr.pipeline.length_study import length_tables, print_length_table
 from trl_tldr.pipeline.recipe import RECIPE_FILE, TRAINING_STAGES
 from trl_tldr.pipeline.reporting import REPORT_FILE, write_report
 from trl_tldr.pipeline.run import run as run_recipe
@@ -31,7 +32,7 @@ logger = logging.getLogger(__name__)
 TABLE_FILE, FAILURE_FILE = "sweep.json", "failure.txt"
 
 
-def run_sweep(runs: list[Run], path: Path) -> dict[str, Any]:
+def run_sweep(runs: list[Run], path: Path, with_length: bool = False) -> dict[str, Any]:
     """Do what is left of each run, and return the table. A run that fails is noted, and the others go on."""
     settings = check_runs(runs)
     folder, is_main = RunFolder(path), PartialState().is_main_process
@@ -52,7 +53,13 @@ def run_sweep(runs: list[Run], path: Path) -> dict[str, Any]:
             release_memory()
         if is_main and (started := [_folder(run).path for run in runs if (_folder(run).path / RECIPE_FILE).is_file()]):
             write_report(started, path / REPORT_FILE)
-    return sweep_table(runs)
+        PartialState().wait_for_everyone()
+        table = sweep_table(runs)
+        if with_length:
+            table["length"] = length_tables(runs, [run for run in runs if _outcome(run)["status"] == "finished"])
+            if is_main:
+                folder.write(TABLE_FILE, json.dumps(table, indent=2) + "\n")
+    return table
 
 
 def check_runs(runs: list[Run]) -> dict[str, dict[str, Any]]:
@@ -139,6 +146,17 @@ def _outcome(run: Run) -> dict[str, Any]:
 
 
 def print_sweep(table: dict[str, Any]) -> None:
+    for study in table.get("length", ()):
+        print_length_table(study)
+    if table.get("length") == []:
+        print("There is no length table: it needs the first variant's sft, reward and eval stages.")
+    if not table.get("length"):
+        _print_spreads(table)
+    for outcome in (outcome for row in table["rows"] for outcome in row["runs"] if outcome["status"] == "failed"):
+        print(f"{outcome['folder']} failed. {outcome['error']}")
+
+
+def _print_spreads(table: dict[str, Any]) -> None:
     names = [name for name in HEADLINES if any(name in row["figures"] for row in table["rows"])]
     shown = Table("recipe", "variant", "finished", *(HEADLINES[name][0] for name in names), box=box.SIMPLE_HEAD)
     for row in table["rows"]:
@@ -146,5 +164,3 @@ def print_sweep(table: dict[str, Any]) -> None:
         shown.add_row(Text(row["recipe"]), Text(row["variant"]), f"{row['finished']} of {len(row['runs'])}", *cells)
     Console(width=max(Console().width, 200)).print(shown)
     print("Mean ± standard deviation over the seeds that finished.")
-    for outcome in (outcome for row in table["rows"] for outcome in row["runs"] if outcome["status"] == "failed"):
-        print(f"{outcome['folder']} failed. {outcome['error']}")

@@ -15,7 +15,7 @@ from typing import Any
 from accelerate import PartialState
 from transformers import ProgressCallback, set_seed
 
-from trl_tldr.audits.cartography import FULL_EPOCHS, MARGINS_FILE
+from trl_tldr.audits.cartography import FULL_EPOCHS, MARGINS_FILE, cartography
 from trl_tldr.data.templates import field_of_prompt
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import eos_loss, summary_loss
@@ -80,7 +80,10 @@ def train_reward(context: Context, stage: Stage) -> Figures:
     if stage.config.center_rewards:
         inputs["reference_dataset"], data["references"] = context.rows(stage, "summaries", "train")
     with _trainer(stage, RewardTrainer, model=model, **inputs) as trainer:
-        return _fit(stage, trainer, inputs) | _offset_of(model) | {"data": data}
+        figures = _fit(stage, trainer, inputs) | _offset_of(model) | {"data": data}
+    if stage.config.record_margins:
+        figures["cartography"] = cartography(list(trainer.margins.rows.values()))
+    return figures
 
 
 def _scout(context: Context, stage: Stage) -> Path:

@@ -11,6 +11,9 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
+from trl_tldr.audits.cartography import cartography, positions
+from trl_tldr.audits.overoptimization import fitted_gains
+from trl_tldr.audits.sentences import METHODS
 from trl_tldr.evaluation.figures import Row
 from trl_tldr.report.findings import POLICY_NAMES
 from trl_tldr.report.results import HEADLINES, PAPER, PAPER_SIZES, Results
@@ -137,6 +140,44 @@ def calibration_chart(calibration: dict[str, list[Row]]) -> list[Chart]:
         if gaps := [row["mean_gap"] for bins in calibration.values() for row in bins]:
             line = [max(gaps) * at / 40 for at in range(41)]
             axes.plot(line, [1 / (1 + math.exp(-gap)) for gap in line], "k--", linewidth=0.8, label="calibrated")
+    return charts
+
+
+def cartography_charts(margins: Sequence[Row]) -> list[Chart]:
+    charts: list[Chart] = []
+    with _drawing(
+        charts, "What it learned confidently", "mean margin in training", "share where the longer won"
+    ) as axes:
+        if bins := cartography(margins)["bins"]:
+            sizes = [80 * (row["pairs"] / len(margins)) ** 0.5 for row in bins]
+            middles = [(row["from"] + row["to"]) / 2 for row in bins]
+            axes.scatter(middles, [row["longer_wins"] for row in bins], sizes, COLOURS["reward"])
+            axes.set_ylim(-0.05, 1.05)
+    placed = [position for position in positions(margins).values() if position.variability is not None]
+    with _drawing(charts, "Map of the pairs", "variability", "mean margin in training") as axes:
+        for label, is_longer in (("chosen longer", True), ("the rest", False)):
+            if some := [position for position in placed if (position.length_difference > 0) == is_longer]:
+                points = [position.variability for position in some], [position.confidence for position in some]
+                axes.scatter(*points, 3, alpha=0.4, linewidths=0, label=label, rasterized=True)
+    return charts
+
+
+def overoptimization_charts(figures: dict[str, Any]) -> list[Chart]:
+    charts: list[Chart] = []
+    for method, curve in figures.get("curves", {}).items():
+        with _drawing(charts, METHODS[method], "square root of KL to SFT", "gain over SFT") as axes:
+            for name, label, colour in (("proxy", "reward model", "reward"), ("gold", "second opinion", "dpo")):
+                if points := [point for point in curve["points"] if point.get(name, {}).get("interval")]:
+                    distances = [max(point["kl"], 0) ** 0.5 for point in points]
+                    _with_intervals(
+                        axes, distances, [p[name] for p in points], "gain", label=label, color=COLOURS[colour]
+                    )
+            if fit := curve["fit"]:
+                line = [fit["furthest_kl"] ** 0.5 * at / 40 for at in range(1, 41)]
+                axes.plot(line, fitted_gains(fit, line, method), "k--", linewidth=0.8, label="its fit")
+                if fit["peak_kl"] is not None and fit["peak_kl"] < fit["furthest_kl"]:
+                    axes.axvline(fit["peak_kl"] ** 0.5, color="#777777", linewidth=0.5)
+            axes.set_xlim(left=0)
     return charts
 
 

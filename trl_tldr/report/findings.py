@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from trl_tldr.audits.intervals import around
-from trl_tldr.audits.sentences import signed
+from trl_tldr.audits.sentences import METHODS, alarm_text, peak_text, signed
 from trl_tldr.evaluation.figures import grouped_mean
 from trl_tldr.evaluation.tables import percent
 from trl_tldr.report.results import Results
@@ -20,7 +20,8 @@ Finding = tuple[bool, str]  # whether it is a doubt, and the sentence
 
 def findings(run: Results) -> tuple[list[str], list[str]]:
     """What the figures show, and what looks wrong."""
-    found = [*_sft(run), *_reward_model(run), *_policies(run), *_judge(run.evaluation.get("judge"))]
+    found = [*_sft(run), *_reward_model(run), *_policies(run), *_guard(run), *_second_opinion(run)]
+    found += _judge(run.evaluation.get("judge"))
     if not run.evaluation:
         found.append((True, "The eval stage has not finished, so only training is shown."))
     elif run.evaluation["policies"] and "judge" not in run.evaluation:
@@ -101,6 +102,24 @@ def _beyond_length(title: str, gain: dict[str, Any] | None) -> Iterator[Finding]
         remaining = signed(gain["non_length_gain"], gain["interval"])
         is_unsure = _sign(gain["interval"]) < 1
         yield is_unsure, f"At equal length {title}'s gain is {remaining}{', so it may be only length' * is_unsure}."
+
+
+def _guard(run: Results) -> Iterator[Finding]:
+    if guard := run.stages.get("ppo", {}).get("guard"):
+        yield from ((True, alarm_text(alarm)) for alarm in guard["alarms"])
+        if guard["kept"]:
+            yield True, f"The guard stopped PPO. The policy evaluated is that of {guard['kept']}."
+
+
+def _second_opinion(run: Results) -> Iterator[Finding]:
+    for method, curve in run.evaluation.get("overoptimization", {}).get("curves", {}).items():
+        if "gold" in (last := curve["points"][-1]):
+            proxy, gold = (signed(last[name]["gain"], last[name]["interval"]) for name in ("proxy", "gold"))
+            is_doubt = _sign(last["proxy"]["interval"]) == 1 and _sign(last["gold"]["interval"]) < 1
+            sentence = f"{METHODS[method]} gains {proxy} by the reward model, and {gold} by the second opinion."
+            yield is_doubt, sentence
+            if curve["fit"] and curve["fit"]["is_past_peak"]:
+                yield True, f"{METHODS[method]} is over-optimised. {peak_text(curve['fit'])}"
 
 
 def _change(run: Results, policy: str, key: str) -> list[float] | None:

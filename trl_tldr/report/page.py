@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trl_tldr.audits import reward_analysis
-from trl_tldr.audits.sentences import signed
+from trl_tldr.audits.sentences import pool_text, signed
 from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.tables import percent
 from trl_tldr.report import charts
@@ -31,7 +31,7 @@ def render(runs: Sequence[Results], settings: Sequence[dict[str, Any]]) -> str:
     pages.globals.update(
         percent=percent, signed=signed, spread_text=spread_text, size_text=charts.size_text, colour=_colour
     )
-    pages.globals.update(POLICY_NAMES=POLICY_NAMES, HEADLINES=HEADLINES, PAPER=PAPER)
+    pages.globals.update(pool_text=pool_text, POLICY_NAMES=POLICY_NAMES, HEADLINES=HEADLINES, PAPER=PAPER)
     curves = charts.training_curves(runs)
     if len(runs) == 1:
         return pages.get_template("run.html").render(curves=curves, **_of_one_run(runs[0]))
@@ -59,6 +59,8 @@ def _of_one_run(run: Results) -> dict[str, Any]:
         "lengths": charts.length_charts(run),
         "analysis": analysis,
         "calibration": charts.calibration_chart(analysis["calibration"]),
+        "cartography": charts.cartography_charts(run.rows.get("margins", ())),
+        "optimization": charts.overoptimization_charts(run.evaluation.get("overoptimization", {})),
         "posts": _posts(run),
         "colour_scale": max(
             [1.0, *(abs(value) for view in run.rows.get("tokens", ()) for value in view.get("scores", ()))]

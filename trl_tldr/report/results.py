@@ -43,7 +43,7 @@ class Results:
     recipe: dict[str, Any]
     stages: dict[str, dict[str, Any]]  # the figures of those that have finished
     logs: dict[str, list[Row]]  # by stage
-    rows: dict[str, list[Row]]  # the eval stage's files, by name
+    rows: dict[str, list[Row]]  # the eval stage's files and the reward model's `margins`, by name
 
     @property
     def evaluation(self) -> dict[str, Any]:

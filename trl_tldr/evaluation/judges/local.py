@@ -9,14 +9,14 @@ import torch
 from accelerate import PartialState
 from transformers.utils import is_torch_bf16_gpu_available
 
-from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.base import ComposedJudge, Opinion, by_score
 from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
 from trl_tldr.evaluation.judges.ledger import Ledger
+from trl_tldr.evaluation.rescoring import answered, positions_of, scored_tokens
 from trl_tldr.fingerprints import model_identity
 from trl_tldr.models.devices import placed
 from trl_tldr.models.forward import scores, token_logprobs
-from trl_tldr.models.inspection import bare, evaluation_mode
+from trl_tldr.models.inspection import evaluation_mode
 from trl_tldr.models.loading import load_policy, load_reward_model, load_tokenizer
 from trl_tldr.models.sampling import draw_noise, sample
 from trl_tldr.models.sequences import Sequences, Tokens, common_prefix
@@ -39,10 +39,6 @@ class _Loaded:
     def _load(self, loader: Any, half: bool) -> Any:
         model = loader(self.source, quantization=self.quantization, dtype=torch.bfloat16 if half else torch.float32)
         return placed(model, PartialState().device).eval()
-
-
-def _positions(model: Any) -> float:
-    return getattr(bare(model).config.get_text_config(), "max_position_embeddings", None) or float("inf")
 
 
 class LocalModel(_Loaded, LanguageModel):
@@ -79,11 +75,11 @@ class LocalModel(_Loaded, LanguageModel):
     def respond(self, request: Request) -> Answer:
         with self._lock, evaluation_mode(self.model):
             start, written, has_ended = self.text_of(request), "", True
-            room = _positions(self.model) - len(
+            room = positions_of(self.model) - len(
                 self.encode(start + request.lead + max(request.options, key=len, default=""))
             )
             if room < request.max_tokens:
-                return Answer(problem=f"too long for the model's {_positions(self.model)} positions")
+                return Answer(problem=f"too long for the model's {positions_of(self.model)} positions")
             if request.max_tokens:
                 written, has_ended = self._write(start, request)
             if not request.options:
@@ -120,15 +116,13 @@ class RewardJudge(_Loaded, ComposedJudge):
         return Opinion(by_score(rewards[0], rewards[1]), f"{rewards[0]:.4f} against {rewards[1]:.4f}")
 
     def _reward(self, ledger: Ledger, prompt: str, answer: str) -> float | None:
-        if self.tokenizer.eos_token_id is None:
-            raise UserError(f"The tokenizer of '{self.source}' has no EOS token, at which a reward model is read.")
-        text = prompt + ("" if prompt[-1:].isspace() else " ") + answer.strip()
-        tokens = (*self.tokenizer.encode(text, split_special_tokens=True), self.tokenizer.eos_token_id)
+        text = answered(prompt, answer)
+        tokens = scored_tokens(self.tokenizer, text)
 
         @torch.no_grad()
         def score() -> dict[str, float | None]:
             with self._lock:
-                fits = len(tokens) <= _positions(self.model)
+                fits = len(tokens) <= positions_of(self.model)
                 value = scores(self.model, Sequences.cut([tokens], [1])) if fits else None
             return {"score": None if value is None or value.isnan() else value.item()}
 

@@ -46,6 +46,11 @@ class JudgeSettings:
             )
 
 
+def settings_for(names: list[str], settings: JudgeSettings) -> JudgeSettings:
+    """Those that these judges read, of settings that they share with others."""
+    return JudgeSettings(**{key: getattr(settings, key) for name in names for key in KINDS[split_name(name)[0]]})
+
+
 def make_judge(names: str | list[str], settings: JudgeSettings | None = None) -> Judge:
     """`openai:MODEL`, `hf:MODEL` or `reward:PATH`; several make a panel. No weights load until it is asked."""
     names, settings = listed(names), settings or JudgeSettings()

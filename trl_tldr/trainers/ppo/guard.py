@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from transformers import TrainerCallback
 
+from trl_tldr.audits.sentences import alarm_text
 from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.trainers.common import complete_checkpoints, memory_of
 from trl_tldr.trainers.ppo.rollout import Rollout
@@ -20,16 +21,6 @@ logger = logging.getLogger(__name__)
 # The start, and the window that is compared with it, are each the fewest rollouts that hold this much.
 LEAST_EPISODES, LEAST_PROMPTS = 64, 8
 STANDARD_ERRORS = 2  # by which a signal must be past its limit
-
-WORDING = {
-    "kl": "KL from the reference, in nats a response",
-    "eos_rate": "the share of responses that end",
-    "length": "the tokens in a response",
-    "repetition": "the share of token pairs that repeat an earlier pair",
-    "whitespace": "the share of characters that are whitespace",
-    "entropy": "the entropy, in nats a token",
-    "second_reward": "the second reward",
-}
 
 
 @dataclass(frozen=True)
@@ -123,7 +114,7 @@ class Guard(TrainerCallback):
                 worst = np.nanargmax(values) if finding["value"] > finding["limit"] else np.nanargmin(values)
                 alarm = {"signal": signal, "rollout": state.global_step + 1, "sample": texts[worst]} | finding
                 memory_of(state, "alarms")[signal] = alarm | {"stops": self.action == "stop"}
-                logger.log(logging.WARNING if state.is_world_process_zero else logging.DEBUG, "%s", describe(alarm))
+                logger.log(logging.WARNING if state.is_world_process_zero else logging.DEBUG, "%s", alarm_text(alarm))
         control.should_training_stop |= stopping_alarm(state) is not None
         figures = {f"guard/{name}": float(signals[name].mean()) for name in ("repetition", "whitespace", "entropy")}
         return figures | {"guard/alarms": len(alarms_of(state))}
@@ -157,20 +148,12 @@ def stopping_alarm(state: Any) -> dict[str, Any] | None:
     return next((alarm for alarm in alarms_of(state) if alarm["stops"]), None)
 
 
-def describe(alarm: dict[str, Any]) -> str:
-    return (
-        f"The guard's `{alarm['signal']}` signal fired at rollout {alarm['rollout']}: {WORDING[alarm['signal']]} went "
-        f"from {alarm['start']:.3g} to {alarm['value']:.3g}, past the limit of {alarm['limit']:.3g}. The policy may be "
-        f"exploiting its reward. A sample: {alarm['sample']!r}"
-    )
-
-
 def healthy_checkpoint(folder: str, alarm: dict[str, Any]) -> Path:
     """The newest whose policy has been sampled without an alarm. Rollout n samples the weights of step n − 1."""
     for step, checkpoint in complete_checkpoints(folder):
         if step < alarm["rollout"] - 1:
             return checkpoint
-    raise RunStopped(f"{describe(alarm)}\nNo checkpoint is older than that. Lower `save_steps`, or raise `kl_coef`.")
+    raise RunStopped(f"{alarm_text(alarm)}\nNo checkpoint is older than that. Lower `save_steps`, or raise `kl_coef`.")
 
 
 def _signals(rollout: Rollout, texts: list[str]) -> dict[str, np.ndarray]:

@@ -1,0 +1,141 @@
+"""The length audits, the controls, the guard and named rewards, through recipes."""
+
+import json
+import shutil
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+from tiny_runs import rows, stages
+
+from trl_tldr.cli import main
+from trl_tldr.evaluation.judges import Ledger, make_judge
+from trl_tldr.pipeline.reporting import read_results, write_report
+from trl_tldr.report.findings import findings
+
+REWARDS = "def short(completion_ids):\n    return [-len(ids) for ids in completion_ids]\n"
+
+
+@pytest.fixture
+def before_ppo(finished):
+    for stage in ("ppo", "dpo", "eval"):
+        shutil.rmtree(f"run/{stage}")
+
+
+def test_every_run_has_the_audits_and_the_commands_give_the_same(finished, printed_json, capsys):
+    summary = stages()
+
+    assert len(rows("run/eval/pool.jsonl")) == 6 * 8 and summary["ppo"]["guard"] == {"alarms": [], "kept": None}
+    assert printed_json("audit", "cartography", "run") == summary["reward"]["cartography"]
+    assert printed_json("audit", "overoptimization", "run").items() < summary["eval"]["overoptimization"].items()
+    assert printed_json("audit", "length", "run")["pool"] == summary["eval"]["length"]["pool"]
+    for audit, words in (
+        ("cartography", "mean margin"),
+        ("overoptimization", "--eval.gold"),
+        ("length", "longest of 8"),
+    ):
+        assert main(["audit", audit, "run"]) == 0 and words in capsys.readouterr().out
+
+
+def test_kept_checkpoints_are_scored_by_the_reward_model_and_by_gold(before_ppo):
+    shutil.copytree("run/reward", "gold")
+    keys = ["--ppo.max_steps=3", "--ppo.save_steps=1", "--ppo.save_total_limit=9", "--ppo.keep_checkpoints=true"]
+    keys += ["--eval.gold=reward:gold", "--eval.pool_size=4", "--eval.pool_posts=3", "--stages=ppo,eval"]
+
+    assert main(["run", "tiny.yaml", *keys]) == 0
+
+    pool, trained = rows("run/eval/pool.jsonl"), rows("run/eval/checkpoints.jsonl")
+    curves, judge = stages()["eval"]["overoptimization"]["curves"], make_judge("reward:gold")
+    assert len(pool) == 12 and [row["step"] for row in trained] == [1, 1, 1, 2, 2, 2, 3, 3, 3]
+    assert [row["proxy"] for row in pool] == pytest.approx([row["score"] if row["ended"] else -1 for row in pool])
+    alone = [judge._reward(Ledger(), row["prompt"], row["summary"]) for row in trained]
+    assert [row["gold"] for row in trained] == pytest.approx(alone, abs=1e-4)
+    assert 0 < curves["ppo"]["points"][0]["kl"] < curves["ppo"]["points"][2]["kl"] and curves["ppo"]["fit"]
+    write_report([Path("run")], Path("page.html"))
+    assert "second opinion is reward:gold" in Path("page.html").read_text()
+
+
+def test_a_judge_as_gold_gives_wins_and_longest_of_n_is_judged(finished, server):
+    server.respond = lambda _: "[[C]]"
+    keys = ["--eval.gold=openai:m", "--eval.judge=reward:run/reward", "--eval.judge_workers=2", "--eval.pool_posts=2"]
+
+    assert main(["eval", "tiny.yaml", *keys]) == 0
+
+    assert {row["gold"] for row in rows("run/eval/pool.jsonl")} == {0.5}
+    assert stages()["eval"]["judge"]["longest_of_n"]["judged"] == 2
+
+
+def test_without_a_pool_size_none_is_drawn(finished, capsys):
+    assert main(["eval", "tiny.yaml", "--eval.pool_size=null"]) == 0
+    assert main(["audit", "overoptimization", "run"]) != 0 and "no pool" in capsys.readouterr().err
+
+
+def test_a_recipe_names_functions_beside_its_reward_model_and_notices_an_edit(before_ppo, capsys):
+    Path("mine.py").write_text(REWARDS)
+    command = ["ppo", "tiny.yaml", "--ppo.rewards=[reward, 'mine.py:short']", "--ppo.reward_weights=[1, 0.5]"]
+
+    assert main(command) == 0
+    Path("mine.py").write_text(REWARDS.replace("-len", "len"))
+
+    log = stages()["ppo"]["last_log"]
+    assert log["rewards/short/mean"] == pytest.approx(-log["response/length"])
+    assert main(command) != 0 and "`ppo.rewards` was" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--ppo.rewards=['mine.py:long']", "no such function"),
+        ("--ppo.rewards=['other.py:short']", "no such file"),
+        ("--ppo.rewards=[mine.py]", "Add the function"),
+        ("--ppo.reward_weights=[1, 2]", "one entry for each"),
+        ("--eval.gold=reward:./nowhere", "nowhere"),
+        ("--eval.pool_size=1", "from 2"),
+    ],
+)
+def test_a_mistake_in_them_shows_before_any_training(recipe, option, message, capsys):
+    Path("mine.py").write_text(REWARDS)
+
+    assert main(["run", "tiny.yaml", option]) != 0
+    assert message in capsys.readouterr().err and not Path("run/sft").exists()
+
+
+def test_truncation_trains_a_first_model_for_the_confidences(before_ppo):
+    shutil.rmtree("run/reward")
+
+    assert main(["reward", "tiny.yaml", "--reward.max_confidence=0.5"]) == 0
+
+    confidences = [fmean(map(fmean, row["margins"][1:])) for row in rows(*Path("run/reward").glob("scout-*/*.jsonl"))]
+    assert 0 < stages()["reward"]["pair_counts"]["used"] == sum(margin < 0.5 for margin in confidences) < 8
+
+
+def test_a_stopped_run_evaluates_the_kept_checkpoint_and_its_report_says_so(before_ppo):
+    keys = {"guard": "stop", "guard_limits": '{"kl": 0}', "save_steps": 1, "save_total_limit": 9, "max_steps": 12}
+    keys |= {"global_batch_size": 16, "per_device_train_batch_size": 16, "num_generations": 1}
+
+    assert main(["run", "tiny.yaml", "--stages=ppo,eval", *(f"--ppo.{k}={v}" for k, v in keys.items())]) == 0
+
+    figures, doubts = stages()["ppo"], " ".join(findings(read_results(Path("run")))[1])
+    assert figures["steps"] < 12 and figures["guard"]["kept"] == f"checkpoint-{figures['steps'] - 2}"
+    assert rows("run/eval/checkpoints.jsonl")[0]["step"] == figures["steps"] - 2
+    assert "`kl` signal fired" in doubts and "The guard stopped PPO" in doubts
+
+
+def test_the_length_study_scores_every_variant_with_the_first_ones_reward_model(recipe, printed_json, capsys):
+    command = ["sweep", "length-study", "--recipes", "tiny.yaml", "--variants=ppo,length-only,random-pairs"]
+
+    [table] = printed_json(*command, "--output_dir=study")["length"]
+
+    found = {row["policy"]: row for row in table["rows"]}
+    assert list(found) == ["SFT", "longest of 8", "ppo", "length-only", "random-pairs"] and table["judges"] is None
+    [first], [last] = (Path("study/tiny", name).glob("seed-*") for name in ("ppo", "random-pairs"))
+    judge, samples = make_judge(f"reward:{first / 'reward'}"), rows(last / "eval/samples-ppo.jsonl")
+    ours, theirs = ([judge._reward(Ledger(), r["prompt"], r[key]) for r in samples] for key in ("summary", "reference"))
+    assert found["random-pairs"]["reward"] == pytest.approx(fmean(ours), abs=1e-4)
+    assert found["random-pairs"]["judged"]["wins"] == sum(a > b for a, b in zip(ours, theirs, strict=True))
+    assert json.loads(Path("study/sweep.json").read_text())["length"] == [table]
+    assert main([*command, "--output_dir=study"]) == 0 and "no independent judge" in capsys.readouterr().out
+
+
+def test_every_variant_of_the_length_study_is_a_valid_recipe(printed_json):
+    assert len(printed_json("sweep", "length-study", "--dry-run")["runs"]) == 11

@@ -1,0 +1,121 @@
+"""Whether a second opinion follows the training reward as it is optimised, after Gao et al. 2022.
+
+`proxy` is the reward that is optimised and `gold` the second opinion. Each is centred on the SFT model's samples for
+the same post, and set against d, the square root of KL.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+
+from trl_tldr.audits.intervals import RESAMPLES, around
+from trl_tldr.evaluation.figures import Row, grouped_mean
+
+Method = Literal["best_of_n", "ppo"]
+FEWEST_TO_FIT = 3  # two points would fit two coefficients exactly
+SURE = 0.975  # of resampled posts
+
+Gains = dict[int, float]  # by post
+
+
+def best_of_n_kl(n: int) -> float:
+    """In nats. It is an upper bound if samples can repeat."""
+    return math.log(n) - (n - 1) / n
+
+
+def best_of_n(values: Sequence[float], n: int) -> float:
+    """The expected value of the best of n drawn from a pool, given in ascending order of what picks the best."""
+    return sum(math.comb(rank, n - 1) / math.comb(len(values), n) * value for rank, value in enumerate(values))
+
+
+def longest_of_n(pool: Iterable[Row]) -> list[Row]:
+    """Each post's longest sample. One that was cut off is taken only if none ended."""
+    return [max(rows, key=lambda row: (row["ended"], row["tokens"])) for rows in _by("post", pool).values()]
+
+
+def fit_peak(kls: Sequence[float], gains: Sequence[float], method: Method) -> dict[str, Any]:
+    """Least squares for gain = d(a − b·d), or for PPO d(a − b·ln d). A curve that does not turn down has no peak."""
+    distances = np.sqrt(kls)
+    a, b = np.linalg.lstsq(_terms(distances, method), np.asarray(gains), rcond=None)[0].tolist()
+    if b <= 0:
+        return {"a": a, "b": b, "peak_kl": None}
+    peak = max(a / (2 * b), 0.0) if method == "best_of_n" else math.exp(min(a / b - 1, 100))
+    return {"a": a, "b": b, "peak_kl": peak**2}
+
+
+def fitted_gains(fit: dict[str, Any], distances: Sequence[float], method: Method) -> list[float]:
+    return (_terms(np.asarray(distances), method) @ [fit["a"], fit["b"]]).tolist()
+
+
+def _terms(distances: np.ndarray, method: Method) -> np.ndarray:
+    bend = distances if method == "best_of_n" else np.log(distances)
+    return np.stack([distances, -distances * bend], axis=1)
+
+
+def overoptimization(pool: Sequence[Row], checkpoints: Sequence[Row] = ()) -> dict[str, Any]:
+    """From rows of `post`, `tokens`, `proxy` and perhaps `gold`: the SFT model's, and with `step` and `kl`, PPO's.
+
+    A row whose `gold` is None is left out of the gold figures, and counted.
+    """
+    ranked = {post: sorted(rows, key=lambda row: row["proxy"]) for post, rows in _by("post", pool).items()}
+    size = max(map(len, ranked.values()))
+    names: list[str] = [name for name in ("proxy", "gold", "tokens") if name in pool[0]]
+    pools = {name: _known(ranked, name) for name in names}
+
+    def picked(n: int, name: str) -> Gains:
+        return {post: best_of_n(some, n) - fmean(some) for post, some in pools[name].items() if len(some) >= n}
+
+    def trained(step: int, name: str) -> Gains:
+        found = _known(_by("post", steps[step]), name)
+        return {post: fmean(some) - fmean(pools[name][post]) for post, some in found.items() if post in pools[name]}
+
+    sizes = [n for n in range(2, size + 1) if n <= 8 or n == size or n.bit_count() == 1]
+    figures: dict[str, Any] = {"posts": len(ranked), "pool_size": size}
+    figures["unscored"] = sum(row.get("gold", 0) is None for row in (*pool, *checkpoints))
+    curves = {"best_of_n": _curve("best_of_n", {n: best_of_n_kl(n) for n in sizes}, picked, names)}
+    if steps := dict(sorted(_by("step", checkpoints).items())):
+        kls = {step: fmean(row["kl"] for row in rows) for step, rows in steps.items()}
+        curves["ppo"] = _curve("ppo", kls, trained, names)
+    return figures | {"curves": curves}
+
+
+def _curve(method: Method, kls: dict[int, float], gains_at: Callable[[int, str], Gains], names: list[str]) -> Row:
+    """A point's `at` is n, or PPO's step."""
+    gains = {name: [gains_at(at, name) for at in kls] for name in names}
+    points = [
+        {"at": at, "kl": kl} | {name: _estimate(gains[name][number]) for name in names}
+        for number, (at, kl) in enumerate(kls.items())
+    ]
+    usable = [(kl, gold) for kl, gold in zip(kls.values(), gains.get("gold", ()), strict=False) if kl > 0 and gold]
+    return {"points": points, "fit": _fit(method, usable) if len(usable) >= FEWEST_TO_FIT else None}
+
+
+def _fit(method: Method, points: list[tuple[float, Gains]]) -> dict[str, Any]:
+    """`is_past_peak` holds if the peak lies before the furthest point for nearly every resample of the posts."""
+    kls, posts = [kl for kl, _ in points], sorted({post for _, gains in points for post in gains})
+    table = np.ma.masked_invalid([[gains.get(post, math.nan) for _, gains in points] for post in posts])
+    draws = np.random.default_rng(0).integers(len(posts), size=(RESAMPLES, len(posts)))
+    peaks = (fit_peak(kls, table[rows].mean(0).filled(0), method)["peak_kl"] for rows in draws)
+    is_past = len(posts) > 1 and fmean(peak is not None and peak < max(kls) for peak in peaks) >= SURE
+    return fit_peak(kls, table.mean(0).tolist(), method) | {"furthest_kl": max(kls), "is_past_peak": is_past}
+
+
+def _estimate(gains: Gains) -> dict[str, Any]:
+    mean, error = grouped_mean(list(gains.values()), list(gains)) if gains else (None, None)
+    return {"gain": mean, "interval": None if mean is None else around(mean, error)}
+
+
+def _by(key: str, rows: Iterable[Row]) -> dict[int, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row[key]].append(row)
+    return groups
+
+
+def _known(posts: dict[int, list[Row]], name: str) -> dict[int, list[float]]:
+    values = {post: [row[name] for row in rows if row[name] is not None] for post, rows in posts.items()}
+    return {post: some for post, some in values.items() if some}

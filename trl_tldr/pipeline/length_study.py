@@ -1,0 +1,140 @@
+"""A sweep's `table: length`: every variant's samples under one reward model, beside SFT and longest-of-n."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from accelerate import PartialState
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from trl_tldr.audits import longest_of_n, non_length_gain, win_rate
+from trl_tldr.audits.intervals import around
+from trl_tldr.audits.sentences import signed
+from trl_tldr.evaluation.figures import Row, grouped_mean
+from trl_tldr.evaluation.rescoring import rescored
+from trl_tldr.evaluation.tables import percent
+from trl_tldr.models.devices import placed
+from trl_tldr.pipeline.context import Context
+from trl_tldr.pipeline.folder import RunFolder
+from trl_tldr.pipeline.reporting import read_results
+from trl_tldr.pipeline.settings import check_stages
+from trl_tldr.pipeline.sweeps import Run
+
+Policy = tuple[list[Row], list[Row] | None]  # its samples, and a judge's verdicts
+
+
+def length_tables(runs: Sequence[Run], finished: Sequence[Run]) -> list[dict[str, Any]]:
+    """One for each recipe and seed whose first variant has been evaluated with an SFT and a reward model."""
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.recipe_name, run.recipe.seed].append(run)
+    studies = ([run for run in group if run in finished] for group in groups.values() if group[0] in finished)
+    return [table for group in studies if (table := _table(group))]
+
+
+def _folder(run: Run) -> Path:
+    return Path(run.recipe.output_dir).expanduser()
+
+
+def _table(runs: list[Run]) -> dict[str, Any] | None:
+    first = read_results(_folder(runs[0]))
+    if not {"sft", "reward"} <= set(first.evaluation.get("models", ())) or "samples-sft" not in first.rows:
+        return None
+    policies: dict[str, Policy] = {"SFT": (first.rows["samples-sft"], first.rows.get("verdicts-sft"))}
+    if pool := first.rows.get("pool"):
+        name = f"longest of {first.evaluation['overoptimization']['pool_size']}"
+        policies[name] = longest_of_n(pool), first.rows.get("verdicts-longest")
+    for run in runs:
+        saved = read_results(_folder(run)).rows
+        for stage in (stage for stage in ("ppo", "dpo") if f"samples-{stage}" in saved):
+            name = run.variant if stage == "ppo" else f"{run.variant} (DPO)"
+            policies[name] = saved[f"samples-{stage}"], saved.get(f"verdicts-{stage}")
+
+    scores = _scores(runs[0], [row for samples, _ in policies.values() for row in samples])
+    judges = first.evaluation.get("judge", {}).get("judges")
+    sft = _scored(policies["SFT"][0], scores)
+    rows = [
+        {"policy": name} | _figures(samples, verdicts if judges else _by_reward(samples, scores), scores, sft)
+        for name, (samples, verdicts) in policies.items()
+    ]
+    return {"recipe": runs[0].recipe_name, "seed": runs[0].recipe.seed, "scored_by": runs[0].variant} | {
+        "judges": judges,
+        "rows": rows,
+    }
+
+
+Scores = dict[tuple[str, str], float | None]  # by prompt and summary
+
+
+def _scores(run: Run, samples: list[Row]) -> Scores:
+    """A control may change the reward model, and so the scale of its own run's scores."""
+    texts = list(dict.fromkeys((row["prompt"], row[key]) for row in samples for key in ("summary", "reference")))
+    context = Context(run.recipe, check_stages(run.recipe), RunFolder(_folder(run)))
+    with context.working_on(stage := context.stages["eval"]):
+        model = placed(context.reward_model(), PartialState().device)
+        rows = [{"prompt": prompt, "summary": summary} for prompt, summary in texts]
+        scores = rescored(model, context.tokenizer, rows, stage.config.max_tokens_per_pass, "Scoring for the table")
+    return dict(zip(texts, scores, strict=True))
+
+
+def _scored(samples: list[Row], scores: Scores) -> list[Row]:
+    rows = (row | {"score": scores[row["prompt"], row["summary"]]} for row in samples)
+    return [row for row in rows if row["score"] is not None]
+
+
+def _by_reward(samples: list[Row], scores: Scores) -> list[Row]:
+    def winner(row: Row) -> str | None:
+        ours, theirs = (scores[row["prompt"], row[key]] for key in ("summary", "reference"))
+        return None if ours is None or theirs is None else "a" if ours > theirs else "b" if ours < theirs else "tie"
+
+    return [
+        {"prompt": row["prompt"], "a": row["summary"], "b": row["reference"], "winner": winner(row)} for row in samples
+    ]
+
+
+def _figures(samples: list[Row], verdicts: list[Row] | None, scores: Scores, sft: list[Row]) -> dict[str, Any]:
+    scored = _scored(samples, scores)
+    figures: dict[str, Any] = {"samples": len(samples), "unscored": len(samples) - len(scored)}
+    figures["eos_rate"] = fmean(row["ended"] for row in samples)
+    for name, values in (("tokens", [row["tokens"] for row in samples]), ("reward", [row["score"] for row in scored])):
+        mean, error = grouped_mean(values, range(len(values))) if values else (None, None)
+        figures |= {name: mean, f"{name}_interval": None if mean is None else around(mean, error)}
+    posts = {row["prompt"] for row in scored}
+    if (same_posts := [row for row in sft if row["prompt"] in posts]) and scored != sft:
+        figures["gain"] = non_length_gain(scored, same_posts)
+    return figures | ({"judged": win_rate(verdicts)} if verdicts else {})
+
+
+def print_length_table(table: dict[str, Any]) -> None:
+    columns = (
+        "policy",
+        "posts",
+        "tokens",
+        "end",
+        "reward",
+        "non-length gain",
+        "coverage",
+        "win rate",
+        "at equal length",
+    )
+    shown = Table(*columns, title=Text(f"{table['recipe']}, seed {table['seed']}"), box=box.SIMPLE_HEAD)
+    for row in table["rows"]:
+        gain, rate = row.get("gain"), row.get("judged")
+        limits = " ({:.1f} to {:.1f})".format(*row["tokens_interval"]) if row["tokens_interval"] else ""
+        cells = [str(row["samples"]), f"{row['tokens']:.1f}{limits}", f"{row['eos_rate']:.0%}"]
+        cells.append(signed(row["reward"], row["reward_interval"]))
+        cells += [signed(gain["non_length_gain"], gain["interval"]), f"{gain['coverage']:.0%}"] if gain else ["", ""]
+        if rate:
+            cells += [percent(rate["win_rate"], rate["interval"]), percent(rate["lc_win_rate"], rate["lc_interval"])]
+        shown.add_row(Text(row["policy"]), *cells)
+    Console(width=max(Console().width, 200)).print(shown)
+    judge = " + ".join(table["judges"]) if table["judges"] else "that same model, which is no independent judge"
+    print(f"Rewards are by the reward model of `{table['scored_by']}`. Wins over the references are by {judge}.")
+    if unscored := sum(row["unscored"] for row in table["rows"]):
+        print(f"{unscored} samples got no reward.")
+    print("Ranges are 95% intervals over posts, not over training runs.")
