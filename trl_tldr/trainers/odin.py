@@ -12,12 +12,13 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.sequences import Tokens, common_prefix
+from trl_tldr.models.sequences import common_prefix
 from trl_tldr.objectives.length import odin_length_loss, pearson
 
 logger = logging.getLogger(__name__)
 
 LEAST_PAIRS = 8
+PROMPT_LENGTH = "prompt_length"
 
 
 def require_fit_for_odin(args: Any, rows: int | None) -> None:
@@ -31,11 +32,25 @@ def require_fit_for_odin(args: Any, rows: int | None) -> None:
         raise UserError("`odin` reads each step twice and must see the same rewards, so it needs `disable_dropout`.")
 
 
-def answer_lengths(rows: list[Tokens]) -> Tensor:
-    """Of whole rows, the chosen and then the rejected: the tokens after what a pair's two rows start with."""
-    pairs = len(rows) // 2
-    shared = [len(common_prefix(*pair)) for pair in zip(rows[:pairs], rows[pairs:], strict=True)]
-    return torch.tensor([len(row) for row in rows]) - torch.tensor(shared * 2)
+def prompt_length(row: dict[str, Any], tokenizer: Any) -> dict[str, int]:
+    """A new column, for a dataset that has its prompts apart."""
+    prompt = row.get("prompt_ids", row.get("prompt"))
+    if isinstance(prompt, str):
+        prompt = tokenizer(prompt).input_ids
+    elif prompt and isinstance(prompt[0], dict):
+        prompt = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True)["input_ids"]
+    return {} if prompt is None else {PROMPT_LENGTH: len(prompt)}
+
+
+def with_prompt_lengths(collate: Any, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
+    """Where the data does not tell, the prompt is what a pair's two rows start with."""
+    shared = [len(common_prefix(row["chosen_ids"], row["rejected_ids"])) for row in rows]
+    lengths = [min(most, row.get(PROMPT_LENGTH, most)) for row, most in zip(rows, shared, strict=True)]
+    return collate(rows) | {PROMPT_LENGTH: torch.tensor(lengths)}
+
+
+def answer_lengths(batch: dict[str, Tensor]) -> Tensor:
+    return (batch["attention_mask"].sum(1) - batch[PROMPT_LENGTH].repeat(2)).cpu()
 
 
 def slopes_over_step(passes: list[Tensor], process: int) -> tuple[list[dict[str, Tensor]], dict[str, Tensor]]:

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -87,6 +88,9 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
             )
             unshard(bare(self.model).score)
             add_length_head(self.model, self.args.seed)
+            self.data_collator: Any = partial(odin.with_prompt_lengths, self.data_collator)
+            self._set_signature_columns_if_needed()
+            self._signature_columns.append(odin.PROMPT_LENGTH)
         if self.args.odin or self.args.center_rewards:
             self.allow_whole(self.model)
         self.margins = MarginRecord()
@@ -133,6 +137,8 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         return Sequences.cut([tuple(ids) for ids in self.train_dataset["chosen_ids"]], [1] * len(self.train_dataset))
 
     def _tokenized(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        if args.odin:
+            dataset = dataset.map(odin.prompt_length, fn_kwargs={"tokenizer": processing_class})
         if {"prompt_ids", "chosen_ids", "rejected_ids"} <= set(dataset.column_names or ()):
             dataset = dataset.map(_join_tokens, remove_columns="prompt_ids", desc="Joining tokens")
         kept = super()._tokenized(dataset, processing_class, args, dataset_name)
@@ -178,8 +184,7 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
     def _both_rewards_and_lengths(self, model: nn.Module, batch: Batch) -> Tensor:
         quality, heads = self._rewards(model, batch), two_heads_of(model)
         assert heads is not None
-        lengths = odin.answer_lengths(unpad(batch["input_ids"], batch["attention_mask"]))
-        return torch.stack([quality.cpu(), heads.take_others()[0].cpu(), lengths], 1)
+        return torch.stack([quality.cpu(), heads.take_others()[0].cpu(), odin.answer_lengths(batch)], 1)
 
     def _pair_metrics(self, chosen: dict[str, Tensor], rejected: dict[str, Tensor]) -> dict[str, Tensor]:
         rewards, margins = torch.cat([chosen["reward"], rejected["reward"]]), chosen["reward"] - rejected["reward"]
