@@ -1,6 +1,7 @@
 """The `trl_tldr` command. Heavy libraries load only inside the commands that need them."""
 
 import argparse
+import errno
 import logging
 import os
 import sys
@@ -25,6 +26,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, RunStopped, FloatingPointError, MemoryError) as error:
         print(f"trl_tldr: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(f"trl_tldr: error: {error}. Free some space, and run the same command.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("\ntrl_tldr: interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
         return 130

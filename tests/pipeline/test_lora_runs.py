@@ -112,7 +112,6 @@ def test_from_takes_adapters_and_whole_models_with_and_without_lora(original, wi
         (["--lora", "null"], "`lora` was true"),
         (["--quantization", "8bit"], "`quantization` was the default"),
         (["--output_dir", "new", "--lora.lora_dropout", "0.1"], "would turn `lora.lora_dropout` off"),
-        (["--output_dir", "new", "--ppo.value_init", "policy"], "the critic starts as the reward model"),
         (["--output_dir", "new", "--ppo.offload_frozen_models"], "cannot move"),
     ],
 )

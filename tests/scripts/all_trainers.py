@@ -12,6 +12,7 @@ from trl_tldr.models.sharding import loading_whole, whole_weights
 SHARED = {"global_batch_size": 8, "per_device_train_batch_size": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-3}
 PPO = {"total_episodes": 24, "num_ppo_epochs": 2}
 GROUPED = {"group_by_prompt": True, "max_tokens_per_pass": 48}
+CONTROLS = {"length_penalty_limit": 4, "reward_scaling": True, "kl_target": 0.1, "kl_horizon": 8, "guard": "warn"}
 # name: stage, whether it starts from `Config.paper()`, settings. `rows` and `lora` are this script's.
 CASES = {
     "sft": ("sft", False, {}),
@@ -23,7 +24,9 @@ CASES = {
     "reward-grouped": ("reward", True, GROUPED),
     "reward-odd": ("reward", True, {"rows": 15}),
     "reward-lora": ("reward", True, GROUPED | {"lora": True}),
+    "reward-odin": ("reward", True, {"odin": True, "record_margins": True, "random_pair_share": 0.5}),
     "dpo": ("dpo", False, {}),
+    "dpo-length": ("dpo", True, {"length_regularization": 0.1, "balance_lengths": True, "lora": True}),
     "dpo-precomputed": ("dpo", True, {"precompute_ref_log_probs": True}),
     "dpo-grouped": ("dpo", True, GROUPED),
     "dpo-one-over": ("dpo", True, GROUPED | {"rows": 9}),
@@ -33,6 +36,8 @@ CASES = {
     "ppo-all-used": ("ppo", True, PPO | {"ddp_find_unused_parameters": False, "ddp_static_graph": True}),
     "ppo-warm-up": ("ppo", True, PPO | {"critic_warmup_steps": 1, "whiten_rewards": True}),
     "ppo-lora": ("ppo", True, PPO | {"lora": True}),
+    "ppo-controls": ("ppo", True, PPO | CONTROLS),
+    "ppo-controls-lora": ("ppo", True, PPO | CONTROLS | {"lora": True, "omit_longer_than": 5, "temperature": 3.0}),
     "ppo-process-whitening": ("ppo", True, PPO | {"whitening_scope": "process"}),
     "ppo-trl": ("ppo", False, PPO),
 }

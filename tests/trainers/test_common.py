@@ -13,7 +13,7 @@ from transformers import HfArgumentParser, TrainerCallback
 
 from trl_tldr import DPOConfig, PPOConfig, RewardConfig, SFTConfig
 from trl_tldr.errors import UserError
-from trl_tldr.trainers.common import newest_checkpoint
+from trl_tldr.trainers.checkpoints import newest_checkpoint
 
 every_stage = pytest.mark.parametrize("stage", ["sft", "reward", "ppo", "dpo"])
 every_config = pytest.mark.parametrize("config_class", [SFTConfig, RewardConfig, PPOConfig, DPOConfig])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import torch
@@ -151,6 +152,16 @@ class Context:
             self._loaded[source, split] = LOADERS[source](data, self.tokenizer, split)
             logger.info("%s", self._loaded[source, split][1])
         return self._loaded[source, split]
+
+    def warn_of_shared_posts(self) -> None:
+        """Among the splits that have been read. The summaries' posts can leak into the comparisons', and back."""
+        posts = {key: set(map(hash, dataset["prompt"])) for key, (dataset, _) in self._loaded.items()}
+        for ((held, split), unseen), ((trained, other), seen) in product(posts.items(), repeat=2):
+            if other == "train" != split and (shared := len(unseen & seen)):
+                logger.warning(
+                    "%d of the %d posts in the %s %s are also in the training %s, so figures on them may flatter.",
+                    *(shared, len(unseen), split, held, trained),
+                )
 
     def rows(self, stage: Stage, source: str, split: str) -> tuple[Dataset, dict[str, Any]]:
         """The rows that a stage uses, and an account of those it does not."""

@@ -19,7 +19,7 @@ from trl_tldr.models.sequences import Sequences
 from trl_tldr.objectives.advantages import treat_missing_eos
 from trl_tldr.pipeline.context import Context
 from trl_tldr.pipeline.judging import gold_scores
-from trl_tldr.trainers.common import complete_checkpoints
+from trl_tldr.trainers.checkpoints import complete_checkpoints
 
 logger = logging.getLogger(__name__)
 

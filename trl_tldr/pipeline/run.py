@@ -1,7 +1,6 @@
 """Running a recipe: check all of it, then do each stage that is not finished."""
 
 import logging
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -29,7 +28,7 @@ from trl_tldr.pipeline.recipe import RECIPE_FILE, STAGES, TRAINING_STAGES, Recip
 from trl_tldr.pipeline.reporting import REPORT_FILE, write_report
 from trl_tldr.pipeline.rewards import check_named_files
 from trl_tldr.pipeline.settings import check_stage, check_stages, resolved_recipe, trained_configs
-from trl_tldr.trainers.common import newest_checkpoint
+from trl_tldr.trainers.checkpoints import newest_checkpoint, remove_checkpoints
 
 logger = logging.getLogger(__name__)
 
@@ -144,6 +143,7 @@ def _load_data(context: Context, pending: list[str]) -> None:
             context.rows(stage, source, "train")
         if stage.datasets and not stage.source:
             context.rows(stage, stage.datasets[0], "validation")
+    context.warn_of_shared_posts()
 
 
 def _run_stage(context: Context, name: str) -> None:
@@ -162,8 +162,7 @@ def _run_stage(context: Context, name: str) -> None:
         folder.write_record(name, settings, figures | {"seconds": round(time.monotonic() - started, 1)})
         folder.write_summary()
         if not stage.values.get("keep_checkpoints"):
-            for checkpoint in (folder.path / name).glob("checkpoint-*"):
-                shutil.rmtree(checkpoint)
+            remove_checkpoints(folder.path / name)
     state.wait_for_everyone()
 
 

@@ -29,7 +29,7 @@ from trl_tldr.pipeline.dependencies import dependencies
 from trl_tldr.pipeline.progress import StageProgress
 from trl_tldr.pipeline.rewards import rewards_of
 from trl_tldr.pipeline.settings import Stage
-from trl_tldr.trainers.common import newest_checkpoint
+from trl_tldr.trainers.checkpoints import newest_checkpoint, remove_checkpoints, writing_to
 from trl_tldr.trainers.dpo import DPOTrainer
 from trl_tldr.trainers.ppo import PPOTrainer
 from trl_tldr.trainers.ppo.guard import alarms_of, stopping_alarm
@@ -100,8 +100,7 @@ def _scout(context: Context, stage: Stage) -> Path:
             _train(scout, trainer)
             if trainer.args.should_save:
                 trainer.margins.write(folder)
-                for checkpoint in folder.glob("checkpoint-*"):
-                    shutil.rmtree(checkpoint)
+                remove_checkpoints(folder)
         PartialState().wait_for_everyone()
         set_seed(stage.config.seed)  # the model that is kept starts the same, whether or not a scout just trained
     return folder
@@ -195,8 +194,9 @@ def _train(stage: Stage, trainer: Any) -> None:
 def _fit(stage: Stage, trainer: Any, inputs: dict[str, Any]) -> Figures:
     _train(stage, trainer)
     trainer.model.config.use_cache = True  # `Trainer` turns it off, which would slow down users of the model
-    trainer.save_model(_internal_call=True)  # pushing comes last, where a failure costs nothing
-    trainer.save_state()
+    with writing_to(stage.config.output_dir):
+        trainer.save_model(_internal_call=True)  # pushing comes last, where a failure costs nothing
+        trainer.save_state()
     logs = [entry for entry in trainer.state.log_history if "loss" in entry] or trainer.state.log_history
     prompt_field = field_of_prompt(inputs["train_dataset"][0]["prompt"])
     figures = {"steps": trainer.state.global_step, "last_log": logs[-1], "prompt_field": prompt_field}

@@ -1,9 +1,7 @@
 """What the four trainers have in common: the shared details, and repairs to `Trainer`."""
 
 import dataclasses
-import json
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +14,7 @@ from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.models.inspection import bare, disable_dropout
 from trl_tldr.models.loading import add_pad_token, load_weights
 from trl_tldr.models.quantization import keep_4bit_trainable
+from trl_tldr.trainers.checkpoints import CheckpointingTrainer, newest_checkpoint
 from trl_tldr.trainers.engines import EngineTrainer
 from trl_tldr.trainers.publishing import PublishingTrainer
 
@@ -51,28 +50,12 @@ def require_one_device_per_process(args: Any) -> None:
         )
 
 
-def complete_checkpoints(folder: str | Path) -> Iterator[tuple[int, Path]]:
-    """Steps and folders, newest first. The trainer's state is written last, so a torn save lacks a readable one."""
-    numbered = {path.name.partition("-")[2]: path for path in Path(folder).glob("checkpoint-*")}
-    for step, path in sorted(((int(step), path) for step, path in numbered.items() if step.isdigit()), reverse=True):
-        try:
-            json.loads((path / "trainer_state.json").read_text())
-        except (OSError, ValueError):
-            logger.warning("Passing over %s, whose save was cut short.", path)
-        else:
-            yield step, path
-
-
-def newest_checkpoint(folder: str | Path) -> Path | None:
-    return next((path for _, path in complete_checkpoints(folder)), None)
-
-
 def memory_of(state: Any, owner: str) -> dict[str, Any]:
     """A place for JSON values that checkpoints keep. `Trainer` replaces its state on starting, so ask each time."""
     return state.stateful_callbacks.setdefault("trl_tldr", {}).setdefault(owner, {})
 
 
-class CommonTrainer(PublishingTrainer, EngineTrainer):
+class CommonTrainer(CheckpointingTrainer, PublishingTrainer, EngineTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._held_back: list[Any] = []
         super().__init__(*args, **kwargs)

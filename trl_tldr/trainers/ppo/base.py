@@ -65,6 +65,9 @@ class PPOBase(CommonTrainer):
         reward_funcs: Any = None,
         reward_processing_classes: Any = None,
     ) -> None:
+        checks.refuse_value_head_wrappers(
+            model=model, ref_model=ref_model, reward_model=reward_model, value_model=value_model
+        )
         args = as_config(PPOConfig, args, model, "PPO")
         collator = data_collator or PromptCollator.for_tokenizer(processing_class)
         require_prompts(train_dataset, "train_dataset", collator)

@@ -54,6 +54,14 @@ def with_guard(callbacks: list[Any], args: PPOConfig, rewards: list[Reward]) -> 
     return callbacks
 
 
+def refuse_value_head_wrappers(**roles: Any) -> None:
+    for name in (name for name, model in roles.items() if hasattr(model, "v_head")):
+        raise UserError(
+            f"`{name}` is a value-head wrapper, which this trainer does not take. Pass its `pretrained_model` as the "
+            "policy, and as the critic a sequence classifier or None."
+        )
+
+
 def check_optimizer(args: PPOConfig, optimizer: Any, critic_is_given: bool) -> None:
     if optimizer is not None and args.critic_learning_rate is not None:
         raise UserError("`critic_learning_rate` cannot change an optimizer that you pass. Set the rate in it.")

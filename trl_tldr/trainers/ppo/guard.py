@@ -13,7 +13,8 @@ from transformers import TrainerCallback
 
 from trl_tldr.audits.sentences import alarm_text
 from trl_tldr.errors import RunStopped, UserError
-from trl_tldr.trainers.common import complete_checkpoints, memory_of
+from trl_tldr.trainers.checkpoints import complete_checkpoints
+from trl_tldr.trainers.common import memory_of
 from trl_tldr.trainers.ppo.rollout import Rollout
 
 logger = logging.getLogger(__name__)

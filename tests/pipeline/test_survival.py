@@ -1,0 +1,89 @@
+"""Whole runs that are killed, meet a full disk or another process, or are given leaky data or unsafe models."""
+
+import json
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import tiny
+from tiny_runs import SAMPLE, rows
+
+import trl_tldr
+from trl_tldr.cli import main
+from trl_tldr.data.pairs import write_rows
+
+KILL = tiny.SCRIPTS / "kill_and_resume.py"
+
+
+def test_a_run_killed_in_each_stage_ends_as_the_unbroken_one(recipe):
+    options = ["--runs=1", "--kills=5", "--trainer.save_steps=1", "--trainer.max_steps=3"]
+
+    [outcome] = json.loads(tiny.run_python(KILL, "kills", "tiny.yaml", *options).stdout)
+
+    assert len(outcome["kills"]) >= 4 and outcome["files"] > 10 and outcome["differing"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--lora.r=8"]])
+def test_the_quickstart_survives_kills_at_random_moments(options):
+    outcomes = json.loads(tiny.run_python(KILL, "kills", "quickstart", "--runs=2", "--kills=7", *options).stdout)
+
+    assert sum(len(outcome["kills"]) for outcome in outcomes) >= 10
+    assert [outcome["differing"] for outcome in outcomes] == [[], []]
+
+
+@pytest.mark.parametrize("saving", ["steps", "no"])
+def test_a_disk_that_takes_no_more_gets_a_message_and_the_same_command_goes_on(recipe, original, saving, capsys):
+    command, before = ["sft", "tiny.yaml", f"--sft.save_strategy='{saving}'"], resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, before[1]))
+    try:
+        status = main(command)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        signal.signal(signal.SIGXFSZ, handler)
+
+    assert status == 1 and "disk is full" in capsys.readouterr().err and main(command) == 0
+    assert Path("run/sft/model.safetensors").read_bytes() == (original / "run/sft/model.safetensors").read_bytes()
+
+
+def test_posts_in_both_training_and_validation_get_a_warning(recipe, caplog):
+    shutil.copytree(SAMPLE / "summaries", "posts")
+    assert main(["sft", "tiny.yaml", "--data.summaries=posts"]) == 0 and "flatter" not in caplog.text
+    held = rows("posts/validation.jsonl")
+    write_rows(Path("posts/validation.jsonl"), held + rows("posts/train.jsonl")[:2])
+
+    assert main(["sft", "tiny.yaml", "--data.summaries=posts", "--output_dir=leaky"]) == 0
+
+    assert f"2 of the {len(held) + 2} posts in the validation summaries are also in the training" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "user", ["sft", "summarize", "plan", "judge", "SFTTrainer", "RewardTrainer", "DPOTrainer", "PPO"]
+)
+def test_a_models_own_code_is_not_run_or_asked_about(original, recipe, user, monkeypatch):
+    shutil.copytree(original / "base", "foreign")
+    classes = dict.fromkeys(("AutoConfig", "AutoModelForCausalLM", "AutoModelForSequenceClassification"), "own.Own")
+    Path("foreign/config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    Path("foreign/own.py").write_text("open('was-run', 'w').close()\n")
+    write_rows(Path("pairs.jsonl"), [{"prompt": "p", "a": "a", "b": "b"}])
+    monkeypatch.setattr("builtins.input", lambda *_: "y")
+    commands = {
+        "sft": ["sft", "tiny.yaml", "--model=foreign"],
+        "summarize": ["summarize", "foreign", "--post=Text"],
+        "plan": ["plan", "tiny.yaml", "--model=foreign"],
+        "judge": ["judge", "pairs.jsonl", "--judge=reward:foreign", "--output=verdicts.jsonl"],
+    }
+
+    if user in commands:
+        assert main(commands[user]) == 2
+    else:
+        with pytest.raises(ValueError, match="custom code"):
+            if user == "PPO":
+                tiny.trainer("ppo", reward_model="foreign")
+            else:
+                getattr(trl_tldr, user)("foreign", train_dataset=tiny.pairs())
+
+    assert not Path("was-run").exists()

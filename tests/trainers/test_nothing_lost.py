@@ -1,0 +1,123 @@
+"""Interrupts, full disks and broken gradients."""
+
+import os
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from transformers import TrainerCallback
+
+from trl_tldr.errors import RunStopped
+from trl_tldr.trainers.checkpoints import newest_checkpoint
+
+every_stage = pytest.mark.parametrize("stage", ["sft", "reward", "ppo", "dpo"])
+RUN = {"max_steps": 4, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 1e-2}
+SAVED = RUN | {"save_strategy": "steps", "save_steps": 1}
+
+
+class InStepTwo(TrainerCallback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        if state.global_step == 1 and self.action:
+            action, self.action = self.action, None
+            action(model)
+
+
+def sending(*numbers):
+    return [InStepTwo(lambda _: [signal.raise_signal(number) for number in numbers])]
+
+
+@pytest.fixture(autouse=True)
+def usual_handlers():
+    """A background job starts with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler), signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGINT, before[0])
+    signal.signal(signal.SIGTERM, before[1])
+
+
+@every_stage
+def test_ctrl_c_saves_the_step_under_way_and_a_resume_gives_the_unbroken_run(stage):
+    with pytest.raises(KeyboardInterrupt):
+        tiny.trained(stage, settings=RUN, callbacks=sending(signal.SIGINT))
+    resumed = tiny.trainer(stage, settings=RUN)
+
+    resumed.train(resume_from_checkpoint=True)
+
+    assert (
+        newest_checkpoint("out").name == "checkpoint-2"
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
+    assert tiny.distance(tiny.weights(resumed.model), tiny.weights(tiny.trained(stage, settings=RUN).model)) == 0
+
+
+def test_a_second_ctrl_c_does_not_wait():
+    with pytest.raises(KeyboardInterrupt):
+        tiny.trained("sft", settings=RUN, callbacks=sending(signal.SIGINT, signal.SIGINT))
+
+    assert newest_checkpoint("out") is None
+
+
+def test_a_programs_own_sigterm_handler_runs_after_the_save_and_may_go_on():
+    seen = []
+    signal.signal(signal.SIGTERM, lambda *_: seen.append(newest_checkpoint("out").name))
+
+    trainer = tiny.trained("sft", settings=RUN, callbacks=sending(signal.SIGTERM, signal.SIGTERM))
+
+    assert seen == ["checkpoint-2"] and trainer.state.global_step == 4
+
+
+def test_training_runs_in_a_thread_where_signals_cannot_be_caught():
+    trainer = tiny.trainer("sft", settings=RUN)
+
+    (thread := threading.Thread(target=trainer.train)).start()
+    thread.join()
+
+    assert trainer.state.global_step == 4
+
+
+@pytest.mark.slow
+def test_sigterm_to_one_of_two_processes_saves_both_and_ends_them():
+    Path("job.py").write_text(
+        "import os, signal, tiny, test_nothing_lost as t\n"
+        "numbers = [signal.SIGTERM] * int(os.environ['RANK'])\n"
+        "tiny.trained('ppo', settings=t.RUN, callbacks=t.sending(*numbers))\n"
+    )
+    Path("test_nothing_lost.py").write_text(Path(__file__).read_text())
+
+    with pytest.raises(AssertionError, match="SIGTERM"):
+        tiny.run_two_processes("job.py")
+
+    assert newest_checkpoint("out").name == "checkpoint-2" and len([*Path("out").glob("*/rng_state_*")]) == 2
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("file", ["optimizer.pt", "config.json", "rng_state.pth"])
+def test_a_full_disk_is_named_and_the_earlier_checkpoint_is_the_one_resumed(file):
+    Path("out/checkpoint-2").mkdir(parents=True)
+    Path("out/checkpoint-2/trainer_state.json").write_text("{}")  # of an earlier run
+    Path("out/checkpoint-2", file).symlink_to("/dev/full")
+
+    with pytest.raises(RunStopped, match="disk is full"):
+        tiny.trained("sft", settings=SAVED)
+
+    assert newest_checkpoint("out").name == "checkpoint-1"
+
+
+@every_stage
+@pytest.mark.parametrize("settings", [SAVED, RUN | {"max_steps": 2}])
+def test_weights_that_an_infinite_gradient_broke_are_never_saved(stage, settings):
+    def poison(model):
+        next(weight for weight in model.parameters() if weight.grad is not None).grad.fill_(torch.inf)
+
+    with pytest.raises(FloatingPointError, match="After step 2"):
+        tiny.trained(
+            stage, settings=settings | ({"num_ppo_epochs": 1} if stage == "ppo" else {}), callbacks=[InStepTwo(poison)]
+        )
+
+    assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-1"] * (settings is SAVED)

@@ -1,0 +1,91 @@
+"""Faults of TRL 1.12's PPO, and situations its users reported, that no other file shows. #N is a thread in TRL."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from ppo_helpers import ppo, same_weights
+from transformers import TrainerCallback
+
+from trl_tldr.errors import UserError
+
+
+def test_a_callback_can_stop_training():
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = True
+
+    assert ppo({"max_steps": 4}, callbacks=[Stop()]).state.global_step == 1
+
+
+def test_minibatch_order_does_not_come_from_numpys_global_generator():
+    class Disturb(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            np.random.seed(99)
+            torch.manual_seed(99)
+
+    settings = {"num_mini_batches": 4, "num_ppo_epochs": 2}
+
+    assert same_weights(ppo(settings), ppo(settings, callbacks=[Disturb()]))
+
+
+def test_minibatches_do_not_shrink_the_metrics():
+    def log(count):
+        sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "num_mini_batches": count}
+        return ppo(sizes | {"learning_rate": 0.0, "stop_token": None}).state.log_history[0]
+
+    whole, halves = log(1), log(2)
+
+    assert halves["val/ratio"] == pytest.approx(1)
+    for name in ("policy/entropy_avg", "loss/value_avg"):
+        assert halves[name] == pytest.approx(whole[name], rel=1e-4)
+
+
+def test_the_progress_bar_completes_with_minibatches_5645(capsys):
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "num_mini_batches": 2}
+
+    ppo(sizes | {"max_steps": -1, "total_episodes": 24, "disable_tqdm": False})
+
+    assert "3/3" in capsys.readouterr().err
+
+
+def test_a_checkpoints_own_sampling_settings_change_nothing_and_kl_starts_at_zero_235():
+    model = tiny.policy()
+    model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=5.0)
+
+    trainer = ppo(model=model)
+
+    assert same_weights(trainer, ppo()) and tiny.logged(trainer, "objective/kl") == [0]
+
+
+def test_entropy_is_not_negative_with_short_responses_in_a_long_window_2022(answer_with):
+    answer_with(*[[tiny.EOS], [4, tiny.EOS]] * 4)
+
+    log = ppo({"response_length": 200}).state.log_history[0]
+
+    assert log["objective/entropy"] > 0 and 0 < log["policy/entropy_avg"] <= np.log(tiny.VOCABULARY)
+
+
+def test_padding_with_eos_gives_the_result_of_a_pad_of_its_own_1623(rollouts):
+    trainer = ppo({"temperature": 3.0}, processing_class=tiny.tokenizer("<eos>"))
+
+    assert rollouts[0][0].ended.any() and same_weights(trainer, ppo({"temperature": 3.0}))
+
+
+@pytest.mark.parametrize("role", ["model", "ref_model", "reward_model", "value_model"])
+def test_a_value_head_wrapper_is_refused_with_the_remedy_3528(role):
+    wrapper = torch.nn.ModuleDict({"pretrained_model": tiny.policy(), "v_head": torch.nn.Linear(16, 1)})
+
+    with pytest.raises(UserError, match="pretrained_model"):
+        tiny.trainer("ppo", **{role: wrapper})
+
+
+def test_ppo_gives_the_score_that_the_reward_trainer_gave_the_joined_text_1702(rollouts, answer_with):
+    row = {"prompt": "w2 w3", "chosen": " w4 w5", "rejected": " w6"}
+    trainer = tiny.trainer("reward", dataset=tiny.Dataset.from_list([row]))
+    answer_with([4, 5, tiny.EOS])
+
+    ppo({"per_device_train_batch_size": 1}, reward_model=trainer.model, dataset=[{"prompt": row["prompt"]}])
+
+    trained_on = torch.tensor([trainer.train_dataset[0]["chosen_ids"]])
+    assert rollouts[0][0].scores.item() == pytest.approx(trainer.model(trained_on).logits.item(), abs=1e-5)

@@ -1,0 +1,91 @@
+"""Checkpoints that can be trusted: whole, with finite weights, and saved before an interrupt."""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+from safetensors import SafetensorError
+from trl.trainer.base_trainer import _BaseTrainer
+
+from trl_tldr.errors import RunStopped
+from trl_tldr.trainers.interrupts import SaveBeforeInterrupt
+
+logger = logging.getLogger(__name__)
+
+STATE_FILE = "trainer_state.json"
+TORCH_WRITE_ERRORS = ("inline_container", "PytorchStreamWriter", "iostream")  # plain RuntimeErrors
+
+
+def complete_checkpoints(folder: str | Path) -> Iterator[tuple[int, Path]]:
+    """Steps and folders, newest first. The trainer's state is written last, so a torn save lacks a readable one."""
+    numbered = {path.name.partition("-")[2]: path for path in Path(folder).glob("checkpoint-*")}
+    for step, path in sorted(((int(step), path) for step, path in numbered.items() if step.isdigit()), reverse=True):
+        try:
+            json.loads((path / STATE_FILE).read_text())
+        except (OSError, ValueError):
+            logger.warning("Passing over %s, whose save was cut short.", path)
+        else:
+            yield step, path
+
+
+def newest_checkpoint(folder: str | Path) -> Path | None:
+    return next((path for _, path in complete_checkpoints(folder)), None)
+
+
+def remove_checkpoints(folder: str | Path) -> None:
+    for checkpoint in Path(folder).glob("checkpoint-*"):
+        (checkpoint / STATE_FILE).unlink(missing_ok=True)  # so that what a kill leaves does not pass for whole
+        shutil.rmtree(checkpoint)
+
+
+@contextmanager
+def writing_to(folder: str | Path) -> Iterator[None]:
+    """Each library reports a full disk in its own way, and torch's does not mention the disk."""
+    try:
+        yield
+    except (OSError, SafetensorError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not any(words in str(error) for words in TORCH_WRITE_ERRORS):
+            raise
+        raise RunStopped(
+            f"Cannot save in '{folder}'. If its disk is full, free some space and resume: earlier checkpoints are "
+            f"intact. The cause: {error}"
+        ) from error
+
+
+class CheckpointingTrainer(_BaseTrainer):
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self.add_callback(interrupts := SaveBeforeInterrupt())
+        try:
+            with interrupts.listening():
+                output = super().train(*args, **kwargs)
+        finally:
+            self.remove_callback(interrupts)
+        self._require_finite_weights()
+        return output
+
+    def _require_finite_weights(self) -> None:
+        """A finite loss can have a gradient that is not, and the next loss would show it only after a save."""
+        trained = ((name, weight) for name, weight in self.model.named_parameters() if weight.requires_grad)
+        shards = ((name, weight.to_local() if hasattr(weight, "to_local") else weight) for name, weight in trained)
+        if broken := gather_object([name for name, shard in shards if not shard.isfinite().all()]):
+            raise FloatingPointError(
+                f"After step {self.state.global_step}, {broken[0]} is no longer finite, so it was not saved. Earlier "
+                "checkpoints are intact. Try a lower learning rate, or fp32."
+            )
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._require_finite_weights()
+        with writing_to(self.args.output_dir):
+            if self.args.should_save:  # an earlier save of this step would vouch for a half-written one
+                Path(self.args.output_dir, f"checkpoint-{self.state.global_step}", STATE_FILE).unlink(missing_ok=True)
+            self.accelerator.wait_for_everyone()
+            super()._save_checkpoint(*args, **kwargs)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # the trainer's state comes next, and vouches for every process's files

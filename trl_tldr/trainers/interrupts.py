@@ -1,0 +1,65 @@
+"""SIGTERM and Ctrl-C wait for the step to end and a checkpoint to be saved. Then they do what they would have done."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from transformers import TrainerCallback
+
+logger = logging.getLogger(__name__)
+
+
+class SaveBeforeInterrupt(TrainerCallback):
+    def __init__(self) -> None:
+        self._former: dict[int, Any] = {}  # the handlers that ours stand in for
+        self._received: int | None = None
+        self._agreed: int | None = None  # by all processes
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        self._listen()
+        try:
+            yield
+        finally:
+            self._restore()
+        self._deliver(self._received)  # one that came after the last step
+
+    def _listen(self) -> None:
+        self._received = self._agreed = None
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._former[number] = signal.signal(number, self._note)
+
+    def _restore(self) -> None:
+        while self._former:
+            signal.signal(*self._former.popitem())
+
+    def _note(self, number: int, _frame: Any) -> None:
+        if number == self._received == signal.SIGINT:
+            self._deliver(number)
+        self._received = number
+        # Not logged: the signal may have come in the middle of a write to the same buffer.
+        os.write(2, b"\nSaving when this step ends. Press Ctrl-C twice to stop without saving.\n")
+
+    def _deliver(self, number: int | None) -> None:
+        if number is not None:
+            self._restore()
+            signal.raise_signal(number)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._agreed = next(filter(None, gather_object([self._received])), None)
+        control.should_save |= self._agreed is not None
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._agreed is not None:
+            PartialState().wait_for_everyone()  # a launcher ends all processes with the first
+            logger.warning("Saved step %d in '%s'.", state.global_step, args.output_dir)
+            self._deliver(self._agreed)
+            self._listen()  # the program's own handler has chosen to go on
