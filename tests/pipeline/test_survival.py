@@ -36,7 +36,7 @@ def test_the_quickstart_survives_kills_at_random_moments(options):
 
 @pytest.mark.parametrize("saving", ["steps", "no"])
 def test_a_disk_that_takes_no_more_gets_a_message_and_the_same_command_goes_on(recipe, original, saving, capsys):
-    command, before = ["sft", "tiny.yaml", f"--sft.save_strategy='{saving}'"], resource.getrlimit(resource.RLIMIT_FSIZE)
+    command, before = ["sft", "tiny.yaml", f"--sft.save_strategy={saving}"], resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, before[1]))
     try:

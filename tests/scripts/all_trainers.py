@@ -8,6 +8,7 @@ import torch
 from accelerate.state import AcceleratorState
 
 from trl_tldr.models.sharding import loading_whole, whole_weights
+from trl_tldr.models.two_heads import without_length_head
 
 SHARED = {"global_batch_size": 8, "per_device_train_batch_size": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-3}
 PPO = {"total_episodes": 24, "num_ppo_epochs": 2}
@@ -59,7 +60,7 @@ def build(name, **overrides):
 
 
 def weights(trainer):
-    return {name: weight.clone() for name, weight in whole_weights(trainer.model)}
+    return without_length_head({name: weight.clone() for name, weight in whole_weights(trainer.model)})
 
 
 def run(name, **overrides):
@@ -70,7 +71,7 @@ def run(name, **overrides):
     trainer.save_model()
     after = weights(trainer)
     return {
-        "moved": tiny.distance(before, after),
+        "moved": tiny.distance(after, before),
         "weights": after,
         "processes": trainer.args.world_size,
         "losses": tiny.logged(trainer, "loss"),

@@ -97,7 +97,7 @@ def test_sigterm_to_one_of_two_processes_saves_both_and_ends_them():
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
-@pytest.mark.parametrize("file", ["optimizer.pt", "config.json", "rng_state.pth"])
+@pytest.mark.parametrize("file", ["optimizer.pt", "config.json", "tokenizer.json", "rng_state.pth"])
 def test_a_full_disk_is_named_and_the_earlier_checkpoint_is_the_one_resumed(file):
     Path("out/checkpoint-2").mkdir(parents=True)
     Path("out/checkpoint-2/trainer_state.json").write_text("{}")  # of an earlier run

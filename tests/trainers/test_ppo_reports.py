@@ -66,10 +66,10 @@ def test_entropy_is_not_negative_with_short_responses_in_a_long_window_2022(answ
     assert log["objective/entropy"] > 0 and 0 < log["policy/entropy_avg"] <= np.log(tiny.VOCABULARY)
 
 
-def test_padding_with_eos_gives_the_result_of_a_pad_of_its_own_1623(rollouts):
-    trainer = ppo({"temperature": 3.0}, processing_class=tiny.tokenizer("<eos>"))
+def test_padding_with_eos_gives_the_result_of_a_pad_of_its_own_1623(answer_with):
+    answer_with(*[[4, 5, tiny.EOS], [tiny.EOS]] * 4)
 
-    assert rollouts[0][0].ended.any() and same_weights(trainer, ppo({"temperature": 3.0}))
+    assert same_weights(ppo(processing_class=tiny.tokenizer("<eos>")), ppo())
 
 
 @pytest.mark.parametrize("role", ["model", "ref_model", "reward_model", "value_model"])

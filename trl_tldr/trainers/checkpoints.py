@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
-from safetensors import SafetensorError
 from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_tldr.errors import RunStopped
@@ -18,7 +17,7 @@ from trl_tldr.trainers.interrupts import SaveBeforeInterrupt
 logger = logging.getLogger(__name__)
 
 STATE_FILE = "trainer_state.json"
-TORCH_WRITE_ERRORS = ("inline_container", "PytorchStreamWriter", "iostream")  # plain RuntimeErrors
+WRITE_ERRORS = ("os error", "inline_container", "PytorchStreamWriter", "iostream")  # Rust libraries', and torch's
 
 
 def complete_checkpoints(folder: str | Path) -> Iterator[tuple[int, Path]]:
@@ -48,8 +47,8 @@ def writing_to(folder: str | Path) -> Iterator[None]:
     """Each library reports a full disk in its own way, and torch's does not mention the disk."""
     try:
         yield
-    except (OSError, SafetensorError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not any(words in str(error) for words in TORCH_WRITE_ERRORS):
+    except Exception as error:
+        if not isinstance(error, OSError) and not any(words in str(error) for words in WRITE_ERRORS):
             raise
         raise RunStopped(
             f"Cannot save in '{folder}'. If its disk is full, free some space and resume: earlier checkpoints are "
