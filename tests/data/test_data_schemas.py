@@ -12,6 +12,7 @@ CHAT = [{"role": "user", "content": "Hi"}]
     "row",
     [
         ROW,
+        ROW | {"subreddit": " cats "},
         {"prompt": PROMPT, "completion": " Loud cat."},
         {"prompt": PROMPT, "completion": "Loud cat." + EOS},
         {"query": "[PAD][PAD]" + PROMPT, "reference_response": f" Loud cat.{EOS}[PAD]"},
