@@ -106,6 +106,7 @@ class RowParser:
             name: self._value(row, name) if name in row or name in config.columns else ""
             for name in template_fields(PAPER_TEMPLATES[role])
         }
+        values |= {name: values[name].strip() for name in values.keys() & {"subreddit"}}  # a name, not prose
         return self._templated(PAPER_TEMPLATES[role], values, role)
 
     def _templated(self, template: str, values: dict[str, str], main_field: str) -> Example:
