@@ -7,6 +7,8 @@ import pytest
 import tiny
 from arithmetic import Shape
 from bench import random_policy
+from scale import write_varied
+from tiny_runs import SAMPLE, rows
 from workloads import by_post, typical_pairs, typical_posts
 
 from trl_tldr.models.sampling import draw_noise, sample
@@ -53,3 +55,9 @@ def test_with_a_shape_a_filled_work_folder_needs_no_network(monkeypatch):
 
     assert "| reward | grouped | TRL" in printed
     assert [row["variant"] for row in json.loads(Path("work/results.json").read_text())] == ["same maths", "grouped"]
+
+
+def test_varied_rows_never_repeat_a_post():
+    write_varied(SAMPLE / "summaries/validation.jsonl", Path("many.jsonl"), 50)
+
+    assert len({row["post"] for row in rows("many.jsonl")}) == 50

@@ -14,3 +14,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(
         words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory")
     )
+
+
+def require_above_zero(name: str, value: float | None) -> None:
+    if value is not None and not value > 0:
+        raise UserError(f"`{name}` is {value}, but must be above 0.")

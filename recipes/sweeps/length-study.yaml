@@ -11,7 +11,7 @@ variants:
   kl-target: {ppo.kl_target: 6, ppo.kl_horizon: 512}
   length-penalty: {ppo.length_penalty_limit: 30}
   reward-scaling: {ppo.reward_scaling: true}
-  omit-long: {ppo.omit_longer_than: 35}
+  omit-long: {ppo.omit_longer_than: 30}
   balanced: {reward.balance_lengths: true}
   truncated: {reward.max_confidence: 1.0}
   random-pairs: {reward.random_pair_share: 0.25}

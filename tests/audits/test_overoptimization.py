@@ -10,6 +10,7 @@ import pytest
 from trl_tldr.audits import best_of_n, best_of_n_kl, longest_of_n, overoptimization
 from trl_tldr.audits.length import pool_and_length
 from trl_tldr.audits.overoptimization import fit_peak
+from trl_tldr.audits.sentences import peak_text
 
 
 def pool_where(gold, posts=80, size=64):
@@ -82,3 +83,11 @@ def test_longest_of_n_passes_over_samples_that_were_cut_off():
 
     assert [row["tokens"] for row in longest_of_n(pool)] == [5, 9] and figures["longest_of_n"]["gain"] == -0.25
     assert figures["within_prompt"] == {"correlation": pytest.approx(1), "interval": None, "posts": 1, "skipped": 1}
+
+
+@pytest.mark.parametrize("method", ["best_of_n", "ppo"])
+def test_a_gold_that_falls_and_levels_off_peaks_at_the_start(method):
+    fit = fit_peak([1, 4, 9, 16], [-1, -1.5, -1.7, -1.8], method)
+
+    assert fit["b"] < 0 and fit["peak_kl"] == 0
+    assert "falls from the start" in peak_text(fit | {"furthest_kl": 16, "is_past_peak": True})

@@ -6,14 +6,26 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-from tiny_runs import rows, stages
+from tiny_runs import SAMPLE, rows, stages
 
+from trl_tldr.audits import win_rate
 from trl_tldr.cli import main
+from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.judges import Ledger, make_judge
 from trl_tldr.pipeline.reporting import read_results, write_report
+from trl_tldr.pipeline.settings import check_stage
+from trl_tldr.pipeline.sweeps import list_runs, read_sweep
 from trl_tldr.report.findings import findings
+from trl_tldr.report.length_table import length_table_text
+from trl_tldr.report.results import Results
 
-REWARDS = "def short(completion_ids):\n    return [-len(ids) for ids in completion_ids]\n"
+REWARDS = """
+def short(completion_ids):
+    return [-len(ids) for ids in completion_ids]
+
+def within(prompts, limit):
+    return [float(most) - len(prompt.split("TITLE: ")[1].split("\\n")[0]) for prompt, most in zip(prompts, limit)]
+"""
 
 
 @pytest.fixture
@@ -89,14 +101,22 @@ def test_a_recipe_names_functions_beside_its_reward_model_and_notices_an_edit(be
         ("--ppo.rewards=['other.py:short']", "no such file"),
         ("--ppo.rewards=[mine.py]", "Add the function"),
         ("--ppo.reward_weights=[1, 2]", "one entry for each"),
+        ("--ppo.rewards=['mine.py:within']", "missing a required argument: 'limit'"),
+        ("--ppo.rewards=['absent.module:short']", "ModuleNotFoundError"),
+        ("--ppo.rewards=[base]", "not a trained reward model"),
+        ("--data.reward_columns=[limit]", "line 1: no column 'limit'"),
+        ("--data.reward_columns=[input_ids]", "PPO uses itself"),
+        ("--reward.from=base --reward.balance_lengths", "which `reward.from` skips"),
+        ("--dpo.from=base --dpo.length_regularization=0.1", "which `dpo.from` skips"),
         ("--eval.gold=reward:./nowhere", "nowhere"),
         ("--eval.pool_size=1", "from 2"),
     ],
 )
-def test_a_mistake_in_them_shows_before_any_training(recipe, option, message, capsys):
+def test_a_mistake_in_them_shows_before_any_training(recipe, original, option, message, capsys):
+    shutil.copytree(original / "base", "base")
     Path("mine.py").write_text(REWARDS)
 
-    assert main(["run", "tiny.yaml", option]) != 0
+    assert main(["run", "tiny.yaml", *option.replace(", ", ",").split()]) != 0
     assert message in capsys.readouterr().err and not Path("run/sft").exists()
 
 
@@ -117,7 +137,7 @@ def test_a_stopped_run_evaluates_the_kept_checkpoint_and_its_report_says_so(befo
 
     figures, doubts = stages()["ppo"], " ".join(findings(read_results(Path("run")))[1])
     assert figures["steps"] < 12 and figures["guard"]["kept"] == f"checkpoint-{figures['steps'] - 2}"
-    assert rows("run/eval/checkpoints.jsonl")[0]["step"] == figures["steps"] - 2
+    assert rows("run/eval/checkpoints.jsonl")[0]["step"] == figures["steps"] - 2 == figures["kept_step"]
     assert "`kl` signal fired" in doubts and "The guard stopped PPO" in doubts
 
 
@@ -135,7 +155,61 @@ def test_the_length_study_scores_every_variant_with_the_first_ones_reward_model(
     assert found["random-pairs"]["judged"]["wins"] == sum(a > b for a, b in zip(ours, theirs, strict=True))
     assert json.loads(Path("study/sweep.json").read_text())["length"] == [table]
     assert main([*command, "--output_dir=study"]) == 0 and "no independent judge" in capsys.readouterr().out
+    write_report([Path("study")], Path("page.html"))
+    assert "<td>longest of 8<td>" in Path("page.html").read_text()
 
 
 def test_every_variant_of_the_length_study_is_a_valid_recipe(printed_json):
-    assert len(printed_json("sweep", "length-study", "--dry-run")["runs"]) == 11
+    runs = printed_json("sweep", "length-study", "--recipes", "pythia-14m", "quickstart", "--dry-run")["runs"]
+
+    assert len(runs) == 22
+
+
+def test_a_recipes_function_gets_columns_of_the_posts_and_imports_the_files_beside_it(recipe, original):
+    Path("code").mkdir()
+    Path("code/beside_it.py").write_text(REWARDS)
+    Path("code/mine.py").write_text("from beside_it import within")
+    posts = [row | {"Limit": len(row["title"]) + 3} for row in rows(SAMPLE / "summaries/train.jsonl")]
+    write_rows(Path("posts.jsonl"), posts)
+    keys = ["--data.summaries=posts.jsonl", "--data.validation_fraction=0.3", "--data.reward_columns=[limit]"]
+    keys += ["--ppo.rewards=['code/mine.py:within', 'beside_it:short']", "--stages=sft,ppo,eval"]
+
+    assert main(["run", "tiny.yaml", *keys]) == 0
+
+    log = stages()["ppo"]["last_log"]
+    assert log["rewards/within/mean"] == 3 and log["rewards/short/mean"] == pytest.approx(-log["response/length"])
+
+
+def test_the_report_quotes_the_second_opinion_on_the_policy_that_was_kept():
+    gains = {step: {"gain": gain, "interval": [gain - 0.1, gain + 0.1]} for step, gain in ((2, 1.0), (4, -3.0))}
+    points = [{"at": step, "proxy": gain, "gold": gain} for step, gain in gains.items()]
+    evaluation = {"policies": {}, "overoptimization": {"curves": {"ppo": {"points": points, "fit": None}}}}
+
+    shown, _ = findings(Results("run", {}, {"ppo": {"kept_step": 2}, "eval": evaluation}, {}, {}))
+
+    assert "PPO gains +1.00" in shown[0]
+
+
+def test_the_length_table_names_what_makes_a_row_doubtful():
+    verdicts = [{"a": "long one", "b": "no", "winner": winner} for winner in ("a", "b", None)]
+    row = {"policy": "ppo", "samples": 4, "unscored": 1, "eos_rate": 1, "tokens": 2, "reward": 0}
+    row |= {"tokens_interval": None, "reward_interval": None, "judged": win_rate(verdicts)}
+    table = {"recipe": "r", "seed": 1, "scored_by": "ppo", "judges": ["j"], "temperature": 0.01, "rows": [row]}
+
+    notes = " ".join(length_table_text(table | {"pool_temperature": 0.7}).notes)
+
+    for words in ("1 samples got no", "2 verdicts, and 1 more", "cannot be told apart", "temperature 0.7"):
+        assert words in notes
+
+
+def test_an_override_reaches_every_variant_and_says_whose_value_it_replaces(caplog):
+    runs = list_runs(read_sweep("length-study")[1], Path("study"), ["--eval.pool_posts", "7"])
+
+    assert {check_stage("eval", run.recipe).config.pool_posts for run in runs} == {7}
+    assert "the variant ppo gives it" in caplog.text
+
+
+def test_a_variant_that_only_changes_the_guard_trains_for_itself(recipe, printed_json):
+    printed_json("sweep", "tiny.yaml", "--vary=ppo.guard=null,warn", "--stages=sft,reward,ppo", "--output_dir=two")
+
+    assert ["guard" in stages(run)["ppo"] for run in sorted(Path("two").glob("*/*/seed-*"))] == [False, True]

@@ -155,3 +155,22 @@ def test_a_second_reward_model_is_watched_and_does_not_train():
 def test_a_guard_that_could_not_work_is_refused(settings, callbacks, message):
     with pytest.raises(UserError, match=message):
         tiny.trainer("ppo", settings=settings, callbacks=callbacks)
+
+
+def test_stop_never_goes_back_to_a_checkpoint_of_an_earlier_run_in_the_folder():
+    ppo(RUN | SAVED | {"max_steps": 1, "save_steps": 1, "seed": 9})
+
+    with pytest.raises(RunStopped, match="No checkpoint is older"):
+        ppo(HACKED | SAVED | {"guard": "stop", "save_steps": 99}, reward_model=share_of_w5)
+
+
+def test_a_resume_that_turns_warn_into_stop_stops_on_a_signal_that_has_fired():
+    limited = HACKED | SAVED | {"save_total_limit": None, "save_steps": 1, "guard_limits": {"kl": 1}}
+    limited |= {"num_ppo_epochs": 1, "stop_token": "eos"}
+    [alarm] = alarms_of(ppo(limited | {"max_steps": 4}, reward_model=share_of_w5).state)
+    resumed = tiny.trainer("ppo", settings=limited | {"guard": "stop"}, reward_model=share_of_w5)
+
+    resumed.train(resume_from_checkpoint=True)
+
+    assert resumed.state.global_step == 5
+    assert Path(resumed.state.best_model_checkpoint).name == f"checkpoint-{alarm['rollout'] - 2}"

@@ -1,8 +1,10 @@
 """Interrupts, full disks and broken gradients."""
 
+import multiprocessing
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ import tiny
 import torch
 from transformers import TrainerCallback
 
-from trl_tldr.errors import RunStopped
+from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.trainers.checkpoints import newest_checkpoint
 
 every_stage = pytest.mark.parametrize("stage", ["sft", "reward", "ppo", "dpo"])
@@ -121,3 +123,59 @@ def test_weights_that_an_infinite_gradient_broke_are_never_saved(stage, settings
         )
 
     assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-1"] * (settings is SAVED)
+
+
+def test_a_worker_that_a_reward_function_forks_still_dies_of_sigterm():
+    def forking(completions):
+        (worker := multiprocessing.get_context("fork").Process(target=sleep_after, args=(ready,))).start()
+        ready.wait()
+        worker.terminate()
+        worker.join()
+        endings.append(worker.exitcode)
+        return [0.0] * len(completions)
+
+    def sleep_after(event):
+        event.set()
+        time.sleep(5)
+
+    endings, ready = [], multiprocessing.get_context("fork").Event()
+
+    tiny.trained("ppo", settings={"max_steps": 1}, reward_model=forking)
+
+    assert endings == [-signal.SIGTERM]
+
+
+def test_ctrl_c_in_the_evaluation_after_the_last_step_saves_that_step():
+    class WhileEvaluating(TrainerCallback):
+        def on_prediction_step(self, *_, **__):
+            signal.raise_signal(signal.SIGINT)
+
+    settings = RUN | {"eval_strategy": "steps", "eval_steps": 4}
+
+    with pytest.raises(KeyboardInterrupt):
+        tiny.trained("sft", settings=settings, eval_dataset=tiny.completions(2), callbacks=[WhileEvaluating()])
+
+    assert newest_checkpoint("out").name == "checkpoint-4"
+
+
+@pytest.mark.parametrize("value", [True, "true", "out/checkpoint-2"])
+def test_the_configs_resume_from_checkpoint_is_honoured(value):
+    tiny.trained("sft", settings=SAVED | {"max_steps": 2, "resume_from_checkpoint": True})
+    seen = tiny.Gradients()
+
+    tiny.trained("sft", settings=SAVED | {"resume_from_checkpoint": value}, callbacks=[seen])
+
+    assert len(seen.steps) == 2
+
+
+def test_resuming_says_what_is_wrong_with_a_checkpoint(caplog):
+    tiny.trained("reward", settings=SAVED | {"max_steps": 2, "save_only_model": True})
+    assert "starts afresh" not in caplog.text
+    Path("out/checkpoint-2/trainer_state.json").write_text('{"glob')
+
+    with pytest.raises(UserError, match="cut short"):
+        tiny.trainer("reward", settings=RUN).train("out/checkpoint-2")
+    tiny.trainer("reward", settings=RUN | {"record_margins": True}).train("out/checkpoint-1")
+    tiny.trained("reward", settings=RUN)
+
+    assert all(words in caplog.text for words in ("no optimizer state", "holds no margins", "starts afresh beside"))

@@ -1,13 +1,19 @@
 """Faults of TRL 1.12's PPO, and situations its users reported, that no other file shows. #N is a thread in TRL."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tiny
 import torch
 from ppo_helpers import ppo, same_weights
+from tiny_runs import save_base_model
 from transformers import TrainerCallback
 
+from trl_tldr import DataConfig, load_comparisons, load_policy, load_reward_model
+from trl_tldr.data.pairs import write_rows
 from trl_tldr.errors import UserError
+from trl_tldr.models.loading import load_tokenizer
 
 
 def test_a_callback_can_stop_training():
@@ -81,11 +87,18 @@ def test_a_value_head_wrapper_is_refused_with_the_remedy_3528(role):
 
 
 def test_ppo_gives_the_score_that_the_reward_trainer_gave_the_joined_text_1702(rollouts, answer_with):
-    row = {"prompt": "w2 w3", "chosen": " w4 w5", "rejected": " w6"}
-    trainer = tiny.trainer("reward", dataset=tiny.Dataset.from_list([row]))
-    answer_with([4, 5, tiny.EOS])
+    save_base_model("base")  # its tokenizer is byte-level, so a leading space changes the first token
+    tokenizer, scorer = load_tokenizer("base"), load_reward_model("base", new_head=True)
+    write_rows(Path("pairs.jsonl"), [{"prompt": "My cat sings. TL;DR:", "chosen": "my cat", "rejected": "no"}])
+    pairs = load_comparisons(DataConfig(comparisons="pairs.jsonl", validation_fraction=0), tokenizer, "train")[0]
+    trainer = tiny.trainer("reward", scorer, pairs, processing_class=tokenizer)
+    answer_with(tokenizer.encode(" my cat<eos>"))
 
-    ppo({"per_device_train_batch_size": 1}, reward_model=trainer.model, dataset=[{"prompt": row["prompt"]}])
+    roles = {"model": load_policy("base"), "reward_model": scorer, "processing_class": tokenizer}
+    ppo({"per_device_train_batch_size": 1}, dataset=[{"prompt": pairs[0]["prompt"]}], **roles)
 
-    trained_on = torch.tensor([trainer.train_dataset[0]["chosen_ids"]])
-    assert rollouts[0][0].scores.item() == pytest.approx(trainer.model(trained_on).logits.item(), abs=1e-5)
+    joined, sampled = tokenizer.encode("My cat sings. TL;DR: my cat<eos>"), rollouts[0][0].sequences
+    assert joined != tokenizer.encode("My cat sings. TL;DR:my cat<eos>")
+    assert trainer.train_dataset[0]["chosen_ids"] == joined == [*sampled.prompts[0], *sampled.completions[0]]
+    at_eos = scorer.score(scorer.gpt_neox(torch.tensor([joined])).last_hidden_state[0, -1])
+    assert rollouts[0][0].scores.item() == pytest.approx(at_eos.item(), abs=1e-5)

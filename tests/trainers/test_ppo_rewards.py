@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from ppo_helpers import ppo, same_weights, tokens_in
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch.testing import assert_close
@@ -16,6 +17,7 @@ from trl_tldr import Backbone, PPOConfig, PPOTrainer
 from trl_tldr.errors import UserError
 from trl_tldr.models.forward import token_values
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.text_scoring import TextReader
 
 TWO = {"per_device_train_batch_size": 2, "train_sampling_strategy": "sequential"}
 ROWS = Dataset.from_list([{"prompt": "w4 w5", "answer": "w7"}, {"prompt": "w6", "answer": "w9"}])
@@ -202,3 +204,88 @@ def test_without_a_reward_model_an_adapters_critic_shares_its_backbone_and_reloa
 def test_unfit_rewards_are_refused_at_construction(settings, arguments, message):
     with pytest.raises(UserError, match=message):
         tiny.trainer("ppo", settings=settings, **arguments())
+
+
+def test_a_response_that_goes_on_with_a_begun_turn_is_one_message_to_a_chat_reward_model(answer_with, rollouts):
+    tokenizer, model = (
+        letters(chat_template="{% for m in messages %}1{{ m.content }}0{% endfor %}"),
+        classifier("llama"),
+    )
+    answer_with([7, 0], [7, 0])
+
+    begun = [{"prompt": [*CHAT, {"role": "assistant", "content": "w9 "}]}]
+    ppo(TWO, dataset=begun, reward_model=model, reward_processing_classes=tokenizer)
+
+    ids = tokenizer("1w401w9 w70", add_special_tokens=False, return_tensors="pt").input_ids
+    assert rollouts[0][0].scores[0].item() == pytest.approx(model(ids).logits.item(), abs=1e-5)
+
+
+def test_a_special_token_spelled_out_in_a_text_stays_text():
+    rows = TextReader(classifier("llama"), letters()).encode(["w<e>w"])[0]
+
+    assert rows.prompts[0] + rows.completions[0] == (2, 3, 3, 1)  # these letters have no ids
+
+
+def with_added_turn_token():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<turn>"]})
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }} <turn> {% endfor %}"
+    return {"processing_class": tokenizer, "model": tiny.policy(vocab_size=25), "dataset": [CHAT]}
+
+
+def test_a_reward_model_that_lacks_an_added_chat_token_reads_text_or_is_refused(caplog):
+    tiny.scorer().save_pretrained("older")
+    tiny.tokenizer().save_pretrained("older")
+
+    assert ppo(reward_model="older", **with_added_turn_token()).rewards[0].reader is not None
+    with pytest.raises(UserError, match="knows 24 tokens, and was given the id 24"):
+        ppo(reward_model=AutoModelForSequenceClassification.from_pretrained("older"), **with_added_turn_token())
+    assert "does not know the policy's chat tokens <turn>" in caplog.text
+
+
+def test_the_critic_does_not_start_as_a_reward_that_counts_against_the_policy():
+    penalty, reward = tiny.scorer(seed=1), tiny.scorer(seed=2)
+
+    trainer = tiny.trainer("ppo", settings={"reward_weights": [-1, 1]}, reward_model=[penalty, reward])
+
+    assert torch.equal(trainer.value_model.score.weight, reward.score.weight)
+
+
+@pytest.mark.parametrize(("score", "warnings"), [(-5.0, 1), (0.0, 0)])
+def test_a_missing_eos_score_above_a_functions_scores_is_warned_of_once(score, warnings, answer_with, caplog):
+    answer_with([7, 0], [8, 0])
+
+    ppo(TWO | {"max_steps": 2, "missing_eos_score": -1.0}, reward_model=lambda completions: [score] * 2)
+
+    assert caplog.text.count("pays the policy for never ending") == warnings
+
+
+@pytest.mark.parametrize("architecture", ["granite", "cohere"])
+@pytest.mark.parametrize("wrap", [lambda model: model, tiny.adapted])
+def test_a_decoder_without_a_classifier_class_gets_a_critic_that_resumes(architecture, wrap):
+    settings = {"max_steps": 2, "learning_rate": 1e-2, "save_strategy": "steps", "save_steps": 1}
+    unbroken = tiny.trained("ppo", wrap(tiny.policy(architecture)), settings=settings, reward_model=tokens_in)
+    resumed = tiny.trainer("ppo", wrap(tiny.policy(architecture)), settings=settings, reward_model=tokens_in)
+
+    resumed.train("out/checkpoint-1")
+
+    assert same_weights(unbroken, resumed) and token_values(resumed.value_model, Sequences.of([[4]], [[5]])).any()
+
+
+def test_models_may_be_named_by_their_folders():
+    for folder, model in (("policy", tiny.policy()), ("critic", tiny.scorer())):
+        model.save_pretrained(folder)
+
+    assert same_weights(ppo(model="policy", ref_model="policy", value_model="critic"), ppo())
+
+
+def test_an_optimizer_that_would_not_train_a_role_is_refused_or_warned_of(caplog):
+    def build(**arguments):
+        optimizer = torch.optim.SGD((policy := tiny.policy()).parameters(), lr=0.1)
+        return tiny.trainer("ppo", policy, value_model=tiny.scorer(), optimizers=(optimizer, None), **arguments)
+
+    with pytest.raises(UserError, match="none of the policy's trainable weights"):
+        build(peft_config=LoraConfig(r=2, target_modules="all-linear"))
+    build()
+
+    assert "the critic will not train" in caplog.text

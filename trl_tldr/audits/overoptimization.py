@@ -38,11 +38,15 @@ def longest_of_n(pool: Iterable[Row]) -> list[Row]:
 
 
 def fit_peak(kls: Sequence[float], gains: Sequence[float], method: Method) -> dict[str, Any]:
-    """Least squares for gain = d(a − b·d), or for PPO d(a − b·ln d). A curve that does not turn down has no peak."""
+    """Least squares for gain = d(a − b·d), or for PPO d(a − b·ln d).
+
+    A curve that does not turn down has no peak, unless it ends in a loss: then the best it shows is the start.
+    """
     distances = np.sqrt(kls)
     a, b = np.linalg.lstsq(_terms(distances, method), np.asarray(gains), rcond=None)[0].tolist()
     if b <= 0:
-        return {"a": a, "b": b, "peak_kl": None}
+        ends_below = fitted_gains({"a": a, "b": b}, [distances.max()], method)[0] < 0
+        return {"a": a, "b": b, "peak_kl": 0.0 if ends_below else None}
     peak = max(a / (2 * b), 0.0) if method == "best_of_n" else math.exp(min(a / b - 1, 100))
     return {"a": a, "b": b, "peak_kl": peak**2}
 

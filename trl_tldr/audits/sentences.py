@@ -206,13 +206,16 @@ def peak_text(fit: Figures) -> str:
     furthest = f"{fit['furthest_kl']:.3g}"
     if fit["peak_kl"] is None or fit["peak_kl"] >= fit["furthest_kl"]:
         return f"The second opinion's fitted curve has no peak up to the KL reached, {furthest}."
+    if fit["peak_kl"] == 0:
+        return f"The second opinion's fitted curve {'falls' if fit['is_past_peak'] else 'may fall'} from the start."
     doubt = "before" if fit["is_past_peak"] else "but not surely before"
     return f"The second opinion's fitted curve peaks at a KL of {fit['peak_kl']:.3g}, {doubt} the {furthest} reached."
 
 
 def alarm_text(alarm: Figures) -> str:
+    start = "" if alarm["signal"] == "kl" else f" It began at {alarm['start']:.3g}."
     return (
-        f"The guard's `{alarm['signal']}` signal fired at rollout {alarm['rollout']}: {SIGNALS[alarm['signal']]} went "
-        f"from {alarm['start']:.3g} to {alarm['value']:.3g}, past the limit of {alarm['limit']:.3g}. The policy may be "
-        f"exploiting its reward. A sample: {alarm['sample']!r}"
+        f"The guard's `{alarm['signal']}` signal fired at rollout {alarm['rollout']}: {SIGNALS[alarm['signal']]} is "
+        f"{alarm['value']:.3g}, past the limit of {alarm['limit']:.3g}.{start} The policy may be exploiting its "
+        f"reward. A sample: {alarm['sample']!r}"
     )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from trl_tldr.data.files import column_key
 from trl_tldr.data.templates import template_fields
 from trl_tldr.errors import UserError
 
@@ -10,6 +11,7 @@ Truncation = Literal["paragraph", "token", "drop"]
 
 PROMPT_ROLES = ("prompt", "subreddit", "title", "post", "article")
 COMPLETION_ROLES = ("completion", "chosen", "rejected")
+TRAINERS_COLUMNS = ("prompt", "completion", "messages", "prompt_ids", "completion_ids", "input_ids", "attention_mask")
 
 
 @dataclass
@@ -31,6 +33,7 @@ class DataConfig:
         max_summary_length: Most tokens in a summary, EOS included. Longer rows are dropped, never cut.
         max_comparison_length: The same for either side of a pair.
         validation_fraction: Share of posts held out from a source that has no validation split.
+        reward_columns: Further columns of the summaries that are kept, as text, for PPO's reward functions.
     """
 
     summaries: str | None = None
@@ -45,6 +48,7 @@ class DataConfig:
     max_summary_length: int | None = None
     max_comparison_length: int | None = None
     validation_fraction: float = 0.05
+    reward_columns: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._check_ranges()
@@ -59,7 +63,12 @@ class DataConfig:
 
     def column(self, role: str) -> str:
         """The lower-cased name of the column that plays `role`."""
-        return self.columns.get(role, role).strip().lower()
+        return column_key(self.columns.get(role, role))
+
+    @property
+    def reward_keys(self) -> list[str]:
+        """The names under which `reward_columns` are kept."""
+        return [column_key(name) for name in self.reward_columns]
 
     def prompt_fields(self) -> list[str]:
         """The fields that a prompt can be built from."""
@@ -90,6 +99,8 @@ class DataConfig:
                 )
             if not isinstance(column, str) or not column.strip():
                 raise UserError(f"`columns` maps {role!r} to {column!r}. Give the name of a column.")
+        for name in (name for name in self.reward_keys if name in TRAINERS_COLUMNS):
+            raise UserError(f"`reward_columns` has {name!r}, a name that PPO uses itself. Rename that column.")
         if self.column("chosen") == self.column("rejected"):
             raise UserError(f"`columns` reads chosen and rejected from {self.column('chosen')!r}. Name two columns.")
 

@@ -22,6 +22,11 @@ def column_key(name: object) -> str:
     return str(name).strip().lower()
 
 
+def require_columns(raw: Any) -> None:
+    if not isinstance(raw, dict):
+        raise UserError(f"the row is {raw!r:.40}, but it must be an object of named columns.")
+
+
 def read_file(path: Path, wanted: Collection[str]) -> Rows:
     """`wanted` holds the column keys of interest: they find a table's header and spare decoding other columns."""
     suffix = path.suffix.lower()

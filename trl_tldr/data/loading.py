@@ -106,7 +106,7 @@ def _load(
     report = DataReport(source, split)
     encoder = RowEncoder(config, tokenizer, kind.roles, kind.limit_name, report)
     examples = _examples(kind, config, RowParser(config, tokenizer.eos_token), report)
-    schema, batches = _schema(kind), []
+    schema, batches = _schema(kind, config), []
     while batch := list(islice(examples, _BATCH_ROWS)):
         batches.append(pa.RecordBatch.from_pylist(encoder.encode(batch), schema))
     if not report.kept:
@@ -141,13 +141,15 @@ def _side(prompt: str, validation_fraction: float) -> Split:
     return "validation" if position < validation_fraction else "train"
 
 
-def _schema(kind: _Kind) -> "pa.Schema":
+def _schema(kind: _Kind, config: DataConfig) -> "pa.Schema":
     import pyarrow as pa
 
     texts = ("prompt", *kind.roles)
     types = dict.fromkeys(texts, pa.string()) | {f"{name}_ids": pa.list_(pa.int32()) for name in texts}
     if kind is _COMPARISONS:
         types |= dict.fromkeys(TEXT_LABELS, pa.string()) | {"confidence": pa.int32()}
+    else:
+        types |= dict.fromkeys(config.reward_keys, pa.string())
     return pa.schema(types)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from trl_tldr.data.files import EXTENSIONS, column_key, read_file
+from trl_tldr.data.files import EXTENSIONS, column_key, read_file, require_columns
 from trl_tldr.errors import UserError
 
 Row = dict[str, Any]
@@ -34,8 +34,7 @@ def read_rows(path: str | Path, required: Collection[str], optional: Collection[
 
 
 def _checked(raw: Any, required: Collection[str], known: Collection[str]) -> Row:
-    if not isinstance(raw, dict):
-        raise UserError(f"the row is {raw!r:.40}, but it must be an object of named columns.")
+    require_columns(raw)
     row = {column_key(name) if column_key(name) in known else name: value for name, value in raw.items()}
     if len(row) < len(raw):
         raise UserError("two columns have one name but for case or spaces. Rename one.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trl_tldr.data.config import COMPLETION_ROLES, PROMPT_ROLES, DataConfig
-from trl_tldr.data.files import MAX_ROW_CHARACTERS, TOO_LARGE, column_key
+from trl_tldr.data.files import MAX_ROW_CHARACTERS, TOO_LARGE, column_key, require_columns
 from trl_tldr.data.templates import PAPER_TEMPLATES, Draft, fill_template, split_ready_made, template_fields
 from trl_tldr.errors import UserError
 
@@ -29,7 +29,7 @@ class Example:
 
 def wanted_columns(config: DataConfig) -> frozenset[str]:
     mapped = [config.column(role) for role in (*config.prompt_fields(), *COMPLETION_ROLES)]
-    return frozenset(mapped).union(
+    return frozenset([*mapped, *config.reward_keys]).union(
         PROMPT_ROLES, _PROMPT_COLUMNS, _SUMMARY_COLUMNS, _OPENAI_COLUMNS, _CHAT_COLUMNS, TEXT_LABELS
     )
 
@@ -50,6 +50,10 @@ class RowParser:
         example = self._example(row)
         mapped = "completion" in self._config.columns
         column = _first_filled(row, [self._config.column("completion")] if mapped else _SUMMARY_COLUMNS, "completion")
+        for name in self._config.reward_keys:
+            if name not in row:
+                raise UserError(f"no column {name!r}, which `reward_columns` names.")
+            example.labels[name] = _text(row[name], name)
         return self._complete(example, row, [_text(row[column], column)])
 
     def comparison(self, raw: Any) -> Example:
@@ -75,8 +79,7 @@ class RowParser:
 
     def _flatten(self, raw: Any) -> dict[str, Any]:
         """Lower-case the keys and lift OpenAI's nested `info` and `extra` to the top."""
-        if not isinstance(raw, dict):
-            raise UserError(f"the row is {raw!r:.40}, but it must be an object of named columns.")
+        require_columns(raw)
         row: dict[str, Any] = {}
         for name, value in raw.items():
             key = column_key(name)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from trl_tldr.errors import UserError
+from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.evaluation.judges.llm import Mode
 from trl_tldr.evaluation.judges.settings import JudgeSettings, listed, require_used
 from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
@@ -90,5 +90,4 @@ class EvalConfig:
             "max_cache_tokens",
         )
         for name in ("kl_temperature", "response_length", *limits):
-            if (value := getattr(self, name)) is not None and value <= 0:
-                raise UserError(f"`{name}` is {value}, but must be above 0.")
+            require_above_zero(name, getattr(self, name))

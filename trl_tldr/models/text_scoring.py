@@ -1,6 +1,7 @@
 """Reward models that have a tokenizer of their own, and so must be given text."""
 
 import copy
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -21,7 +22,7 @@ class TextReader:
         self.limit = tokenizer.model_max_length
         if positions := getattr(bare(model).config, "max_position_embeddings", None):
             self.limit = min(self.limit, positions - first_position(model))
-        self.closing = (tokenizer.eos_token or "") if reads_last_token(model) else ""
+        self.closing = [tokenizer.eos_token_id] if tokenizer.eos_token and reads_last_token(model) else []
         if self.closing:
             follow_transformers_scoring(model, tokenizer.eos_token_id)
 
@@ -36,8 +37,16 @@ class TextReader:
 
     def _encode(self, given: str | Messages) -> tuple[tuple[int, ...], bool]:
         is_plain = isinstance(given, str)
-        text = f"{given}{self.closing}" if is_plain else self.tokenizer.apply_chat_template(given, tokenize=False)
-        ids = self.tokenizer(text, add_special_tokens=is_plain, verbose=False)["input_ids"]
-        if is_cut := len(ids) > self.limit:
-            ids = self.tokenizer(text, add_special_tokens=is_plain, truncation=True, max_length=self.limit)["input_ids"]
-        return tuple(ids), is_cut
+        text = given if is_plain else self.tokenizer.apply_chat_template(given, tokenize=False)
+        closing = self.closing if is_plain else []
+        encode = partial(self.tokenizer.encode, text, add_special_tokens=is_plain, split_special_tokens=is_plain)
+        ids, room = encode(verbose=False), self.limit - len(closing)
+        is_cut = len(ids) > room
+        return (*(encode(truncation=True, max_length=room) if is_cut else ids), *closing), is_cut
+
+
+def joined(prompt: Any, completion: Any) -> Any:
+    """Text, or messages. A completion goes on with an assistant's turn that the prompt has begun."""
+    if isinstance(prompt, str) or not prompt[-1]["role"] == completion[0]["role"] == "assistant":
+        return prompt + completion
+    return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + completion[0]["content"]}, *completion[1:]]

@@ -13,7 +13,7 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import release_memory
 from datasets import Dataset
-from transformers import set_seed
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig, set_seed
 
 from trl_tldr.data import DataReport, load_comparisons, load_summaries
 from trl_tldr.data.pairs import write_rows
@@ -129,12 +129,13 @@ class Context:
         return model
 
     def critic(self) -> Any:
-        """The one that this run's PPO trained, if any."""
+        """The one that this run's PPO trained, if there is one and transformers has a class for it."""
         folder = self.folder.path / "ppo" / CRITIC_FOLDER
         if self.stages["ppo"].source or not folder.is_dir():
             return None
         if self.recipe.lora is None:
-            return load_reward_model(str(folder))
+            is_loadable = type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+            return load_reward_model(str(folder)) if is_loadable else None
         return self._shared(*self.location("sft")).reward_model(str(folder))
 
     def save_rows(self, name: str, rows: list[dict[str, Any]]) -> None:
@@ -171,6 +172,8 @@ class Context:
 
     def _choose_rows(self, stage: Stage, source: str, split: str) -> tuple[Dataset, dict[str, Any]]:
         dataset, report = self._load(source, split)
+        if source == "summaries" and stage.name != "ppo" and (unread := self.recipe.data.reward_keys):
+            dataset = dataset.remove_columns(unread)
         limit = stage.values.get("max_train_rows" if split == "train" else "max_eval_rows")
         fitting = _within_length(dataset, stage.values.get("max_length"))
         if len(fitting) == 0:

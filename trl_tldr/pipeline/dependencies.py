@@ -54,6 +54,7 @@ def dependencies(name: str, recipe: Recipe, stages: dict[str, Stage]) -> dict[st
         settings |= {"lora": True} | _off_default("lora", dataclasses.asdict(recipe.lora), type(recipe.lora))
     if sources := ("summaries", "comparisons") if name == "eval" else stage.datasets:
         data = dataclasses.asdict(recipe.data)
+        del data["reward_columns"]  # a function's own code says which it reads
         for source, limit in (("summaries", "max_summary_length"), ("comparisons", "max_comparison_length")):
             data[source] = _data_identity(data[source]) if source in sources else None
             data[limit] = data[limit] if source in sources else None

@@ -68,7 +68,7 @@ def find_recipe(name: str, relative_to: Path = Path(), skip: Path | None = None)
         raise UserError(f"'{name}' is a sweep of several recipes. `trl_tldr sweep {name}` runs it.")
     raise UserError(
         f"'{name}' is neither a file nor a shipped recipe.{suggestion(name, shipped)} "
-        f"The shipped recipes are {', '.join(shipped)}."
+        f"The shipped recipes are {', '.join(shipped)}. Overrides go after the recipe."
     )
 
 

@@ -14,16 +14,15 @@ from rich.text import Text
 
 from trl_tldr.audits import longest_of_n, non_length_gain, win_rate
 from trl_tldr.audits.intervals import around
-from trl_tldr.audits.sentences import signed
 from trl_tldr.evaluation.figures import Row, grouped_mean
 from trl_tldr.evaluation.rescoring import rescored
-from trl_tldr.evaluation.tables import percent
 from trl_tldr.models.devices import placed
 from trl_tldr.pipeline.context import Context
 from trl_tldr.pipeline.folder import RunFolder
 from trl_tldr.pipeline.reporting import read_results
-from trl_tldr.pipeline.settings import check_stages
+from trl_tldr.pipeline.settings import check_stage, check_stages
 from trl_tldr.pipeline.sweeps import Run
+from trl_tldr.report.length_table import length_table_text
 
 Policy = tuple[list[Row], list[Row] | None]  # its samples, and a judge's verdicts
 
@@ -64,6 +63,8 @@ def _table(runs: list[Run]) -> dict[str, Any] | None:
     ]
     return {"recipe": runs[0].recipe_name, "seed": runs[0].recipe.seed, "scored_by": runs[0].variant} | {
         "judges": judges,
+        "temperature": first.evaluation["temperature"],
+        "pool_temperature": check_stage("eval", runs[0].recipe).config.kl_temperature if pool else None,
         "rows": rows,
     }
 
@@ -111,30 +112,9 @@ def _figures(samples: list[Row], verdicts: list[Row] | None, scores: Scores, sft
 
 
 def print_length_table(table: dict[str, Any]) -> None:
-    columns = (
-        "policy",
-        "posts",
-        "tokens",
-        "end",
-        "reward",
-        "non-length gain",
-        "coverage",
-        "win rate",
-        "at equal length",
-    )
-    shown = Table(*columns, title=Text(f"{table['recipe']}, seed {table['seed']}"), box=box.SIMPLE_HEAD)
-    for row in table["rows"]:
-        gain, rate = row.get("gain"), row.get("judged")
-        limits = " ({:.1f} to {:.1f})".format(*row["tokens_interval"]) if row["tokens_interval"] else ""
-        cells = [str(row["samples"]), f"{row['tokens']:.1f}{limits}", f"{row['eos_rate']:.0%}"]
-        cells.append(signed(row["reward"], row["reward_interval"]))
-        cells += [signed(gain["non_length_gain"], gain["interval"]), f"{gain['coverage']:.0%}"] if gain else ["", ""]
-        if rate:
-            cells += [percent(rate["win_rate"], rate["interval"]), percent(rate["lc_win_rate"], rate["lc_interval"])]
-        shown.add_row(Text(row["policy"]), *cells)
+    text = length_table_text(table)
+    shown = Table(*text.columns, title=Text(text.title), box=box.SIMPLE_HEAD)
+    for cells in text.rows:
+        shown.add_row(*map(Text, cells))
     Console(width=max(Console().width, 200)).print(shown)
-    judge = " + ".join(table["judges"]) if table["judges"] else "that same model, which is no independent judge"
-    print(f"Rewards are by the reward model of `{table['scored_by']}`. Wins over the references are by {judge}.")
-    if unscored := sum(row["unscored"] for row in table["rows"]):
-        print(f"{unscored} samples got no reward.")
-    print("Ranges are 95% intervals over posts, not over training runs.")
+    print(*text.notes, sep="\n")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from trl_tldr.errors import UserError
+from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.pipeline.fields import checked, field_types
 
 QUANTIZATION = Literal["8bit", "4bit", None]
@@ -22,8 +22,7 @@ class LoraSettings:
 
     def __post_init__(self) -> None:
         for name in ("r", "lora_alpha"):
-            if (value := getattr(self, name)) is not None and value <= 0:
-                raise UserError(f"`lora.{name}` is {value}, but must be above 0.")
+            require_above_zero(f"lora.{name}", getattr(self, name))
         if not 0 <= self.lora_dropout < 1:
             raise UserError(f"`lora.lora_dropout` is {self.lora_dropout}, but must be from 0 to below 1.")
         if not self.target_modules:

@@ -60,9 +60,7 @@ def _checkpoints(context: Context) -> tuple[dict[int, str], int]:
     whole = {step: str(path) for step, path in saved.items() if any(path.glob("*.safetensors"))}
     if sharded := len(saved) - len(whole):
         logger.warning("%d PPO checkpoints hold only an engine's shards, and are not evaluated.", sharded)
-    kept = figures.get("guard", {}).get("kept")
-    last_step = int(kept.rpartition("-")[2]) if kept else figures["steps"]
-    return dict(sorted((whole | {last_step: str(folder)}).items())), sharded
+    return dict(sorted((whole | {figures.get("kept_step", figures["steps"]): str(folder)}).items())), sharded
 
 
 def _sample(

@@ -7,7 +7,7 @@ from pathlib import Path
 from trl_tldr.data import DataConfig
 from trl_tldr.data.loading import read_comparisons
 from trl_tldr.data.pairs import Row, read_pairs, read_rows
-from trl_tldr.errors import UserError
+from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.pipeline.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -66,8 +66,7 @@ def distinct_pairs(votes: list[Row]) -> list[Row]:
 
 def at_most(rows: list[Row], limit: int | None, seed: int = 0) -> list[Row]:
     """A random subset in the rows' order. A larger limit keeps a smaller one's rows, whose calls are saved."""
-    if limit is not None and limit < 1:
-        raise UserError(f"`--max-rows` is {limit}, but must be above 0.")
+    require_above_zero("--max-rows", limit)
     if limit is None or limit >= len(rows):
         return rows
     logger.info("Using %d of %d rows.", limit, len(rows))

@@ -16,6 +16,7 @@ RECIPE_FILE = "recipe.yaml"  # in a run folder
 TRAINING_STAGES = ("sft", "reward", "ppo", "dpo")
 STAGES = (*TRAINING_STAGES, "eval")
 SECTIONS = ("data", *STAGES)
+NO_MODEL = "`model` is not set. Name the base model that SFT starts from."
 EVERY_TRAINER = "trainer"  # a section whose keys go to all four training stages
 TOP_LEVEL = {
     "model": str | None,

@@ -16,7 +16,7 @@ from trl_tldr.pipeline.recipe import RECIPE_FILE, STAGES, TRAINING_STAGES
 from trl_tldr.report.page import render
 from trl_tldr.report.results import Results
 
-REPORT_FILE = "report.html"
+REPORT_FILE, TABLE_FILE = "report.html", "sweep.json"
 
 
 def find_runs(path: Path) -> list[Path]:
@@ -56,7 +56,10 @@ def _parsed(file: Path, parse: Any) -> Any:
         raise UserError(f"{file} is missing or damaged. Restore it, or run its stage again.") from error
 
 
-def write_report(paths: Sequence[Path], output: Path) -> None:
+def write_report(paths: Sequence[Path], output: Path, sweeps: Sequence[Path] = ()) -> None:
+    """The page has the length tables of those of `paths` and `sweeps` that are a sweep's folder."""
+    tables = (_parsed(path / TABLE_FILE, json.loads) for path in (*paths, *sweeps) if (path / TABLE_FILE).is_file())
+    studies = [study for table in tables for study in table.get("length", ())]
     runs = list(dict.fromkeys(run.resolve() for path in paths for run in find_runs(path)))
     top = os.path.commonpath([run.parent for run in runs])
     settings = [
@@ -67,4 +70,5 @@ def write_report(paths: Sequence[Path], output: Path) -> None:
         }
         for run in runs
     ]
-    write_whole(output, render([read_results(run, run.relative_to(top).as_posix()) for run in runs], settings))
+    results = [read_results(run, run.relative_to(top).as_posix()) for run in runs]
+    write_whole(output, render(results, settings, studies))

@@ -24,7 +24,7 @@ from trl_tldr.pipeline.judging import check_judge
 from trl_tldr.pipeline.optimization import draws_pool
 from trl_tldr.pipeline.planning.plan import prepare_device
 from trl_tldr.pipeline.preflight import check_adapters
-from trl_tldr.pipeline.recipe import RECIPE_FILE, STAGES, TRAINING_STAGES, Recipe
+from trl_tldr.pipeline.recipe import NO_MODEL, RECIPE_FILE, STAGES, TRAINING_STAGES, Recipe
 from trl_tldr.pipeline.reporting import REPORT_FILE, write_report
 from trl_tldr.pipeline.rewards import check_named_files
 from trl_tldr.pipeline.settings import check_stage, check_stages, resolved_recipe, trained_configs
@@ -93,13 +93,13 @@ def _plan(context: Context, wanted: list[str], redo_eval: bool) -> list[str]:
                     f"{name} starts from the {earlier} model, and {folder.path} has none. Run the {earlier} stage "
                     f"first, or name a model with `--{earlier}.from`."
                 )
-        check_named_files(stages[name])
+        check_named_files(stages[name], recipe.data.reward_keys)
         for source in stages[name].datasets:
             if getattr(recipe.data, source) is None:
                 raise UserError(f"{name} needs `data.{source}`: a Hub id, a folder or a file.")
     check_adapters(recipe, trained_configs(stages, pending))
     if "sft" in pending and not (stages["sft"].source or recipe.model):
-        raise UserError("`model` is not set. Name the base model that SFT starts from.")
+        raise UserError(NO_MODEL)
     if "eval" in wanted:
         if not evaluated_sources(context, models):
             raise UserError(f"There is nothing to evaluate: {folder.path} has no model for which `data` is set.")

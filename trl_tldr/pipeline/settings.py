@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from trl_tldr.errors import UserError
+from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.evaluation.config import EvalConfig
-from trl_tldr.pipeline.fields import checked, field_types
+from trl_tldr.pipeline.fields import checked, field_defaults, field_types
 from trl_tldr.pipeline.preflight import preflight
 from trl_tldr.pipeline.recipe import STAGES, Recipe
 from trl_tldr.presets import overlay
@@ -34,6 +34,12 @@ STAGE_KEYS = {
 STAGE_DEFAULTS: dict[str, Any] = {"bf16": False, "max_length": None, "save_steps": 0.1, "save_total_limit": 2}
 STAGE_DEFAULTS |= {"guard": "warn", "record_margins": True}
 OWN_REWARD = "reward"  # in `ppo.rewards`, the run's own reward model
+
+# Off unless asked for, and of no effect on a model that `from` names.
+CONTROLS = (
+    *("length_penalty_limit", "reward_scaling", "omit_longer_than", "kl_target", "length_reward_target", "odin"),
+    *("balance_lengths", "max_confidence", "min_confidence", "random_pair_share", "length_regularization"),
+)
 
 # Config fields that a recipe cannot set, each with what to do instead.
 NOT_IN_RECIPES = {
@@ -120,10 +126,12 @@ def check_stage(name: str, recipe: Recipe) -> Stage:
     defaults = CONFIGS[name].PAPER | {key: value for key, value in STAGE_DEFAULTS.items() if key in types}
     values = overlay(defaults | {"seed": recipe.seed}, checked(section, types, name))
     for key in ("max_train_rows", "max_eval_rows"):
-        if values.get(key) is not None and values[key] < 1:
-            raise UserError(f"`{name}.{key}` is {values[key]}, but must be above 0.")
+        require_above_zero(f"{name}.{key}", values.get(key))
     if values.get("revision") and not values.get("from"):
         raise UserError(f"`{name}.revision` picks a revision of `{name}.from`, which is not set.")
+    for key in (key for key in CONTROLS if key in values and values.get("from")):
+        if values[key] != field_defaults(CONFIGS[name])[key]:
+            raise UserError(f"`{name}.{key}` acts in training, which `{name}.from` skips. Set only one of the two.")
 
     fields = {key: value for key, value in values.items() if key not in (*STAGE_KEYS, "rewards")}
     fields["bf16"] = None if fields["bf16"] == "auto" else fields["bf16"]

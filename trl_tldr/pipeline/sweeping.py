@@ -21,7 +21,7 @@ from trl_tldr.pipeline.dependencies import dependencies
 from trl_tldr.pipeline.folder import FORMAT, RunFolder
 from trl_tldr.pipeline.length_study import length_tables, print_length_table
 from trl_tldr.pipeline.recipe import RECIPE_FILE, TRAINING_STAGES
-from trl_tldr.pipeline.reporting import REPORT_FILE, write_report
+from trl_tldr.pipeline.reporting import REPORT_FILE, TABLE_FILE, write_report
 from trl_tldr.pipeline.run import run as run_recipe
 from trl_tldr.pipeline.settings import check_stages
 from trl_tldr.pipeline.sweeps import Run
@@ -29,7 +29,9 @@ from trl_tldr.report.results import HEADLINES, headlines, spread_text, spreads
 
 logger = logging.getLogger(__name__)
 
-TABLE_FILE, FAILURE_FILE = "sweep.json", "failure.txt"
+FAILURE_FILE = "failure.txt"
+# Keys that change what a stage's folder holds, though not its model.
+RECORDED = ("guard", "keep_checkpoints", "save_", "record_margins")
 
 
 def run_sweep(runs: list[Run], path: Path, with_length: bool = False) -> dict[str, Any]:
@@ -51,14 +53,15 @@ def run_sweep(runs: list[Run], path: Path, with_length: bool = False) -> dict[st
                 if is_main:
                     folder.write(TABLE_FILE, json.dumps(sweep_table(runs), indent=2) + "\n")
             release_memory()
-        if is_main and (started := [_folder(run).path for run in runs if (_folder(run).path / RECIPE_FILE).is_file()]):
-            write_report(started, path / REPORT_FILE)
         PartialState().wait_for_everyone()
         table = sweep_table(runs)
         if with_length:
             table["length"] = length_tables(runs, [run for run in runs if _outcome(run)["status"] == "finished"])
             if is_main:
                 folder.write(TABLE_FILE, json.dumps(table, indent=2) + "\n")
+        if is_main and (started := [_folder(run).path for run in runs if (_folder(run).path / RECIPE_FILE).is_file()]):
+            write_report(started, path / REPORT_FILE, [path])
+        PartialState().wait_for_everyone()
     return table
 
 
@@ -98,7 +101,8 @@ def _attempt(run: Run) -> None:
 def _reuse_stages(run: Run, runs: list[Run], settings: dict[str, dict[str, Any]]) -> None:
     """Link in each stage that another run has finished with the same settings."""
     for stage in (stage for stage in settings if not (_folder(run).path / stage).exists()):
-        records = ((_folder(other), _folder(other).record(stage)) for other in runs)
+        alike = (other for other in runs if _recorded(other, stage) == _recorded(run, stage))
+        records = ((_folder(other), _folder(other).record(stage)) for other in alike)
         done = (
             other for other, record in records if record and record["figures"] and record["settings"] == settings[stage]
         )
@@ -108,6 +112,10 @@ def _reuse_stages(run: Run, runs: list[Run], settings: dict[str, dict[str, Any]]
             shutil.copytree(other.path / stage, draft, copy_function=_link_or_copy)
             draft.rename(_folder(run).path / stage)
             logger.info("%s is taken from %s.", stage, other.path)
+
+
+def _recorded(run: Run, stage: str) -> dict[str, Any]:
+    return {key: value for key, value in run.recipe.sections[stage].items() if key.startswith(RECORDED)}
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import re
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from trl_tldr.errors import UserError
 from trl_tldr.pipeline.documents import find_recipe, read_layers, shipped_sweeps
 from trl_tldr.pipeline.fields import checked
 from trl_tldr.pipeline.recipe import Recipe, load_recipe
+
+logger = logging.getLogger(__name__)
 
 SWEEP_KEYS: dict[str, Any] = {"recipes": list[str], "seeds": list[int], "vary": dict[str, Any], "each": dict[str, Any]}
 SWEEP_KEYS |= {"set": dict[str, Any], "variants": dict[str, dict[str, Any] | None], "table": Literal["length"]}
@@ -56,11 +59,15 @@ def list_runs(sweep: dict[str, Any], folder: Path, overrides: Sequence[str] = ()
     if count > MAX_RUNS:
         raise UserError(f"The sweep has {count:,} runs, and the limit is {MAX_RUNS:,}. Vary fewer keys at once.")
 
+    typed = {word[2:].partition("=")[0].replace("-", "_") for word in overrides if word.startswith("--")}
+    for label, key in ((label, key) for label, keys in named.items() for key in keys if key in typed):
+        logger.warning("`--%s` replaces the value that the variant %s gives it.", key, label)
+
     runs = []
     for name, label, combination, single, seed in product(recipes, named, product(*vary), singles, seeds):
         changes = dict([*combination, *single])
         variant = ", ".join(filter(None, [label, *(f"{key}={value}" for key, value in changes.items())])) or AS_IT_IS
-        arguments = [*_flags(common), *overrides, *_flags(named[label] | changes)]
+        arguments = [*_flags(common | named[label]), *overrides, *_flags(changes)]
         seed = load_recipe(name, arguments).seed if seed is None else seed
         place = folder / Path(name).stem / _folder_name(variant) / f"seed-{seed}"
         runs.append(

@@ -115,8 +115,11 @@ def train_ppo(context: Context, stage: Stage) -> Figures:
     }
     with _trainer(stage, PPOTrainer, **models, **inputs) as trainer:
         figures = _fit(stage, trainer, inputs)
+    best, was_stopped = trainer.state.best_model_checkpoint, stopping_alarm(trainer.state) is not None
+    if best and (was_stopped or stage.config.load_best_model_at_end):
+        figures["kept_step"] = int(best.rpartition("-")[2])
     if stage.config.guard is not None:
-        kept = trainer.state.best_model_checkpoint if stopping_alarm(trainer.state) else None
+        kept = best if was_stopped else None
         figures["guard"] = {"alarms": alarms_of(trainer.state), "kept": kept and Path(kept).name}
     return figures | {"episodes": figures["steps"] * stage.config.batch_size, "data": data}
 

@@ -113,7 +113,8 @@ def _guard(run: Results) -> Iterator[Finding]:
 
 def _second_opinion(run: Results) -> Iterator[Finding]:
     for method, curve in run.evaluation.get("overoptimization", {}).get("curves", {}).items():
-        if "gold" in (last := curve["points"][-1]):
+        kept = run.stages.get("ppo", {}).get("kept_step") if method == "ppo" else None
+        if "gold" in (last := next((point for point in curve["points"] if point["at"] == kept), curve["points"][-1])):
             proxy, gold = (signed(last[name]["gain"], last[name]["interval"]) for name in ("proxy", "gold"))
             is_doubt = _sign(last["proxy"]["interval"]) == 1 and _sign(last["gold"]["interval"]) < 1
             sentence = f"{METHODS[method]} gains {proxy} by the reward model, and {gold} by the second opinion."

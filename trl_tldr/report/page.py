@@ -14,12 +14,13 @@ from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.tables import percent
 from trl_tldr.report import charts
 from trl_tldr.report.findings import POLICY_NAMES, findings
+from trl_tldr.report.length_table import length_table_text
 from trl_tldr.report.results import HEADLINES, PAPER, Results, headlines, spread_text, spreads
 
 SHOWN_POSTS = 8  # of a run that saved no tokens
 
 
-def render(runs: Sequence[Results], settings: Sequence[dict[str, Any]]) -> str:
+def render(runs: Sequence[Results], settings: Sequence[dict[str, Any]], studies: Sequence[Row] = ()) -> str:
     """`settings` holds each run's by recipe key. Runs that differ only in their seed form a group."""
     pages = Environment(
         loader=PackageLoader("trl_tldr.report", ""),
@@ -39,6 +40,7 @@ def render(runs: Sequence[Results], settings: Sequence[dict[str, Any]]) -> str:
     return pages.get_template("runs.html").render(
         curves=curves,
         groups=groups,
+        studies=list(map(length_table_text, studies)),
         columns=[name for name in HEADLINES if any(name in group["figures"] for group in groups)],
         scaling=charts.scaling_charts(groups),
         runs=[(run, *findings(run)) for run in runs],

@@ -11,7 +11,7 @@ from typing import Any
 from accelerate.utils import gather_object
 from trl.trainer.base_trainer import _BaseTrainer
 
-from trl_tldr.errors import RunStopped
+from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.trainers.interrupts import SaveBeforeInterrupt
 
 logger = logging.getLogger(__name__)
@@ -21,19 +21,45 @@ WRITE_ERRORS = ("os error", "inline_container", "PytorchStreamWriter", "iostream
 
 
 def complete_checkpoints(folder: str | Path) -> Iterator[tuple[int, Path]]:
-    """Steps and folders, newest first. The trainer's state is written last, so a torn save lacks a readable one."""
+    """Steps and folders, newest first."""
     numbered = {path.name.partition("-")[2]: path for path in Path(folder).glob("checkpoint-*")}
     for step, path in sorted(((int(step), path) for step, path in numbered.items() if step.isdigit()), reverse=True):
-        try:
-            json.loads((path / STATE_FILE).read_text())
-        except (OSError, ValueError):
-            logger.warning("Passing over %s, whose save was cut short.", path)
-        else:
+        if _is_complete(path):
             yield step, path
+        else:
+            logger.warning("Passing over %s, whose save was cut short.", path)
+
+
+def _is_complete(checkpoint: Path) -> bool:
+    """The trainer's state is written last, so a torn save lacks a readable one."""
+    try:
+        json.loads((checkpoint / STATE_FILE).read_text())
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def newest_checkpoint(folder: str | Path) -> Path | None:
     return next((path for _, path in complete_checkpoints(folder)), None)
+
+
+def checkpoint_to_resume(asked: str | bool | None, args: Any) -> Path | None:
+    """What `train` was given or, failing that, the config. There True also lets a first run start."""
+    wanted = args.resume_from_checkpoint if asked is None else asked
+    if str(wanted).lower() == "true":  # a parser leaves the config's as text
+        checkpoint = newest_checkpoint(args.output_dir)
+        if checkpoint is None and asked is True:
+            raise UserError(f"There is no complete checkpoint in '{args.output_dir}' to resume from.")
+    else:
+        checkpoint = Path(str(wanted)) if wanted and str(wanted).lower() != "false" else None
+    if checkpoint is None:
+        if (stale := newest_checkpoint(args.output_dir)) is not None:
+            logger.warning("Training starts afresh beside %s, which a later resume could take for this run's.", stale)
+    elif checkpoint.name.startswith("checkpoint-") and not _is_complete(checkpoint):
+        raise UserError(f"'{checkpoint}' is missing, or its save was cut short. True resumes the newest whole one.")
+    elif not any([*checkpoint.glob("optimizer*"), *checkpoint.glob("global_step*")]):  # the latter is DeepSpeed's
+        logger.warning("%s holds no optimizer state, so this will not equal an unbroken run.", checkpoint)
+    return checkpoint
 
 
 def remove_checkpoints(folder: str | Path) -> None:

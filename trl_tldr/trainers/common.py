@@ -14,7 +14,7 @@ from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.models.inspection import bare, disable_dropout
 from trl_tldr.models.loading import add_pad_token, load_weights
 from trl_tldr.models.quantization import keep_4bit_trainable
-from trl_tldr.trainers.checkpoints import CheckpointingTrainer, newest_checkpoint
+from trl_tldr.trainers.checkpoints import CheckpointingTrainer, checkpoint_to_resume
 from trl_tldr.trainers.engines import EngineTrainer
 from trl_tldr.trainers.publishing import PublishingTrainer
 
@@ -101,15 +101,10 @@ class CommonTrainer(CheckpointingTrainer, PublishingTrainer, EngineTrainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._held_back = []
-        if resume_from_checkpoint is True:
-            checkpoint = newest_checkpoint(self.args.output_dir)
-            if checkpoint is None:
-                raise UserError(f"There is no complete checkpoint in '{self.args.output_dir}' to resume from.")
-            resume_from_checkpoint = str(checkpoint)
-        if resume_from_checkpoint:
-            self._require_same_engine(Path(resume_from_checkpoint))
+        if (checkpoint := checkpoint_to_resume(resume_from_checkpoint, self.args)) is not None:
+            self._require_same_engine(checkpoint)
         try:
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 logger.error(OUT_OF_MEMORY, self.state.global_step + 1)

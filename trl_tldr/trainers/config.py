@@ -10,7 +10,7 @@ from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available
 
-from trl_tldr.errors import UserError
+from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.presets import overlay
 from trl_tldr.trainers.engines import engine_of, require_installed_engine
 
@@ -90,8 +90,7 @@ class CommonConfig(_Arguments):
 
     def require_positive(self, *names: str) -> None:
         for name in names:
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise UserError(f"`{name}` is {value}, but must be above 0.")
+            require_above_zero(name, getattr(self, name))
 
     def require_between(self, low: float, high: float, *names: str) -> None:
         for name in names:

@@ -20,6 +20,7 @@ class SaveBeforeInterrupt(TrainerCallback):
         self._former: dict[int, Any] = {}  # the handlers that ours stand in for
         self._received: int | None = None
         self._agreed: int | None = None  # by all processes
+        self._process = os.getpid()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -42,6 +43,8 @@ class SaveBeforeInterrupt(TrainerCallback):
             signal.signal(*self._former.popitem())
 
     def _note(self, number: int, _frame: Any) -> None:
+        if os.getpid() != self._process:  # a fork, such as a reward function's worker, has inherited the handler
+            return self._deliver(number)
         if number == self._received == signal.SIGINT:
             self._deliver(number)
         self._received = number
@@ -56,6 +59,8 @@ class SaveBeforeInterrupt(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._agreed = next(filter(None, gather_object([self._received])), None)
         control.should_save |= self._agreed is not None
+
+    on_evaluate = on_step_end  # which may come after the last step
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._agreed is not None:

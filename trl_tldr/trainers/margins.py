@@ -1,5 +1,6 @@
 """The record of each pair's margin in each epoch of reward training, which cartography reads."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from transformers import TrainerCallback
 from trl_tldr.audits.cartography import MARGINS_FILE, pair_id, read_margins
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.models.sequences import Tokens
+
+logger = logging.getLogger(__name__)
 
 
 class MarginRecord(TrainerCallback):
@@ -20,6 +23,8 @@ class MarginRecord(TrainerCallback):
         is_saved = checkpoint is not None and Path(checkpoint, MARGINS_FILE).is_file()
         self.rows = {row["id"]: row for row in read_margins(str(checkpoint))} if is_saved else {}
         self._in_step = []
+        if checkpoint is not None and not is_saved:
+            logger.warning("%s holds no margins, so the record lacks those of the steps before it.", checkpoint)
 
     def add(self, rows: list[Tokens], margins: list[float], epoch: int) -> None:
         """Take a pass's whole rows, the chosen and then the rejected."""

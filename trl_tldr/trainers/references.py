@@ -4,6 +4,7 @@ from typing import Any
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.text_scoring import joined
 
 
 def reference_sequences(dataset: Any, tokenizer: Any) -> Sequences:
@@ -19,19 +20,19 @@ def reference_sequences(dataset: Any, tokenizer: Any) -> Sequences:
             "or `prompt_ids` and `completion_ids`."
         )
     return Sequences.cut(
-        [_tokenize(row["prompt"] + row["completion"], tokenizer) for row in dataset], [1] * len(dataset)
+        [_tokenize(joined(row["prompt"], row["completion"]), tokenizer) for row in dataset], [1] * len(dataset)
     )
 
 
 def reference_texts(dataset: Any, references: Sequences, tokenizer: Any, as_chats: bool) -> list[Any]:
     """The same references for a reward model that has another tokenizer."""
     if as_chats and isinstance(dataset[0].get("prompt"), list):
-        return [row["prompt"] + row["completion"] for row in dataset]
+        return [joined(row["prompt"], row["completion"]) for row in dataset]
     rows = zip(references.prompts, references.completions, strict=True)
     return [tokenizer.decode([*prompt, *completion], skip_special_tokens=True) for prompt, completion in rows]
 
 
-def _tokenize(joined: Any, tokenizer: Any) -> tuple[int, ...]:
-    if not isinstance(joined, str):
-        return tuple(tokenizer.apply_chat_template(joined, return_dict=True)["input_ids"])
-    return tuple(tokenizer(joined.removesuffix(tokenizer.eos_token) + tokenizer.eos_token)["input_ids"])
+def _tokenize(whole: Any, tokenizer: Any) -> tuple[int, ...]:
+    if not isinstance(whole, str):
+        return tuple(tokenizer.apply_chat_template(whole, return_dict=True)["input_ids"])
+    return tuple(tokenizer(whole.removesuffix(tokenizer.eos_token) + tokenizer.eos_token)["input_ids"])

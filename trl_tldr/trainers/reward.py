@@ -211,7 +211,8 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         return (loss, outputs) if return_outputs else loss
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        self.margins.start_from(checkpoint)  # the one step of resuming that every engine takes
+        if self.args.record_margins:
+            self.margins.start_from(checkpoint)  # the one step of resuming that every engine takes
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:

@@ -17,8 +17,8 @@ from trl_tldr.pipeline.planning.memory import GIB, Hardware, memory_of
 from trl_tldr.pipeline.planning.shapes import Shape, shape_of
 from trl_tldr.pipeline.planning.work import load_of, operations_of
 from trl_tldr.pipeline.preflight import check_adapters
-from trl_tldr.pipeline.recipe import TRAINING_STAGES, Recipe, load_recipe
-from trl_tldr.pipeline.settings import Stage, check_stages, trained_configs
+from trl_tldr.pipeline.recipe import NO_MODEL, TRAINING_STAGES, Recipe, load_recipe
+from trl_tldr.pipeline.settings import OWN_REWARD, Stage, check_stages, trained_configs
 from trl_tldr.trainers.engines import engine_of
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def _shapes(recipe: Recipe, stages: dict[str, Stage]) -> tuple[Shape, tuple[Shap
     given = {name: (stage.source, stage.values.get("revision")) for name, stage in stages.items() if stage.source}
     base = given.get("sft") or (recipe.model and (recipe.model, recipe.revision)) or next(iter(given.values()), None)
     if not base:
-        raise UserError("`model` is not set. Name the base model that SFT starts from.")
+        raise UserError(NO_MODEL)
     from_elsewhere = recipe.lora and "reward" in given and base_of(*given["reward"]) != base_of(*base)
     return shape_of(*base), (shape_of(*given["reward"]),) if from_elsewhere else ()
 
@@ -76,6 +76,8 @@ def plan_recipe(name: str, overrides: Sequence[str], hardware: Hardware, tflops:
         )
     for stage in (stage for stage, config in configs.items() if (config.global_batch_size or 0) % hardware.processes):
         raise UserError(f"{hardware.processes} processes cannot share `{stage}.global_batch_size` equally.")
+    if "ppo" in configs and {*stages["ppo"].rewards, configs["ppo"].guard_reward_model} - {OWN_REWARD, None}:
+        logger.warning("The plan leaves out what `ppo.rewards` and `ppo.guard_reward_model` load.")
     return make_plan(recipe, stages, recipe.stages, hardware, tflops)
 
 

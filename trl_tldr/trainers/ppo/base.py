@@ -15,7 +15,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.devices import placed, visiting, was_placed_on_loading
 from trl_tldr.models.forward import SCORE_OFFSET
 from trl_tldr.models.inspection import bare
-from trl_tldr.models.loading import load_weights, save_weights
+from trl_tldr.models.loading import load_policy, load_reward_model, load_weights, save_weights
 from trl_tldr.models.quantization import keep_4bit_trainable
 from trl_tldr.models.scoring import center_scores
 from trl_tldr.models.sharding import unshard
@@ -24,7 +24,8 @@ from trl_tldr.trainers.engines import half_precision
 from trl_tldr.trainers.ppo import checks, roles
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.controls import Controls
-from trl_tldr.trainers.ppo.guard import healthy_checkpoint, stopping_alarm
+from trl_tldr.trainers.ppo.doubts import Doubts
+from trl_tldr.trainers.ppo.guard import healthy_checkpoint, saved_steps, stopping_alarm
 from trl_tldr.trainers.ppo.prompts import KeepingRows, PromptCollator, is_streamed, require_prompts
 from trl_tldr.trainers.ppo.reporting import EpisodeClock
 from trl_tldr.trainers.ppo.reward_sources import read_rewards
@@ -36,7 +37,6 @@ from trl_tldr.trainers.samplers import EpisodeSampler, EpisodeStream
 logger = logging.getLogger(__name__)
 
 CRITIC_FOLDER = "critic"
-LASTING_NEGATIVE_KL = 10  # rollouts
 
 
 class PPOBase(CommonTrainer):
@@ -68,6 +68,8 @@ class PPOBase(CommonTrainer):
         checks.refuse_value_head_wrappers(
             model=model, ref_model=ref_model, reward_model=reward_model, value_model=value_model
         )
+        model, ref_model = (load_policy(given) if isinstance(given, str) else given for given in (model, ref_model))
+        value_model = load_reward_model(value_model) if isinstance(value_model, str) else value_model
         args = as_config(PPOConfig, args, model, "PPO")
         collator = data_collator or PromptCollator.for_tokenizer(processing_class)
         require_prompts(train_dataset, "train_dataset", collator)
@@ -83,6 +85,8 @@ class PPOBase(CommonTrainer):
         self.value_model = roles.prepare_critic(value_model, self.policy_model, self.reward_model, args)
         roles.widen_fp16(self.value_model)
         roles.require_vocabulary(self.value_model, "value_model", processing_class)
+        if optimizers[0] is not None:
+            checks.require_held(optimizers[0], self.policy_model, self.value_model)
 
         use_cache = getattr(self.policy_model.config, "use_cache", True)
         super().__init__(
@@ -99,7 +103,8 @@ class PPOBase(CommonTrainer):
         self.policy_model.config.use_cache = use_cache  # `Trainer` turns it off, and the saved policy would keep that
         self._apply_common_details(self.model)
         self._metrics: dict[str, list[float]] = defaultdict(list)
-        self.state.episode = self._negative_kl_streak = 0
+        self.state.episode = 0
+        self._doubts = Doubts(args, has_functions=len(self._model_rewards) < len(self.rewards))
         self.callback_handler.callbacks.insert(0, EpisodeClock(episodes_per_epoch))
 
     @property
@@ -108,11 +113,11 @@ class PPOBase(CommonTrainer):
 
     @property
     def _lead_reward(self) -> ModelReward | None:
-        return next((reward for reward in self._model_rewards if reward.weight and reward.reader is None), None)
+        return next((reward for reward in self._model_rewards if reward.weight > 0 and reward.reader is None), None)
 
     @property
     def reward_model(self) -> Any:
-        """The first that trains the policy and reads its tokens, if any. The critic can start as this one."""
+        """The first that has a positive weight and reads the policy's tokens, if any. The critic can start as it."""
         return self._lead_reward and self._lead_reward.model
 
     @reward_model.setter
@@ -213,13 +218,14 @@ class PPOBase(CommonTrainer):
         finally:
             self.args.max_steps = stated_steps
         if (alarm := stopping_alarm(self.state)) is not None:
-            self.state.best_model_checkpoint = str(healthy_checkpoint(self.args.output_dir, alarm))
+            self.state.best_model_checkpoint = str(healthy_checkpoint(self.args.output_dir, self.state, alarm))
             self._load_best_model()
             logger.warning("The guard stopped training. The policy is that of %s.", self.state.best_model_checkpoint)
         return output
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if stopping_alarm(self.state) is None:  # else this save could rotate the healthy checkpoint away
+            saved_steps(self.state).append(self.state.global_step)
             super()._save_checkpoint(*args, **kwargs)
 
     @property
@@ -240,13 +246,6 @@ class PPOBase(CommonTrainer):
         self._episodes_sampled += self.args.batch_size
         for name, value in metrics.items():
             self._metrics[name].append(value)
-        self._negative_kl_streak = self._negative_kl_streak + 1 if metrics["objective/kl"] < 0 else 0
-        if self._negative_kl_streak == LASTING_NEGATIVE_KL:
-            logger.warning(
-                "KL has been negative for %d rollouts, which samples from the policy almost never give. Check that "
-                "nothing alters the responses, and that the policy and the reference have the same precision.",
-                LASTING_NEGATIVE_KL,
-            )
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         raise UserError("PPO has no labels to predict. Use `evaluate()` or `generate_completions()`.")

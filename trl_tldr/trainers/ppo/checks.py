@@ -62,6 +62,17 @@ def refuse_value_head_wrappers(**roles: Any) -> None:
         )
 
 
+def require_held(optimizer: Any, policy: Any, critic: Any) -> None:
+    held = {weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad}
+    if held.isdisjoint(policy.parameters()):
+        raise UserError(
+            "Your optimizer holds none of the policy's trainable weights. With LoRA, call `get_peft_model` before you "
+            "make the optimizer, and pass no `peft_config`."
+        )
+    if held.isdisjoint(critic.parameters()):
+        logger.warning("Your optimizer holds none of the critic's weights, so the critic will not train.")
+
+
 def check_optimizer(args: PPOConfig, optimizer: Any, critic_is_given: bool) -> None:
     if optimizer is not None and args.critic_learning_rate is not None:
         raise UserError("`critic_learning_rate` cannot change an optimizer that you pass. Set the rate in it.")

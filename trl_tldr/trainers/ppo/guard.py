@@ -108,13 +108,16 @@ class Guard(TrainerCallback):
         signals = _signals(rollout, texts)
         if self.watch is not None:
             signals["second_reward"] = np.array(rollout.log.scores[self.watch])
+        alarms = memory_of(state, "alarms")
         for signal, values in signals.items():
             track = memory_of(state, "guard").setdefault(signal, {"start": [], "window": []})
             finding = self._follow(signal, track, _sums(values, args.num_generations))
-            if finding is not None and all(alarm["signal"] != signal for alarm in alarms_of(state)):
+            if finding is not None and signal in alarms:
+                alarms[signal]["stops"] = self.action == "stop"  # a resume may have changed the action
+            elif finding is not None:
                 worst = np.nanargmax(values) if finding["value"] > finding["limit"] else np.nanargmin(values)
                 alarm = {"signal": signal, "rollout": state.global_step + 1, "sample": texts[worst]} | finding
-                memory_of(state, "alarms")[signal] = alarm | {"stops": self.action == "stop"}
+                alarms[signal] = alarm | {"stops": self.action == "stop"}
                 logger.log(logging.WARNING if state.is_world_process_zero else logging.DEBUG, "%s", alarm_text(alarm))
         control.should_training_stop |= stopping_alarm(state) is not None
         figures = {f"guard/{name}": float(signals[name].mean()) for name in ("repetition", "whitespace", "entropy")}
@@ -149,12 +152,20 @@ def stopping_alarm(state: Any) -> dict[str, Any] | None:
     return next((alarm for alarm in alarms_of(state) if alarm["stops"]), None)
 
 
-def healthy_checkpoint(folder: str, alarm: dict[str, Any]) -> Path:
+def saved_steps(state: Any) -> list[int]:
+    """This run's own. Its folder may hold an earlier run's checkpoints too."""
+    return memory_of(state, "saves").setdefault("steps", [])
+
+
+def healthy_checkpoint(folder: str, state: Any, alarm: dict[str, Any]) -> Path:
     """The newest whose policy has been sampled without an alarm. Rollout n samples the weights of step n − 1."""
     for step, checkpoint in complete_checkpoints(folder):
-        if step < alarm["rollout"] - 1:
+        if step < alarm["rollout"] - 1 and step in saved_steps(state):
             return checkpoint
-    raise RunStopped(f"{alarm_text(alarm)}\nNo checkpoint is older than that. Lower `save_steps`, or raise `kl_coef`.")
+    raise RunStopped(
+        f"{alarm_text(alarm)}\nNo checkpoint is older than that. Delete '{folder}', and start again with a lower "
+        "`save_steps` or a higher `kl_coef`."
+    )
 
 
 def _signals(rollout: Rollout, texts: list[str]) -> dict[str, np.ndarray]:

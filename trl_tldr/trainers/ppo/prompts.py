@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from datasets import Dataset
 from torch import Tensor, as_tensor
 from torch.utils.data import IterableDataset
 
@@ -13,7 +14,7 @@ from trl_tldr.models.sequences import Tokens, pad_right, unpad
 
 Row = Any  # a mapping of column names
 
-WRITTEN = ("prompt", "messages")
+WRITTEN, TOKENISED = ("prompt", "messages"), ("input_ids", "prompt_ids")
 
 
 @dataclass
@@ -116,3 +117,7 @@ def require_prompts(dataset: Any, name: str, collate: Callable[[list[Row]], Any]
     if not (first := list(islice(dataset, 1)) if is_streamed(dataset) else [dataset[0]] if len(dataset) else []):
         raise UserError(f"`{name}` has no rows.")
     KeepingRows(collate)(first)
+    if isinstance(dataset, Dataset) and isinstance(collate, PromptCollator) and dataset.format["type"] is None:
+        is_written = {*WRITTEN, *TOKENISED}.intersection(dataset.column_names) == {"prompt"}
+        for number in (at for at, prompt in enumerate(dataset["prompt"] if is_written else ()) if not prompt):
+            raise UserError(f"A prompt is empty, in row {number} of `{name}`. Filter such rows out.")

@@ -1,5 +1,6 @@
 """From what the caller passed as rewards to checked `Reward`s."""
 
+import logging
 import os
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,8 @@ from trl_tldr.objectives.length import length_only_reward
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.rewards import FunctionReward, ModelReward, Reward
 from trl_tldr.trainers.ppo.roles import require_scorer, require_vocabulary
+
+logger = logging.getLogger(__name__)
 
 GUARD_REWARD = "guard"
 
@@ -76,7 +79,8 @@ def _reward(name: str, weight: float, source: Any, own_tokenizer: Any, tokenizer
         source = load_reward_model(path)
         if own_tokenizer is None:
             saved = load_tokenizer(path)
-            own_tokenizer = None if reads_last_token(source) and has_same_tokens(tokenizer, saved) else saved
+            is_same = has_same_tokens(tokenizer, saved) and not _unknown_chat_tokens(tokenizer, saved)
+            own_tokenizer = None if reads_last_token(source) and is_same else saved
     elif not isinstance(source, nn.Module):
         if not callable(source):
             raise UserError(f"A reward is a model, a model's folder or Hub id, or a function, not {source!r:.80}.")
@@ -105,3 +109,17 @@ def _require_policys_tokens(model: nn.Module, tokenizer: Any) -> None:
             f"The reward model '{origin}' has another vocabulary than the policy, whose token ids it would misread. "
             "Pass its tokenizer as `reward_processing_classes`."
         )
+    if saved is not None and (unknown := _unknown_chat_tokens(tokenizer, saved)):
+        logger.warning(
+            "The reward model '%s' does not know the policy's chat tokens %s. If prompts hold them, pass its tokenizer "
+            "as `reward_processing_classes`.",
+            *(origin, ", ".join(unknown)),
+        )
+
+
+def _unknown_chat_tokens(tokenizer: Any, other: Any) -> list[str]:
+    """Added tokens of the first one's chat template, for which the other has no id or another."""
+    template, theirs = str(tokenizer.chat_template or ""), other.get_vocab()
+    return [
+        word for word, number in tokenizer.get_added_vocab().items() if word in template and theirs.get(word) != number
+    ]

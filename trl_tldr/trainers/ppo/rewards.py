@@ -16,10 +16,12 @@ from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.models.text_scoring import Messages, TextReader
+from trl_tldr.models.text_scoring import Messages, TextReader, joined
 from trl_tldr.trainers.ppo.prompts import Row, written_prompt
 
 logger = logging.getLogger(__name__)
+
+ALWAYS_OFFERED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
 @dataclass
@@ -68,7 +70,7 @@ class Episodes:
         """Decoded in one piece, because some tokenizers drop the space that a response opens with."""
         rows = zip(self.prompts, self.completions, self.sequences.prompts, self.sequences.completions, strict=True)
         return [
-            prompt + completion if as_chats and not isinstance(prompt, str) else self._text(asked + answered)
+            joined(prompt, completion) if as_chats and not isinstance(prompt, str) else self._text(asked + answered)
             for prompt, completion, asked, answered in rows
         ]
 
@@ -129,13 +131,14 @@ class FunctionReward:
             "log_metric": lambda name, value: log.metrics[name].append(float(value)),
             "log_extra": lambda name, values: log.columns[name].extend(values),
         }
+        return {name: offered[name] for name in self.names_taken(list(offered))}
+
+    def names_taken(self, offered: list[str]) -> list[str]:
         signature = inspect.signature(self.function)
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-            taken = {name: value for name, value in offered.items() if name in signature.parameters}
-        else:
-            taken = offered
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+        taken = [name for name in offered if takes_all or name in signature.parameters]
         try:
-            signature.bind(**taken)
+            signature.bind(**dict.fromkeys(taken))
         except TypeError as error:
             raise UserError(f"The reward `{self.name}` is {error}. It can take {', '.join(offered)}.") from error
         return taken

@@ -1,6 +1,7 @@
 """PPO's four models, checked and completed from what the caller gave."""
 
 import logging
+import math
 from typing import Any, Literal
 
 import torch
@@ -183,12 +184,25 @@ def require_scorer(model: Any, name: str) -> None:
 
 
 def require_vocabulary(model: Any, name: str, tokenizer: Any) -> None:
-    size = getattr(getattr(bare(model), "config", None), "vocab_size", None)
-    if size is not None and size < tokenizer.vocab_size:
+    if (size := _vocabulary_size(model)) < tokenizer.vocab_size:
         raise UserError(
             f"`{name}` knows {size} tokens and the tokenizer has {tokenizer.vocab_size}. A critic must share the "
             "policy's tokenizer. A reward model's own goes in `reward_processing_classes`."
         )
+
+
+def require_known_tokens(model: Any, title: str, sequences: Sequences) -> None:
+    """A tokenizer may list added tokens that never come up, so only a rollout shows whether a model lacks one."""
+    largest = max(map(max, filter(None, (*sequences.prompts, *sequences.completions))))
+    if largest >= (size := _vocabulary_size(model)):
+        raise UserError(
+            f"{title} knows {size} tokens, and was given the id {largest}, which the policy's tokenizer has added. "
+            "Resize its embeddings, or pass a reward model's own tokenizer in `reward_processing_classes`."
+        )
+
+
+def _vocabulary_size(model: Any) -> float:
+    return getattr(getattr(bare(model), "config", None), "vocab_size", None) or math.inf
 
 
 def _require_trainable(model: nn.Module, name: str) -> None:

@@ -32,7 +32,7 @@ from trl_tldr.trainers.ppo.base import PPOBase
 from trl_tldr.trainers.ppo.prompts import Row, as_row, is_streamed, prompts_of, read_prompts, require_prompts
 from trl_tldr.trainers.ppo.reporting import UpdateMetrics, reward_metrics, rollout_metrics, show_samples
 from trl_tldr.trainers.ppo.rewards import Episodes, FunctionReward, Reward, record_scores, weighted_sum
-from trl_tldr.trainers.ppo.roles import response_values
+from trl_tldr.trainers.ppo.roles import require_known_tokens, response_values
 from trl_tldr.trainers.ppo.rollout import Pass, Rollout, minibatches, training_passes
 
 SAMPLE_TABLE_TEMPERATURE = 0.01
@@ -49,7 +49,7 @@ class PPOTrainer(PPOBase):
     Args:
         args: A `PPOConfig`.
         processing_class: The tokenizer of the policy, the reference and the critic.
-        model: The policy.
+        model: The policy, or its folder or Hub id.
         ref_model: The reference for the KL penalty. None is a frozen copy of the policy as it is now.
         reward_model: A sequence classifier with one label, its folder or Hub id, a function, or a list of these.
         train_dataset: Prompts: token ids in `input_ids` or `prompt_ids`, or text or messages in `prompt`.
@@ -84,6 +84,7 @@ class PPOTrainer(PPOBase):
 
         metrics = self._rollout_metrics(rollout, controls.kl_coef) | controls.metrics(controlled)
         self._record(metrics | losses | self._show_callbacks(rollout))
+        self._doubts.check(rollout, metrics["objective/kl"])
         controls.follow_kl(metrics["objective/kl"])
         return torch.tensor(losses["loss/policy_avg"] + args.vf_coef * losses["loss/value_avg"], device=args.device)
 
@@ -105,6 +106,7 @@ class PPOTrainer(PPOBase):
         episodes = Episodes(sequences, rows or [{}] * len(sequences), self.processing_class, self.state)
         for reward in self.rewards:
             record_scores(reward.name, self._ask(reward, episodes), episodes)
+        require_known_tokens(self.value_model, "The critic", sequences)
         raw_scores = weighted_sum(self.rewards, episodes.log)
 
         mask, end_tokens = sequences.mask(width), {*self.stop_tokens, self.processing_class.eos_token_id}
@@ -123,8 +125,9 @@ class PPOTrainer(PPOBase):
     def _ask(self, reward: Reward, episodes: Episodes) -> list[Any]:
         if isinstance(reward, FunctionReward):
             return reward(episodes)
+        require_known_tokens(reward.model, f"The reward `{reward.name}`", inputs := reward.inputs(episodes))
         with self._at_hand(reward.model):
-            return self._measure(scores, reward.model, reward.inputs(episodes)).tolist()
+            return self._measure(scores, reward.model, inputs).tolist()
 
     def _rollout_metrics(self, rollout: Rollout, kl_coef: float) -> dict[str, float]:
         is_plain = len(self.rewards) == 1 and self.reward_model is not None  # `objective/scores` then says it all
