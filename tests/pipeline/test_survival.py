@@ -4,6 +4,7 @@ import json
 import resource
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,18 @@ def test_the_quickstart_survives_kills_at_random_moments(options):
 
     assert sum(len(outcome["kills"]) for outcome in outcomes) >= 10
     assert [outcome["differing"] for outcome in outcomes] == [[], []]
+
+
+def test_checkpoints_that_a_kill_left_in_a_finished_stage_go_and_kept_ones_stay(recipe, monkeypatch):
+    assert main(["sft", "tiny.yaml", "--sft.keep_checkpoints"]) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr("trl_tldr.pipeline.run.remove_checkpoints", lambda _: sys.exit())
+        pytest.raises(SystemExit, main, ["reward", "tiny.yaml"])
+    assert list(Path("run/reward").glob("checkpoint-*"))
+
+    assert main(["reward", "tiny.yaml"]) == 0
+
+    assert {path.parent.name for path in Path("run").glob("*/checkpoint-*")} == {"sft"}
 
 
 @pytest.mark.parametrize("saving", ["steps", "no"])

@@ -38,8 +38,7 @@ def finish(command, folder):
 
 def results(folder):
     files = [*folder.glob("**/*.safetensors"), *folder.glob("eval/*.jsonl"), *folder.glob("reward/margins.jsonl")]
-    kept = (file for file in files if "checkpoint-" not in str(file.relative_to(folder)))
-    return {str(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest() for file in kept}
+    return {str(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
 
 
 def is_finished(folder, stage):

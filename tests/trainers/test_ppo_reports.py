@@ -100,5 +100,4 @@ def test_ppo_gives_the_score_that_the_reward_trainer_gave_the_joined_text_1702(r
     joined, sampled = tokenizer.encode("My cat sings. TL;DR: my cat<eos>"), rollouts[0][0].sequences
     assert joined != tokenizer.encode("My cat sings. TL;DR:my cat<eos>")
     assert trainer.train_dataset[0]["chosen_ids"] == joined == [*sampled.prompts[0], *sampled.completions[0]]
-    at_eos = scorer.score(scorer.gpt_neox(torch.tensor([joined])).last_hidden_state[0, -1])
-    assert rollouts[0][0].scores.item() == pytest.approx(at_eos.item(), abs=1e-5)
+    assert rollouts[0][0].scores.item() == pytest.approx(scorer(torch.tensor([joined])).logits.item(), abs=1e-5)

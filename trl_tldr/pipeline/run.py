@@ -32,6 +32,7 @@ from trl_tldr.trainers.checkpoints import newest_checkpoint, remove_checkpoints
 
 logger = logging.getLogger(__name__)
 
+DISCARD_FILE = ".discard-checkpoints"
 RUNNERS = {
     "sft": training.train_sft,
     "reward": training.train_reward,
@@ -55,6 +56,9 @@ def run(recipe: Recipe, only: str | None = None) -> None:
         PartialState().wait_for_everyone()
         if is_main:
             context.folder.write(RECIPE_FILE, yaml.safe_dump(resolved_recipe(recipe, context.stages), sort_keys=False))
+            for name in STAGES:
+                _discard_checkpoints(context.folder, name)
+        PartialState().wait_for_everyone()
         # Models named by `from` go first, so that an unfit one shows before any training.
         for name in sorted(STAGES, key=lambda name: context.stages[name].source is None):
             if name in pending:
@@ -159,11 +163,20 @@ def _run_stage(context: Context, name: str) -> None:
     with context.working_on(stage), _advice_if_out_of_memory(name, folder):
         figures = (training.adopt_model if stage.source else RUNNERS[name])(context, stage)
     if state.is_main_process:
+        if not stage.values.get("keep_checkpoints"):
+            (folder.path / name / DISCARD_FILE).touch()
         folder.write_record(name, settings, figures | {"seconds": round(time.monotonic() - started, 1)})
         folder.write_summary()
-        if not stage.values.get("keep_checkpoints"):
-            remove_checkpoints(folder.path / name)
+        _discard_checkpoints(folder, name)
     state.wait_for_everyone()
+
+
+def _discard_checkpoints(folder: RunFolder, name: str) -> None:
+    """A finished stage's. Left behind by a kill, they would pass for kept ones, and be evaluated."""
+    if (marker := folder.path / name / DISCARD_FILE).is_file():
+        if folder.figures(name) is not None:
+            remove_checkpoints(marker.parent)
+        marker.unlink()
 
 
 @contextmanager
