@@ -37,9 +37,9 @@ def test_the_quickstart_survives_kills_at_random_moments(options):
 
 def test_checkpoints_that_a_kill_left_in_a_finished_stage_go_and_kept_ones_stay(recipe, monkeypatch):
     assert main(["sft", "tiny.yaml", "--sft.keep_checkpoints"]) == 0
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr("trl_tldr.pipeline.run.remove_checkpoints", lambda _: sys.exit())
-        pytest.raises(SystemExit, main, ["reward", "tiny.yaml"])
+        main(["reward", "tiny.yaml"])
     assert list(Path("run/reward").glob("checkpoint-*"))
 
     assert main(["reward", "tiny.yaml"]) == 0
