@@ -170,7 +170,7 @@ def length_text(figures: Figures) -> str:
 def pool_text(figures: Figures) -> str:
     longest, within = figures["longest_of_n"], figures["within_prompt"]
     return (
-        f"The longest of {longest['n']} SFT samples has {longest['tokens']:.0f} tokens in place of "
+        f"The longest of {longest['n']} SFT samples that ends has {longest['tokens']:.0f} tokens in place of "
         f"{figures['tokens']:.0f}, and gains {signed(longest['gain'], longest['gain_interval'])}. Among a post's "
         f"samples, the score's correlation with length is {signed(within['correlation'], within['interval'])}."
     )
