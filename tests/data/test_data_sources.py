@@ -1,5 +1,6 @@
 import datasets
 import pytest
+import tiny
 from data_helpers import (
     PROMPT,
     ROW,
@@ -13,6 +14,7 @@ from data_helpers import (
 )
 
 from trl_tldr.data import DataConfig, check_source, load_comparisons
+from trl_tldr.data.encoding import RowEncoder
 from trl_tldr.errors import UserError
 
 
@@ -128,3 +130,20 @@ def test_the_bundled_sample_shares_its_split_and_does_not_reward_length():
         assert (len(posts[split]), len(pairs)) == (size, 3 * size)
         assert set(pairs["prompt"]) == set(posts[split]["prompt"])
         assert 0.45 < longer_wins / len(pairs) < 0.55
+
+
+def test_forgetting_prompts_bounds_what_is_held_and_changes_no_row(monkeypatch):
+    def load():
+        dataset, report = load_comparisons(DataConfig(comparisons="bundled:comparisons"), tiny.tokenizer(), "train")
+        return dataset[:], report
+
+    def encode(encoder, examples, encode=RowEncoder.encode):
+        held.append(len(encoder._prompts))
+        return encode(encoder, examples)
+
+    whole, held = load(), []
+    monkeypatch.setattr("trl_tldr.data.loading._BATCH_ROWS", 4)
+    monkeypatch.setattr("trl_tldr.data.encoding.REMEMBERED_PROMPTS", 5)
+    monkeypatch.setattr(RowEncoder, "encode", encode)
+
+    assert load() == whole and 5 < max(held) <= 9

@@ -177,7 +177,7 @@ def pool_text(figures: Figures) -> str:
 
 
 def cartography_text(figures: Figures) -> str:
-    lines = [f"{figures['pairs']} pairs, by their mean margin in training. Epochs: {figures['epochs']}."]
+    lines = [f"{figures['pairs']} distinct pairs, by their mean margin in training. Epochs: {figures['epochs']}."]
     for row in figures["bins"]:
         variability = "" if row["variability"] is None else f", variability {row['variability']:.2f}"
         lines.append(

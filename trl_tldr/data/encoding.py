@@ -15,6 +15,9 @@ from trl_tldr.errors import UserError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+# More than the posts in the paper's comparisons. Without a bound, the growing heap slows the tokenizer down.
+REMEMBERED_PROMPTS = 20_000
+
 
 def text_encoder(config: DataConfig, tokenizer: "PreTrainedTokenizerBase") -> TextEncoder:
     encoder = TextEncoder(tokenizer)
@@ -64,6 +67,8 @@ class RowEncoder:
         return kept
 
     def _attach_prompts(self, examples: list[Example]) -> None:
+        if len(self._prompts) > REMEMBERED_PROMPTS:
+            self._prompts.clear()
         new = list(dict.fromkeys(example.draft for example in examples if example.draft not in self._prompts))
         for draft, prompt in zip(new, fit_prompts(new, self._config, self._encoder), strict=True):
             self._prompts[draft] = prompt and prompt._replace(ids=array("i", prompt.ids))  # a ninth of a list's size
