@@ -14,6 +14,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.models import decoding
 from trl_tldr.models.devices import visiting
 from trl_tldr.models.forward import scores, token_logprobs
+from trl_tldr.models.quantization import keep_4bit_trainable
 from trl_tldr.models.sampling import draw_noise, sample
 from trl_tldr.models.sequences import Sequences
 
@@ -89,8 +90,9 @@ def test_ppo_keeps_one_of_several_equal_backbones_that_the_user_loaded(saved, bi
         options = {"quantization_config": BitsAndBytesConfig(**{f"load_in_{bits}bit": True})} if bits else {}
         return auto_class.from_pretrained("base", num_labels=1, **options)
 
-    reward_model = PeftModel.from_pretrained(base(AutoModelForSequenceClassification), "reward")
-    before = scores(reward_model, SEQUENCES)
+    reward_model, apart = (PeftModel.from_pretrained(base(AutoModelForSequenceClassification), "reward") for _ in "ab")
+    keep_4bit_trainable(apart)  # with AVX-512, bitsandbytes would repack it for a kernel that needs wider layers
+    before = scores(apart, SEQUENCES)
     policy = PeftModel.from_pretrained(base(AutoModelForCausalLM), "sft", is_trainable=True)
 
     trainer = tiny.trained("ppo", policy, settings=PPO, reward_model=reward_model)
