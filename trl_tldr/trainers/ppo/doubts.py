@@ -23,8 +23,10 @@ class Doubts:
                 "nothing alters the responses, and that the policy and the reference have the same precision.",
                 LASTING_NEGATIVE_KL,
             )
+        if self._missing_eos_score is None:
+            return
         usual = rollout.scores[rollout.ended].median().item()  # NaN if none ended
-        if self._missing_eos_score is not None and usual < self._missing_eos_score:
+        if usual < self._missing_eos_score:
             logger.warning(
                 "Responses that end score about %.3g, so a `missing_eos_score` of %s pays the policy for never ending. "
                 "Lower it, or use `missing_eos_penalty`.",
