@@ -22,10 +22,10 @@ from transformers import PrinterCallback, TrainerCallback, set_seed
 from trl_tldr import PPOTrainer, RewardTrainer
 from trl_tldr.evaluation.generation import generate_summaries
 from trl_tldr.evaluation.likelihood import kl_to_reference
-from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
-from trl_tldr.models.loading import load_reward_model
+from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.weights.loading import load_reward_model
 from trl_tldr.pipeline.context import Context
 from trl_tldr.pipeline.folder import RunFolder
 from trl_tldr.pipeline.recipe import load_recipe

@@ -17,7 +17,7 @@ import psutil
 from transformers import TrainerCallback
 
 from trl_tldr import DataConfig, PPOConfig, PPOTrainer, load_comparisons, load_policy, load_reward_model, load_summaries
-from trl_tldr.models.loading import load_tokenizer
+from trl_tldr.models.weights.loading import load_tokenizer
 
 MODEL = "EleutherAI/pythia-14m"
 PAPER_ROWS = {"tldr": 117_000, "comparisons": 93_000}

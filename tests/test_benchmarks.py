@@ -11,7 +11,7 @@ from scale import write_varied
 from tiny_runs import SAMPLE, rows
 from workloads import by_post, typical_pairs, typical_posts
 
-from trl_tldr.models.sampling import draw_noise, sample
+from trl_tldr.models.generation.sampling import draw_noise, sample
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 

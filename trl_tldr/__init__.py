@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trl_tldr.data import DataConfig, load_comparisons, load_summaries
-    from trl_tldr.models.adapters import Backbone
-    from trl_tldr.models.loading import load_policy, load_reward_model
+    from trl_tldr.models.weights.adapters import Backbone
+    from trl_tldr.models.weights.loading import load_policy, load_reward_model
     from trl_tldr.trainers.dpo import DPOConfig, DPOTrainer
     from trl_tldr.trainers.ppo import Guard, GuardLimits, PPOConfig, PPOTrainer
     from trl_tldr.trainers.reward import RewardConfig, RewardTrainer
@@ -38,9 +38,9 @@ _HOMES = {
     "DataConfig": "data",
     "load_comparisons": "data",
     "load_summaries": "data",
-    "Backbone": "models.adapters",
-    "load_policy": "models.loading",
-    "load_reward_model": "models.loading",
+    "Backbone": "models.weights.adapters",
+    "load_policy": "models.weights.loading",
+    "load_reward_model": "models.weights.loading",
     "SFTConfig": "trainers.sft",
     "SFTTrainer": "trainers.sft",
     "RewardConfig": "trainers.reward",

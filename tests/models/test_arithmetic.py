@@ -6,7 +6,7 @@ import torch
 from arithmetic import Group, Shape, baseline, ours
 from torch.utils.flop_counter import FlopCounterMode
 
-from trl_tldr.models.forward import scores, token_logprobs
+from trl_tldr.models.compute.forward import scores, token_logprobs
 from trl_tldr.models.sequences import Sequences
 
 SHAPE = Shape(width=16, layers=2, vocabulary=tiny.VOCABULARY)

@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trl_tldr.errors import UserError
-from trl_tldr.models import layout as layouts
-from trl_tldr.models.attention import PackedMask
-from trl_tldr.models.forward import scores, token_logprobs
+from trl_tldr.models.compute import layout as layouts
+from trl_tldr.models.compute.attention import PackedMask
+from trl_tldr.models.compute.forward import scores, token_logprobs
 from trl_tldr.models.inspection import packs_rows
 from trl_tldr.models.sequences import Sequences
 

@@ -8,10 +8,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 
-from trl_tldr.models import head
-from trl_tldr.models.forward import scores, token_logprobs, token_stats, token_values
+from trl_tldr.models.compute import head
+from trl_tldr.models.compute.forward import scores, token_logprobs, token_stats, token_values
+from trl_tldr.models.compute.layout import both_sides, lay_out, plan_passes
 from trl_tldr.models.inspection import disable_dropout, why_prompts_cannot_be_shared
-from trl_tldr.models.layout import both_sides, lay_out, plan_passes
 from trl_tldr.models.sequences import Sequences, pad_right, split_pairs
 
 

@@ -4,8 +4,8 @@ import pytest
 import tiny
 import torch
 
-from trl_tldr.models import sampling
-from trl_tldr.models.sampling import draw_noise, pick_tokens, sample
+from trl_tldr.models.generation import sampling
+from trl_tldr.models.generation.sampling import draw_noise, pick_tokens, sample
 
 PROMPTS = [tuple(tiny.tokens(random.Random(seed), 1, 9)) for seed in (0, 0, 0, 1, 2, 2, 3, 3, 3, 3)]
 

@@ -15,7 +15,7 @@ from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.generation import generate_summaries
 from trl_tldr.evaluation.judges import judge_pairs, make_judge
-from trl_tldr.models import sampling
+from trl_tldr.models.generation import sampling
 from trl_tldr.pipeline.reporting import read_results
 
 

@@ -19,8 +19,8 @@ from transformers import AutoTokenizer
 from trl_tldr import load_policy, load_reward_model
 from trl_tldr.cards import Card
 from trl_tldr.cli import main
-from trl_tldr.models.forward import scores
-from trl_tldr.models.sampling import sample
+from trl_tldr.models.compute.forward import scores
+from trl_tldr.models.generation.sampling import sample
 from trl_tldr.models.sequences import Sequences
 
 STAGES = ["sft", "reward", "ppo", "dpo"]

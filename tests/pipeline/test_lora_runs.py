@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 from trl_tldr import PPOTrainer, load_policy, load_reward_model
 from trl_tldr.cli import main
 from trl_tldr.errors import UserError
-from trl_tldr.models.forward import scores
+from trl_tldr.models.compute.forward import scores
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline import run as run_module
 

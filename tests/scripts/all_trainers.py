@@ -7,8 +7,8 @@ import tiny
 import torch
 from accelerate.state import AcceleratorState
 
-from trl_tldr.models.sharding import loading_whole, whole_weights
-from trl_tldr.models.two_heads import without_length_head
+from trl_tldr.models.weights.sharding import loading_whole, whole_weights
+from trl_tldr.models.weights.two_heads import without_length_head
 
 SHARED = {"global_batch_size": 8, "per_device_train_batch_size": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-3}
 PPO = {"total_episodes": 24, "num_ppo_epochs": 2}

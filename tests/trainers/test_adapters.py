@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from trl_tldr import Backbone, load_policy, load_reward_model
 from trl_tldr.errors import UserError
-from trl_tldr.models import decoding
+from trl_tldr.models.compute.forward import scores, token_logprobs
 from trl_tldr.models.devices import visiting
-from trl_tldr.models.forward import scores, token_logprobs
-from trl_tldr.models.quantization import keep_4bit_trainable
-from trl_tldr.models.sampling import draw_noise, sample
+from trl_tldr.models.generation import decoding
+from trl_tldr.models.generation.sampling import draw_noise, sample
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.weights.quantization import keep_4bit_trainable
 
 bitsandbytes = pytest.importorskip("bitsandbytes")
 

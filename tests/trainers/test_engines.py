@@ -9,7 +9,7 @@ from scripts.all_trainers import build, run
 from scripts.engines import CASES, RESUMED
 from torch.testing import assert_close
 
-from trl_tldr.models.loading import load_weights
+from trl_tldr.models.weights.loading import load_weights
 
 pytestmark = pytest.mark.slow
 needs_deepspeed = pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs the deepspeed extra")

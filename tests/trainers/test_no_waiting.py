@@ -4,8 +4,8 @@ import pytest
 import tiny
 import torch
 
-from trl_tldr.models import sampling
-from trl_tldr.models.forward import scores, token_logprobs
+from trl_tldr.models.compute.forward import scores, token_logprobs
+from trl_tldr.models.generation import sampling
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.trainers.ppo.reporting import UpdateMetrics
 from trl_tldr.trainers.ppo.rollout import Pass

@@ -13,7 +13,6 @@ import torch
 from transformers import TrainerCallback
 
 from trl_tldr.errors import RunStopped, UserError
-from trl_tldr.trainers import common
 from trl_tldr.trainers.checkpoints import newest_checkpoint
 
 every_stage = pytest.mark.parametrize("stage", ["sft", "reward", "ppo", "dpo"])
@@ -180,7 +179,3 @@ def test_resuming_says_what_is_wrong_with_a_checkpoint(caplog):
     tiny.trained("reward", settings=RUN)
 
     assert all(words in caplog.text for words in ("no optimizer state", "holds no margins", "starts afresh beside"))
-
-
-def test_newest_checkpoint_is_still_where_it_was_released():
-    assert common.newest_checkpoint is newest_checkpoint

@@ -13,9 +13,9 @@ from transformers import AutoModelForSequenceClassification
 
 from trl_tldr import SFTConfig, SFTTrainer
 from trl_tldr.errors import UserError
-from trl_tldr.models.forward import scores
-from trl_tldr.models.loading import load_reward_model
+from trl_tldr.models.compute.forward import scores
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.weights.loading import load_reward_model
 from trl_tldr.trainers.references import reference_sequences
 
 pair_stages = pytest.mark.parametrize("stage", ["reward", "dpo"])

@@ -20,7 +20,7 @@ from trl_tldr.audits.cartography import pair_id, positions, read_margins
 from trl_tldr.audits.length import correlation
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.errors import UserError
-from trl_tldr.models.sampling import draw_noise, sample
+from trl_tldr.models.generation.sampling import draw_noise, sample
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.trainers.odin import answer_lengths

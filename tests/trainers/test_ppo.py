@@ -20,7 +20,7 @@ from transformers import (
 
 from trl_tldr import Backbone
 from trl_tldr.errors import UserError
-from trl_tldr.models.sampling import draw_noise, sample
+from trl_tldr.models.generation.sampling import draw_noise, sample
 from trl_tldr.objectives.advantages import value_mask
 from trl_tldr.trainers.ppo.roles import response_values
 

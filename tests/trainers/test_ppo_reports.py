@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 from trl_tldr import DataConfig, load_comparisons, load_policy, load_reward_model
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.errors import UserError
-from trl_tldr.models.loading import load_tokenizer
+from trl_tldr.models.weights.loading import load_tokenizer
 
 
 def test_a_callback_can_stop_training():

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrai
 
 from trl_tldr import Backbone, PPOConfig, PPOTrainer
 from trl_tldr.errors import UserError
-from trl_tldr.models.forward import token_values
+from trl_tldr.models.compute.forward import token_values
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.text_scoring import TextReader
 

@@ -77,7 +77,7 @@ def _length(args: argparse.Namespace) -> None:
         raise UserError("Comparisons need a `--model`, whose tokens are counted, and take no `--bin-width`.")
     votes = human_votes(args.source, args.split or "train", holds_out=args.split is not None)
     load_libraries()
-    from trl_tldr.models.loading import load_tokenizer
+    from trl_tldr.models.weights.loading import load_tokenizer
 
     tokenizer = load_tokenizer(os.path.expanduser(args.model))
     texts = ([row[side] if row[side].startswith(" ") else f" {row[side]}" for row in votes] for side in "ab")

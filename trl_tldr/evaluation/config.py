@@ -6,7 +6,7 @@ from typing import Literal
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.evaluation.judges.llm import Mode
 from trl_tldr.evaluation.judges.settings import JudgeSettings, listed, require_used
-from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
+from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
 
 LARGEST_POOL = 4096
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.figures import Row
+from trl_tldr.models.generation.sampling import draw_noise, sample
 from trl_tldr.models.processes import across_processes
-from trl_tldr.models.sampling import draw_noise, sample
 from trl_tldr.models.scoring import progress_bar
 from trl_tldr.models.sequences import Sequences, Tokens
 

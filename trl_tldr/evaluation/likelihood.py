@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from trl_tldr.models.forward import completion_logits, token_logprobs
-from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
+from trl_tldr.models.compute.forward import completion_logits, token_logprobs
+from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.models.scoring import measure_all
 from trl_tldr.models.sequences import Sequences
 

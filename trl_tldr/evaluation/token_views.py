@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trl_tldr.models.forward import head_outputs, in_passes, token_values
+from trl_tldr.models.compute.forward import head_outputs, in_passes, token_values
 from trl_tldr.models.inspection import backbone, bare, computes_in, evaluation_mode
 from trl_tldr.models.sequences import Sequences, Tokens
 

@@ -9,7 +9,7 @@ from accelerate import PartialState
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from trl_tldr.models.forward import SCORE_OFFSET, SCORE_SKIPS, in_passes, score_offset, scores
+from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS, in_passes, score_offset, scores
 from trl_tldr.models.inspection import bare, evaluation_mode
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sequences import Sequences

@@ -19,10 +19,10 @@ from trl_tldr.data import DataReport, load_comparisons, load_summaries
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
-from trl_tldr.models.adapters import Backbone
-from trl_tldr.models.forward import SCORE_OFFSET
-from trl_tldr.models.loading import load_policy, load_reward_model, load_tokenizer, merged
+from trl_tldr.models.compute.forward import SCORE_OFFSET
 from trl_tldr.models.scoring import follow_transformers_scoring
+from trl_tldr.models.weights.adapters import Backbone
+from trl_tldr.models.weights.loading import load_policy, load_reward_model, load_tokenizer, merged
 from trl_tldr.pipeline.folder import RunFolder
 from trl_tldr.pipeline.recipe import Recipe
 from trl_tldr.pipeline.settings import Stage

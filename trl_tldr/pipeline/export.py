@@ -8,8 +8,15 @@ from tempfile import TemporaryDirectory
 import torch
 
 from trl_tldr.errors import UserError
-from trl_tldr.models import paper_format
-from trl_tldr.models.loading import adapter_config, explained, load_policy, load_reward_model, load_tokenizer, merged
+from trl_tldr.models.weights import paper_format
+from trl_tldr.models.weights.loading import (
+    adapter_config,
+    explained,
+    load_policy,
+    load_reward_model,
+    load_tokenizer,
+    merged,
+)
 from trl_tldr.pipeline.recipe import RECIPE_FILE, load_recipe
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from trl_tldr.audits.cartography import MARGINS_FILE
 from trl_tldr.cards import Card, on_hub
 from trl_tldr.data.templates import PAPER_TEMPLATES
 from trl_tldr.errors import UserError
-from trl_tldr.models.forward import SCORE_OFFSET, SCORE_SKIPS
-from trl_tldr.models.loading import ADAPTER_SCORING_FILE, adapter_config
+from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
+from trl_tldr.models.weights.loading import ADAPTER_SCORING_FILE, adapter_config
 from trl_tldr.pipeline.fields import field_defaults, require_known
 from trl_tldr.pipeline.folder import RECORD_FILE, RunFolder
 from trl_tldr.pipeline.recipe import RECIPE_FILE, TRAINING_STAGES

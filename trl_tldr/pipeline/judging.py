@@ -18,8 +18,8 @@ from trl_tldr.evaluation.judges.base import Judge
 from trl_tldr.evaluation.judges.local import RewardJudge
 from trl_tldr.evaluation.judges.settings import listed, settings_for, split_name
 from trl_tldr.evaluation.rescoring import rescored
-from trl_tldr.models.loading import adapter_config, load_tokenizer
 from trl_tldr.models.processes import across_processes
+from trl_tldr.models.weights.loading import adapter_config, load_tokenizer
 from trl_tldr.pipeline.context import Context
 
 logger = logging.getLogger(__name__)

@@ -19,8 +19,8 @@ from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.judges.ledger import Ledger
 from trl_tldr.evaluation.judges.local import LocalModel
 from trl_tldr.evaluation.self_recognition import ask_about_authorship, requests_for
-from trl_tldr.models.adapters import Backbone
-from trl_tldr.models.loading import merged
+from trl_tldr.models.weights.adapters import Backbone
+from trl_tldr.models.weights.loading import merged
 from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from typing import Any
 
 from trl_tldr.errors import UserError
 from trl_tldr.fingerprints import content_name, model_identity
-from trl_tldr.models.loading import load_reward_model, load_tokenizer
+from trl_tldr.models.weights.loading import load_reward_model, load_tokenizer
 from trl_tldr.pipeline.settings import OWN_REWARD, Stage
 from trl_tldr.trainers.ppo.rewards import ALWAYS_OFFERED, FunctionReward
 

@@ -13,7 +13,7 @@ from trl_tldr.data import check_source
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.evaluation.tables import print_evaluation
-from trl_tldr.models.loading import require_same_tokens
+from trl_tldr.models.weights.loading import require_same_tokens
 from trl_tldr.pipeline import training
 from trl_tldr.pipeline.context import Context
 from trl_tldr.pipeline.dependencies import dependencies

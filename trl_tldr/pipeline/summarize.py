@@ -14,7 +14,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.generation import generate_summaries
 from trl_tldr.models.devices import placed
-from trl_tldr.models.loading import load_policy, load_tokenizer
+from trl_tldr.models.weights.loading import load_policy, load_tokenizer
 from trl_tldr.pipeline.fields import require_known
 from trl_tldr.pipeline.folder import RunFolder
 from trl_tldr.pipeline.recipe import RECIPE_FILE, Recipe, load_recipe

@@ -19,11 +19,11 @@ from trl_tldr.audits.cartography import FULL_EPOCHS, MARGINS_FILE, cartography
 from trl_tldr.data.templates import field_of_prompt
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import eos_loss, summary_loss
+from trl_tldr.models.compute.forward import SCORE_OFFSET
+from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.models.devices import placed
-from trl_tldr.models.forward import SCORE_OFFSET
-from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
-from trl_tldr.models.loading import adapter_config
 from trl_tldr.models.scoring import center_scores, warn_if_scored_token_is_unknown
+from trl_tldr.models.weights.loading import adapter_config
 from trl_tldr.pipeline.context import Context
 from trl_tldr.pipeline.dependencies import dependencies
 from trl_tldr.pipeline.progress import StageProgress

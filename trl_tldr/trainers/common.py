@@ -12,10 +12,9 @@ from transformers import PreTrainedModel
 
 from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.models.inspection import bare, disable_dropout
-from trl_tldr.models.loading import add_pad_token, load_weights
-from trl_tldr.models.quantization import keep_4bit_trainable
+from trl_tldr.models.weights.loading import add_pad_token, load_weights
+from trl_tldr.models.weights.quantization import keep_4bit_trainable
 from trl_tldr.trainers.checkpoints import CheckpointingTrainer, checkpoint_to_resume
-from trl_tldr.trainers.checkpoints import newest_checkpoint as newest_checkpoint  # programs import it from here
 from trl_tldr.trainers.engines import EngineTrainer
 from trl_tldr.trainers.publishing import PublishingTrainer
 

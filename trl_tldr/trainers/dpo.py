@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.utils import use_adapter
 
+from trl_tldr.models.compute.forward import in_passes, token_logprobs, token_stats
 from trl_tldr.models.devices import send
-from trl_tldr.models.forward import in_passes, token_logprobs, token_stats
 from trl_tldr.models.inspection import disable_dropout, evaluation_mode
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sequences import Sequences, unpad

@@ -16,8 +16,8 @@ from trl.trainer.base_trainer import _BaseTrainer
 from trl_tldr.errors import UserError
 from trl_tldr.models.devices import placed
 from trl_tldr.models.inspection import bare
-from trl_tldr.models.roles import copy_sharing
-from trl_tldr.models.sharding import is_sharded, whole_weights
+from trl_tldr.models.weights.roles import copy_sharing
+from trl_tldr.models.weights.sharding import is_sharded, whole_weights
 
 logger = logging.getLogger(__name__)
 

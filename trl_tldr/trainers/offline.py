@@ -13,9 +13,9 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
+from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.models.inspection import has_virtual_tokens
-from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
-from trl_tldr.models.quantization import quantization_of
+from trl_tldr.models.weights.quantization import quantization_of
 from trl_tldr.trainers.common import CommonTrainer
 
 logger = logging.getLogger(__name__)

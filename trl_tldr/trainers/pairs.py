@@ -11,8 +11,8 @@ from datasets import Dataset
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.forward import passes_for
-from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS, both_sides
+from trl_tldr.models.compute.forward import passes_for
+from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS, both_sides
 from trl_tldr.models.sequences import Sequences, common_prefix
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.offline import Batch, OfflineTrainer

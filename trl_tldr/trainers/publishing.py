@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_tldr.cards import Card, on_hub
-from trl_tldr.models.forward import SCORE_SKIPS, score_offset
+from trl_tldr.models.compute.forward import SCORE_SKIPS, score_offset
 from trl_tldr.models.inspection import bare
-from trl_tldr.models.quantization import quantization_of
+from trl_tldr.models.weights.quantization import quantization_of
 
 NOT_ON_CARDS = ("hub_", "push_to_hub", "output_dir", "logging_dir", "run_name", "model_init_kwargs")
 

@@ -13,13 +13,13 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 from trl.trainer.reward_trainer import DataCollatorForPreference
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.forward import SCORE_OFFSET, SCORE_SKIPS, score_offset, scores
+from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS, score_offset, scores
 from trl_tldr.models.inspection import bare, reads_last_token
-from trl_tldr.models.loading import save_adapter_scoring
 from trl_tldr.models.scoring import center_scores
 from trl_tldr.models.sequences import Sequences, split_pairs, unpad
-from trl_tldr.models.sharding import is_sharded, unshard
-from trl_tldr.models.two_heads import add_length_head, drop_length_head, two_heads_of, without_length_head
+from trl_tldr.models.weights.loading import save_adapter_scoring
+from trl_tldr.models.weights.sharding import is_sharded, unshard
+from trl_tldr.models.weights.two_heads import add_length_head, drop_length_head, two_heads_of, without_length_head
 from trl_tldr.objectives.preferences import preference_loss
 from trl_tldr.trainers import odin
 from trl_tldr.trainers.common import as_config

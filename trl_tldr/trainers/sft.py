@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from trl_tldr.errors import UserError
+from trl_tldr.models.compute.forward import passes_for, token_stats
 from trl_tldr.models.devices import send
-from trl_tldr.models.forward import passes_for, token_stats
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right, unpad
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import CommonConfig, option

@@ -14,12 +14,12 @@ from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Req
 from trl_tldr.evaluation.judges.ledger import Ledger
 from trl_tldr.evaluation.rescoring import answered, positions_of, scored_tokens
 from trl_tldr.fingerprints import model_identity
+from trl_tldr.models.compute.forward import scores, token_logprobs
 from trl_tldr.models.devices import placed
-from trl_tldr.models.forward import scores, token_logprobs
+from trl_tldr.models.generation.sampling import draw_noise, sample
 from trl_tldr.models.inspection import evaluation_mode
-from trl_tldr.models.loading import load_policy, load_reward_model, load_tokenizer
-from trl_tldr.models.sampling import draw_noise, sample
 from trl_tldr.models.sequences import Sequences, Tokens, common_prefix
+from trl_tldr.models.weights.loading import load_policy, load_reward_model, load_tokenizer
 
 
 class _Loaded:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from trl_tldr.models.head import BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS, KEPT_ELEMENTS
+from trl_tldr.models.compute.head import BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS, KEPT_ELEMENTS
 from trl_tldr.pipeline.planning.shapes import Shape
 
 GIB = 2**30

@@ -11,8 +11,8 @@ from accelerate import PartialState
 from transformers.utils import is_torch_bf16_gpu_available
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.adapters import base_of
 from trl_tldr.models.allocator import return_freed_memory
+from trl_tldr.models.weights.adapters import base_of
 from trl_tldr.pipeline.planning.memory import GIB, Hardware, memory_of
 from trl_tldr.pipeline.planning.shapes import Shape, shape_of
 from trl_tldr.pipeline.planning.work import load_of, operations_of

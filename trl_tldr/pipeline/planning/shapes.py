@@ -10,9 +10,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from trl_tldr.models import paper_format
-from trl_tldr.models.loading import adapter_config, explained
-from trl_tldr.models.sharding import loading_whole
+from trl_tldr.models.weights import paper_format
+from trl_tldr.models.weights.loading import adapter_config, explained
+from trl_tldr.models.weights.sharding import loading_whole
 
 # Width, layers, heads and vocabulary, so that the shipped recipes need no network.
 PYTHIAS = {

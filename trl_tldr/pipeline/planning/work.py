@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.forward import CPU_FULL_PASS_IN_TOKENS
-from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
-from trl_tldr.models.sampling import CPU_CACHE_TOKENS
+from trl_tldr.models.compute.forward import CPU_FULL_PASS_IN_TOKENS
+from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
+from trl_tldr.models.generation.sampling import CPU_CACHE_TOKENS
 from trl_tldr.pipeline.planning.memory import Hardware, Load
 from trl_tldr.pipeline.planning.shapes import Shape
 from trl_tldr.pipeline.recipe import Recipe

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from trl_tldr.errors import UserError
+from trl_tldr.models.compute.forward import SCORE_OFFSET
 from trl_tldr.models.devices import placed, visiting, was_placed_on_loading
-from trl_tldr.models.forward import SCORE_OFFSET
 from trl_tldr.models.inspection import bare
-from trl_tldr.models.loading import load_policy, load_reward_model, load_weights, save_weights
-from trl_tldr.models.quantization import keep_4bit_trainable
 from trl_tldr.models.scoring import center_scores
-from trl_tldr.models.sharding import unshard
+from trl_tldr.models.weights.loading import load_policy, load_reward_model, load_weights, save_weights
+from trl_tldr.models.weights.quantization import keep_4bit_trainable
+from trl_tldr.models.weights.sharding import unshard
 from trl_tldr.trainers.common import CommonTrainer, as_config, memory_of
 from trl_tldr.trainers.engines import half_precision
 from trl_tldr.trainers.ppo import checks, roles

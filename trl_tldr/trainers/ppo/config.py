@@ -9,7 +9,7 @@ from accelerate.utils import parse_flag_from_env
 from trl.trainer.base_config import _BaseConfig
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
+from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.engines import Engine, engine_of
 

@@ -11,9 +11,9 @@ from torch import nn
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.inspection import bare, reads_last_token
-from trl_tldr.models.loading import has_same_tokens, load_reward_model, load_tokenizer, tokenizer_beside
 from trl_tldr.models.scoring import warn_if_scored_token_is_unknown
 from trl_tldr.models.text_scoring import TextReader
+from trl_tldr.models.weights.loading import has_same_tokens, load_reward_model, load_tokenizer, tokenizer_beside
 from trl_tldr.objectives.length import length_only_reward
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.rewards import FunctionReward, ModelReward, Reward

@@ -9,13 +9,13 @@ from peft import PeftModel, get_peft_model
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.adapters import critic_under_adapter
-from trl_tldr.models.forward import SCORE_OFFSET, score_offset, token_stats, token_values
-from trl_tldr.models.head import TokenStats
+from trl_tldr.models.compute.forward import SCORE_OFFSET, score_offset, token_stats, token_values
+from trl_tldr.models.compute.head import TokenStats
 from trl_tldr.models.inspection import bare, has_virtual_tokens, is_decoder
-from trl_tldr.models.quantization import quantization_of
-from trl_tldr.models.roles import critic_from_policy, critic_from_reward_model, frozen_reference, share_backbone
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.weights.adapters import critic_under_adapter
+from trl_tldr.models.weights.quantization import quantization_of
+from trl_tldr.models.weights.roles import critic_from_policy, critic_from_reward_model, frozen_reference, share_backbone
 from trl_tldr.trainers.engines import engine_of
 from trl_tldr.trainers.ppo.config import PPOConfig
 

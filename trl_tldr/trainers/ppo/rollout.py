@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trl_tldr.models.compute.forward import passes_for
 from trl_tldr.models.devices import send
-from trl_tldr.models.forward import passes_for
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.objectives.advantages import value_mask
 from trl_tldr.objectives.ppo import token_weights

@@ -12,11 +12,11 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from trl_tldr.models.forward import in_passes, scores, token_logprobs
-from trl_tldr.models.head import TokenStats
+from trl_tldr.models.compute.forward import in_passes, scores, token_logprobs
+from trl_tldr.models.compute.head import TokenStats
+from trl_tldr.models.generation.sampling import draw_noise, sample
 from trl_tldr.models.inspection import evaluation_mode
 from trl_tldr.models.processes import across_processes
-from trl_tldr.models.sampling import draw_noise, sample
 from trl_tldr.models.sequences import Sequences, Tokens
 from trl_tldr.objectives.advantages import (
     generalized_advantages,

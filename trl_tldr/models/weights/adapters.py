@@ -12,9 +12,9 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_pef
 from trl_tldr.errors import UserError
 from trl_tldr.models.allocator import return_freed_memory
 from trl_tldr.models.devices import placed
-from trl_tldr.models.loading import adapter_config, attach_adapter, explained, load_policy, load_reward_model
-from trl_tldr.models.quantization import Quantization
-from trl_tldr.models.roles import copy_sharing, scorer_over
+from trl_tldr.models.weights.loading import adapter_config, attach_adapter, explained, load_policy, load_reward_model
+from trl_tldr.models.weights.quantization import Quantization
+from trl_tldr.models.weights.roles import copy_sharing, scorer_over
 
 logger = logging.getLogger(__name__)
 

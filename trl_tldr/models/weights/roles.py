@@ -12,7 +12,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.inspection import backbone, bare
-from trl_tldr.models.sharding import loading_whole
+from trl_tldr.models.weights.sharding import loading_whole
 
 # What transformers, peft and accelerate read to learn how a model was loaded.
 LOADING_NOTES = (

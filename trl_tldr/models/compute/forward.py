@@ -12,8 +12,10 @@ import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
+from trl_tldr.models.compute.head import TokenStats, project, stats_from_logits, stats_from_states
+from trl_tldr.models.compute.layout import Layout, lay_out, plan_passes
+from trl_tldr.models.compute.shortcuts import has_plain_head, last_mlp_only_at, sparse_embedding_gradient
 from trl_tldr.models.devices import send
-from trl_tldr.models.head import TokenStats, project, stats_from_logits, stats_from_states
 from trl_tldr.models.inspection import (
     backbone,
     bare,
@@ -23,10 +25,8 @@ from trl_tldr.models.inspection import (
     require_positions,
     shares_prompts,
 )
-from trl_tldr.models.layout import Layout, lay_out, plan_passes
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
-from trl_tldr.models.sharding import is_sharded
-from trl_tldr.models.shortcuts import has_plain_head, last_mlp_only_at, sparse_embedding_gradient
+from trl_tldr.models.weights.sharding import is_sharded
 
 Result = TypeVar("Result")
 

@@ -23,11 +23,11 @@ from transformers import (
 )
 
 from trl_tldr.errors import UserError
-from trl_tldr.models import paper_format
-from trl_tldr.models.forward import SCORE_OFFSET, SCORE_SKIPS
+from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.inspection import bare
-from trl_tldr.models.quantization import Quantization, loading_options, set_up_layers
-from trl_tldr.models.sharding import loading_whole
+from trl_tldr.models.weights import paper_format
+from trl_tldr.models.weights.quantization import Quantization, loading_options, set_up_layers
+from trl_tldr.models.weights.sharding import loading_whole
 
 logger = logging.getLogger(__name__)
 

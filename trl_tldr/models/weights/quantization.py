@@ -39,7 +39,7 @@ def set_up_layers(model: nn.Module) -> None:
     keep_4bit_trainable(model)
     for module in model.modules():
         if type(module).__name__ == "Linear8bitLt":
-            from trl_tldr.models.int8 import WeightOnlyInt8  # bitsandbytes is slow to import, and may be absent
+            from trl_tldr.models.weights.int8 import WeightOnlyInt8  # bitsandbytes is slow to import, and may be absent
 
             module.__class__ = WeightOnlyInt8
         if type(module).__name__ in ("WeightOnlyInt8", "Linear4bit"):

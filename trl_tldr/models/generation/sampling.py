@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trl_tldr.models.decoding import Decoder, PlainDecoder, SharedDecoder
+from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.models.devices import send
+from trl_tldr.models.generation.decoding import Decoder, PlainDecoder, SharedDecoder
 from trl_tldr.models.inspection import bare, computes_in, evaluation_mode, require_positions, shares_prompts
-from trl_tldr.models.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.models.sequences import Tokens
 
 # Finding out which responses have ended makes the host wait for a GPU. In between, they grow on and are cut later.

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trl_tldr.models.attention import Block, PackedMask, shared_prompt_mask
+from trl_tldr.models.compute.attention import Block, PackedMask, shared_prompt_mask
 from trl_tldr.models.devices import send
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 

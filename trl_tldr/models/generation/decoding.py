@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
-from trl_tldr.models.attention import shared_prompt_mask
+from trl_tldr.models.compute.attention import shared_prompt_mask
+from trl_tldr.models.compute.forward import layout_for, logits_at, passes_for
+from trl_tldr.models.compute.layout import Layout
 from trl_tldr.models.devices import send
-from trl_tldr.models.forward import layout_for, logits_at, passes_for
 from trl_tldr.models.inspection import computes_in, first_position
-from trl_tldr.models.layout import Layout
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 
 

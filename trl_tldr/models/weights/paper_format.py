@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoConfig
 from transformers.utils import cached_file
 
-from trl_tldr.models.forward import SCORE_OFFSET, SCORE_SKIPS
+from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 
 BODY, HEAD = "lm_backbone.", "scalar_head."
 

@@ -1,0 +1,1 @@
+"""Where weights come from and how they are held: loading, adapters, quantisation, roles and sharding."""
