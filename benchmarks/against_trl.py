@@ -27,11 +27,11 @@ def measure(bench: Bench, workload: Workload, release: str | None, micro_batch: 
     return bench.measure(workload.stage, rows, len(workload.rows), release, **settings | ours)
 
 
-def best_peer(bench: Bench, workload: Workload) -> Peer:
+def best_peer(bench: Bench, workload: Workload, smallest: int = 1) -> Peer:
     """The fastest release and micro-batch. Each release's is doubled until it is clearly slower than its own best."""
     seconds: dict[Peer, float] = {}
     for release in [OLD_TRL] if workload.stage == "ppo" else sorted({OLD_TRL, version("trl")}):
-        size, own_best = 1, math.inf
+        size, own_best = smallest, math.inf
         while len(workload.rows) % size == 0:
             try:
                 seconds[release, size] = latest = measure(bench, workload, release, size)["seconds"]
@@ -47,14 +47,14 @@ def best_peer(bench: Bench, workload: Workload) -> Peer:
     return min(seconds, key=seconds.__getitem__)
 
 
-def compare(bench: Bench, workload: Workload, peer: Peer, repeats: int) -> list[dict[str, Any]]:
+def compare(bench: Bench, workload: Workload, peer: Peer, repeats: int, **own: Any) -> list[dict[str, Any]]:
     """Alternate the sides, so that a drift in the machine's speed meets both."""
     theirs: list[Result] = []
     ours: dict[str, list[Result]] = {variant: [] for variant in workload.variants}
     for seed in range(repeats):  # PPO's responses, and so its work, vary with the seed
         theirs.append(measure(bench, workload, *peer, seed=seed))
         for variant, settings in workload.variants.items():
-            ours[variant].append(measure(bench, workload, None, peer[1], seed=seed, **settings))
+            ours[variant].append(measure(bench, workload, None, peer[1], seed=seed, **own, **settings))
     return [
         {"stage": workload.stage, "variant": variant, "peer": peer, "theirs": theirs, "ours": results}
         for variant, results in ours.items()
@@ -69,7 +69,7 @@ def print_speed(comparisons: list[dict[str, Any]]) -> None:
         seconds = median(result["seconds"] for result in row["theirs"])
         ours, theirs = (median(result["peak_gib"] for result in row[side]) for side in ("ours", "theirs"))
         print(
-            f"| {row['stage']} | {row['variant']} | TRL {row['peer'][0]}, {row['peer'][1]} | {seconds:.1f} "
+            f"| {row['stage']} | {row['variant']} | TRL {row['peer'][0]}, {row['peer'][1]} | {seconds:.3g} "
             f"| {median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f}) | {ours:.2f} / {theirs:.2f} |"
         )
     for row in (row for row in comparisons if row["stage"] == "ppo"):

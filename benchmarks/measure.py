@@ -1,6 +1,8 @@
-"""One measurement in a process of its own: `measure.py JOB.json RESULT.json`. `bench.py` writes the jobs."""
+"""Measurements in a process of their own: a job in and a result out, each a line of JSON. `bench.py` sends them."""
 
+import gc
 import json
+import os
 import resource
 import sys
 import time
@@ -11,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from arithmetic import Shape
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
+from random_models import random_policy, random_scorer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 NAMES = {"sft": "SFT", "reward": "Reward", "dpo": "DPO", "ppo": "PPO"}
@@ -53,11 +57,17 @@ class Stopwatch(TrainerCallback):
         self.phases, self.running = self.running, Counter[str]()
 
 
-def whole_models(stage: str, folder: str) -> dict[str, Any]:
+def whole_models(stage: str, folder: str, shape: list[int] | None = None) -> dict[str, Any]:
+    def drawn(make: Callable[..., Any]) -> Any:
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            return make(Shape(*shape), AutoTokenizer.from_pretrained(folder))
+
     def policy() -> Any:
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        return drawn(random_policy) if shape else AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     def scorer() -> Any:
+        if shape:
+            return drawn(random_scorer)
         return AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32, num_labels=1)
 
     models = {"model": scorer() if stage == "reward" else policy()}
@@ -91,9 +101,10 @@ def build_trainer(job: dict[str, Any], stopwatch: Stopwatch) -> Any:
         tokenizer.add_special_tokens({"pad_token": "[PAD]"})
     torch.manual_seed(0)
     lora = job["settings"].pop("lora", None)
-    models = whole_models(stage, folder) if lora is None else lora_models(job["package"], folder, **lora)
+    models = whole_models(stage, folder, job["shape"]) if lora is None else lora_models(job["package"], folder, **lora)
 
     settings = {"output_dir": job["scratch"], "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    settings |= {"logging_steps": 1}
     settings |= {"gradient_checkpointing": False, "learning_rate": 3e-6, "lr_scheduler_type": "constant"}
     settings |= {"total_episodes": job["steps"] * job["batch"]} if stage == "ppo" else {"max_steps": job["steps"]}
     settings |= job["settings"]
@@ -119,13 +130,30 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
     trainer.train()
     peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak_resident_bytes()
     result = {"seconds": stopwatch.seconds, "peak_gib": peak / 2**30}
-    if is_our_ppo:
-        return result | {
-            "phases": stopwatch.phases,
-            "response_tokens": trainer.state.log_history[-2]["response/length"],
-        }
-    return result
+    if job["package"] == "trl":
+        return result
+    log, checks = trainer.state.log_history[-2], import_module("trl_tldr.models.compute.checks")
+    result |= {name: log[f"speed/{name}"] for name in ("tokens_per_second", "tflops")}
+    result["failed_paths"] = [path for module in trainer.model.modules() for path in checks.failed_paths(module)]
+    return result | ({"phases": stopwatch.phases, "response_tokens": log["response/length"]} if is_our_ppo else {})
+
+
+def main() -> None:
+    results = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # the trainers print
+    # cuDNN's attention plans anew for each shape. In a run this short, that would slow TRL more than in a real one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    for line in sys.stdin:
+        try:
+            result = measure(json.loads(line))
+        except torch.OutOfMemoryError:
+            result = None
+        gc.collect()
+        if torch.cuda.is_available():
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        print(json.dumps(result), file=results, flush=True)
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(json.dumps(measure(json.loads(Path(sys.argv[1]).read_text()))))
+    main()

@@ -22,7 +22,6 @@ from transformers import PrinterCallback, TrainerCallback, set_seed
 from trl_tldr import PPOTrainer, RewardTrainer
 from trl_tldr.evaluation.generation import generate_summaries
 from trl_tldr.evaluation.likelihood import kl_to_reference
-from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.loading import load_reward_model
@@ -73,7 +72,7 @@ def reward_model(options: argparse.Namespace, seed: int, grouped: bool, steps: i
     trainer = RewardTrainer(model, stage.config, train_dataset=pairs, processing_class=context.tokenizer)
     train(trainer, observer)
     sequences = Sequences.of([*held_out["prompt_ids"]] * 2, [*held_out["chosen_ids"], *held_out["rejected_ids"]])
-    chosen, rejected = torch.tensor(score_all(model, sequences, DEFAULT_TOKENS_PER_PASS)).chunk(2)
+    chosen, rejected = torch.tensor(score_all(model, sequences, None)).chunk(2)
     accuracy = 100 * (chosen > rejected).double().mean().item()
     return {"steps": trainer.state.global_step, "seconds": observer.seconds, "accuracy": accuracy}
 

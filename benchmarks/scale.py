@@ -13,6 +13,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
 
+import datasets
 import psutil
 from transformers import TrainerCallback
 
@@ -36,6 +37,7 @@ def write_varied(source: Path, target: Path, count: int) -> None:
 
 
 def data(args: argparse.Namespace, work: Path) -> dict:
+    datasets.disable_caching()  # or a second run would time the cache
     for name, count in PAPER_ROWS.items():
         (work / name).mkdir()
         write_varied(args.data / name / "train.jsonl", work / name / "train.jsonl", int(count * args.times))

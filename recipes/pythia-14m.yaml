@@ -9,7 +9,7 @@ data:
 
 trainer:
   bf16: false  # bf16 wrecks the small Pythias
-  gradient_checkpointing: false
+  torch_compile: false
   max_train_rows: 5000  # keeps a run short on the full datasets
   max_eval_rows: 600
   max_grad_norm: 1.0
@@ -17,7 +17,6 @@ trainer:
 sft:
   learning_rate: 2.0e-5
   global_batch_size: 8
-  per_device_train_batch_size: 4
   completion_only_loss: true
   max_length: null
 
@@ -35,7 +34,6 @@ ppo:
   num_generations: 8
   num_ppo_epochs: 2
   lam: 1.0
-  max_tokens_per_pass: 1024
   num_sample_generations: 2
 
 dpo:
@@ -48,4 +46,3 @@ dpo:
 eval:
   max_eval_rows: 600
   temperature: 0.7
-  max_tokens_per_pass: 2048

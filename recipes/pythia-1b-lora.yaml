@@ -5,7 +5,7 @@ lora: {r: 16}
 trainer:
   learning_rate: 3.0e-5  # ten times the paper's, as LoRA usually wants
   adam_epsilon: 1.0e-8  # the paper's would damp an adapter's small gradients
-  max_tokens_per_pass: 2048
+  torch_compile: false
   max_eval_rows: 1000
 
 reward: {group_by_prompt: true}
@@ -15,5 +15,4 @@ ppo:
   global_batch_size: 256
   num_generations: 8
   num_ppo_epochs: 2
-  max_cache_tokens: 8192
-eval: {max_tokens_per_pass: 2048, max_cache_tokens: 8192, max_eval_rows: 2000}
+eval: {max_eval_rows: 2000}

@@ -21,13 +21,13 @@ trainer:  # for all four training stages
   max_grad_norm: 0.0
   warmup_steps: 0
   bf16: auto  # wherever the GPU has it; the weights stay fp32
+  torch_compile: auto  # on NVIDIA GPUs from Ampere on
   disable_dropout: true
   dedicated_pad_token: true
 
 sft:
   num_train_epochs: 1
   global_batch_size: 128
-  per_device_train_batch_size: 1
   lr_scheduler_type: cosine
   max_length: 562
   completion_only_loss: false
@@ -36,7 +36,6 @@ sft:
 reward:
   num_train_epochs: 1
   global_batch_size: 64
-  per_device_train_batch_size: 1
   lr_scheduler_type: cosine
   max_length: 638
   head_init: scaled_normal
@@ -47,9 +46,6 @@ reward:
 ppo:
   total_episodes: 1000000
   global_batch_size: 512
-  per_device_train_batch_size: 16
-  local_rollout_forward_batch_size: 64
-  max_tokens_per_pass: 16384  # room for a whole micro-batch
   lr_scheduler_type: linear
   num_generations: 1
   num_ppo_epochs: 4
@@ -75,7 +71,6 @@ ppo:
 dpo:
   num_train_epochs: 1
   global_batch_size: 64
-  per_device_train_batch_size: 1
   lr_scheduler_type: cosine
   max_length: 638
   beta: 0.05

@@ -2,6 +2,4 @@
 extends: pythia-1b-lora
 model: EleutherAI/pythia-2.8b-deduped
 
-trainer: {max_tokens_per_pass: 1024}
-ppo: {total_episodes: 128000, max_cache_tokens: 4096}
-eval: {max_tokens_per_pass: 1024, max_cache_tokens: 4096}
+ppo: {total_episodes: 128000}

@@ -4,6 +4,7 @@ model: EleutherAI/pythia-410m-deduped
 
 trainer:
   bf16: false  # bf16 wrecks the small Pythias
+  torch_compile: false
 
 reward:
   group_by_prompt: true
@@ -12,8 +13,6 @@ ppo:
   total_episodes: 102400
   global_batch_size: 128
   num_generations: 4
-  local_rollout_forward_batch_size: 16
-  max_tokens_per_pass: 2048
 
 dpo:
   group_by_prompt: true

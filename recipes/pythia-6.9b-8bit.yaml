@@ -3,6 +3,3 @@
 extends: pythia-6.9b-lora
 quantization: 8bit
 lora: {r: 8}
-
-ppo: {max_cache_tokens: 2048}
-eval: {max_cache_tokens: 2048}

@@ -1,8 +1,6 @@
-# The paper's 6.9B run: the 1B values, in smaller micro-batches.
+# The paper's 6.9B run: the 1B values, with the frozen models in host memory.
 extends: pythia-1b
 model: EleutherAI/pythia-6.9b-deduped
 
 ppo:
-  per_device_train_batch_size: 1
-  local_rollout_forward_batch_size: 4
   offload_frozen_models: true

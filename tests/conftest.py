@@ -36,7 +36,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(params=["packed", "padded"])
 def layout(request, monkeypatch):
-    """Run with a CPU's layout, and with a GPU's."""
+    """Run with packed passes, and with the plain ones of a model that cannot be packed."""
     monkeypatch.setenv("TRL_TLDR_PACK", str(int(request.param == "packed")))
     return request.param
 
@@ -44,6 +44,8 @@ def layout(request, monkeypatch):
 @pytest.fixture(scope="session")
 def trl_112(request):
     """A folder that holds TRL 1.12, the last release with PPO, for the `PYTHONPATH` of a subprocess."""
+    if brought := os.environ.get("TRL_TLDR_OLD_TRL"):  # for a machine without a network
+        return brought
     folder = request.config.cache.mkdir("trl-1.12.0")
     if not (folder / "trl-1.12.0.dist-info").is_dir():
         install = ["install", "--quiet", "--no-deps", "--upgrade", "--target", str(folder), "trl==1.12.0"]

@@ -6,12 +6,12 @@ from statistics import fmean
 import pytest
 import tiny
 from arithmetic import Shape
-from bench import random_policy
+from random_models import random_policy
 from scale import write_varied
 from tiny_runs import SAMPLE, rows
 from workloads import by_post, typical_pairs, typical_posts
 
-from trl_tldr.models.generation.sampling import draw_noise, sample
+from trl_tldr.models.generation.sampler import draw_noise
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -38,7 +38,9 @@ def test_a_step_has_as_many_pairs_to_a_post_as_the_whole_set():
 def test_a_random_policy_writes_responses_of_real_length():
     model = random_policy(Shape(16, 1, tiny.VOCABULARY, heads=2), tiny.tokenizer())
 
-    responses = sample(model, [(2, 3 + i % 20) for i in range(300)], draw_noise(300, 53, [0]), 0.7, [tiny.EOS], 300)
+    responses = tiny.sample(
+        model, [(2, 3 + i % 20) for i in range(300)], draw_noise(300, 53, [0]), 0.7, [tiny.EOS], 300
+    )
 
     assert fmean(map(len, responses)) == pytest.approx(50 * (1 - 0.98**53), abs=3)
 

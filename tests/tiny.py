@@ -5,6 +5,8 @@ import random
 import socket
 import subprocess
 import sys
+import traceback
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,6 +16,7 @@ from accelerate.state import AcceleratorState
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.utils._pytree import tree_map_only
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -23,12 +26,19 @@ from transformers import (
 )
 
 import trl_tldr
+from trl_tldr.models.compute import checks
+from trl_tldr.models.generation.native import NativeSampler
+from trl_tldr.trainers.speed import PREFIXES
 
 EOS, PAD, VOCABULARY = 0, 1, 24
 WORDS = [f"w{number}" for number in range(2, VOCABULARY)]
 ARCHITECTURES = ["gpt_neox", "llama", "gpt2"]
-QUIET = {"output_dir": "out", "report_to": "none", "use_cpu": True, "bf16": False, "save_strategy": "no"}
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+ON_CPU = DEVICE.type == "cpu"
+QUIET = {"output_dir": "out", "report_to": "none", "use_cpu": ON_CPU, "bf16": False, "save_strategy": "no"}
 QUIET |= {"disable_tqdm": True, "logging_steps": 1}
+
+assert_close = partial(torch.testing.assert_close, check_device=False)
 
 
 def tokenizer(pad="<pad>"):
@@ -53,21 +63,36 @@ def config(architecture="gpt_neox", **overrides):
     return AutoConfig.for_model(architecture, **sizes | overrides)
 
 
+def on_device(model):
+    """On a GPU, it also takes inputs that a test has made on the host."""
+    if not ON_CPU:
+        model.to(DEVICE).register_forward_pre_hook(_to_own_device, with_kwargs=True)
+    return model
+
+
+def _to_own_device(model, *inputs):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(model.device), inputs)
+
+
 def policy(architecture="gpt_neox", seed=0, **overrides):
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(config(architecture, **overrides))
+    return on_device(AutoModelForCausalLM.from_config(config(architecture, **overrides)))
 
 
 def scorer(architecture="gpt_neox", seed=1, **overrides):
     torch.manual_seed(seed)
-    return AutoModelForSequenceClassification.from_config(config(architecture, **{"num_labels": 1} | overrides))
+    return on_device(
+        AutoModelForSequenceClassification.from_config(config(architecture, **{"num_labels": 1} | overrides))
+    )
 
 
-def adapted(model, seed=2):
+def adapted(model, seed=2, **settings):
     """Under an adapter that changes its outputs."""
     torch.manual_seed(seed)
     task = "SEQ_CLS" if hasattr(model, "score") else "CAUSAL_LM"
-    return get_peft_model(model, LoraConfig(r=2, init_lora_weights=False, target_modules="all-linear", task_type=task))
+    return get_peft_model(
+        model, LoraConfig(r=2, init_lora_weights=False, target_modules="all-linear", task_type=task, **settings)
+    )
 
 
 def tokens(generator, shortest, longest):
@@ -128,7 +153,7 @@ def trained(*args, **kwargs):
 
 
 def weights(model):
-    return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    return {name: parameter.detach().to("cpu", copy=True) for name, parameter in model.named_parameters()}
 
 
 def distance(first, second):
@@ -139,17 +164,30 @@ def logged(trainer, name):
     return [entry[name] for entry in trainer.state.log_history if name in entry]
 
 
+def untimed(line):
+    """A line of the log, without what differs between two equal runs."""
+    return {name: value for name, value in line.items() if not name.startswith((*PREFIXES, "eps"))}
+
+
 class Gradients(TrainerCallback):
     def __init__(self):
         self.steps = []
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):
-        self.steps.append({name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None})
+        self.steps.append(
+            {name: p.grad.to("cpu", copy=True) for name, p in model.named_parameters() if p.grad is not None}
+        )
+
+
+def sample(model, prompts, noise, temperature, stop_tokens, batch_size, **limits):
+    responses = NativeSampler(model, batch_size, **limits).sample(prompts, noise, temperature, stop_tokens)
+    return [response.tokens for response in responses]
 
 
 def real_pass(ids):
-    """The batch's size, unless it is the one-token probe that a model gets before its first pass."""
-    return [] if not ids.is_meta and ids.tolist() == [[0]] else [ids.numel()]
+    """The batch's size, unless it is a one-token probe or a self-check, which a model gets before its first pass."""
+    is_checking = any(frame.f_code is checks.fault_of.__code__ for frame, _ in traceback.walk_stack(None))
+    return [] if is_checking or (not ids.is_meta and ids.tolist() == [[0]]) else [ids.numel()]
 
 
 def count_embedded_tokens(model):
@@ -159,10 +197,11 @@ def count_embedded_tokens(model):
     return sizes
 
 
-def run_python(*arguments, first_on_path=None, threads=1):
+def run_python(*arguments, first_on_path=None, threads=1, devices=1):
     folders = [first_on_path, Path(__file__).parent, os.environ.get("PYTHONPATH")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(f) for f in folders if f)}
     environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    environment |= {"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.device_count() < devices else {}
     result = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     return result
@@ -170,7 +209,7 @@ def run_python(*arguments, first_on_path=None, threads=1):
 
 def run_two_processes(*arguments):
     launcher = ["--nproc_per_node", "2", "--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0"]
-    return run_python("-m", "torch.distributed.run", *launcher, "--local_addr", "127.0.0.1", *arguments)
+    return run_python("-m", "torch.distributed.run", *launcher, "--local_addr", "127.0.0.1", *arguments, devices=2)
 
 
 def launch(engine, *arguments):
@@ -178,7 +217,7 @@ def launch(engine, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     launcher = ["--config_file", Path(__file__).parents[1] / f"recipes/launchers/{engine}.yaml", "--num_processes", 2]
-    return run_python("-m", "accelerate.commands.launch", *launcher, "--main_process_port", port, *arguments)
+    return run_python("-m", "accelerate.commands.launch", *launcher, "--main_process_port", port, *arguments, devices=2)
 
 
 def let_engines_start_on_cpu():

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from trl_tldr import __version__
-from trl_tldr.commands import auditing, judging, models, reference, training
+from trl_tldr.commands import auditing, doctor, judging, models, reference, training
 from trl_tldr.errors import RunStopped, UserError
 
 
@@ -43,6 +43,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"trl_tldr {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     parser.set_defaults(takes_overrides=False)
-    for module in (training, judging, auditing, models, reference):
+    for module in (training, judging, auditing, models, reference, doctor):
         module.add_to(commands)
     return parser

@@ -6,6 +6,7 @@ import torch
 from arithmetic import Group, Shape, baseline, ours
 from torch.utils.flop_counter import FlopCounterMode
 
+from trl_tldr.models.compute.costs import DONE
 from trl_tldr.models.compute.forward import scores, token_logprobs
 from trl_tldr.models.sequences import Sequences
 
@@ -50,3 +51,17 @@ def test_ppo_formula_matches_a_counted_rollout():
         trainer.train()
 
     assert in_linear_layers(counter) == pytest.approx(ours("ppo", SHAPE, Group(20, [6] * 8, [6] * 8)), rel=0.015)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_logged_work_is_what_pytorch_counts(lora):
+    model = tiny.policy(intermediate_size=64, num_hidden_layers=8)
+    model = tiny.adapted(model) if lora else model
+    counted = multiply_adds(lambda: token_logprobs(model, SEQUENCES, SEQUENCES.mask()).sum())
+    tokens, operations = DONE.tokens, DONE.operations
+
+    token_logprobs(model, SEQUENCES, SEQUENCES.mask())
+
+    pairs = sum(range(1, 21)) + 21 + 22 + 21 + 22 + 23
+    assert DONE.tokens - tokens == 25
+    assert (DONE.operations - operations - 3 * 4 * 16 * 8 * pairs) / 2 == pytest.approx(counted, rel=0.04)

@@ -6,12 +6,15 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig, get_peft_model
-from torch.testing import assert_close
+from tiny import assert_close
 
 from trl_tldr.models.compute import head
+from trl_tldr.models.compute.blocks import by_blocks
 from trl_tldr.models.compute.forward import scores, token_logprobs, token_stats, token_values
-from trl_tldr.models.compute.layout import both_sides, lay_out, plan_passes
-from trl_tldr.models.inspection import disable_dropout, why_prompts_cannot_be_shared
+from trl_tldr.models.compute.layout import lay_out
+from trl_tldr.models.compute.passes import both_sides, plan_passes
+from trl_tldr.models.compute.routes import kernel_for, why_not_packed
+from trl_tldr.models.inspection import disable_dropout
 from trl_tldr.models.sequences import Sequences, pad_right, split_pairs
 
 
@@ -56,7 +59,7 @@ def test_outputs_and_gradients_equal_the_padded_pass(architecture, attention, ch
     policy, scorer, sequences = tiny.policy(architecture), tiny.scorer(architecture), groups()
     for model in (policy, scorer):
         model.set_attn_implementation(attention)
-        assert why_prompts_cannot_be_shared(model.train()) is None
+        assert (kernel_for(model.train()) is by_blocks) == (layout == "packed")
         if checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
     mask = sequences.mask()
@@ -109,6 +112,7 @@ def test_head_in_blocks_is_exact_and_keeps_a_bounded_share_of_the_logits(archite
         monkeypatch.setattr(head, name, size)
     model, sequences, saved = tiny.policy(architecture, vocab_size=50), groups(sizes=(3, 4, 2)), []
     mask = sequences.mask()
+    token_logprobs(model, sequences, mask)  # the first pass checks the head
 
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
         ours = token_logprobs(model, sequences, mask, 0.7)[mask]
@@ -174,8 +178,18 @@ OTHER_ARCHITECTURES = [
     ("granite", {"logits_scaling": 3.0}, None),
     ("cohere", {"logit_scale": 0.5}, None),
     ("mixtral", {"num_local_experts": 3}, None),
-    ("mistral", {"sliding_window": 3}, "sliding"),
-    ("gemma2", {"sliding_window": 3, "head_dim": 8, "final_logit_softcapping": 1.0}, "sliding"),
+    ("mistral", {"sliding_window": 3}, None),
+    ("qwen3", {"head_dim": 8, "num_key_value_heads": 1}, None),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}, None),
+    ("gemma3_text", {"sliding_window": 3, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}, None),
+    (
+        "gemma2",
+        {"sliding_window": 3, "head_dim": 8, "attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
+        None,
+    ),
+    ("llama", {"sliding_window": 300}, "sliding window"),  # a setting that Llama's attention is never told of
+    ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, "sinks"),
+    ("gemma2", {"sliding_window": 3, "head_dim": 8, "final_logit_softcapping": 1.0}, None),
     ("roberta", {"is_decoder": True}, "positions"),
     ("bloom", {}, "ALiBi"),
     ("mamba", {"state_size": 4}, "recurrent"),
@@ -183,9 +197,7 @@ OTHER_ARCHITECTURES = [
 
 
 @pytest.mark.parametrize(("architecture", "settings", "reason"), OTHER_ARCHITECTURES)
-def test_other_architectures_are_exact_and_one_line_says_why_any_cannot_share(
-    architecture, settings, reason, caplog, layout
-):
+def test_other_architectures_are_exact_and_one_line_says_why_any_cannot_share(architecture, settings, reason, caplog):
     model, sequences = tiny.policy(architecture, **settings).eval(), groups()
     mask = sequences.mask()
 
@@ -206,44 +218,44 @@ def test_adapters_get_the_gradients_of_the_padded_pass():
 
 def test_dropout_prevents_sharing_until_it_is_disabled_even_where_its_rate_is_a_plain_number():
     model, ids = tiny.policy("llama", attention_dropout=0.5).train(), torch.tensor([[2, 3, 4, 5]])
-    assert "dropout" in why_prompts_cannot_be_shared(model)
+    assert "dropout" in why_not_packed(model)
     assert not torch.equal(model(ids).logits, model(ids).logits)
 
     disable_dropout(model)
 
-    assert why_prompts_cannot_be_shared(model) is None
+    assert why_not_packed(model) is None
     assert torch.equal(model(ids).logits, model(ids).logits)
 
 
 @pytest.mark.parametrize("paired", [False, True])
-@pytest.mark.parametrize(("share", "pack"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("pack", [False, True])
 @pytest.mark.parametrize("seed", range(10))
-def test_passes_hold_every_entry_once_and_keep_to_the_caps(seed, share, pack, paired):
+def test_passes_hold_every_entry_once_and_keep_to_the_caps(seed, pack, paired):
     generator = random.Random(seed)
     sequences, cap = groups(seed, [generator.randint(1, 12) for _ in range(6)]), generator.randint(10, 120)
     count, most = len(sequences), generator.choice([1, 3, 8, 99])
     if paired:
         sequences += Sequences.of(sequences.prompts, [tiny.tokens(generator, 1, 6) for _ in range(count)])
 
-    passes = plan_passes(sequences, share, cap, paired, pack_to=999 if pack else None, max_entries=most)
+    passes = plan_passes(sequences, cap, paired, pack_to=999 if pack else None, max_entries=most)
 
     assert sorted(entry for entries in passes for entry in entries) == list(range(count))
     for entries in passes:
         part = sequences.select(both_sides(entries, count) if paired else entries)
-        size = lay_out(part, share, torch.device("cpu"), torch.float32, pack=pack).inputs["input_ids"].numel()
+        size = lay_out(part, by_blocks if pack else None, torch.device("cpu")).inputs["input_ids"].numel()
         assert (size <= cap or len(entries) == 1) and len(entries) <= most
 
 
 def test_packed_passes_are_filled_up_and_a_large_group_stays_whole():
     sequences = Sequences.of([[2] * 69, [3] * 59, [4] * 39, [5] * 29, [6] * 150, [6] * 150], [[7]] * 5 + [[8]])
 
-    assert plan_passes(sequences, True, 200, pack_to=100) == [[4, 5], [0, 3], [1, 2]]
+    assert plan_passes(sequences, 200, pack_to=100) == [[4, 5], [0, 3], [1, 2]]
 
 
 def test_a_prompt_that_would_need_much_padding_opens_a_new_pass():
     sequences = Sequences.of([[2] * 10, [3] * 50, [4] * 48], [[5]] * 3)
 
-    assert plan_passes(sequences, True, 999, max_padding=5) == [[1, 2], [0]]
+    assert plan_passes(sequences, 999, max_padding=5) == [[1, 2], [0]]
 
 
 def test_pairs_of_one_post_get_one_prompt_though_their_summaries_open_alike():

@@ -3,9 +3,15 @@ import random
 import pytest
 import tiny
 import torch
+from tiny import assert_close, sample
 
-from trl_tldr.models.generation import sampling
-from trl_tldr.models.generation.sampling import draw_noise, pick_tokens, sample
+from trl_tldr.models.compute.forward import token_logprobs
+from trl_tldr.models.generation import decoder, native
+from trl_tldr.models.generation.drafts import pick_tokens
+from trl_tldr.models.generation.native import NativeSampler, Way
+from trl_tldr.models.generation.sampler import draw_noise
+from trl_tldr.models.generation.slots import SlotDecoder, extent_for
+from trl_tldr.models.sequences import Sequences
 
 PROMPTS = [tuple(tiny.tokens(random.Random(seed), 1, 9)) for seed in (0, 0, 0, 1, 2, 2, 3, 3, 3, 3)]
 
@@ -24,7 +30,11 @@ def sample_alone(model, prompt, noise, temperature):
 @pytest.mark.parametrize("batch_size", [1, 3, 10])
 @pytest.mark.parametrize(
     ("architecture", "settings"),
-    [*((name, {}) for name in tiny.ARCHITECTURES), ("mistral", {"sliding_window": 4}), ("bloom", {}), ("mamba", {})],
+    [
+        *((name, {}) for name in (*tiny.ARCHITECTURES, "bloom", "mamba")),
+        ("mistral", {"sliding_window": 4, "num_key_value_heads": 1}),
+        ("gemma2", {"sliding_window": 3, "head_dim": 8, "attn_logit_softcapping": 0.5, "attn_implementation": "eager"}),
+    ],
 )
 def test_responses_are_those_of_each_prompt_run_alone(architecture, settings, batch_size):
     model, noise = tiny.policy(architecture, **settings).eval(), draw_noise(len(PROMPTS), 8, [3])
@@ -33,6 +43,7 @@ def test_responses_are_those_of_each_prompt_run_alone(architecture, settings, ba
     responses = sample(model, PROMPTS, noise, 1.3, [tiny.EOS], batch_size)
 
     assert responses == [sample_alone(model, *row, 1.3) for row in zip(PROMPTS, noise, strict=True)]
+    assert NativeSampler(model, 1).way().slots == (architecture not in ("bloom", "mamba"))
     assert len(responses[0]) == 1 and max(map(len, responses)) == 8
 
 
@@ -45,7 +56,7 @@ def test_responses_are_those_of_each_prompt_run_alone(architecture, settings, ba
 def test_responses_do_not_depend_on_passes_or_on_when_rows_leave(
     seed, architecture, settings, steps_per_look, layout, monkeypatch
 ):
-    monkeypatch.setattr(sampling, "CPU_STEPS_PER_LOOK", steps_per_look)
+    monkeypatch.setattr(decoder, "CPU_STEPS_PER_LOOK", steps_per_look)
     model, noise = tiny.policy(architecture, **settings).eval(), draw_noise(len(PROMPTS), 8, [seed])
     if architecture == "roberta":  # left to itself, it gives a sampled pad token no position
         model.get_output_embeddings().bias.data[tiny.PAD] = -99
@@ -65,14 +76,70 @@ def test_prompts_are_read_without_padding_in_passes_under_the_cap():
     assert embedded == [9 + 1, 7 + 3]
 
 
-def test_a_cpu_grows_only_as_many_responses_as_fit_its_cache(monkeypatch):
-    monkeypatch.setattr(sampling, "CPU_CACHE_TOKENS", 27)
-    model, prompts = tiny.policy(), [(2,) * 5, (3,) * 6, (3,) * 6, (4,) * 7, (5,) * 30]
-    embedded = tiny.count_embedded_tokens(model)
+@pytest.mark.parametrize("is_fixed", [False, True])
+@pytest.mark.parametrize("seed", range(12))
+def test_any_cache_gives_the_same_responses_and_is_never_exceeded(seed, is_fixed, monkeypatch):
+    generator, extents, make = random.Random(seed), [], native.new_cache
+    model = tiny.policy("mistral", sliding_window=generator.choice([3, 7, None]), num_key_value_heads=1).eval()
+    prompts = generator.choices([tuple(tiny.tokens(generator, 1, 9)) for _ in range(5)], k=14)
+    noise, limit = draw_noise(14, 7, [seed]), generator.randint(16, 90)
+    noise[draw_noise(14, 7, [seed, 1]) < 0.2] = 0.0
+    sampler = NativeSampler(model, generator.randint(1, 9), max_cache_tokens=limit)
+    if is_fixed and tiny.ON_CPU:  # every step covers the whole cache, as a captured one does
+        sampler.way, sampler._capture = lambda: Way(slots=True, graph=True), lambda step: step() or step
+    sampler.way()
+    monkeypatch.setattr(
+        native, "new_cache", lambda calls, extent, *rest: extents.append(extent) or make(calls, extent, *rest)
+    )
 
-    sample(model, prompts, torch.rand(5, 1), 1.0, [], 64)
+    responses = [response.tokens for response in sampler.sample(prompts, noise, 1.3, [tiny.EOS])]
 
-    assert embedded == [5 + 6 + 7, 30]  # 3 rows, each with room for 7 tokens and 2 responses
+    assert responses == [sample_alone(model, *row, 1.3) for row in zip(prompts, noise, strict=True)]
+    assert [extent.tokens <= limit and extent.slots <= sampler.batch_size for extent in extents] == [True]
+
+
+def test_the_size_of_a_cache_by_hand():
+    prompts = [(number,) * 10 for number in range(6) for _ in range(4)]
+
+    assert extent_for(prompts, 5, 8, 999) == (8, 4, 4, 5, 10)  # two groups fill the slots, and two more have rows
+    assert extent_for(prompts, 5, 8, 60) == (6, 3, 4, 5, 10)
+    assert extent_for(prompts, 5, 8, 3) == (1, 1, 1, 5, 10)
+
+
+def test_logprobs_are_those_that_scoring_gives(layout):
+    model = tiny.policy("llama").eval()
+
+    responses = NativeSampler(model, 4).sample(PROMPTS, draw_noise(len(PROMPTS), 8, [1]), 0.7, [tiny.EOS])
+
+    sequences = Sequences(PROMPTS, [response.tokens for response in responses])
+    scored = token_logprobs(model, sequences, sequences.mask(), 0.7).cpu()[sequences.mask()]
+    assert_close(torch.tensor([value for _, logprobs in responses for value in logprobs]), scored, atol=1e-4, rtol=0)
+
+
+def test_a_finished_slot_goes_to_a_waiting_response_at_once(monkeypatch):
+    monkeypatch.setattr(decoder, "GPU_STEPS_PER_LOOK", 1)
+    sampler, noise, seen, step = NativeSampler(tiny.policy(), 2), torch.full((4, 4), 0.9), [], SlotDecoder.step
+    noise[1, 1] = noise[2, 1] = noise[3, 1] = 0.0
+    sampler.way()
+    monkeypatch.setattr(SlotDecoder, "step", lambda self, longest: seen.append(self.growing) or step(self, longest))
+
+    sampler.sample([(2, 3)] * 4, noise, 1.0, [tiny.EOS])
+
+    assert seen == [[0, 1], [0, 2], [0, 3]]
+
+
+def test_a_sampler_that_is_told_reads_new_weights_within_one_autocast():
+    model, noise = tiny.policy(), draw_noise(len(PROMPTS), 8, [0])
+    sampler, other = NativeSampler(model, 4), tiny.policy(seed=1)
+
+    with torch.autocast(tiny.DEVICE.type, torch.bfloat16):
+        before = sampler.sample(PROMPTS, noise, 1.0, [])
+        model.load_state_dict(other.state_dict())
+        sampler.weights_changed()
+
+        assert (
+            before != sampler.sample(PROMPTS, noise, 1.0, []) == NativeSampler(other, 4).sample(PROMPTS, noise, 1.0, [])
+        )
 
 
 def test_tokens_follow_the_tempered_distribution_whatever_the_checkpoint_says():
@@ -90,7 +157,7 @@ def test_tokens_follow_the_tempered_distribution_whatever_the_checkpoint_says():
 def test_temperature_zero_is_greedy_at_both_ends_of_the_noise():
     logits = torch.tensor([[1.0, 3.0, 2.0]] * 2)
 
-    assert pick_tokens(logits, torch.tensor([0.0, 1 - 2**-24]), 0.0).tolist() == [1, 1]
+    assert pick_tokens(logits, torch.tensor([0.0, 1 - 2**-24]), 0.0)[0].tolist() == [1, 1]
 
 
 def test_a_prompt_is_prefilled_once_and_finished_rows_leave_the_batch():
@@ -101,5 +168,5 @@ def test_a_prompt_is_prefilled_once_and_finished_rows_leave_the_batch():
 
     sample(model, [tuple(range(2, 12))] * 4, noise, 1.0, [tiny.EOS], 4)
 
-    assert embedded == [10, 3, 2]
+    assert embedded == ([10, 3, 2] if tiny.ON_CPU else [10, 4, 4])  # a GPU runs a step, and captures one
     assert model.training

@@ -15,7 +15,7 @@ from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.generation import generate_summaries
 from trl_tldr.evaluation.judges import judge_pairs, make_judge
-from trl_tldr.models.generation import sampling
+from trl_tldr.models.generation.decoder import Decoder
 from trl_tldr.pipeline.reporting import read_results
 
 
@@ -75,20 +75,16 @@ def test_the_lora_keys_shape_the_saved_adapter(recipe):
     assert keys.items() <= json.loads(Path("run/sft/adapter_config.json").read_text()).items()
 
 
-@pytest.mark.parametrize(("limit", "chunks"), [(None, [8]), (1, [1] * 8)])
-def test_max_cache_tokens_divides_the_sampling_of_ppo_and_of_eval(limit, chunks, monkeypatch):
-    def counted(decoder, prompts, *rest, sample_batch=sampling._sample_batch):
-        sizes.append(len(prompts))
-        return sample_batch(decoder, prompts, *rest)
-
-    sizes = []
-    monkeypatch.setattr(sampling, "_sample_batch", counted)
+@pytest.mark.parametrize(("limit", "slots"), [(None, 8), (1, 1)])
+def test_max_cache_tokens_divides_the_sampling_of_ppo_and_of_eval(limit, slots, monkeypatch):
+    sizes, run = [], Decoder.run
+    monkeypatch.setattr(Decoder, "run", lambda decoder, progress: sizes.append(decoder.size) or run(decoder, progress))
 
     tiny.trained("ppo", settings={"max_steps": 1, "num_ppo_epochs": 1, "max_cache_tokens": limit})
     config = EvalConfig(response_length=2, max_cache_tokens=limit)
     generate_summaries(tiny.policy(), [(token,) for token in range(2, 10)], tiny.EOS, config, 0, None)
 
-    assert sizes == chunks * 2
+    assert sizes == [slots] * 2
 
 
 def test_the_report_reads_no_file_of_the_users_in_the_eval_folder(finished):

@@ -20,7 +20,6 @@ from trl_tldr import load_policy, load_reward_model
 from trl_tldr.cards import Card
 from trl_tldr.cli import main
 from trl_tldr.models.compute.forward import scores
-from trl_tldr.models.generation.sampling import sample
 from trl_tldr.models.sequences import Sequences
 
 STAGES = ["sft", "reward", "ppo", "dpo"]
@@ -59,7 +58,9 @@ def local_output(folder, stage):
     if stage == "reward":
         tokens = tokenizer.encode(PROMPT + " Its completion.<eos>")
         return scores(load_reward_model(str(folder)), Sequences.cut([tuple(tokens)], [1])).item()
-    [tokens] = sample(load_policy(str(folder)), [tuple(tokenizer.encode(PROMPT))], torch.rand(1, 53), 0, [tiny.EOS], 1)
+    [tokens] = tiny.sample(
+        load_policy(str(folder)), [tuple(tokenizer.encode(PROMPT))], torch.rand(1, 53), 0, [tiny.EOS], 1
+    )
     return tokenizer.decode(list(tokens), skip_special_tokens=True) + "\n"
 
 

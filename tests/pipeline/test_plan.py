@@ -60,11 +60,12 @@ def test_parts_and_arithmetic_by_hand(plan):
     full, shared = plan("pythia-1b", "--tflops", 100)["stages"], plan("pythia-1b-lora")["stages"]
     policy, scorer, adapter = 1_011_781_632, 1_011_781_632 - 2048 * 50304, 16 * 16 * 2048 * 16
 
+    # A trained weight takes 16 bytes. A frozen one takes 2, or in an embedding 4.
     assert full["ppo"]["weights_gib"] + full["ppo"]["optimizer_gib"] == pytest.approx(
-        20 * (policy + scorer) / GIB, abs=0.01
+        (18 * (policy + scorer) + 2 * 2 * 2048 * 50304) / GIB, abs=0.01
     )
     assert shared["ppo"]["weights_gib"] == pytest.approx((2 * policy + 4 * 4 * adapter) / GIB, abs=0.01)
-    assert shared["ppo"]["cache_gib"] == pytest.approx(8 * (512 + 8 * 53) * 2 * 16 * 2048 * 2 / GIB, abs=0.1)
+    assert shared["ppo"]["cache_gib"] == pytest.approx(2048 * 2 * 16 * 2048 * 2 / GIB, abs=0.1)
     # 6 operations for each weight and token, and 2 more where checkpointing repeats the layers.
     operations = 116_722 * 386 * (8 * 12 * 2048**2 * 16 + 6 * 2048 * 50304)
     assert (full["sft"]["flops"], full["sft"]["hours"]) == pytest.approx((operations, operations / 1e14 / 3600))
@@ -93,7 +94,7 @@ def test_the_papers_largest_run_fits_the_papers_hardware_only_with_an_engine(eng
 
 @pytest.mark.parametrize(
     ("name", "gib", "mode"),
-    [("pythia-1b", 40, None), ("pythia-1b", 12, "--lora"), ("pythia-6.9b", 12, "8bit"), ("pythia-6.9b", 8, "4bit")],
+    [("pythia-1b", 38, None), ("pythia-1b", 12, "--lora"), ("pythia-6.9b", 12, "8bit"), ("pythia-6.9b", 8, "4bit")],
 )
 def test_printed_overrides_fit_and_change_no_more_than_they_must(name, gib, mode, plan):
     overrides = plan(name, "--memory", gib)["overrides"]

@@ -12,6 +12,7 @@ from trl_tldr import DataConfig
 from trl_tldr.cli import main
 from trl_tldr.details import DETAILS, markdown_table
 from trl_tldr.errors import UserError
+from trl_tldr.models.devices import has_triton
 from trl_tldr.pipeline.dependencies import dependencies
 from trl_tldr.pipeline.documents import shipped_recipes
 from trl_tldr.pipeline.recipe import TRAINING_STAGES, load_recipe
@@ -25,8 +26,8 @@ def configs(name, *overrides):
     return {stage: checked.config for stage, checked in check_stages(recipe).items()} | {"data": recipe.data}
 
 
-@pytest.mark.parametrize(("size", "micro_batch", "chunk"), [("1b", 16, 64), ("2.8b", 4, 32), ("6.9b", 1, 4)])
-def test_paper_recipes_hold_the_published_values(size, micro_batch, chunk):
+@pytest.mark.parametrize("size", ["1b", "2.8b", "6.9b"])
+def test_paper_recipes_hold_the_published_values(size):
     sft, reward, ppo, dpo, evaluation, _ = configs(f"pythia-{size}").values()
     ppo.derive_sizes(116_722)
 
@@ -38,9 +39,9 @@ def test_paper_recipes_hold_the_published_values(size, micro_batch, chunk):
         (dpo, 64, "cosine"),
     ):
         assert stage.per_device_train_batch_size * stage.gradient_accumulation_steps == batch
+        assert stage.per_device_train_batch_size > 1 and stage.torch_compile == has_triton(stage.device)
         assert (stage.learning_rate, stage.adam_epsilon, stage.weight_decay) == (3e-6, 1e-5, 0.01)
         assert (stage.max_grad_norm, stage.warmup_steps, stage.seed, stage.lr_scheduler_type) == (0, 0, 44413, decay)
-    assert (ppo.per_device_train_batch_size, ppo.local_rollout_forward_batch_size) == (micro_batch, chunk)
     assert (ppo.total_episodes, ppo.kl_coef, ppo.lam, ppo.temperature, dpo.beta) == (10**6, 0.05, 0.95, 0.7, 0.05)
     assert (ppo.num_generations, reward.group_by_prompt, dpo.group_by_prompt) == (1, False, False)
     assert (evaluation.temperature, evaluation.response_length) == (0.01, 53)

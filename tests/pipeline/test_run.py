@@ -20,6 +20,7 @@ from transformers import (
 
 from trl_tldr import PPOTrainer
 from trl_tldr.cli import main
+from trl_tldr.models.generation.sampler import Response
 
 
 def saved_weights(folder):
@@ -271,7 +272,8 @@ def test_summarize_gives_a_model_trained_on_ready_made_prompts_the_text_as_it_is
     assert main(["sft", "tiny.yaml", "--data.summaries", "qa.jsonl", "--data.validation_fraction", "0.2"]) == 0
     seen = []
     monkeypatch.setattr(
-        "trl_tldr.evaluation.generation.sample", lambda _, prompts, *rest: seen.extend(prompts) or [(0,)]
+        "trl_tldr.evaluation.generation.NativeSampler.sample",
+        lambda _, prompts, *rest: seen.extend(prompts) or [Response((0,), ())],
     )
 
     assert main(["summarize", "run", "--post", "Q5?"]) == 0

@@ -1,7 +1,8 @@
 import pytest
 
 from trl_tldr import PPOTrainer
-from trl_tldr.trainers.ppo import trainer as loop
+from trl_tldr.models.generation.native import NativeSampler
+from trl_tldr.models.generation.sampler import Response
 
 
 @pytest.fixture
@@ -18,4 +19,6 @@ def rollouts(monkeypatch):
 
 @pytest.fixture
 def answer_with(monkeypatch):
-    return lambda *responses: monkeypatch.setattr(loop, "sample", lambda *_: [tuple(row) for row in responses])
+    return lambda *rows: monkeypatch.setattr(
+        NativeSampler, "sample", lambda *_: [Response(tuple(row), ()) for row in rows]
+    )

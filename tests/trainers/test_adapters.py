@@ -6,15 +6,13 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig, PeftModel, load_peft_weights
-from torch.testing import assert_close
+from tiny import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
 from trl_tldr import Backbone, load_policy, load_reward_model
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import scores, token_logprobs
 from trl_tldr.models.devices import visiting
-from trl_tldr.models.generation import decoding
-from trl_tldr.models.generation.sampling import draw_noise, sample
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.quantization import keep_4bit_trainable
 
@@ -192,23 +190,8 @@ def test_dpos_reference_is_the_sft_adapter_also_after_a_resume(saved):
     assert (against_merged - logprobs(load_policy("sft"))).abs().max() > 0.1
 
 
-def test_a_smaller_cache_gives_the_same_responses_and_is_never_exceeded(monkeypatch):
-    model, prompts = tiny.policy(), [(2,) * 5] * 4 + [(3,) * 6, (4,) * 7, (4,) * 7]
-    noise, sizes, start = draw_noise(7, 4, [0]), [], decoding._RoomyLayer.__init__
-    whole = sample(model, prompts, noise, 1.0, [], 64)
-
-    def counted(layer, like, rows, length, room):
-        sizes.append(rows * room)
-        start(layer, like, rows, length, room)
-
-    monkeypatch.setattr(decoding._RoomyLayer, "__init__", counted)
-
-    assert sample(model, prompts, noise, 1.0, [], 64, max_cache_tokens=32) == whole
-    assert 21 < max(sizes) <= 32
-
-
 def test_a_visiting_model_goes_home_even_after_an_error(monkeypatch):
-    monkeypatch.setattr("trl_tldr.models.devices.send", lambda tensor, _: tensor.clone())
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, _: tensor.clone())
     model = tiny.policy()
     home = [weight.data_ptr() for weight in model.parameters()]
 

@@ -5,7 +5,7 @@ import tiny
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from torch.testing import assert_close
+from tiny import assert_close
 from transformers import AutoModelForSequenceClassification, BertConfig, TrainingArguments, set_seed
 
 import trl_tldr
@@ -30,7 +30,7 @@ def run(package, stage, settings, make_model=None, pad="<pad>", **arguments):
     evaluated = trainer.state.log_history
     trainer.train()
     history = evaluated + trainer.state.log_history
-    logs = [{k: float(v) for k, v in log.items() if not k.endswith(TIMINGS)} for log in history]
+    logs = [{k: float(v) for k, v in tiny.untimed(log).items() if not k.endswith(TIMINGS)} for log in history]
     return trainer, logs, gradients.steps
 
 

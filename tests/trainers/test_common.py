@@ -8,7 +8,7 @@ import tiny
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from torch.testing import assert_close
+from tiny import assert_close
 from transformers import HfArgumentParser, TrainerCallback
 
 from trl_tldr import DPOConfig, PPOConfig, RewardConfig, SFTConfig

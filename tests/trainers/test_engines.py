@@ -7,7 +7,7 @@ import tiny
 import torch
 from scripts.all_trainers import build, run
 from scripts.engines import CASES, RESUMED
-from torch.testing import assert_close
+from tiny import assert_close
 
 from trl_tldr.models.weights.loading import load_weights
 

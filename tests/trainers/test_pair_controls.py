@@ -11,8 +11,8 @@ import pytest
 import tiny
 import torch
 from datasets import Dataset
+from tiny import assert_close
 from torch.nn.functional import logsigmoid, normalize
-from torch.testing import assert_close
 
 from trl_tldr import load_policy, load_reward_model
 from trl_tldr.audits import cartography
@@ -20,7 +20,7 @@ from trl_tldr.audits.cartography import pair_id, positions, read_margins
 from trl_tldr.audits.length import correlation
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.errors import UserError
-from trl_tldr.models.generation.sampling import draw_noise, sample
+from trl_tldr.models.generation.sampler import draw_noise
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.trainers.odin import answer_lengths
@@ -283,7 +283,7 @@ def test_length_regularised_dpo_starts_at_the_hand_worked_loss_in_training_and_e
 
 def test_length_regularisation_keeps_dpo_from_lengthening_its_answers():
     def mean_length(model):
-        return fmean(map(len, sample(model, [(2,)] * 256, draw_noise(256, 40, [0]), 1.0, [tiny.EOS], 256)))
+        return fmean(map(len, tiny.sample(model, [(2,)] * 256, draw_noise(256, 40, [0]), 1.0, [tiny.EOS], 256)))
 
     def tuned(alpha):
         settings = PLANTED | {"num_train_epochs": 1, "learning_rate": 1e-3, "beta": 0.5, "length_regularization": alpha}

@@ -9,7 +9,7 @@ import tiny
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from torch.testing import assert_close
+from tiny import assert_close
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -20,7 +20,7 @@ from transformers import (
 
 from trl_tldr import Backbone
 from trl_tldr.errors import UserError
-from trl_tldr.models.generation.sampling import draw_noise, sample
+from trl_tldr.models.generation.sampler import draw_noise
 from trl_tldr.objectives.advantages import value_mask
 from trl_tldr.trainers.ppo.roles import response_values
 
@@ -73,7 +73,7 @@ def test_ppo_finds_the_best_policy(paper, lora):
     trainer = ppo(settings, model=model, dataset=[{"input_ids": p} for p in prompts], paper=paper, **roles)
 
     assert tiny.logged(trainer, "objective/scores")[0] < 0.3
-    responses = sample(model, prompts * 100, draw_noise(200, 2, [0]), 1.0, [], 200)
+    responses = tiny.sample(model, prompts * 100, draw_noise(200, 2, [0]), 1.0, [], 200)
     assert sum(response == (prompt[1],) * 2 for prompt, response in zip(prompts * 100, responses, strict=True)) >= 190
 
 
@@ -165,7 +165,7 @@ def test_prompts_are_reshuffled_on_each_pass_and_none_is_left_out(rollouts):
     assert len(set(map(tuple, passes))) == 3
 
 
-def test_num_generations_gives_the_update_of_repeated_prompts_for_fewer_tokens():
+def test_num_generations_gives_the_update_of_repeated_prompts_for_fewer_tokens(monkeypatch):
     prompts = [{"input_ids": list(range(2 + row, 22))} for row in range(2)]
 
     def run(dataset, **settings):
@@ -176,9 +176,10 @@ def test_num_generations_gives_the_update_of_repeated_prompts_for_fewer_tokens()
         )
         return tiny.weights(trainer.model), sizes
 
-    repeated, repeated_sizes = run([row for row in prompts for _ in range(4)])
     grouped, sizes = run(prompts, num_generations=4)
     capped, capped_sizes = run(prompts, num_generations=4, max_tokens_per_pass=40)
+    monkeypatch.setenv("TRL_TLDR_PACK", "0")
+    repeated, repeated_sizes = run([row for row in prompts for _ in range(4)])
 
     assert_close([grouped, capped], [repeated, repeated], atol=2e-5, rtol=0)
     assert sum(sizes) < 0.6 * sum(repeated_sizes)
@@ -314,7 +315,7 @@ def test_own_optimizer_trains_both_models():
 
 def test_lasting_negative_kl_warns(answer_with, caplog):
     reference = tiny.policy(seed=5)
-    liked_by_the_reference = sample(reference, [(2, 3)], torch.zeros(1, 3), 0.0, [], 1)
+    liked_by_the_reference = tiny.sample(reference, [(2, 3)], torch.zeros(1, 3), 0.0, [], 1)
     answer_with(*liked_by_the_reference)
     settings = {"max_steps": 10, "learning_rate": 0.0, "per_device_train_batch_size": 1, "num_ppo_epochs": 1}
 

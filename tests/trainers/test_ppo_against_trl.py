@@ -7,9 +7,11 @@ import tiny
 import torch
 from datasets import Dataset
 from scripts.trl_112_ppo import CASES, SHARED, models
-from torch.testing import assert_close
+from tiny import assert_close
 
 from trl_tldr import PPOConfig, PPOTrainer
+from trl_tldr.models.generation.native import NativeSampler
+from trl_tldr.models.generation.sampler import Response
 from trl_tldr.trainers.ppo import trainer as loop
 
 # 1.12 averages these over padding too, so they agree only where every response has the full length.
@@ -31,7 +33,9 @@ def test_rewards_advantages_losses_and_weights(oracle, case, layout, monkeypatch
     (architecture, settings), rollouts = CASES[case], oracle[case]["rollouts"]
     responses, rewards, advantages = iter(rollouts), [], []
     gae, whole = loop.generalized_advantages, PPOTrainer._advantages
-    monkeypatch.setattr(loop, "sample", lambda *_: [tuple(row) for row in next(responses)["responses"]])
+    monkeypatch.setattr(
+        NativeSampler, "sample", lambda *_: [Response(tuple(row), ()) for row in next(responses)["responses"]]
+    )
     monkeypatch.setattr(loop, "generalized_advantages", lambda r, *rest: rewards.append(r) or gae(r, *rest))
     monkeypatch.setattr(PPOTrainer, "_advantages", lambda *args: advantages.append(whole(*args)) or advantages[-1])
     prompts = Dataset.from_dict({"input_ids": [query for rollout in rollouts for query in rollout["queries"]]})

@@ -9,8 +9,8 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from ppo_helpers import ppo, same_weights, tokens_in
+from tiny import assert_close
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 from trl_tldr import Backbone, PPOConfig, PPOTrainer

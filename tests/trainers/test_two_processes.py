@@ -2,7 +2,7 @@ import pytest
 import tiny
 import torch
 from scripts.all_trainers import CASES, run
-from torch.testing import assert_close
+from tiny import assert_close
 
 DEPEND_ON_LAYOUT = {"ppo-process-whitening", "ppo-trl"}
 

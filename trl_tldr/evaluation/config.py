@@ -6,7 +6,6 @@ from typing import Literal
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.evaluation.judges.llm import Mode
 from trl_tldr.evaluation.judges.settings import JudgeSettings, listed, require_used
-from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
 
 LARGEST_POOL = 4096
 
@@ -21,8 +20,8 @@ class EvalConfig:
         response_length: Most tokens in a summary.
         max_eval_rows: Use at most this many posts, and this many pairs.
         batch_size: Summaries sampled at once.
-        max_tokens_per_pass: Most tokens, with padding, scored at once.
-        max_cache_tokens: Most tokens in the sampler's KV cache. On a CPU the default is 20,000.
+        max_tokens_per_pass: Most tokens scored at once. By default, the device and its free memory decide.
+        max_cache_tokens: Most tokens in the sampler's KV cache. By default what memory allows, on a CPU at most 20,000.
         judge: Who compares each policy's summaries with the references, such as `openai:MODEL`. Several make a panel.
             The fields that start with `judge_` are those of `JudgeSettings`.
         max_judged_rows: Judge at most this many posts for each policy.
@@ -39,7 +38,7 @@ class EvalConfig:
     response_length: int = 53
     max_eval_rows: int | None = None
     batch_size: int = 32
-    max_tokens_per_pass: int = DEFAULT_TOKENS_PER_PASS
+    max_tokens_per_pass: int | None = None
     max_cache_tokens: int | None = None
     judge: list[str] | str | None = None
     judge_mode: Mode = "pairwise"

@@ -7,7 +7,8 @@ from torch import nn
 
 from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.figures import Row
-from trl_tldr.models.generation.sampling import draw_noise, sample
+from trl_tldr.models.generation.native import NativeSampler
+from trl_tldr.models.generation.sampler import draw_noise
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.scoring import progress_bar
 from trl_tldr.models.sequences import Sequences, Tokens
@@ -18,14 +19,13 @@ def generate_summaries(
 ) -> Sequences:
     """One per prompt. With one seed, every policy draws the same random numbers, which sharpens a paired comparison."""
     noise = draw_noise(len(prompts), config.response_length, [seed])
+    sampler = NativeSampler(policy, config.batch_size, config.max_tokens_per_pass, config.max_cache_tokens)
 
     def generate(rows: range) -> list[Tokens]:
         share = slice(rows.start, rows.stop)
         with progress_bar(title, len(rows)) as bar:
-            drawn = (prompts[share], noise[share], config.temperature, [eos_token_id])
-            return sample(
-                policy, *drawn, config.batch_size, bar.update, config.max_tokens_per_pass, config.max_cache_tokens
-            )
+            responses = sampler.sample(prompts[share], noise[share], config.temperature, [eos_token_id], bar.update)
+        return [response.tokens for response in responses]
 
     return Sequences(list(prompts), across_processes(generate, len(prompts)))
 

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from trl_tldr.models.compute.forward import completion_logits, token_logprobs
-from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.models.scoring import measure_all
 from trl_tldr.models.sequences import Sequences
 
 
-def completion_logprobs(model: nn.Module, sequences: Sequences, max_tokens: int, title: str | None) -> list[float]:
+def completion_logprobs(
+    model: nn.Module, sequences: Sequences, max_tokens: int | None, title: str | None
+) -> list[float]:
     """Each completion's log-probability."""
     return measure_all(
         lambda part: token_logprobs(model, part, part.mask()).sum(1), model, sequences, max_tokens, title
@@ -18,7 +19,7 @@ def completion_logprobs(model: nn.Module, sequences: Sequences, max_tokens: int,
 
 def summary_loss(model: nn.Module, sequences: Sequences, title: str | None = None) -> float:
     """Nats per completion token, EOS included and the prompt left out."""
-    total = sum(completion_logprobs(model, sequences, DEFAULT_TOKENS_PER_PASS, title))
+    total = sum(completion_logprobs(model, sequences, None, title))
     return -total / sequences.lengths().sum().item()
 
 
@@ -34,7 +35,7 @@ def kl_to_reference(
     reference: nn.Module,
     sequences: Sequences,
     temperature: float,
-    max_tokens: int,
+    max_tokens: int | None,
     title: str | None,
 ) -> list[float]:
     """For each completion, the sum over its positions of KL(policy ‖ reference), exact over the vocabulary."""

@@ -27,7 +27,7 @@ def scored_tokens(tokenizer: Any, text: str) -> Tokens:
     return (*tokenizer.encode(text, split_special_tokens=True), tokenizer.eos_token_id)
 
 
-def rescored(model: Any, tokenizer: Any, rows: Sequence[Row], max_tokens: int, title: str) -> list[float | None]:
+def rescored(model: Any, tokenizer: Any, rows: Sequence[Row], max_tokens: int | None, title: str) -> list[float | None]:
     """For rows of `prompt` and `summary`. None marks one that is too long for the model, or gave no number."""
     texts = [scored_tokens(tokenizer, answered(row["prompt"], row["summary"])) for row in rows]
     prompts = {prompt: scored_tokens(tokenizer, prompt) for prompt in {row["prompt"] for row in rows}}

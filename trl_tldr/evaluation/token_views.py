@@ -23,7 +23,7 @@ def token_texts(tokenizer: Any, tokens: Tokens) -> list[str]:
     return texts
 
 
-def outputs_by_token(scorer: nn.Module, sequences: Sequences, max_tokens: int) -> list[list[float]]:
+def outputs_by_token(scorer: nn.Module, sequences: Sequences, max_tokens: int | None) -> list[list[float]]:
     """The centred output after each completion token. A reward model was trained only at the last."""
     lengths = sequences.lengths().tolist()
 

@@ -1,21 +1,23 @@
-"""Getting a pass, or a model, onto its device."""
+"""What a device can do and hold, and getting a pass or a model onto it."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
-
-from trl_tldr.errors import UserError
-
-PACK_VARIABLE = "TRL_TLDR_PACK"
+from transformers.utils import is_torch_bf16_gpu_available
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy from the host. A blocking copy would first wait for all the work queued on a GPU."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    """Copy from the host. Only from pinned memory does that not wait for the work that is queued on a GPU."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def was_placed_on_loading(model: nn.Module) -> bool:
@@ -32,16 +34,47 @@ def visiting(model: nn.Module, device: torch.device) -> Iterator[None]:
     at_home = {tensor: tensor.data for tensor in (*model.parameters(), *model.buffers())}
     try:
         for tensor, data in at_home.items():
-            tensor.data = send(data, device)
+            tensor.data = data.to(device)
         yield
     finally:
         for tensor, data in at_home.items():
             tensor.data = data
 
 
-def packs_on(device: torch.device) -> bool:
-    """Whether a pass is one row without padding. That launches a kernel per prompt, which a GPU may not repay."""
-    choice = os.environ.get(PACK_VARIABLE, "")
-    if choice not in ("", "0", "1"):
-        raise UserError(f"{PACK_VARIABLE} is {choice!r}, but must be 1, 0 or unset.")
-    return choice == "1" if choice else device.type == "cpu"
+def has_native_bf16() -> bool:
+    """PyTorch also says yes where it emulates bf16, which is slower than fp32: on Turing, and on Apple's GPUs."""
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return not torch.backends.mps.is_available() and is_torch_bf16_gpu_available()
+
+
+def has_triton(device: torch.device) -> bool:
+    """Whether `torch.compile` can make this GPU's kernels."""
+    return (
+        device.type == "cuda" and find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+def free_bytes(device: torch.device) -> float:
+    """What this process could still allocate. Asking does not wait for the device."""
+    if device.type == "cuda":
+        (free, total), used = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+        return min(free + torch.cuda.memory_reserved(device), allowed) - used
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    # A host that runs out kills the process, which leaves no second try. So take half, of this process's part.
+    return psutil.virtual_memory().available / 2 / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that this process has held. Where the system keeps no such figure, what it holds now."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

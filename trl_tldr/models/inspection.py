@@ -1,10 +1,10 @@
-"""What a model is, and whether it can share a prompt between completions."""
+"""What a model is, and what it is made of."""
 
-import inspect
-import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from accelerate.utils import extract_model_from_parallel
@@ -12,9 +12,21 @@ from peft import PeftModel
 from torch import nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.devices import packs_on
 
-logger = logging.getLogger(__name__)
+Answer = TypeVar("Answer")
+
+
+def once_per_model(question: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
+    """Remember an answer for as long as its model lives. The answer must not hold the model."""
+    answers: WeakKeyDictionary[nn.Module, Answer] = WeakKeyDictionary()
+
+    @wraps(question)
+    def remembered(model: Any) -> Answer:
+        if model not in answers:
+            answers[model] = question(model)
+        return answers[model]
+
+    return remembered
 
 
 def bare(model: nn.Module) -> Any:
@@ -26,7 +38,7 @@ def bare(model: nn.Module) -> Any:
 def backbone(model: nn.Module) -> Any:
     """The model without its head."""
     inner = bare(model)
-    return getattr(inner, inner.base_model_prefix, inner)
+    return getattr(inner, getattr(inner, "base_model_prefix", ""), inner)
 
 
 def computes_in(model: nn.Module) -> tuple[torch.device, torch.dtype]:
@@ -71,46 +83,6 @@ def reads_last_token(scorer: nn.Module) -> bool:
     return hasattr(bare(scorer), "score") and is_decoder(scorer)
 
 
-def why_prompts_cannot_be_shared(model: nn.Module) -> str | None:
-    """A shared row is exact only if the attention mask and the position ids alone decide what a token sees."""
-    body = backbone(model)
-    if not getattr(body, "_supports_attention_backend", False):
-        return "its layers do not take a custom attention mask (ALiBi, local or recurrent layers)"
-    config = body.config.get_text_config()
-    if other_layers := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
-        return f"it has {' and '.join(sorted(other_layers))} layers"
-    if getattr(config, "sliding_window", None):
-        return "it has a sliding window"
-    if config._attn_implementation not in ("sdpa", "eager"):
-        return f"{config._attn_implementation} takes no attention mask"
-    if "position_ids" not in inspect.signature(type(body).forward).parameters:
-        return "it takes no position ids"
-    if first_position(model):
-        return "its positions do not start at 0"
-    if not is_decoder(model):
-        return "it is not a plain decoder"
-    if body.training and any(getattr(module, name) > 0 for module, name in _dropout_rates(body)):
-        return "dropout is on, and every completion should draw its own"
-    return None
-
-
-def shares_prompts(model: nn.Module) -> bool:
-    """Whether the shared-prompt pass applies. If not, says why, once per model."""
-    reason, body = why_prompts_cannot_be_shared(model), backbone(model)
-    if reason is not None and getattr(body, "_reported_plain_pass", None) != reason:
-        body._reported_plain_pass = reason
-        logger.warning("%s runs the plain padded pass, without sharing prompts: %s.", type(body).__name__, reason)
-    return reason is None
-
-
-def packs_rows(model: nn.Module) -> bool:
-    """Whether a model that shares prompts also takes a pass as one row, which only uncompiled SDPA splits up again."""
-    if not packs_on(computes_in(model)[0]) or backbone(model).config.get_text_config()._attn_implementation != "sdpa":
-        return False
-    calls = (vars(module).get(name) for module in model.modules() for name in ("forward", "_compiled_call_impl"))
-    return not any(hasattr(call, "_torchdynamo_orig_callable") for call in calls)
-
-
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
@@ -120,6 +92,10 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def has_dropout(model: nn.Module) -> bool:
+    return any(getattr(module, name) > 0 for module, name in _dropout_rates(model))
 
 
 def disable_dropout(model: nn.Module) -> None:

@@ -23,7 +23,11 @@ def progress_bar(title: str | None, total: int) -> tqdm:
 
 
 def measure_all(
-    function: Callable[[Sequences], Tensor], model: nn.Module, sequences: Sequences, max_tokens: int, title: str | None
+    function: Callable[[Sequences], Tensor],
+    model: nn.Module,
+    sequences: Sequences,
+    max_tokens: int | None,
+    title: str | None,
 ) -> list[float]:
     """One number per entry, computed in bounded passes and shared out among the processes."""
 
@@ -34,7 +38,7 @@ def measure_all(
     return across_processes(measure, len(sequences))
 
 
-def score_all(scorer: nn.Module, sequences: Sequences, max_tokens: int, title: str | None = None) -> list[float]:
+def score_all(scorer: nn.Module, sequences: Sequences, max_tokens: int | None, title: str | None = None) -> list[float]:
     return measure_all(partial(scores, scorer), scorer, sequences, max_tokens, title)
 
 
@@ -59,7 +63,7 @@ def warn_if_scored_token_is_unknown(scorer: nn.Module, eos_token_id: int | None)
         )
 
 
-def center_scores(scorer: nn.Module, references: Sequences, max_tokens: int, title: str | None = None) -> float:
+def center_scores(scorer: nn.Module, references: Sequences, max_tokens: int | None, title: str | None = None) -> float:
     """Store the offset at which the references average a score of 0, and return it."""
     offset = score_offset(scorer) + fmean(score_all(scorer, references, max_tokens, title))
     setattr(bare(scorer).config, SCORE_OFFSET, offset)

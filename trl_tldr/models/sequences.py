@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,6 +46,10 @@ class Sequences:
     def select(self, indices: Sequence[int]) -> "Sequences":
         return Sequences([self.prompts[i] for i in indices], [self.completions[i] for i in indices])
 
+    def longest(self) -> int:
+        """The most tokens in a prompt with its completion."""
+        return max((len(p) + len(c) for p, c in zip(self.prompts, self.completions, strict=True)), default=0)
+
     def lengths(self) -> Tensor:
         """(entries,) completion lengths."""
         return torch.tensor([len(completion) for completion in self.completions])
@@ -58,12 +63,16 @@ class Sequences:
 def pad_right(rows: Sequence[Sequence[Any]], width: int | None = None, fill: int = 0) -> Tensor:
     """(rows, width) integers. Masks come from lengths, so the fill need not be a pad token."""
     width = max(map(len, rows)) if width is None else width
-    return torch.tensor([[*row, *[fill] * (width - len(row))] for row in rows], dtype=torch.long)
+    padded = np.full((len(rows), width), fill, dtype=np.int64)
+    for line, row in zip(padded, rows, strict=True):
+        line[: len(row)] = row
+    return torch.from_numpy(padded)
 
 
 def unpad(values: Tensor, attention_mask: Tensor) -> list[Tokens]:
     """The entries of each (batch, time) row that the mask keeps, whichever side it was padded on."""
-    return [tuple(row[keep].tolist()) for row, keep in zip(values.cpu(), attention_mask.bool().cpu(), strict=True)]
+    rows, kept = values.cpu().numpy(), attention_mask.bool().cpu().numpy()
+    return [tuple(row[keep].tolist()) for row, keep in zip(rows, kept, strict=True)]
 
 
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> Sequence[int]:

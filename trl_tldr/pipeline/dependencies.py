@@ -18,7 +18,7 @@ from trl_tldr.pipeline.settings import Stage
 HARMLESS = (
     *("logging_", "log_", "save_", "hub_", "trackio_", "eval_", "per_device_eval_", "dataloader_num_", "push_to_hub"),
     *("disable_tqdm", "report_to", "run_name", "project", "keep_checkpoints", "num_sample_generations"),
-    *("gradient_checkpointing", "activation_", "dataset_num_proc"),
+    *("gradient_checkpointing", "activation_", "torch_compile", "dataset_num_proc"),
     *("local_rollout_forward_batch_size", "max_tokens_per_pass", "batch_size"),
     *("max_cache_tokens", "offload_frozen_models", "record_margins", "guard"),
     *("judge_base_url", "judge_workers", "judge_retries", "judge_timeout"),

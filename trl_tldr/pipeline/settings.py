@@ -10,11 +10,13 @@ from typing import Any, Literal
 
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.evaluation.config import EvalConfig
+from trl_tldr.models.devices import has_triton
 from trl_tldr.pipeline.fields import checked, field_defaults, field_types
 from trl_tldr.pipeline.preflight import preflight
 from trl_tldr.pipeline.recipe import STAGES, Recipe
 from trl_tldr.presets import overlay
 from trl_tldr.trainers.dpo import DPOConfig
+from trl_tldr.trainers.passes import why_layers_cannot_compile
 from trl_tldr.trainers.ppo import PPOConfig
 from trl_tldr.trainers.reward import RewardConfig
 from trl_tldr.trainers.sft import SFTConfig
@@ -120,6 +122,7 @@ def check_stage(name: str, recipe: Recipe) -> Stage:
         return Stage(name, values, _built(name, EvalConfig, values))
 
     types = field_types(CONFIGS[name]) | STAGE_KEYS | {"bf16": bool | Literal["auto"] | None}
+    types |= {"torch_compile": bool | Literal["auto"]}
     types |= {"rewards": list[str] | None} if name == "ppo" else {}
     for key in section.keys() & types.keys() & NOT_IN_RECIPES.keys():
         raise UserError(f"A recipe cannot set `{name}.{key}`: {NOT_IN_RECIPES[key]}.")
@@ -135,6 +138,7 @@ def check_stage(name: str, recipe: Recipe) -> Stage:
 
     fields = {key: value for key, value in values.items() if key not in (*STAGE_KEYS, "rewards")}
     fields["bf16"] = None if fields["bf16"] == "auto" else fields["bf16"]
+    compiles_if_it_can = fields.get("torch_compile") == "auto" and fields.pop("torch_compile")
     if (
         "gradient_checkpointing" in fields and "activation_checkpointing" in types
     ):  # its newer name, which does not warn
@@ -142,6 +146,8 @@ def check_stage(name: str, recipe: Recipe) -> Stage:
     if fields.get("hub_strategy", "end") == "end":  # the run pushes when it ends, and only what is fit to publish
         fields["push_to_hub"] = False
     config = _built(name, CONFIGS[name], fields | {"output_dir": str(Path(recipe.output_dir).expanduser() / name)})
+    if compiles_if_it_can and has_triton(config.device) and not why_layers_cannot_compile(config):
+        config.torch_compile, config.torch_compile_backend = True, config.torch_compile_backend or "inductor"
     _built(name, preflight, {"stage": name, "config": config})
     return Stage(name, values, config)
 

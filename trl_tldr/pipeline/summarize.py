@@ -6,14 +6,13 @@ from pathlib import Path
 
 import torch
 from accelerate import PartialState
-from transformers.utils import is_torch_bf16_gpu_available
 
 from trl_tldr.data import DataConfig, encode_prompt
 from trl_tldr.data.templates import PAPER_TEMPLATES, template_fields
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.generation import generate_summaries
-from trl_tldr.models.devices import placed
+from trl_tldr.models.devices import has_native_bf16, placed
 from trl_tldr.models.weights.loading import load_policy, load_tokenizer
 from trl_tldr.pipeline.fields import require_known
 from trl_tldr.pipeline.folder import RunFolder
@@ -33,7 +32,7 @@ def summarize(model: str, text: str, fields: dict[str, str], config: EvalConfig,
     prompt, shortened = encode_prompt(data, tokenizer, _with_text(text, fields, data, prompt_field))
     if shortened:
         logger.warning("The post was shortened to fit %d tokens.", data.max_query_length)
-    in_bf16 = recipe and recipe.lora and recipe.sections["sft"].get("bf16") and is_torch_bf16_gpu_available()
+    in_bf16 = recipe and recipe.lora and recipe.sections["sft"].get("bf16") and has_native_bf16()
     policy = load_policy(
         source, revision, quantization=quantization, dtype=torch.bfloat16 if in_bf16 else torch.float32
     )

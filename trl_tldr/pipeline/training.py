@@ -20,7 +20,6 @@ from trl_tldr.data.templates import field_of_prompt
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import eos_loss, summary_loss
 from trl_tldr.models.compute.forward import SCORE_OFFSET
-from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.models.devices import placed
 from trl_tldr.models.scoring import center_scores, warn_if_scored_token_is_unknown
 from trl_tldr.models.weights.loading import adapter_config
@@ -145,7 +144,7 @@ def adopt_model(context: Context, stage: Stage) -> Figures:
     warn_if_scored_token_is_unknown(model, context.tokenizer.eos_token_id)
     if stage.config.center_rewards and not hasattr(model.config, SCORE_OFFSET):
         references = reference_sequences(context.rows(stage, "summaries", "train")[0], context.tokenizer)
-        center_scores(model, references, stage.config.max_tokens_per_pass or DEFAULT_TOKENS_PER_PASS, "Centring")
+        center_scores(model, references, stage.config.max_tokens_per_pass, "Centring")
     return figures | _offset_of(model)
 
 

@@ -15,7 +15,7 @@ from trl_tldr.models.inspection import bare, disable_dropout
 from trl_tldr.models.weights.loading import add_pad_token, load_weights
 from trl_tldr.models.weights.quantization import keep_4bit_trainable
 from trl_tldr.trainers.checkpoints import CheckpointingTrainer, checkpoint_to_resume
-from trl_tldr.trainers.engines import EngineTrainer
+from trl_tldr.trainers.passes import PassTrainer
 from trl_tldr.trainers.publishing import PublishingTrainer
 
 logger = logging.getLogger(__name__)
@@ -24,8 +24,8 @@ Item = TypeVar("Item")
 Config = TypeVar("Config")
 
 OUT_OF_MEMORY = (
-    "Memory ran out in step %d. Earlier checkpoints are intact, and resume with a lower `max_tokens_per_pass` or "
-    "`max_cache_tokens`, or with `gradient_checkpointing`. LoRA and quantised weights save far more."
+    "Memory ran out in step %d. Earlier checkpoints are intact. On several devices, resume with a lower "
+    "`max_tokens_per_pass` and with `gradient_checkpointing`. LoRA and quantised weights save far more."
 )
 
 
@@ -55,7 +55,7 @@ def memory_of(state: Any, owner: str) -> dict[str, Any]:
     return state.stateful_callbacks.setdefault("trl_tldr", {}).setdefault(owner, {})
 
 
-class CommonTrainer(CheckpointingTrainer, PublishingTrainer, EngineTrainer):
+class CommonTrainer(CheckpointingTrainer, PublishingTrainer, PassTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._held_back: list[Any] = []
         super().__init__(*args, **kwargs)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, get_args, get
 import torch
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
-from transformers.utils import is_torch_bf16_gpu_available
 
 from trl_tldr.errors import UserError, require_above_zero
+from trl_tldr.models.devices import has_native_bf16
 from trl_tldr.presets import overlay
 from trl_tldr.trainers.engines import engine_of, require_installed_engine
 
@@ -44,6 +44,17 @@ class CommonConfig(_Arguments):
     )
     decay_all_parameters: bool = option(False, "Apply weight decay to biases and norms too, as plain AdamW does.")
 
+    gradient_checkpointing: bool | None = field(
+        default=None,
+        metadata={
+            "help": "Recompute activations to save memory. By default, only in steps whose activations would not fit.",
+            "nargs": "?",
+            "const": True,
+        },
+    )
+
+    checkpoints_only_if_needed = False
+
     PAPER: ClassVar[dict[str, Any]] = {
         "learning_rate": 3e-6,
         "adam_epsilon": 1e-5,
@@ -52,7 +63,6 @@ class CommonConfig(_Arguments):
         "max_grad_norm": 0.0,
         "lr_scheduler_type": "cosine",
         "num_train_epochs": 1,
-        "per_device_train_batch_size": 1,
         "seed": 44413,
         "disable_dropout": True,
         "dedicated_pad_token": True,
@@ -65,8 +75,9 @@ class CommonConfig(_Arguments):
 
     def __post_init__(self) -> None:
         self.bf16: bool | None
-        if self.bf16 is None and (self.use_cpu or not is_torch_bf16_gpu_available()):
-            self.bf16 = False  # TRL's default, bf16, fails on this hardware
+        if self.bf16 is None and (self.use_cpu or not has_native_bf16()):
+            self.bf16 = False  # TRL's default, bf16, fails or crawls on this hardware
+        self._default_to_checkpointing()
         require_installed_engine(self.deepspeed)
         self._join_cpu_processes()
         self._check_choices()
@@ -103,6 +114,13 @@ class CommonConfig(_Arguments):
         for name in names:
             if getattr(self, name) != self.__dataclass_fields__[name].default and not getattr(self, needed):
                 raise UserError(f"`{name}` has no effect without `{needed}`. Set both, or neither.")
+
+    def _default_to_checkpointing(self) -> None:
+        """It is on, as in TRL, for whatever runs the model by itself. Our own passes skip it while they fit."""
+        name = "activation_checkpointing" if hasattr(self, "activation_checkpointing") else "gradient_checkpointing"
+        if self.gradient_checkpointing is None and getattr(self, name) is None:
+            self.checkpoints_only_if_needed = True
+            setattr(self, name, True)
 
     def _join_cpu_processes(self) -> None:
         """Launched on a machine without GPUs, each process would take itself for the only one."""

@@ -22,10 +22,12 @@ from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import disable_dropout, evaluation_mode
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sequences import Sequences, unpad
+from trl_tldr.models.weights.roles import held_for_autocast
 from trl_tldr.objectives.length import length_margin
 from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
+from trl_tldr.trainers.engines import engine_of, half_precision
 from trl_tldr.trainers.pairs import Batch, PairConfig, PairTrainer, rows_by_prompt
 
 logger = logging.getLogger(__name__)
@@ -49,6 +51,14 @@ class DPOConfig(PairConfig, trl.DPOConfig):
             logger.warning("As in TRL, `label_smoothing` has no effect on the sigmoid loss. Use `loss_type='robust'`.")
 
 
+def _held(reference: Any, policy: Any, args: DPOConfig) -> Any:
+    """In the precision that it computes in. An engine sees to that itself, and a moving average needs fp32."""
+    dtype = half_precision(args)
+    if not isinstance(reference, nn.Module) or dtype is None or engine_of(args) or args.sync_ref_model:
+        return reference
+    return held_for_autocast(reference, dtype, args.device, policy if isinstance(policy, nn.Module) else None)
+
+
 class DPOTrainer(PairTrainer, trl.DPOTrainer):
     """TRL's `DPOTrainer`, computing a pair's prompt once and the LM head on completions only.
 
@@ -62,11 +72,19 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
     _default_collator = DataCollatorForPreference
 
     def __init__(self, model: Any, ref_model: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
-        super().__init__(model, ref_model, as_config(DPOConfig, args, model, "DPO"), *others, **named)
+        args = as_config(DPOConfig, args, model, "DPO")
+        super().__init__(model, _held(ref_model, model, args), args, *others, **named)
+        if (held := _held(self.ref_model, self.model, args)) is not self.ref_model:  # TRL has loaded one itself
+            self.accelerator._models.remove(self.ref_model)
+            self.ref_model: Any = held
         if self.args.disable_dropout and self.ref_model is not None:
             disable_dropout(self.ref_model)
         if self.args.length_regularization:
             self._require_own_loss("length_regularization")
+
+    @property
+    def _frozen_models(self) -> list[nn.Module]:
+        return [] if self.ref_model is None else [self.ref_model]
 
     def _options_left_to_trl(self) -> dict[str, Any]:
         return super()._options_left_to_trl() | {
@@ -133,7 +151,7 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
             return super().compute_ref_log_probs(model, inputs)
         with self._reference() as reference, evaluation_mode(reference), self.accelerator.autocast():
             function = partial(self._summed_logprobs, reference)
-            return in_passes(function, reference, self._sequences(inputs), self._tokens_per_pass).chunk(2)
+            return in_passes(function, reference, self._sequences(inputs), self.args.max_tokens_per_pass).chunk(2)
 
     def _pair_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         sequences = self._sequences(batch)

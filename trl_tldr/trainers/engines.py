@@ -53,6 +53,7 @@ def half_precision(args: Any) -> torch.dtype | None:
 class EngineTrainer(_BaseTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._hollow_copies: dict[nn.Module, nn.Module] = {}
+        self._has_met = False  # whether the processes have exchanged anything of this step's
         super().__init__(*args, **kwargs)
         if (engine := engine_of(self.args)) is not None and not self._has_engine:
             logger.warning("%s is off: accelerate does not start it on this hardware, or with `use_cpu`.", engine.name)
@@ -83,6 +84,7 @@ class EngineTrainer(_BaseTrainer):
         state = self.accelerator.gradient_state
         before = state.sync_gradients
         state._set_sync_gradients(sync)
+        self._has_met |= sync
         try:
             with nullcontext() if sync or self._has_engine else self.accelerator.no_sync(model):
                 yield

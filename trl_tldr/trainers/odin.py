@@ -50,7 +50,7 @@ def with_prompt_lengths(collate: Any, rows: list[dict[str, Any]]) -> dict[str, T
 
 
 def answer_lengths(batch: dict[str, Tensor]) -> Tensor:
-    return (batch["attention_mask"].sum(1) - batch[PROMPT_LENGTH].repeat(2)).cpu()
+    return batch["attention_mask"].sum(1) - batch[PROMPT_LENGTH].repeat(2)
 
 
 def slopes_over_step(passes: list[Tensor], process: int) -> tuple[list[dict[str, Tensor]], dict[str, Tensor]]:

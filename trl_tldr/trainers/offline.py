@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from functools import cached_property, partial
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -13,20 +13,30 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
+from trl_tldr.models.compute.routes import kernel_for
+from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import has_virtual_tokens
+from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.quantization import quantization_of
 from trl_tldr.trainers.common import CommonTrainer
+from trl_tldr.trainers.passes import why_layers_cannot_compile
 
 logger = logging.getLogger(__name__)
 
 Batch = dict[str, Tensor]
+
+MICRO_BATCH = "micro_batch"  # a batch's column: the number of the rows that TRL would average together
+
+
+class Pass(dict[str, Tensor]):
+    """A batch of ours. Its tokens stay on the host, where the layout is made of them."""
 
 
 class OfflineTrainer(CommonTrainer):
     """Sits before TRL's trainer among a subclass's bases."""
 
     _default_collator: type
+    _sides = 1  # rows of tokens for each row of the data
 
     def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
         given = {p: p.data for p in model.parameters() if p.requires_grad} if isinstance(model, PeftModel) else {}
@@ -41,11 +51,12 @@ class OfflineTrainer(CommonTrainer):
 
     def _options_left_to_trl(self) -> dict[str, Any]:
         """Options that our loss does not cover, each with whether it is in use."""
+        obstacle = self.args.torch_compile and why_layers_cannot_compile(self.args, self.model)
         return {
             "a custom data collator": type(self.data_collator) is not self._default_collator,
             "FSDP1": self.is_fsdp_enabled and not self.accelerator.is_fsdp2,
             "tensor, context or sequence parallelism": getattr(self.accelerator, "parallelism_config", None),
-            "`torch_compile`": self.args.torch_compile,
+            f"`torch_compile` with {obstacle}": obstacle,
             "`use_liger_kernel`": self.args.use_liger_kernel,
             "prompt tuning": has_virtual_tokens(self.model),
             "a multimodal processor": getattr(self, "_is_vlm", False),
@@ -58,6 +69,12 @@ class OfflineTrainer(CommonTrainer):
         if reason is not None:
             logger.warning("%s uses TRL's own padded pass, because of %s.", type(self).__name__, reason)
         return reason
+
+    @property
+    def _runs_own_passes(self) -> bool:
+        """A subclass's loss or step expects micro-batches on the device, as TRL gives them."""
+        methods = (self.compute_loss, self.training_step)
+        return not self._left_to_trl and all(method.__module__.startswith("trl_tldr.") for method in methods)
 
     def _require_own_loss(self, field: str) -> None:
         if self._left_to_trl:
@@ -74,16 +91,34 @@ class OfflineTrainer(CommonTrainer):
             dropped = len(read) - len(kept)
             logger.warning("Of %d %s rows, `max_length` drops %d and shortens %d.", len(read), name, dropped, shortened)
 
-    def _gather_rows(self, columns: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Join (examples,) figures over the processes, without the repeats that fill an evaluation's last batch."""
-        table = torch.stack([column.detach().float().to(self.args.device) for column in columns.values()], 1)
+    def _gather_rows(self, passes: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        """Join figures over passes and processes, without the repeats that fill an evaluation's last batch.
+
+        From (sides · rows,) figures to (rows, sides) on the host. This waits for the device.
+        """
+        device, names = self.args.device, list(passes[0])
+        columns = (
+            [torch.stack(part[name].float().to(device).tensor_split(self._sides), 1) for part in passes]
+            for name in names
+        )
+        table = torch.stack([torch.cat(column) for column in columns], 2)
         if not self.model.training:
             table = self.accelerator.gather_for_metrics(table)
         elif self._rows_in_last_step is None:
             table = self.accelerator.gather(table)
         else:
             table = torch.cat(gather_object([table.cpu()]))
-        return dict(zip(columns, table.cpu().double().T, strict=True))
+        return dict(zip(names, table.cpu().double().unbind(2), strict=True))
+
+    def _record_figures(self, passes: list[dict[str, Tensor]]) -> None:
+        rows = self._gather_rows(passes)
+        for number in rows[MICRO_BATCH].unique():
+            together = {name: values[rows[MICRO_BATCH][:, 0] == number] for name, values in rows.items()}
+            self._record(self._metrics_of(together), together["tokens"])
+
+    def _metrics_of(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+        """TRL's metrics, from (rows, sides) figures."""
+        raise NotImplementedError
 
     def _record(self, metrics: dict[str, Tensor], tokens: Tensor) -> None:
         mode = "train" if self.model.training else "eval"
@@ -94,34 +129,36 @@ class OfflineTrainer(CommonTrainer):
         self._metrics[mode]["num_tokens"] = [self._total_train_tokens]
 
     @property
-    def _tokens_per_pass(self) -> int:
-        return self.args.max_tokens_per_pass or DEFAULT_TOKENS_PER_PASS
-
-    @property
     def _regroups(self) -> bool:
+        """Whether the config asks for a step to be taken as a whole, and not as micro-batches."""
         return self.args.max_tokens_per_pass is not None
 
-    def _regrouped(self, model: nn.Module, batches: list[Batch]) -> list[Batch]:
-        """A step's micro-batches as passes of bounded size."""
+    @property
+    def _can_regroup(self) -> bool:
+        return True
+
+    def _sequences(self, batch: Batch) -> Sequences:
+        raise NotImplementedError
+
+    def _regrouped(self, batches: list[Batch], tokens: int) -> list[Batch]:
+        """Micro-batches as passes of at most this many tokens."""
         raise NotImplementedError
 
     def _first_rows(self, batch: Batch, count: int) -> Batch:
         return {name: values[:count] for name, values in batch.items()}
 
     def _count_rows(self, batch: Batch) -> int:
-        return len(batch["input_ids"])
+        return len(batch["input_ids"]) // self._sides
 
     def _loss_weight(self, share: float) -> float:
         """What keeps the step's gradient, for a pass with this share of the rows that a process has on average."""
         return share * self.current_gradient_accumulation_steps  # `Trainer` divides by that
 
-    def _record_figures(self, passes: list[dict[str, Tensor]]) -> None:
-        """Log TRL's metrics, from figures with one entry for each row of these passes."""
-        raise NotImplementedError
-
     def _finish_pass(self, loss: Tensor, figures: dict[str, Tensor], batch: Batch) -> Tensor:
         figures = {name: values.detach() for name, values in figures.items()}
         figures["tokens"] = batch["attention_mask"].sum(1)
+        numbers = batch.get(MICRO_BATCH, torch.zeros(self._count_rows(batch)))
+        figures[MICRO_BATCH] = numbers.repeat(self._sides)
         if "loss_weight" not in batch:
             self._record_figures([figures])
             return loss
@@ -151,27 +188,61 @@ class OfflineTrainer(CommonTrainer):
         return len(self.train_dataset) % (self._train_batch_size * self.args.world_size)
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
-        if self._left_to_trl or not (self._regroups or self._rows_in_last_step):
-            return self._require_finite(super().training_step(model, inputs, num_items_in_batch))
-        loss = torch.zeros((), device=self.args.device)
-        if batches := self._whole_step(inputs):
-            model.train()
-            self._step_figures: list[dict[str, Tensor]] = []
-            spare = self._spare_row if self._rows_in_last_step else self._first_rows(inputs, 1)
-            for batch in self._in_step(model, self._weighted_passes(model, batches), partial(self._idle, model, spare)):
-                loss += super().training_step(model, batch, num_items_in_batch)
-            self._record_figures(self._step_figures)
-            self._require_finite(loss)
-        return loss
-
-    def _weighted_passes(self, model: nn.Module, batches: list[Batch]) -> list[Batch]:
+        if self._left_to_trl or not (self._runs_own_passes or self._regroups or self._rows_in_last_step):
+            with self._speed.phase("update"):
+                return self._require_finite(super().training_step(model, inputs, num_items_in_batch))
+        if not (batches := self._whole_step({name: values.cpu() for name, values in inputs.items()})):
+            return torch.zeros((), device=self.args.device)
+        spare = self._spare_row if self._rows_in_last_step else self._first_rows(batches[-1], 1)
         batches = [batch for batch in batches if self._count_rows(batch)]
-        rows = sum(map(self._count_rows, batches))
-        average = rows if self._rows_in_last_step is None else self._rows_in_last_step / self.args.world_size
-        return [
-            batch | {"loss_weight": torch.tensor(self._loss_weight(self._count_rows(batch) / average))}
-            for batch in (self._regrouped(model, batches) if batches and self._regroups else batches)
-        ]
+        run_pass = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
+
+        def take_step(tokens: int) -> tuple[list[Batch], Tensor]:
+            self._step_figures: list[dict[str, Tensor]] = []
+            passes, loss = self._weighted_passes(batches, tokens), torch.zeros((), device=self.args.device)
+            for batch in self._in_step(model, passes, partial(self._idle, model, spare)):
+                loss += run_pass(Pass(batch) if self._runs_own_passes else batch)
+            return passes, loss
+
+        model.train()
+        with self._speed.phase("update"):
+            sequences = sum(map(self._sequences, batches or [spare]), Sequences([], []))
+            undivided = 0 if self._divides_freely else max(batch["input_ids"].numel() for batch in batches or [spare])
+            passes, loss = self._within_memory(
+                model, sequences, take_step, undivided, 0 if self._can_regroup else undivided
+            )
+            self._record_step(passes, self._step_figures)
+            return self._require_finite(loss)
+
+    @property
+    def _divides_freely(self) -> bool:
+        """The plain pass keeps to micro-batches, in which dropout draws what it does in TRL."""
+        with self.accelerator.autocast():
+            return self._regroups or (self._can_regroup and kernel_for(self.model) is not None)
+
+    def _weighted_passes(self, batches: list[Batch], tokens: int) -> list[Batch]:
+        """TRL weighs every micro-batch alike, a short one too. A step taken as a whole weighs every row alike."""
+        as_whole, count = self._regroups or self._rows_in_last_step, self._count_rows
+        divides = self._divides_freely or (self._can_regroup and any(b["input_ids"].numel() > tokens for b in batches))
+        numbered = [b | {MICRO_BATCH: torch.full((count(b),), 0 if as_whole else n)} for n, b in enumerate(batches)]
+        passes = []
+        for size, alike in groupby(numbered, lambda batch: 0 if as_whole else count(batch)):
+            parts, rows = list(alike), size * len(batches) or sum(map(count, batches))
+            if self._rows_in_last_step is not None:
+                rows = self._rows_in_last_step / self.args.world_size
+            with self.accelerator.autocast():
+                parts = self._regrouped(parts, tokens) if divides else parts
+            passes += [part | {"loss_weight": torch.tensor(self._loss_weight(count(part) / rows))} for part in parts]
+        return passes
+
+    def _record_step(self, passes: list[Batch], figures: list[dict[str, Tensor]]) -> None:
+        self._record_figures(figures)
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        if not isinstance(inputs, Pass):
+            return super()._prepare_inputs(inputs)
+        device = self.args.device
+        return Pass({name: send(part, device) if part.is_floating_point() else part for name, part in inputs.items()})
 
     def _idle(self, model: nn.Module, spare: Batch) -> Tensor:
         loss = self.compute_loss(model, self._prepare_inputs(spare | {"loss_weight": torch.tensor(0.0)}))

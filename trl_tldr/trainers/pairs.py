@@ -11,9 +11,8 @@ from datasets import Dataset
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.compute.forward import passes_for
-from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS, both_sides
-from trl_tldr.models.sequences import Sequences, common_prefix
+from trl_tldr.models.compute.passes import both_sides, passes_for
+from trl_tldr.models.sequences import common_prefix
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.offline import Batch, OfflineTrainer
 from trl_tldr.trainers.pair_controls import controlled
@@ -26,9 +25,7 @@ MOST_RANDOM_PAIRS = 10  # for each real one. More is likely a percentage
 class PairConfig(CommonConfig):
     group_by_prompt: bool = option(False, "Put the pairs of one prompt in one step, and compute that prompt once.")
     max_tokens_per_pass: int | None = option(
-        None,
-        "Regroup a step's pairs into passes of at most this many tokens, padding included. With `group_by_prompt` "
-        f"the default is {DEFAULT_TOKENS_PER_PASS}; without it, a pass is a micro-batch.",
+        None, "Most tokens in one forward pass. By default, the device and its free memory decide."
     )
 
     balance_lengths: bool = option(False, "Drop pairs until the longer answer wins as often as it loses, bin by bin.")
@@ -64,8 +61,7 @@ class PairTrainer(OfflineTrainer):
     In TRL's batches, token tensors hold the chosen rows and then the rejected; the others hold one entry a pair.
     """
 
-    def _sequences(self, batch: Batch) -> Sequences:
-        raise NotImplementedError
+    _sides = 2
 
     def _pair_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """The mean loss, and figures with one entry per row of the batch."""
@@ -102,29 +98,21 @@ class PairTrainer(OfflineTrainer):
     def _regroups(self) -> bool:
         return self.args.group_by_prompt or super()._regroups
 
-    def _regrouped(self, model: nn.Module, batches: list[Batch]) -> list[Batch]:
+    def _regrouped(self, batches: list[Batch], tokens: int) -> list[Batch]:
         step = join_batches(batches)
-        passes = passes_for([model], self._sequences(step), self._tokens_per_pass, paired=True)
+        passes = passes_for([self.model], self._sequences(step), tokens, paired=True)
         return [select_pairs(step, pairs) for pairs in passes]
 
     def _first_rows(self, batch: Batch, count: int) -> Batch:
         return select_pairs(batch, list(range(min(count, self._count_rows(batch)))))
-
-    def _count_rows(self, batch: Batch) -> int:
-        return len(batch["input_ids"]) // 2
 
     def _own_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         with self.accelerator.autocast():
             loss, figures = self._pair_loss(model, batch)
         return self._finish_pass(loss, figures, batch), figures
 
-    def _record_figures(self, passes: list[dict[str, Tensor]]) -> None:
-        joined = {
-            name: torch.cat([torch.stack(figures[name].tensor_split(2)) for figures in passes], dim=1)
-            for name in passes[0]
-        }
-        chosen, rejected = (self._gather_rows({name: both[side] for name, both in joined.items()}) for side in (0, 1))
-        self._record(self._pair_metrics(chosen, rejected), chosen["tokens"] + rejected["tokens"])
+    def _metrics_of(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self._pair_metrics(*({name: both[:, side] for name, both in rows.items()} for side in (0, 1)))
 
 
 def rows_by_prompt(dataset: Dataset) -> list[list[int]]:

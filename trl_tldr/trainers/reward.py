@@ -14,6 +14,7 @@ from trl.trainer.reward_trainer import DataCollatorForPreference
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS, score_offset, scores
+from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import bare, reads_last_token
 from trl_tldr.models.scoring import center_scores
 from trl_tldr.models.sequences import Sequences, split_pairs, unpad
@@ -171,12 +172,13 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
     def _regroups(self) -> bool:
         return self.args.odin or super()._regroups
 
-    def _weighted_passes(self, model: nn.Module, batches: list[Batch]) -> list[Batch]:
-        passes = super()._weighted_passes(model, batches)
+    def _weighted_passes(self, batches: list[Batch], tokens: int) -> list[Batch]:
+        passes = super()._weighted_passes(batches, tokens)
         if not self.args.odin:
             return passes
         with self.whole(self.model) as whole, torch.no_grad(), self.accelerator.autocast():
             figures = [self._both_rewards_and_lengths(whole, batch) for batch in passes]
+        self._has_met = True
         slopes, metrics = odin.slopes_over_step(figures, self.args.process_index)
         self._record(metrics, torch.zeros(()))
         return [batch | extra for batch, extra in zip(passes, slopes, strict=True)]
@@ -184,7 +186,7 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
     def _both_rewards_and_lengths(self, model: nn.Module, batch: Batch) -> Tensor:
         quality, heads = self._rewards(model, batch), two_heads_of(model)
         assert heads is not None
-        return torch.stack([quality.cpu(), heads.take_others()[0].cpu(), odin.answer_lengths(batch)], 1)
+        return torch.stack([quality, heads.take_others()[0], send(odin.answer_lengths(batch), quality.device)], 1)
 
     def _pair_metrics(self, chosen: dict[str, Tensor], rejected: dict[str, Tensor]) -> dict[str, Tensor]:
         rewards, margins = torch.cat([chosen["reward"], rejected["reward"]]), chosen["reward"] - rejected["reward"]
@@ -204,11 +206,20 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         else:
             loss, figures = self._own_loss(model, inputs)
             outputs = SequenceClassifierOutput(logits=figures["reward"][:, None])
-        if self.args.record_margins and model.training and inputs.get("loss_weight", 1):
-            chosen, rejected = outputs.logits.detach().flatten().chunk(2)
-            rows = unpad(inputs["input_ids"], inputs["attention_mask"])
-            self.margins.add(rows, (chosen - rejected).tolist(), int(self.state.epoch or 0))
+        if model.training and "loss_weight" not in inputs:
+            self._record_margins(inputs, outputs.logits.detach().flatten())
         return (loss, outputs) if return_outputs else loss
+
+    def _record_step(self, passes: list[Batch], figures: list[dict[str, Tensor]]) -> None:
+        super()._record_step(passes, figures)
+        for batch, own in zip(passes, figures[len(figures) - len(passes) :], strict=True):  # idle passes come first
+            self._record_margins(batch, own["reward"])
+
+    def _record_margins(self, batch: Batch, rewards: Tensor) -> None:
+        if self.args.record_margins:
+            chosen, rejected = rewards.chunk(2)
+            rows = unpad(batch["input_ids"], batch["attention_mask"])
+            self.margins.add(rows, (chosen - rejected).tolist(), int(self.state.epoch or 0))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if self.args.record_margins:
@@ -226,7 +237,7 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         if self._references is not None:
             with self.whole(self.model) as model, self.accelerator.autocast():
                 title = None if self.args.disable_tqdm else "Centring"
-                center_scores(model, self._references, self._tokens_per_pass, title)
+                center_scores(model, self._references, self.args.max_tokens_per_pass, title)
         return output
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:

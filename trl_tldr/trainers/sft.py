@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.compute.forward import passes_for, token_stats
+from trl_tldr.models.compute.forward import token_stats
+from trl_tldr.models.compute.passes import passes_for
 from trl_tldr.models.devices import send
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right, unpad
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import CommonConfig, option
-from trl_tldr.trainers.offline import Batch, OfflineTrainer
+from trl_tldr.trainers.offline import MICRO_BATCH, Batch, OfflineTrainer
 
 IGNORED = -100
 
@@ -30,7 +31,7 @@ class SFTConfig(CommonConfig, trl.SFTConfig):
         "token", "What weighs the same in the loss: every token, as in TRL, or every sequence, as in the paper."
     )
     max_tokens_per_pass: int | None = option(
-        None, "Regroup a step's rows into passes of at most this many tokens. By default, a pass is a micro-batch."
+        None, "Most tokens in one forward pass. By default, the device and its free memory decide."
     )
 
     PAPER: ClassVar[dict[str, Any]] = CommonConfig.PAPER | {
@@ -62,7 +63,7 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         super().__init__(model, as_config(SFTConfig, args, model, "SFT"), *others, **named)
         if self.args.loss_average == "sequence":
             self._require_own_loss("loss_average")
-        if self._regroups and not self.model_accepts_loss_kwargs:
+        if self._regroups and not self._can_regroup:
             raise UserError(
                 f"{type(self.model).__name__} averages its loss in each micro-batch, so regrouping would change the "
                 "result. Leave `max_tokens_per_pass` unset."
@@ -109,8 +110,7 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         if wants_logits or self._left_to_trl or "attention_mask" not in inputs:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
-        rows, row_labels = (unpad(inputs[name], inputs["attention_mask"]) for name in ("input_ids", "labels"))
-        sequences, labels = _labelled_part(rows, row_labels)
+        sequences, labels = _labelled_part(*_rows_and_labels([inputs]))
         mask = labels != IGNORED
         with self.accelerator.autocast():
             stats = token_stats(model, sequences, mask, multiple_of=self.args.pad_to_multiple_of, labels=labels)
@@ -118,7 +118,9 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         items = counts.sum().clamp(min=1)
         if self.args.loss_average == "sequence":
             losses, items = losses / counts.clamp(min=1), torch.tensor(len(losses))
-        loss = losses.sum() / (items if num_items_in_batch is None else max(num_items_in_batch, 1))
+        loss = losses.sum() / (
+            items if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).clamp(min=1)
+        )
         if self.args.average_tokens_across_devices and num_items_in_batch is not None:
             loss = loss * self.accelerator.num_processes  # the items of all processes were counted, and DDP averages
 
@@ -126,34 +128,41 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         loss = self._finish_pass(loss, figures, inputs)
         return (loss, {}) if return_outputs else loss
 
-    def _record_figures(self, passes: list[dict[str, Tensor]]) -> None:
-        rows = self._gather_rows({name: torch.cat([figures[name] for figures in passes]) for name in passes[0]})
-        means = {name: rows[name].sum() / rows["counts"].sum() for name in ("entropy", "mean_token_accuracy")}
-        self._record(means, rows["tokens"])
+    def _metrics_of(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: rows[name].sum() / rows["counts"].sum() for name in ("entropy", "mean_token_accuracy")}
+
+    @property
+    def _can_regroup(self) -> bool:
+        return self.model_accepts_loss_kwargs  # else each micro-batch is divided by its own count of tokens
 
     def _loss_weight(self, share: float) -> float:
         is_divided_by_whole_step = self.model_accepts_loss_kwargs
         return 1.0 if is_divided_by_whole_step else super()._loss_weight(share)
 
-    def _regrouped(self, model: nn.Module, batches: list[Batch]) -> list[Batch]:
-        rows, labels = (
-            [row for batch in batches for row in unpad(batch[name], batch["attention_mask"])]
-            for name in ("input_ids", "labels")
-        )
-        sequences, _ = _labelled_part(rows, labels)
+    def _sequences(self, batch: Batch) -> Sequences:
+        return _labelled_part(*_rows_and_labels([batch]))[0]
+
+    def _regrouped(self, batches: list[Batch], tokens: int) -> list[Batch]:
+        (rows, labels), numbers = _rows_and_labels(batches), torch.cat([batch[MICRO_BATCH] for batch in batches])
         return [
             {
                 "input_ids": pad_right([rows[i] for i in entries]),
                 "labels": pad_right([labels[i] for i in entries], fill=IGNORED),
                 "attention_mask": pad_right([[1] * len(rows[i]) for i in entries]),
+                MICRO_BATCH: numbers[entries],
             }
-            for entries in passes_for([model], sequences, self._tokens_per_pass)
+            for entries in passes_for([self.model], _labelled_part(rows, labels)[0], tokens)
         ]
 
 
 def _join_tokens(row: dict[str, Any]) -> dict[str, list[int]]:
     prompt, completion = row["prompt_ids"], row["completion_ids"]
     return {"input_ids": prompt + completion, "completion_mask": [0] * len(prompt) + [1] * len(completion)}
+
+
+def _rows_and_labels(batches: list[Batch]) -> list[list[Tokens]]:
+    names = ("input_ids", "labels")
+    return [[row for batch in batches for row in unpad(batch[name], batch["attention_mask"])] for name in names]
 
 
 def _labelled_part(rows: list[Tokens], labels: list[Tokens]) -> tuple[Sequences, Tensor]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
-from transformers.utils import is_torch_bf16_gpu_available
 
 from trl_tldr.evaluation.judges.base import ComposedJudge, Opinion, by_score
 from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
@@ -15,8 +14,9 @@ from trl_tldr.evaluation.judges.ledger import Ledger
 from trl_tldr.evaluation.rescoring import answered, positions_of, scored_tokens
 from trl_tldr.fingerprints import model_identity
 from trl_tldr.models.compute.forward import scores, token_logprobs
-from trl_tldr.models.devices import placed
-from trl_tldr.models.generation.sampling import draw_noise, sample
+from trl_tldr.models.devices import has_native_bf16, placed
+from trl_tldr.models.generation.native import NativeSampler
+from trl_tldr.models.generation.sampler import draw_noise
 from trl_tldr.models.inspection import evaluation_mode
 from trl_tldr.models.sequences import Sequences, Tokens, common_prefix
 from trl_tldr.models.weights.loading import load_policy, load_reward_model, load_tokenizer
@@ -52,7 +52,11 @@ class LocalModel(_Loaded, LanguageModel):
 
     @cached_property
     def model(self) -> Any:
-        return self._load(load_policy, half=is_torch_bf16_gpu_available() and self.quantization is not None)
+        return self._load(load_policy, half=has_native_bf16() and self.quantization is not None)
+
+    @cached_property
+    def sampler(self) -> NativeSampler:
+        return NativeSampler(self.model, batch_size=1)
 
     def text_of(self, request: Request) -> str:
         if self.tokenizer.chat_template is None:
@@ -88,13 +92,13 @@ class LocalModel(_Loaded, LanguageModel):
             logprobs = token_logprobs(self.model, sequences, sequences.mask()).sum(1)
             if logprobs.isnan().any():
                 return Answer(written, problem="the model's outputs are not numbers")
-            return Answer(written, logprobs.double().softmax(0).tolist())
+            return Answer(written, logprobs.cpu().double().softmax(0).tolist())
 
     def _write(self, start: str, request: Request) -> tuple[str, bool]:
         ends = self.model.generation_config.eos_token_id
         stops = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
         prompt, temperature = self.encode(start), 1.0 if request.temperature is None else request.temperature
-        [tokens] = sample(self.model, [prompt], draw_noise(1, request.max_tokens, prompt), temperature, stops, 1)
+        [(tokens, _)] = self.sampler.sample([prompt], draw_noise(1, request.max_tokens, prompt), temperature, stops)
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True), tokens[-1] in stops
 
 

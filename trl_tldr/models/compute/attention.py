@@ -1,98 +1,77 @@
-"""The masks under which completions share a prompt, and attention that skips what they hide."""
+"""The seam between transformers' attention layers and our kernels.
 
-from collections.abc import Callable, Sequence
+For the length of a pass, a model's layers call `attend`. The pass gives the model an `Attention` as a keyword argument,
+which transformers hands down to it. That is a kernel over a packed row in training, and a KV cache in sampling.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from torch.utils._pytree import tree_map_only
+from torch import Tensor, nn
+from transformers import AttentionInterface
 
-METADATA = {"shape", "size", "ndim", "dim", "dtype", "device", "requires_grad", "grad", "is_floating_point"}
-
-
-def shared_prompt_mask(segments: Tensor, dtype: torch.dtype, queries: int | None = None) -> Tensor:
-    """Let a token see earlier tokens of the prompt and of its own segment.
-
-    Args:
-        segments: (rows, time) 0 on the prompt, 1, 2, ... on the completions and -1 on padding.
-        dtype: Of the activations.
-        queries: How many of the last tokens are new, if the others are in a KV cache.
-
-    Returns:
-        (rows, 1, queries, time) additive mask. Eager attention would misread a boolean one.
-    """
-    cached = segments.shape[1] - (queries or segments.shape[1])
-    keys = segments[:, None, :]
-    visible = ((keys == 0) | (keys == segments[:, cached:, None])).tril(cached)
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
+NAME = "trl_tldr"
+KEYWORD = "packed_attention"
 
 
-class Block(NamedTuple):
-    """Neighbouring tokens of a packed row. Without a prompt, they attend causally among themselves."""
+class Form(NamedTuple):
+    """What a layer asks of attention, beyond being causal."""
 
-    length: int
-    prompt: int | None = None  # the number of the block that holds their prompt
-    mask: Tensor | None = None  # (1, 1, length, the prompt's length + length)
-
-
-class PackedMask(Tensor):
-    """The (1, 1, time, time) additive mask of a row that holds many prompts, stored as its visible blocks.
-
-    PyTorch's attention, given one, runs on each block alone. Any other use gets the whole mask, so a model that does
-    something else with it is slow but right. As an input, the mask also reaches a layer that is being recomputed.
-    """
-
-    blocks: Sequence[Block]
-
-    @classmethod
-    def of(cls, blocks: Sequence[Block], device: torch.device, dtype: torch.dtype) -> "PackedMask":
-        width = sum(block.length for block in blocks)
-        mask = torch.full((), torch.nan, device=device, dtype=dtype).expand(1, 1, width, width).as_subclass(cls)
-        mask.blocks = blocks
-        return mask
-
-    @classmethod
-    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
-            if function is scaled_dot_product_attention and len(args) == 3 and not kwargs.get("is_causal"):
-                return kwargs["attn_mask"]._attend(*args, kwargs)
-            if function is Tensor.detach:  # reentrant checkpointing
-                return cls.of(args[0].blocks, args[0].device, args[0].dtype)
-            if not _concerns_metadata(function):
-                args, kwargs = tree_map_only(cls, cls._whole, (args, kwargs))
-            return function(*args, **kwargs)
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        # The kernel's results have time before heads in memory, and the model wants them that way too.
-        lengths = [block.length for block in self.blocks]
-        queries, keys, values = (whole.transpose(1, 2).split(lengths, 1) for whole in (query, key, value))
-        outputs = []
-        for own, block in enumerate(self.blocks):
-            seen = (
-                parts[own] if block.prompt is None else torch.cat([parts[block.prompt], parts[own]], 1)
-                for parts in (keys, values)
-            )
-            inputs: list[Any] = [part.transpose(1, 2) for part in (queries[own], *seen)]
-            visible: dict[str, Any] = {"attn_mask": block.mask, "is_causal": block.mask is None}
-            outputs.append(scaled_dot_product_attention(*inputs, **options | visible).transpose(1, 2))
-        return torch.cat(outputs, 1).transpose(1, 2)
-
-    def _whole(self) -> Tensor:
-        whole = torch.full(self.shape, torch.finfo(self.dtype).min, device=self.device, dtype=self.dtype)
-        lengths = [block.length for block in self.blocks]
-        for own, (block, queries) in enumerate(zip(self.blocks, whole.split(lengths, 2), strict=True)):
-            keys = queries.split(lengths, 3)
-            if block.prompt is None or block.mask is None:
-                keys[own].triu_(1)
-            else:
-                keys[block.prompt].zero_()
-                keys[own].copy_(block.mask[..., -block.length :])
-        return whole
+    scale: float
+    window: int | None = None  # a token sees this many, itself included
+    softcap: float | None = None
 
 
-def _concerns_metadata(function: Any) -> bool:
-    is_property = function.__name__ in ("__get__", "__set__")
-    name = function.__self__.__name__ if is_property else function.__name__
-    return name in METADATA
+Attention = Callable[[Tensor, Tensor, Tensor, Form], Tensor]  # queries, keys, values: each (tokens, heads, width)
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """From (1, heads, tokens, width) inputs to a (1, tokens, heads, width) output, as transformers has them."""
+    if KEYWORD not in others:
+        raise NotImplementedError("the model does not pass keyword arguments on to its attention")
+    extras = (attention_mask, others.get("position_bias"), others.get("s_aux"))
+    if dropout or any(extra is not None for extra in extras):
+        raise NotImplementedError("the model's attention has a mask, a bias, sinks or dropout of its own")
+    device = query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    query, key, value = (part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value))
+    form = Form(query.shape[2] ** -0.5 if scaling is None else scaling, sliding_window or None, softcap)
+    return others[KEYWORD](query, key, value, form)[None], None
+
+
+AttentionInterface.register(NAME, attend)
+
+
+@contextmanager
+def attending(body: Any) -> Iterator[None]:
+    """Have a model's layers call `attend`. Its own setting comes back afterwards, so nothing else ever sees ours."""
+    config = body.config.get_text_config()
+    own, config._attn_implementation = config._attn_implementation, NAME
+    try:
+        yield
+    finally:
+        config._attn_implementation = own
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """cuDNN's attention plans anew for every shape, and no two passes have the same."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)

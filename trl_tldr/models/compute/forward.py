@@ -4,36 +4,37 @@ Each function takes `Sequences`, computes every distinct prompt once, and return
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import TypeVar
 
 import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
-from trl_tldr.models.compute.head import TokenStats, project, stats_from_logits, stats_from_states
-from trl_tldr.models.compute.layout import Layout, lay_out, plan_passes
-from trl_tldr.models.compute.shortcuts import has_plain_head, last_mlp_only_at, sparse_embedding_gradient
-from trl_tldr.models.devices import send
-from trl_tldr.models.inspection import (
-    backbone,
-    bare,
-    computes_in,
-    packs_rows,
-    reads_last_token,
-    require_positions,
-    shares_prompts,
+from trl_tldr.models.compute.budget import tokens_that_fit, within_memory
+from trl_tldr.models.compute.checks import is_trusted
+from trl_tldr.models.compute.costs import DONE, multiplying, operations_per_pair, operations_per_token
+from trl_tldr.models.compute.head import (
+    BLOCKWISE_HEAD,
+    TokenStats,
+    check_head,
+    project,
+    stats_from_logits,
+    stats_from_states,
 )
+from trl_tldr.models.compute.layers import running_layers
+from trl_tldr.models.compute.layout import Layout, lay_out
+from trl_tldr.models.compute.passes import largest_pass, passes_for
+from trl_tldr.models.compute.routes import kernel_for
+from trl_tldr.models.compute.shortcuts import has_plain_head, last_layer, running_for
+from trl_tldr.models.devices import send
+from trl_tldr.models.inspection import backbone, bare, computes_in, reads_last_token, require_positions
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 from trl_tldr.models.weights.sharding import is_sharded
 
 Result = TypeVar("Result")
-
-# Padding beyond what one more pass costs is not worth computing. A GPU wants large batches; the figure is a guess.
-CPU_PASS_COST_IN_TOKENS = 64
-GPU_PASS_COST_IN_TOKENS = 1024
-CPU_FULL_PASS_IN_TOKENS = 1024  # a larger pass takes more memory there, and no less time per token
 
 # Keys in a reward model's config.json.
 SCORE_OFFSET = "score_offset"  # subtracted from every output
@@ -46,8 +47,8 @@ def completion_logits(model: nn.Module, sequences: Sequences, mask: Tensor) -> T
     return logits_at(model, layout, _places_before(layout, mask)).float()
 
 
-def logits_at(model: nn.Module, layout: Layout, places: Tensor) -> Tensor:
-    """(places, vocabulary) logits, in whichever precision the model computes them."""
+def logits_at(model: nn.Module, layout: Layout, places: Tensor | None) -> Tensor:
+    """(places, vocabulary) logits, in whichever precision the model computes them. None is every place."""
     if not _can_bypass_head(model):
         return _run_language_model(model, layout, places, with_logits=True)
     head = bare(model).get_output_embeddings()
@@ -76,10 +77,11 @@ def token_stats(
     reads, repeats = (_places_before(layout, mask) * stride + targets).unique(return_inverse=True)
     places, targets = reads // stride, reads % stride
 
-    if _can_bypass_head(model):
+    if _can_bypass_head(model) and is_head_trusted(model):
         states = _run_language_model(model, layout, places, with_logits=False)
-        head = bare(model).get_output_embeddings()
-        stats = stats_from_states(head, states, send(targets, states.device), temperature)
+        stats = stats_from_states(
+            bare(model).get_output_embeddings(), states, send(targets, states.device), temperature
+        )
     else:
         logits = _run_language_model(model, layout, places, with_logits=True)
         stats = stats_from_logits(logits, send(targets, logits.device), temperature)
@@ -127,41 +129,41 @@ def score_offset(scorer: nn.Module) -> float:
     return getattr(getattr(bare(scorer), "config", None), SCORE_OFFSET, 0.0)
 
 
-def passes_for(
-    models: list[nn.Module], sequences: Sequences, max_tokens: int, paired: bool = False, max_entries: float = math.inf
-) -> list[list[int]]:
-    """Divide entries among passes that suit these models and their device. See `plan_passes`."""
-    on_cpu, share = computes_in(models[0])[0].type == "cpu", all(map(shares_prompts, models))
-    max_padding = CPU_PASS_COST_IN_TOKENS if on_cpu else GPU_PASS_COST_IN_TOKENS
-    pack_to = (CPU_FULL_PASS_IN_TOKENS if on_cpu else max_tokens) if share and all(map(packs_rows, models)) else None
-    return plan_passes(sequences, share, max_tokens, paired, max_padding, pack_to, max_entries)
-
-
 @torch.no_grad()
 def in_passes(
     function: Callable[[Sequences], Tensor],
     model: nn.Module,
     sequences: Sequences,
-    max_tokens: int,
+    max_tokens: int | None = None,
     progress: Callable[[int], object] | None = None,
     max_entries: float = math.inf,
 ) -> Tensor:
-    """Apply a per-entry function of `model` to any number of entries, in passes of bounded size and in their order."""
-    passes = passes_for([model], sequences, max_tokens, max_entries=max_entries)
+    """Apply a per-entry function of `model` to any number of entries, in passes that fit memory and in their order."""
+    done: list[int] = []
     results = []
-    for entries in passes:
-        results.append(function(sequences.select(entries)))
-        if progress is not None:
-            progress(len(entries))
-    return torch.cat(results)[torch.tensor([entry for entries in passes for entry in entries]).argsort()]
+
+    def finish(tokens: int) -> None:
+        left = sorted(set(range(len(sequences))).difference(done))
+        for rows in passes_for([model], sequences.select(left), tokens, max_entries=max_entries):
+            entries = [left[row] for row in rows]
+            results.append(function(sequences.select(entries)))
+            done.extend(entries)
+            if progress is not None:
+                progress(len(entries))
+
+    tokens = min(tokens_that_fit([model]), largest_pass(model, sequences, max_tokens))
+    within_memory(model, "a scoring pass", tokens, sequences.longest(), finish)
+    return torch.cat(results)[send(torch.tensor(done).argsort(), results[0].device)]
 
 
 def layout_for(model: nn.Module, sequences: Sequences, multiple_of: int | None = None) -> Layout:
-    require_positions(
-        model, max(len(p) + len(c) for p, c in zip(sequences.prompts, sequences.completions, strict=True))
-    )
-    share = shares_prompts(model)
-    return lay_out(sequences, share, *computes_in(model), multiple_of, pack=share and packs_rows(model))
+    require_positions(model, sequences.longest())
+    return lay_out(sequences, kernel_for(model), computes_in(model)[0], multiple_of)
+
+
+def is_head_trusted(model: nn.Module) -> bool:
+    head, setting = bare(model).get_output_embeddings(), computes_in(model)
+    return is_trusted(backbone(model), BLOCKWISE_HEAD, setting, partial(check_head, head, *setting))
 
 
 def _classifier_scores(scorer: nn.Module, sequences: Sequences) -> Tensor:
@@ -182,19 +184,21 @@ def _places_before(layout: Layout, mask: Tensor) -> Tensor:
     return layout.places[:, :-1][mask[:, : layout.places.shape[1] - 1]]
 
 
-def _run_language_model(model: nn.Module, layout: Layout, places: Tensor, with_logits: bool) -> Tensor:
+def _run_language_model(model: nn.Module, layout: Layout, places: Tensor | None, with_logits: bool) -> Tensor:
     """The logits at these places, or else the head's input there."""
     states = []
 
     def keep_read_states(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-        states.append(inputs[0].flatten(0, 1)[send(places, inputs[0].device)])
+        whole = inputs[0].flatten(0, 1)
+        states.append(whole if places is None else whole.index_select(0, send(places, whole.device)))
         return states[0][None, : None if with_logits else 0]
 
     # Narrowing the head's input, rather than calling the backbone, leaves the model's own forward in charge: gradient
     # synchronisation, autocast and any scaling or capping of logits all still happen.
     head = bare(model).get_output_embeddings()
-    with _reading_only(model, layout, places), head.register_forward_pre_hook(keep_read_states):
+    with _running(model, layout, places), head.register_forward_pre_hook(keep_read_states):
         logits = model(**layout.inputs).logits[0]
+    DONE.operations += states[0].numel() * multiplying(head.weight, getattr(head, "out_features", 0))
     return logits if with_logits else states[0]
 
 
@@ -202,20 +206,25 @@ def _run_scorer(scorer: nn.Module, layout: Layout, places: Tensor) -> Tensor:
     inner = bare(scorer)
 
     def outputs() -> Tensor:
-        with _reading_only(inner, layout, places):
+        with _running(inner, layout, places):
             states = backbone(inner)(**layout.inputs).last_hidden_state.flatten(0, 1)
-        return head_outputs(inner, states[send(places, states.device)])
+        read = states.index_select(0, send(places.flatten(), states.device))
+        return head_outputs(inner, read.unflatten(0, places.shape))
 
     return _through_wrapper(scorer, outputs) - score_offset(scorer)
 
 
-@contextmanager
-def _reading_only(model: nn.Module, layout: Layout, places: Tensor) -> Iterator[None]:
-    if not layout.share or is_sharded(model):
-        yield
-        return
-    with last_mlp_only_at(backbone(model), places.unique()), sparse_embedding_gradient(backbone(model)):
-        yield
+def _running(model: nn.Module, layout: Layout, places: Tensor | None) -> AbstractContextManager[None]:
+    """Around a pass whose output is read at these places. Counts its work."""
+    body, tokens = backbone(model), layout.inputs["input_ids"].numel()
+    DONE.tokens += tokens
+    DONE.operations += tokens * operations_per_token(body) + layout.attended * operations_per_pair(body)
+    if places is None or not layout.is_packed or is_sharded(model):
+        return running_layers(body, layout.is_packed)
+    places = places.unique()
+    if (layer := last_layer(body)) is not None:
+        DONE.operations -= (tokens - len(places)) * operations_per_token(layer.get_submodule("mlp"))
+    return running_for(body, places)
 
 
 def _length_without(completion: Tokens, closing_token: int | None) -> int:

@@ -1,10 +1,14 @@
 """The LM head, a block of tokens at a time, so that memory does not grow with vocabulary × tokens."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from trl_tldr.models.compute.checks import noise_like, require_same, shake
+
+BLOCKWISE_HEAD = "LM head by blocks"
 BLOCK_ELEMENTS = 2**23  # logits computed at once on a CPU: few enough for the allocator's free list
 GPU_BLOCK_ELEMENTS = 2**26
 KEPT_ELEMENTS = 2**26  # kept for the backward pass; the rest are computed again there
@@ -19,6 +23,12 @@ class TokenStats(NamedTuple):
     entropy: Tensor
     is_top1: Tensor
     mean_logit: Tensor
+
+
+def head_bytes(vocabulary: int, device: torch.device) -> tuple[int, int]:
+    """What the head needs for each token, and at most."""
+    per_logit, block = 16, BLOCK_ELEMENTS if device.type == "cpu" else GPU_BLOCK_ELEMENTS
+    return per_logit * vocabulary, per_logit * block + 4 * KEPT_ELEMENTS
 
 
 def project(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -47,6 +57,33 @@ def stats_from_states(head: nn.Linear, states: Tensor, targets: Tensor, temperat
     bias = None if head.bias is None else head.bias.to(dtype)
     keep = KEPT_ELEMENTS if torch.is_grad_enabled() else 0
     return TokenStats(*_BlockwiseHead.apply(states.to(dtype), head.weight.to(dtype), bias, targets, temperature, keep))
+
+
+def check_head(head: nn.Linear, device: torch.device, dtype: torch.dtype) -> None:
+    """Compare `stats_from_states` with `stats_from_logits`, on the first rows of this head's weight."""
+    small = nn.Linear(head.in_features, min(head.out_features, 512), head.bias is not None, "meta")
+    for name, weight in head.named_parameters():
+        setattr(small, name, nn.Parameter(weight.detach()[: small.out_features].clone()))
+    drawn = noise_like(small.weight.new_empty(FEW_TOKENS + 1, small.in_features))
+    targets = torch.arange(len(drawn), device=drawn.device) % small.out_features
+
+    def measure(is_fast: bool, amount: float = 0.0) -> dict[str, Tensor]:
+        states = shake(drawn, amount).clone().requires_grad_()
+        stats = (
+            stats_from_states(small, states, targets, 0.7)
+            if is_fast
+            else stats_from_logits(small(states), targets, 0.7)
+        )
+        to_states, to_weight = torch.autograd.grad(stats.logprobs, (states, small.weight), noise_like(stats.logprobs))
+        return {
+            "outputs": stats.logprobs,
+            "entropies": stats.entropy,
+            "gradients": to_states,
+            "weight gradients": to_weight,
+        }
+
+    with torch.enable_grad():
+        require_same(measure(True), partial(measure, False), device, dtype)
 
 
 class _BlockwiseHead(torch.autograd.Function):

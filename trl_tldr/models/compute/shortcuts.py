@@ -2,91 +2,82 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import wraps
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from trl_tldr.models.compute.attention import without_cudnn
+from trl_tldr.models.compute.layers import layers_of, running_layers
 from trl_tldr.models.devices import send
-from trl_tldr.models.inspection import evaluation_mode
-
-Answer = TypeVar("Answer")
+from trl_tldr.models.inspection import evaluation_mode, once_per_model
 
 
-def _once_per_model(probe: Callable[[Any, Tensor], Answer]) -> Callable[[Any], Answer]:
-    answers: WeakKeyDictionary[nn.Module, Answer] = WeakKeyDictionary()
-
-    @wraps(probe)
-    def cached(model: Any) -> Answer:
-        if model not in answers:
-            with torch.no_grad(), evaluation_mode(model):
-                answers[model] = probe(model, torch.zeros(1, 1, dtype=torch.long, device=model.device))
-            torch.clear_autocast_cache()  # it would hand the next pass weights that were cast without a gradient
-        return answers[model]
-
-    return cached
+@contextmanager
+def probing(model: Any) -> Iterator[Tensor]:
+    """Around a pass that only looks at how a model is built. Gives one token to run it on."""
+    try:
+        with torch.no_grad(), evaluation_mode(model), without_cudnn():
+            yield torch.zeros(1, 1, dtype=torch.long, device=model.device)
+    finally:
+        torch.clear_autocast_cache()  # it would hand the next pass weights that were cast without a gradient
 
 
-@_once_per_model
-def has_plain_head(model: Any, token: Tensor) -> bool:
+@once_per_model
+def has_plain_head(model: Any) -> bool:
     """Whether the logits are one linear map of the head's input: not adapted, offloaded, scaled or capped."""
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear or hasattr(head, "_hf_hook"):
         return False
     planted = torch.linspace(-100, 100, head.out_features, device=head.weight.device).round()[None, None]
-    with head.register_forward_hook(lambda *_: planted.clone()):
+    with probing(model) as token, head.register_forward_hook(lambda *_: planted.clone()):
         return torch.equal(model(input_ids=token, use_cache=False).logits.float(), planted)
 
 
-@_once_per_model
-def _last_layer_name(body: Any, token: Tensor) -> str | None:
+@once_per_model
+def last_layer(body: Any) -> nn.Module | None:
     """The layer that runs last, if it runs once and has an `mlp` that takes and returns just the states."""
-    calls: list[tuple[str, bool]] = []
+    calls: list[tuple[nn.Module, bool]] = []
 
-    def note(name: str) -> Callable[..., None]:
+    def note(layer: nn.Module) -> Callable[..., None]:
         return lambda _, inputs, output: calls.append(
-            (name, len(inputs) == 1 and isinstance(output, Tensor) and inputs[0].dim() == output.dim() == 3)
+            (layer, len(inputs) == 1 and isinstance(output, Tensor) and inputs[0].dim() == output.dim() == 3)
         )
 
-    layers = {name: layer for name, layer in body.named_modules() if isinstance(layer, GradientCheckpointingLayer)}
-    if not layers or not all(isinstance(getattr(layer, "mlp", None), nn.Module) for layer in layers.values()):
+    layers = layers_of(body)
+    if not layers or not all(isinstance(getattr(layer, "mlp", None), nn.Module) for layer in layers):
         return None
-    with ExitStack() as hooks:
-        for name, layer in layers.items():
-            hooks.enter_context(layer.mlp.register_forward_hook(note(name)))
+    with probing(body) as token, ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.mlp.register_forward_hook(note(layer)))
         body(input_ids=token, use_cache=False)
-    name, is_plain = calls[-1] if calls else (None, False)
-    return name if is_plain and calls.count(calls[-1]) == 1 else None
+    last, is_plain = calls[-1] if calls else (None, False)
+    return last if is_plain and calls.count(calls[-1]) == 1 else None
 
 
 @contextmanager
-def last_mlp_only_at(body: Any, places: Tensor) -> Iterator[None]:
-    """Run the last layer's MLP only at these distinct flat places. No later attention reads it at the others."""
-    name = _last_layer_name(body)
-    if name is None:
-        yield
-        return
-    layer, shapes = body.get_submodule(name), []
+def running_for(body: Any, places: Tensor) -> Iterator[None]:
+    """Around a packed pass whose output is read only at these distinct flat places, given on the host.
+
+    The last layer's MLP runs only there, since no later attention reads it at the others. That layer is not
+    checkpointed, which would lower no peak: its activations are the first that the backward pass needs.
+    """
+    layer: Any = last_layer(body)
+    seen = []
 
     def narrow(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        shapes.append(inputs[0].shape[:2])
-        return inputs[0].flatten(0, 1)[send(places, inputs[0].device)][None]
+        seen.append((inputs[0].shape[1], send(places, inputs[0].device)))
+        return inputs[0].index_select(1, seen[0][1])
 
     def widen(_: nn.Module, __: tuple[Tensor], output: Tensor) -> Tensor:
-        blank = output.new_zeros(shapes[0].numel(), output.shape[2])
-        return blank.index_copy_(0, send(places, output.device), output[0]).unflatten(0, shapes[0])
+        tokens, read = seen[0]
+        return output.new_zeros(1, tokens, output.shape[2]).index_copy_(1, read.to(output.device), output)
 
-    # Recomputed later, the layer would run without these hooks. Its activations are the first that the backward pass
-    # needs, so checkpointing it lowers no peak.
-    checkpointed, layer.gradient_checkpointing = layer.gradient_checkpointing, False
-    try:
-        with layer.mlp.register_forward_pre_hook(narrow), layer.mlp.register_forward_hook(widen):
-            yield
-    finally:
-        layer.gradient_checkpointing = checkpointed
+    with running_layers(body, True, layer), sparse_embedding_gradient(body), ExitStack() as hooks:
+        if layer is not None:
+            hooks.enter_context(layer.mlp.register_forward_pre_hook(narrow))
+            hooks.enter_context(layer.mlp.register_forward_hook(widen))
+        yield
 
 
 def sparse_embedding_gradient(body: Any) -> AbstractContextManager[Any]:

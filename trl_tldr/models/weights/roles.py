@@ -9,8 +9,10 @@ from peft import PeftModel
 from torch import nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.pytorch_utils import Conv1D
 
 from trl_tldr.errors import UserError
+from trl_tldr.models.devices import was_placed_on_loading
 from trl_tldr.models.inspection import backbone, bare
 from trl_tldr.models.weights.sharding import loading_whole
 
@@ -27,6 +29,31 @@ def frozen_reference(policy: nn.Module, adapter: str | None = None, share: bool 
     if adapter is not None:
         reference.set_adapter(adapter)
     return reference.requires_grad_(False).eval()
+
+
+def held_for_autocast(frozen: nn.Module, dtype: torch.dtype, device: torch.device, trained: nn.Module | None) -> Any:
+    """A copy of a frozen model whose matrices are already as autocast would round them in every product.
+
+    Norms and embeddings stay as they are, so the results do too. So does whatever it shares with `trained`.
+    """
+    if was_placed_on_loading(frozen):
+        return frozen
+    shared = set(trained.parameters() if trained is not None else ()).intersection(frozen.parameters())
+    tables = {
+        layer.weight for layer in frozen.modules() if isinstance(layer, nn.Embedding)
+    }  # a head may be tied to one
+    layers = (
+        layer
+        for name, layer in frozen.named_modules()
+        if type(layer) in (nn.Linear, Conv1D) and not {"lora_A", "lora_B", "score"} & {*name.split(".")}
+    )
+    wide = {layer.weight for layer in layers if layer.weight.dtype == torch.float32} - shared - tables
+    if not wide:
+        return frozen
+    rounded = {id(weight): nn.Parameter(weight.detach().to(dtype), requires_grad=False) for weight in wide}
+    held = copy_sharing(frozen, [bare(frozen).config, *shared], rounded)
+    held.forward = torch.autocast(device.type, dtype)(held.forward)  # for a callback that calls it
+    return held
 
 
 def critic_from_reward_model(reward_model: nn.Module) -> nn.Module:

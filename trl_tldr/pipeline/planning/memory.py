@@ -109,9 +109,17 @@ def _weights(load: Load, hardware: Hardware) -> float:
         return backbones / _weight_shards(load, hardware) + 4 * load.adapter * len(load.trained + load.frozen)
     is_cast = load.trained and hardware.engine != "ddp"
     size = _activation_bytes(load) if is_cast else 4
-    trained, frozen = (sum(_parameters(load.shape, head) for head in roles) for roles in (load.trained, load.frozen))
+    trained = sum(_parameters(load.shape, head) for head in load.trained)
+    frozen = 0 if load.offloads else sum(_frozen(load, hardware, head) for head in load.frozen)
     trained_size = 4 if hardware.engine == "fsdp2" else size
-    return trained_size * trained / _weight_shards(load, hardware) + (0 if load.offloads else size * frozen)
+    return trained_size * trained / _weight_shards(load, hardware) + frozen
+
+
+def _frozen(load: Load, hardware: Hardware, with_head: bool) -> float:
+    """Its matrices are held as they are multiplied. An engine rounds its embeddings too."""
+    size, whole = _activation_bytes(load), _parameters(load.shape, with_head)
+    rounded = load.shape.linear + with_head * load.shape.own_head if hardware.engine == "ddp" else whole
+    return size * rounded + 4 * (whole - rounded)
 
 
 def _weight_shards(load: Load, hardware: Hardware) -> int:
@@ -120,9 +128,8 @@ def _weight_shards(load: Load, hardware: Hardware) -> int:
 
 def _visitors(load: Load, hardware: Hardware) -> float:
     """Whole models that are there only for a rollout: an offloaded one, and the copy of a sharded policy."""
-    size = _activation_bytes(load) if hardware.engine != "ddp" else 4
     is_gathered = load.cache_tokens > 0 and _weight_shards(load, hardware) > 1
-    return size * _parameters(load.shape, True) * (load.offloads + is_gathered)
+    return _frozen(load, hardware, True) * (load.offloads + is_gathered)
 
 
 def _gradients_and_state(load: Load, hardware: Hardware) -> tuple[float, float]:
@@ -168,5 +175,5 @@ def _training_pass(load: Load, hardware: Hardware) -> float:
 
 
 def _cache(load: Load) -> float:
-    per_token = load.shape.layers * load.shape.key_width * (_residual_bytes(load) + _activation_bytes(load))
+    per_token = load.shape.layers * load.shape.key_width * 2 * _activation_bytes(load)
     return per_token * load.cache_tokens

@@ -8,10 +8,10 @@ from typing import Any
 import psutil
 import torch
 from accelerate import PartialState
-from transformers.utils import is_torch_bf16_gpu_available
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.allocator import return_freed_memory
+from trl_tldr.models.devices import has_native_bf16
 from trl_tldr.models.weights.adapters import base_of
 from trl_tldr.pipeline.planning.memory import GIB, Hardware, memory_of
 from trl_tldr.pipeline.planning.shapes import Shape, shape_of
@@ -93,7 +93,7 @@ def likely_hardware(recipe: Recipe, device: Any, processes: int, engine: Any, fo
     asks_for_cpu = any(str(recipe.sections[name].get("use_cpu")).lower() == "true" for name in TRAINING_STAGES)
     is_fp32 = all(stages[name].values["bf16"] is False for name in TRAINING_STAGES)
     device = device or ("cpu" if asks_for_cpu or (is_fp32 and not has_gpu and not for_a_card) else "gpu")
-    return Hardware(device, processes, engine, device == "gpu" and (is_torch_bf16_gpu_available() or not has_gpu))
+    return Hardware(device, processes, engine, device == "gpu" and (has_native_bf16() or not has_gpu))
 
 
 def prepare_device(recipe: Recipe, stages: dict[str, Stage], names: list[str]) -> None:
@@ -105,7 +105,7 @@ def prepare_device(recipe: Recipe, stages: dict[str, Stage], names: list[str]) -
     kind: Any = {"ZeRO-1": "zero2", "ZeRO-2": "zero2", "ZeRO-3": "zero3", "FSDP2": "fsdp2"}.get(
         engine.name if engine else "", "ddp"
     )
-    hardware = Hardware("gpu" if on_gpu else "cpu", state.num_processes, kind, on_gpu and is_torch_bf16_gpu_available())
+    hardware = Hardware("gpu" if on_gpu else "cpu", state.num_processes, kind, on_gpu and has_native_bf16())
     try:
         plan = make_plan(recipe, stages, names, hardware)
     except (UserError, AttributeError):  # loading the model will name a real fault

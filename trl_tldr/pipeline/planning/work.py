@@ -4,18 +4,20 @@ import math
 from typing import Any
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.compute.forward import CPU_FULL_PASS_IN_TOKENS
-from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
-from trl_tldr.models.generation.sampling import CPU_CACHE_TOKENS
+from trl_tldr.models.compute.passes import CPU_PASSES, GPU_PASSES
+from trl_tldr.models.generation.native import CPU_CACHE_TOKENS
 from trl_tldr.pipeline.planning.memory import Hardware, Load
 from trl_tldr.pipeline.planning.shapes import Shape
 from trl_tldr.pipeline.recipe import Recipe
 from trl_tldr.pipeline.settings import Stage
+from trl_tldr.trainers.passes import LEAST_GOOD_PASS
 
 # The paper's datasets. A plan reads no data, so it takes these for any.
 POSTS, PAIRS, VALIDATION_POSTS, VALIDATION_PAIRS = 116_722, 92_858, 6_447, 83_802
 MEAN_PROMPT, MEAN_SUMMARY, GROUPED_PAIR = 353, 33, 135  # tokens
 LONGEST_SUMMARY, LONGEST_COMPARED = 53, 169
+
+LEAST_GOOD_CACHE = 2048  # tokens
 
 # For each model that trains and each that does not, whether it has an LM head.
 ROLES = {
@@ -59,8 +61,11 @@ def _checkpoints(config: Any) -> bool:
 
 
 def _tokens(name: str, config: Any, recipe: Recipe, hardware: Hardware) -> tuple[int, int, int]:
-    """In the largest pass, at its LM head, and in the KV cache, if every prompt is as long as it may be."""
-    prompt, cap, on_cpu = recipe.data.max_query_length, config.max_tokens_per_pass, hardware.device == "cpu"
+    """In the largest pass, at its LM head, and in the KV cache, if every prompt is as long as it may be.
+
+    Where the recipe sets no limit, a run takes what memory is free. The plan then counts the least that it needs.
+    """
+    prompt, on_cpu = recipe.data.max_query_length, hardware.device == "cpu"
     cache: float = 0
     if name in ("ppo", "eval"):
         responses = config.num_generations if name == "ppo" else 1
@@ -70,19 +75,16 @@ def _tokens(name: str, config: Any, recipe: Recipe, hardware: Hardware) -> tuple
             else min(config.local_rollout_forward_batch_size, _step(config, hardware))
         )
         completions, row = responses * config.response_length, prompt + responses * config.response_length
-        rows = at_once if name == "eval" else _step(config, hardware) // responses
-        rows = config.per_device_train_batch_size if name == "ppo" and responses == 1 else max(rows, 1)
-        limit = config.max_cache_tokens or (CPU_CACHE_TOKENS if on_cpu else math.inf)
-        cache = max(min(math.ceil(at_once / responses) * row, limit), prompt + config.response_length)
+        rows = at_once if name == "eval" else max(_step(config, hardware) // responses, 1)
+        held = at_once if name == "eval" else min(rows, at_once, math.ceil(2 * at_once / responses))
+        limit = config.max_cache_tokens or (CPU_CACHE_TOKENS if on_cpu else LEAST_GOOD_CACHE)
+        cache = max(min(held * prompt + at_once * config.response_length, limit), prompt + config.response_length)
     else:
         summary = recipe.data.max_summary_length or LONGEST_SUMMARY
         completions = summary if name == "sft" else 2 * (recipe.data.max_comparison_length or LONGEST_COMPARED)
-        row = prompt + completions
-        cap = cap or (DEFAULT_TOKENS_PER_PASS if getattr(config, "group_by_prompt", False) else None)
-        rows = config.per_device_train_batch_size if cap is None else _step(config, hardware)
-    tokens = rows * row
-    if cap is not None:
-        tokens = min(tokens, max(min(cap, CPU_FULL_PASS_IN_TOKENS) if on_cpu else cap, min(row, cap), prompt))
+        row, rows = prompt + completions, _step(config, hardware)
+    cap = config.max_tokens_per_pass or LEAST_GOOD_PASS
+    tokens = min(rows * row, max(min(cap, (CPU_PASSES if on_cpu else GPU_PASSES).full), min(row, cap), prompt))
     reads_all = name == "sft" and config.completion_only_loss is False
     return tokens, 0 if name == "reward" else tokens if reads_all else tokens * completions // row, int(cache)
 

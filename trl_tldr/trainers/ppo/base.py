@@ -14,13 +14,17 @@ from torch.utils.data import DataLoader
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import SCORE_OFFSET
 from trl_tldr.models.devices import placed, visiting, was_placed_on_loading
+from trl_tldr.models.generation.native import NativeSampler
+from trl_tldr.models.generation.sampler import Sampler
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.scoring import center_scores
 from trl_tldr.models.weights.loading import load_policy, load_reward_model, load_weights, save_weights
 from trl_tldr.models.weights.quantization import keep_4bit_trainable
+from trl_tldr.models.weights.roles import held_for_autocast
 from trl_tldr.models.weights.sharding import unshard
 from trl_tldr.trainers.common import CommonTrainer, as_config, memory_of
 from trl_tldr.trainers.engines import half_precision
+from trl_tldr.trainers.passes import why_layers_cannot_compile
 from trl_tldr.trainers.ppo import checks, roles
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.controls import Controls
@@ -81,6 +85,8 @@ class PPOBase(CommonTrainer):
         callbacks = checks.with_guard(callbacks or [], args, self.rewards)
 
         self._take_roles(model, ref_model, value_model, peft_config, args)
+        if args.torch_compile and (obstacle := why_layers_cannot_compile(args, self.policy_model)):
+            raise UserError(f"PPO cannot combine `torch_compile` with {obstacle}. Turn one of them off.")
         self._center_reward_models(reference_dataset, processing_class, args)
         self.value_model = roles.prepare_critic(value_model, self.policy_model, self.reward_model, args)
         roles.widen_fp16(self.value_model)
@@ -103,6 +109,7 @@ class PPOBase(CommonTrainer):
         self.policy_model.config.use_cache = use_cache  # `Trainer` turns it off, and the saved policy would keep that
         self._apply_common_details(self.model)
         self._metrics: dict[str, list[float]] = defaultdict(list)
+        self._samplers: dict[nn.Module, Sampler] = {}
         self.state.episode = 0
         self._doubts = Doubts(args, has_functions=len(self._model_rewards) < len(self.rewards))
         self.callback_handler.callbacks.insert(0, EpisodeClock(episodes_per_epoch))
@@ -143,11 +150,34 @@ class PPOBase(CommonTrainer):
         self.model.syncs_once = not self._has_engine
         for trained in (self.policy_model, self.value_model):
             self.allow_whole(trained)
-        for frozen in (self.ref_model, *(reward.model for reward in self._model_rewards)):
-            if self._has_engine and (dtype := half_precision(self.args)):  # as the engine runs the trained ones
-                for weight in (weight for weight in frozen.parameters() if weight.is_floating_point()):
-                    weight.data = weight.data.to(dtype)
-            placed(frozen, "cpu" if self.args.offload_frozen_models else self.args.device)
+        self.ref_model = self._held(self.ref_model)
+        for reward in self._model_rewards:
+            reward.model = self._held(reward.model)
+
+    def _held(self, frozen: nn.Module) -> Any:
+        """In the precision that it computes in, and where it waits."""
+        dtype = half_precision(self.args)
+        if dtype is not None and self._has_engine:  # as the engine runs the trained ones
+            for weight in (weight for weight in frozen.parameters() if weight.is_floating_point()):
+                weight.data = weight.data.to(dtype)
+        elif dtype is not None:
+            frozen = held_for_autocast(frozen, dtype, self.args.device, self.model)
+        return placed(frozen, "cpu" if self.args.offload_frozen_models else self.args.device)
+
+    @property
+    def _trained_models(self) -> list[nn.Module]:
+        return [self.policy_model, self.value_model]
+
+    @property
+    def _frozen_models(self) -> list[nn.Module]:
+        return [self.ref_model, *(reward.model for reward in self._model_rewards)]
+
+    def _sampler_of(self, policy: nn.Module) -> Sampler:
+        if policy not in self._samplers:
+            args = self.args
+            limits = args.local_rollout_forward_batch_size, args.max_tokens_per_pass, args.max_cache_tokens
+            self._samplers[policy] = NativeSampler(policy, *limits)
+        return self._samplers[policy]
 
     def _at_hand(self, frozen: nn.Module) -> AbstractContextManager[None]:
         return visiting(frozen, self.args.device) if self.args.offload_frozen_models else nullcontext()

@@ -9,7 +9,6 @@ from accelerate.utils import parse_flag_from_env
 from trl.trainer.base_config import _BaseConfig
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.compute.layout import DEFAULT_TOKENS_PER_PASS
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.engines import Engine, engine_of
 
@@ -20,9 +19,8 @@ DEFAULT_KL_HORIZON = 10_000
 # Inherited fields that have no meaning in PPO or that its loop cannot serve, each with the reason.
 REFUSED = {
     "parallelism_config": "PPO divides episodes among the devices, and no single pass",
-    "torch_compile": "the shape of every pass differs",
     "use_liger_kernel": "PPO needs the logits that its fused loss skips",
-    "auto_find_batch_size": "the batch size is part of the algorithm; lower `max_tokens_per_pass` to save memory",
+    "auto_find_batch_size": "the batch size is part of the algorithm, and passes fit themselves to the memory",
     "label_smoothing_factor": "PPO has no labels",
     "neftune_noise_alpha": "noise would make the trained policy differ from the sampled one",
     "bf16_full_eval": "it would round the weights that are being trained",
@@ -55,8 +53,12 @@ class PPOConfig(CommonConfig, _BaseConfig):
     stop_token_id: int | None = option(None, "A token that ends a response.")
     stop_token_ids: list[int] | None = option(None, "Further tokens that end a response.")
     local_rollout_forward_batch_size: int = option(64, "Most episodes sampled or scored at once.")
-    max_tokens_per_pass: int = option(DEFAULT_TOKENS_PER_PASS, "Most tokens, with padding, in one forward pass.")
-    max_cache_tokens: int | None = option(None, "Most tokens in the sampler's KV cache. Default: 20,000 on a CPU.")
+    max_tokens_per_pass: int | None = option(
+        None, "Most tokens in one forward pass. By default, the device and its free memory decide."
+    )
+    max_cache_tokens: int | None = option(
+        None, "Most tokens in the sampler's KV cache. By default, what memory allows, and on a CPU at most 20,000."
+    )
     num_sample_generations: int = option(10, "Tables of sample responses printed during a run.")
 
     # Rewards and advantages
@@ -136,6 +138,7 @@ class PPOConfig(CommonConfig, _BaseConfig):
         "total_episodes": 1_000_000,
         "global_batch_size": 512,
         "per_device_train_batch_size": 16,
+        "local_rollout_forward_batch_size": 512,
         "stop_token": "eos",
         "missing_eos_score": -1.0,
         "value_init": "reward",

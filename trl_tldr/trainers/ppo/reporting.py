@@ -49,6 +49,11 @@ class UpdateMetrics:
         self.shares: dict[str, Tensor] = {}
         self.ratios: list[Tensor] = []
 
+    def copy(self) -> "UpdateMetrics":
+        other = UpdateMetrics()
+        other.shares, other.ratios = dict(self.shares), list(self.ratios)
+        return other
+
     def add(self, shares: dict[str, Tensor], ratio: Tensor | None = None, mask: Tensor | None = None) -> None:
         """Take a pass's weighted sums and, from the policy, its (episodes, time) probability ratios."""
         self.shares |= {name: self.shares.get(name, 0.0) + share.detach() for name, share in shares.items()}

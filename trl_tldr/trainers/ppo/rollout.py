@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trl_tldr.models.compute.forward import passes_for
+from trl_tldr.models.compute.passes import passes_for
+from trl_tldr.models.compute.routes import kernel_for
 from trl_tldr.models.devices import send
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.objectives.advantages import value_mask
@@ -62,12 +63,14 @@ class Pass:
         return send(whole[self.episodes], self.policy_weights.device)
 
 
-def training_passes(rollout: Rollout, minibatch: Minibatch, models: list[nn.Module], args: PPOConfig) -> list[Pass]:
-    """A pass holds at most a micro-batch of episodes of like length, or with `num_generations` whatever fits."""
-    sequences = rollout.sequences.select(minibatch.episodes.tolist())
-    size = len(sequences) if args.num_generations > 1 else args.per_device_train_batch_size
-    passes = []
-    for rows in passes_for(models, sequences, args.max_tokens_per_pass, max_entries=size):
+def training_passes(
+    rollout: Rollout, minibatch: Minibatch, models: list[nn.Module], tokens: int, args: PPOConfig
+) -> list[Pass]:
+    """Passes of at most this many tokens. The weights hold the averaging, so any division gives the same gradient."""
+    sequences, passes = rollout.sequences.select(minibatch.episodes.tolist()), []
+    keeps_to_micro_batches = args.num_generations == 1 and not all(map(kernel_for, models))
+    most = args.per_device_train_batch_size if keeps_to_micro_batches else len(sequences)
+    for rows in passes_for(models, sequences, tokens, max_entries=most):
         episodes = minibatch.episodes[rows]
         weights = (send(whole[rows], args.device) for whole in (minibatch.policy_weights, minibatch.value_weights))
         passes.append(Pass(episodes, sequences.select(rows), *weights))

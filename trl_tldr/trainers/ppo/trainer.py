@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from trl_tldr.models.compute.forward import in_passes, scores, token_logprobs
 from trl_tldr.models.compute.head import TokenStats
-from trl_tldr.models.generation.sampling import draw_noise, sample
+from trl_tldr.models.generation.sampler import draw_noise
 from trl_tldr.models.inspection import evaluation_mode
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sequences import Sequences, Tokens
@@ -33,7 +33,7 @@ from trl_tldr.trainers.ppo.prompts import Row, as_row, is_streamed, prompts_of, 
 from trl_tldr.trainers.ppo.reporting import UpdateMetrics, reward_metrics, rollout_metrics, show_samples
 from trl_tldr.trainers.ppo.rewards import Episodes, FunctionReward, Reward, record_scores, weighted_sum
 from trl_tldr.trainers.ppo.roles import require_known_tokens, response_values
-from trl_tldr.trainers.ppo.rollout import Pass, Rollout, minibatches, training_passes
+from trl_tldr.trainers.ppo.rollout import Minibatch, Pass, Rollout, minibatches, training_passes
 
 SAMPLE_TABLE_TEMPERATURE = 0.01
 
@@ -74,13 +74,15 @@ class PPOTrainer(PPOBase):
         rows = [row for batch in batches for row in batch["rows"].rows] if "rows" in inputs else None
         noises = draw_noise(args.batch_size, args.response_length, [args.seed, step, 0]).chunk(args.world_size)
         with self.whole(self.policy_model) as policy:
-            sequences = self._sample(policy, prompts, noises[args.process_index], args.logit_divisor)
-            rollout = Rollout.join(
-                gather_object([self._score(policy, sequences, rows)])
-            )  # small enough for each process
+            with self._speed.phase("sample"):
+                sequences = self._sample(policy, prompts, noises[args.process_index], args.logit_divisor)
+            with self._speed.phase("score"):
+                own = self._score(policy, sequences, rows)
+        rollout = Rollout.join(gather_object([own]))  # small enough for each process
         controls = self._controls
         controlled = controls.apply(rollout)
-        losses = self._update(model, controlled)
+        with self._speed.phase("update"):
+            losses = self._update(model, controlled)
 
         metrics = self._rollout_metrics(rollout, controls.kl_coef) | controls.metrics(controlled)
         self._record(metrics | losses | self._show_callbacks(rollout))
@@ -89,10 +91,11 @@ class PPOTrainer(PPOBase):
         return torch.tensor(losses["loss/policy_avg"] + args.vf_coef * losses["loss/value_avg"], device=args.device)
 
     def _sample(self, policy: nn.Module, prompts: list[Tokens], noise: Tensor, temperature: float) -> Sequences:
-        args = self.args
-        limits = (args.local_rollout_forward_batch_size, None, args.max_tokens_per_pass, args.max_cache_tokens)
+        sampler = self._sampler_of(policy)
         with self.accelerator.autocast():
-            return Sequences(prompts, sample(policy, prompts, noise, temperature, self.stop_tokens, *limits))
+            responses = sampler.sample(prompts, noise, temperature, self.stop_tokens)
+        sampler.weights_changed()  # they will have, before the next rollout
+        return Sequences(prompts, [response.tokens for response in responses])
 
     def _score(self, policy: nn.Module, sequences: Sequences, rows: list[Row] | None = None) -> Rollout:
         args, width = self.args, self.args.response_length
@@ -151,17 +154,16 @@ class PPOTrainer(PPOBase):
     def _update(self, model: nn.Module, rollout: Rollout) -> dict[str, float]:
         """Take an optimizer step for every minibatch but the last, whose gradient is left for `Trainer` to apply."""
         args, metrics = self.args, UpdateMetrics()
-        old_logprobs, returns = rollout.logprobs.clone(), None
+        old_logprobs, advantages, returns = rollout.logprobs.clone(), torch.empty(0), None
         if args.num_mini_batches > 1 or not args.disable_dropout:  # else the critic's first passes give the values
             rollout = self._with_values(rollout, *self._measure_values(rollout))
             advantages, returns = self._advantages(rollout)
 
-        model.train()
-        for number, minibatch in enumerate(minibatches(rollout.mask, args, self.state.global_step)):
-            if number > 0:
-                self._optimizer_step(model)
-            passes = training_passes(rollout, minibatch, [self.policy_model, self.value_model], args)
-            episodes = torch.cat([part.episodes for part in passes])
+        def train(minibatch: Minibatch, is_unmoved: bool, before: UpdateMetrics, tokens: int) -> UpdateMetrics:
+            nonlocal rollout, advantages, returns
+            with self.accelerator.autocast():
+                passes = training_passes(rollout, minibatch, self._trained_models, tokens, args)
+            episodes, metrics = torch.cat([part.episodes for part in passes]), before.copy()
 
             values = self._train_critic(model, passes, rollout, returns, metrics)
             if returns is None:
@@ -169,10 +171,17 @@ class PPOTrainer(PPOBase):
                 advantages, returns = self._advantages(rollout)
 
             # Until a weight moves, the ratio is 1. In bf16 or int8, log-probabilities batched otherwise would differ.
-            is_unmoved = number == 0 and args.disable_dropout
             logprobs = self._train_policy(model, passes, None if is_unmoved else old_logprobs, advantages, metrics)
             if is_unmoved:
                 old_logprobs[episodes] = logprobs.cpu()
+            return metrics
+
+        model.train()
+        for number, minibatch in enumerate(minibatches(rollout.mask, args, self.state.global_step)):
+            if number > 0:
+                self._optimizer_step(model)
+            work = partial(train, minibatch, number == 0 and args.disable_dropout, metrics)
+            metrics = self._within_memory(model, rollout.sequences.select(minibatch.episodes.tolist()), work)
             self._require_finite(metrics.shares["loss/policy_avg"] + metrics.shares["loss/value_avg"])
         return metrics.averages(args.num_ppo_epochs * args.num_mini_batches, self.accelerator.gather)
 

@@ -1,0 +1,40 @@
+"""`doctor`: the command that checks each fast path on this machine."""
+
+import argparse
+import json
+import os
+import sys
+from typing import Any
+
+from trl_tldr.commands import load_libraries
+
+
+def add_to(commands: Any) -> None:
+    doctor = commands.add_parser("doctor", help="check and time each fast path here; paste this into a bug report")
+    doctor.add_argument("model", nargs="?", help="a language model's folder or Hub id; default: a small random one")
+    doctor.add_argument("--json", action="store_true", help="print one JSON object")
+    doctor.set_defaults(action=_doctor)
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    if args.model is None and "huggingface_hub" not in sys.modules:
+        os.environ["HF_HUB_OFFLINE"] = "1"  # on some CPUs, importing bitsandbytes asks the Hub for a kernel
+    load_libraries()
+    from trl_tldr.models.doctor import examine
+
+    report = examine(args.model)
+    print(json.dumps(report) if args.json else _as_text(report))
+    return 0 if report["ok"] else 1
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    lines = [
+        ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
+        f"{report['model']}, in {report['dtype']} on {report['device']}",
+        "",
+    ]
+    for check in report["checks"]:
+        detail = check["error"] or f"{check['speedup']:.2f} times as fast as {check['against']}"
+        lines.append(f"{check['name']:<30}{check['status']:<13}{detail}")
+    verdict = "Every path that applies here is right." if report["ok"] else "Training leaves out the paths that failed."
+    return "\n".join([*lines, "", verdict])

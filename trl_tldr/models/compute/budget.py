@@ -1,0 +1,93 @@
+"""How many tokens fit in memory at once, and going on with half as many when that was too hopeful."""
+
+import gc
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from accelerate.utils.memory import clear_device_cache
+from torch import nn
+
+from trl_tldr.errors import is_out_of_memory
+from trl_tldr.models.compute.costs import bytes_per_token
+from trl_tldr.models.compute.head import head_bytes
+from trl_tldr.models.devices import free_bytes
+from trl_tldr.models.inspection import backbone, bare, computes_in, once_per_model
+from trl_tldr.models.weights.sharding import is_sharded
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+USABLE_SHARE = 0.85  # of the free memory. An allocator loses the rest between its blocks
+
+
+def usable_bytes(models: list[nn.Module], training: bool = False) -> float:
+    """What is left once the weights are cast for autocast, one model at a time, and in training have gradients."""
+    device, dtype = computes_in(models[0])
+    trained = [
+        [weight for weight in model.parameters() if weight.requires_grad] for model in models if not is_sharded(model)
+    ]
+    casts = (
+        max((sum(weight.numel() for weight in own if weight.dtype != dtype) for own in trained), default=0)
+        * dtype.itemsize
+    )
+    gradients = sum(weight.nbytes for own in trained for weight in own if training and weight.grad is None)
+    return USABLE_SHARE * free_bytes(device) - casts - gradients
+
+
+def tokens_that_fit(models: list[nn.Module], training: bool = False, keeps_activations: bool = False) -> int:
+    """In a pass of any one of these models."""
+    usable, fits = usable_bytes(models, training), []
+    for model in models:
+        device, dtype = computes_in(model)
+        in_body = bytes_per_token(backbone(model), dtype)[not keeps_activations]
+        head = bare(model).get_output_embeddings() if hasattr(bare(model), "get_output_embeddings") else None
+        in_head, most_in_head = head_bytes(getattr(head, "out_features", 0), device)
+        fits.append(max(usable / (in_body + in_head), (usable - most_in_head) / in_body))
+    return max(int(min(fits)), 1)
+
+
+@once_per_model
+def _ceilings(_: nn.Module) -> dict[str, float]:
+    return defaultdict(lambda: math.inf)
+
+
+def within_memory(
+    model: nn.Module,
+    what: str,
+    tokens: int,
+    least: int,
+    work: Callable[[int], Result],
+    may_retry: Callable[[], bool] = lambda: True,
+) -> Result:
+    """Call `work` with a size in tokens. If memory runs out, start it again with half, and keep to that from then on.
+
+    Args:
+        what: The thing that has this size, for the log.
+        least: The size that cannot be divided further.
+        may_retry: Undoes a failed attempt, and says whether it could.
+    """
+    ceilings = _ceilings(backbone(model))
+    while True:
+        tokens = int(min(tokens, ceilings[what]))
+        try:
+            return work(tokens)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or tokens <= least or not may_retry():
+                raise
+        ceilings[what] = max(tokens // 2, least)
+        logger.warning(
+            "Memory ran out, so %s now holds at most %d tokens. Results do not change.", what, ceilings[what]
+        )
+        release_memory()
+
+
+def release_memory() -> None:
+    """Outside the `except` block, whose traceback still holds the failed attempt's tensors."""
+    torch.clear_autocast_cache()
+    gc.collect()
+    clear_device_cache()

@@ -1,0 +1,153 @@
+"""How a model's layers run in a pass: under which attention, whether compiled, and whether checkpointed.
+
+All of it is put in place for the pass and taken away after it, so a model is never left changed.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from trl_tldr.models.compute.attention import attending, without_cudnn
+from trl_tldr.models.compute.checks import is_trusted, require_same, shake
+from trl_tldr.models.inspection import backbone, computes_in, evaluation_mode, has_dropout, once_per_model
+
+COMPILED = "compiled layers"
+MOST_GRAPHS = 64  # for one kind of layer: roles, precisions and windows each need their own
+
+
+@dataclass
+class LayerOptions:
+    compiler: tuple[str | Callable[..., Any], str | None] | None = None  # the backend and mode of `torch.compile`
+    keeps_activations: bool = False  # although checkpointing is turned on, because they fit
+
+
+_OPTIONS: WeakKeyDictionary[nn.Module, LayerOptions] = WeakKeyDictionary()
+
+
+def options_of(model: nn.Module) -> LayerOptions:
+    return _OPTIONS.setdefault(backbone(model), LayerOptions())
+
+
+@contextmanager
+def layer_options(models: Iterable[nn.Module], **options: Any) -> Iterator[None]:
+    """Change these `LayerOptions` for a while."""
+    with ExitStack() as changes:
+        for model in models:
+            changes.enter_context(overriding(options_of(model), **options))
+        yield
+
+
+@contextmanager
+def overriding(owner: object, **attributes: Any) -> Iterator[None]:
+    """Set attributes of one object for a while. What its class provided shows again afterwards."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
+
+
+@once_per_model
+def layers_of(body: nn.Module) -> list[Any]:
+    return [
+        module for module in body.modules() if module is not body and isinstance(module, GradientCheckpointingLayer)
+    ]
+
+
+@contextmanager
+def running_layers(body: Any, packed: bool, plain_layer: nn.Module | None = None) -> Iterator[None]:
+    """Around a forward pass. `plain_layer` is neither compiled nor checkpointed."""
+    options, has_gradient = options_of(body), torch.is_grad_enabled()
+    # FSDP's own checkpointing wraps modules from outside, and would recompute them uncompiled.
+    wrappers = [module for module in body.modules() if "checkpoint_fn" in vars(module)] if has_gradient else []
+    compiler = None if wrappers else options.compiler
+
+    def within_pass(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint calls this again in the backward pass, when all that the pass had set is gone."""
+        with _attention_of(body, packed):
+            return function(*args, **kwargs)
+
+    def run(layer: Any, forward: Callable[..., Any], checkpoints: bool, /, *args: Any, **kwargs: Any) -> Any:
+        if compiler is not None and layer is not plain_layer and not isinstance(forward, partial):  # as offloading sets
+            compiled = partial(_run_compiled, compiler, layer)
+            check = partial(_check_compiled, compiled, layer, forward, args, kwargs)
+            forward = compiled if is_trusted(body, COMPILED, (compiler, torch.is_grad_enabled()), check) else forward
+        if not checkpoints:
+            return forward(*args, **kwargs)
+        return layer._gradient_checkpointing_func(partial(within_pass, _once, layer, forward, **kwargs), *args)
+
+    with _attention_of(body, packed), ExitStack() as changes:
+        for layer in layers_of(body):
+            checkpoints = layer.gradient_checkpointing and layer.training and has_gradient
+            if checkpoints or compiler is not None:
+                checkpoints = checkpoints and not options.keeps_activations and layer is not plain_layer
+                forward = partial(run, layer, layer.forward, checkpoints)
+                changes.enter_context(overriding(layer, forward=forward, gradient_checkpointing=False))
+        for wrapper in wrappers:
+            changes.enter_context(overriding(wrapper, checkpoint_fn=partial(wrapper.checkpoint_fn, within_pass)))
+        yield
+
+
+@contextmanager
+def _attention_of(body: Any, packed: bool) -> Iterator[None]:
+    with without_cudnn(), ExitStack() as attention:
+        if packed:
+            attention.enter_context(attending(body))
+        yield
+
+
+def _once(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with overriding(layer, gradient_checkpointing=False):  # or the layer would checkpoint itself inside ours
+        return forward(*args, **kwargs)
+
+
+def _forward_of_class(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+@cache
+def _compiled(backend: Any, mode: str | None) -> Callable[..., Any]:
+    """The layer is an argument, so all of a kind share one graph."""
+    return torch.compile(_forward_of_class, backend=backend, mode=mode, dynamic=True, fullgraph=True)
+
+
+def _run_compiled(compiler: tuple[Any, str | None], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    from torch._dynamo import config as dynamo  # slow to import
+    from torch.fx.experimental import _config as shapes
+
+    # With duck shapes, two sizes that happen to be equal in the first pass would be taken to stay so.
+    with (
+        dynamo.patch(cache_size_limit=MOST_GRAPHS, optimize_ddp=False, specialize_float=True),
+        shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
+        return _compiled(*compiler)(layer, args, kwargs)
+
+
+def _check_compiled(
+    compiled: Callable[..., Any], layer: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    """On the first real input, because the compiler tunes its kernels to the sizes that it first sees."""
+
+    def measure(function: Callable[..., Any], amount: float = 0.0) -> dict[str, Tensor]:
+        states = shake(args[0].detach(), amount).requires_grad_(args[0].requires_grad)
+        output = function(states, *args[1:], **kwargs)
+        output = output[0] if isinstance(output, tuple) else output
+        if not output.requires_grad:
+            return {"outputs": output}
+        sources = [source for source in (states, *layer.parameters()) if source.requires_grad]
+        gradients = torch.autograd.grad(output, sources, output.detach().sign(), materialize_grads=True)
+        return {"outputs": output.detach(), "gradients": torch.cat([part.flatten().float() for part in gradients])}
+
+    with evaluation_mode(layer) if has_dropout(layer) else nullcontext():
+        require_same(measure(compiled), partial(measure, forward), *computes_in(layer))

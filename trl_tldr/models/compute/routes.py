@@ -1,0 +1,208 @@
+"""Which way a model's passes go: packed for FlashAttention, packed in blocks, or plain and padded."""
+
+import copy
+import inspect
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel
+
+from trl_tldr.errors import UserError
+from trl_tldr.models.compute.attention import KEYWORD, Form, attending
+from trl_tldr.models.compute.blocks import additive, by_blocks, by_matrices
+from trl_tldr.models.compute.checks import Mismatch, is_trusted, noise_like, require_same, shake
+from trl_tldr.models.compute.flash import by_flash, why_no_flash
+from trl_tldr.models.compute.layers import layer_options, running_layers
+from trl_tldr.models.compute.layout import Kernel, lay_out, packing_of
+from trl_tldr.models.compute.shortcuts import probing, running_for
+from trl_tldr.models.inspection import (
+    backbone,
+    computes_in,
+    evaluation_mode,
+    first_position,
+    has_dropout,
+    is_decoder,
+    once_per_model,
+)
+from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.weights.sharding import is_sharded, loading_whole
+
+logger = logging.getLogger(__name__)
+
+PACK_VARIABLE = "TRL_TLDR_PACK"
+FLASH, BLOCKS = "flash attention", "attention by blocks"
+KERNELS: dict[str, Kernel] = {FLASH: by_flash, BLOCKS: by_blocks}
+# Two completions that share a prompt, and one that does not. The numbers index a few tokens of the model's.
+PROBE = Sequences.of([range(5), range(5), range(5, 9)], [range(9, 12), range(12, 14), range(14, 16)])
+
+
+class Call(NamedTuple):
+    """One use of attention in a model's forward pass."""
+
+    heads: int
+    key_heads: int
+    key_width: int
+    value_width: int
+    form: Form
+
+
+def kernel_for(model: nn.Module) -> Kernel | None:
+    """The fastest kernel that is right for this model, here and now. None is the plain padded pass."""
+    body = backbone(model)
+    if (reason := why_not_packed(model)) is not None:
+        if vars(body).get("_reported_plain_pass") != reason:
+            body._reported_plain_pass = reason
+            logger.warning("%s runs the plain padded pass, without sharing prompts: %s.", type(body).__name__, reason)
+        return None
+    if not why_not_flash(_runnable(model), *computes_in(model)) and is_kernel_trusted(model, FLASH):
+        return by_flash
+    return by_blocks if is_kernel_trusted(model, BLOCKS) else None
+
+
+def is_kernel_trusted(model: nn.Module, name: str) -> bool:
+    setting = computes_in(model)
+    return is_trusted(backbone(model), name, setting, lambda: _check_kernel(_runnable(model), KERNELS[name], *setting))
+
+
+def _runnable(model: nn.Module) -> Any:
+    return _in_miniature(backbone(model)) if is_sharded(model) else backbone(model)
+
+
+def why_not_packed(model: nn.Module) -> str | None:
+    """A packed row is exact only if attention and the position ids alone decide what a token sees."""
+    body, choice = backbone(model), os.environ.get(PACK_VARIABLE, "")
+    if choice not in ("", "0", "1"):
+        raise UserError(f"{PACK_VARIABLE} is {choice!r}, but must be 1, 0 or unset.")
+    if choice == "0":
+        return f"{PACK_VARIABLE} is 0"
+    if (reason := _unfit_architecture(body)) is not None or not body.training:
+        return reason
+    if has_dropout(body):
+        return "dropout is on, and every completion should draw its own"
+    return "NEFTune scales its noise by a row's length" if hasattr(_table(body), "neftune_noise_alpha") else None
+
+
+def why_not_flash(body: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+    reasons = (why_no_flash(device, dtype, call.key_width, call.value_width, call.form) for call in set(calls_of(body)))
+    return next(filter(None, reasons), None) if calls_of(body) else "the model's attention cannot be replaced"
+
+
+@once_per_model
+def calls_of(body: Any) -> list[Call]:
+    """Found by running one token. If that fails there are none, and the check of a kernel will name the cause."""
+    calls = []
+
+    def note(query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
+        calls.append(Call(query.shape[1], key.shape[1], key.shape[2], value.shape[2], form))
+        return query.new_zeros(*query.shape[:2], value.shape[2])
+
+    with probing(body) as token, attending(body):
+        try:
+            body(input_ids=token, position_ids=token, use_cache=False, **{KEYWORD: note})
+        except (NotImplementedError, TypeError, AttributeError):
+            return []
+    return calls
+
+
+@once_per_model
+def _unfit_architecture(body: Any) -> str | None:
+    if not getattr(body, "_supports_attention_backend", False):
+        return "its layers do not take a custom attention function (ALiBi, local or recurrent layers)"
+    if others := set(_layer_types(body.config.get_text_config())) - {"full_attention", "sliding_attention"}:
+        return f"it has {' and '.join(sorted(others))} layers"
+    if "position_ids" not in inspect.signature(type(body).forward).parameters:
+        return "it takes no position ids"
+    if first_position(body):
+        return "its positions do not start at 0"
+    return None if is_decoder(body) else "it is not a plain decoder"
+
+
+def _layer_types(config: Any) -> list[str]:
+    kind = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    return getattr(config, "layer_types", None) or [kind]
+
+
+def _table(body: Any) -> Any:
+    return body.get_input_embeddings()
+
+
+@once_per_model
+def _in_miniature(body: Any) -> Any:
+    """A sharded model runs only inside its engine, so a random one with a layer of each kind is checked for it."""
+    config = copy.deepcopy(body.config.get_text_config())
+    kinds = sorted(set(_layer_types(config)))
+    if getattr(config, "layer_types", None):
+        config.layer_types = kinds
+    config.num_hidden_layers, config.pad_token_id, config.vocab_size = len(kinds), None, 256
+    with torch.random.fork_rng([]), loading_whole():
+        return AutoModel.from_config(config, dtype=next(body.parameters()).dtype).requires_grad_(False).eval()
+
+
+def _check_kernel(body: Any, kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
+    home = body.device
+    try:
+        with evaluation_mode(body), torch.enable_grad(), layer_options([body], compiler=None):
+            _check_model(body if home == device else body.to(device), kernel, device, dtype)
+            # A few tokens do not reach the edge of a real window, and a deep model's noise would hide a small fault.
+            for call in set(calls_of(body)):
+                _check_call(
+                    call._replace(form=call.form._replace(window=call.form.window and 3)), kernel, device, dtype
+                )
+    finally:
+        if home != device:
+            body.to(home)
+    config = body.config.get_text_config()
+    stated = {config.sliding_window if kind == "sliding_attention" else None for kind in _layer_types(config)}
+    if {call.form.window for call in calls_of(body)} != stated:
+        raise Mismatch("the model does not tell its attention of the sliding window that its config has")
+
+
+def probe_tokens(body: Any) -> Tensor:
+    """Ordinary tokens for `PROBE`. The first of a vocabulary are often special, and never trained."""
+    size = body.config.get_text_config().vocab_size
+    return (torch.arange(16) + size // 100 + 2) % size
+
+
+def _check_model(body: Any, kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
+    # Without the table's hooks: they are for the passes of training.
+    embeddings = _table(body).forward(probe_tokens(body).to(device)).detach()
+
+    def measure(kernel: Kernel | None, amount: float = 0.0) -> dict[str, Tensor]:
+        layout, table = lay_out(PROBE, kernel, device), shake(embeddings, amount).clone().requires_grad_()
+        inputs = {"inputs_embeds": table[layout.inputs.pop("input_ids")], **layout.inputs}
+        with running_layers(body, False) if kernel is None else running_for(body, layout.places.unique()):
+            states = body(**inputs).last_hidden_state.flatten(0, 1)[layout.places]
+        return {"outputs": states, "gradients": torch.autograd.grad(states, table, noise_like(states))[0]}
+
+    require_same(measure(kernel), partial(measure, None), device, dtype)
+
+
+def _check_call(call: Call, kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
+    """A kernel alone, on a prompt of 5 tokens with completions of 4 and 2."""
+    shapes = [(call.heads, call.key_width), (call.key_heads, call.key_width), (call.key_heads, call.value_width)]
+    drawn = [noise_like(torch.empty(11, *shape, device=device, dtype=dtype), seed) for seed, shape in enumerate(shapes)]
+    owner, position = torch.tensor([[0] * 5 + [1] * 4 + [2] * 2, [*range(9), 5, 6]], device=device)
+    gap = position[:, None] - position
+    mask = additive(((owner == 0) | (owner == owner[:, None])) & (gap >= 0) & (gap < (call.form.window or 9)), dtype)
+
+    def written_out(query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
+        q, k, v = (
+            part.repeat_interleave(call.heads // part.shape[1], 1).transpose(0, 1) for part in (query, key, value)
+        )
+        return by_matrices(q, k, v, mask, form)[0].transpose(0, 1)
+
+    def measure(attention: Callable[..., Tensor], amount: float = 0.0) -> dict[str, Tensor]:
+        inputs = [shake(part, amount).clone().requires_grad_() for part in drawn]
+        output = attention(*inputs, call.form)
+        gradients = torch.autograd.grad(output, inputs, noise_like(output, 3))
+        return {"outputs": output} | dict(
+            zip(("query gradients", "key gradients", "value gradients"), gradients, strict=True)
+        )
+
+    fast = measure(partial(kernel, packing_of([(5, -1), (4, 0), (2, 0)], device)))
+    require_same(fast, partial(measure, written_out), device, dtype)

@@ -1,0 +1,153 @@
+"""The sampler that runs the policy itself, by the fastest decoder that passes its check."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trl_tldr.models.compute.attention import without_cudnn
+from trl_tldr.models.compute.budget import tokens_that_fit, usable_bytes, within_memory
+from trl_tldr.models.compute.checks import is_trusted, require_same, shaken_embeddings
+from trl_tldr.models.compute.flash import by_flash
+from trl_tldr.models.compute.forward import logits_at
+from trl_tldr.models.compute.layers import layer_options
+from trl_tldr.models.compute.layout import lay_out
+from trl_tldr.models.compute.passes import largest_pass
+from trl_tldr.models.compute.routes import PROBE, calls_of, kernel_for, probe_tokens
+from trl_tldr.models.generation.cache import new_cache
+from trl_tldr.models.generation.decoder import Decoder, PaddedDecoder
+from trl_tldr.models.generation.drafts import Drafts
+from trl_tldr.models.generation.graphs import GraphCapture
+from trl_tldr.models.generation.quantized import ready_for_steps
+from trl_tldr.models.generation.sampler import Response, draw_noise
+from trl_tldr.models.generation.slots import SlotDecoder, extent_for
+from trl_tldr.models.inspection import backbone, bare, computes_in, evaluation_mode, require_positions
+from trl_tldr.models.sequences import Sequences, Tokens
+
+CPU_CACHE_TOKENS = 20_000  # about 35 posts with their responses; a larger cache would set PPO's peak memory
+CACHE_SHARE = 0.75  # of the usable memory. The rest is for reading prompts, and for a step's logits
+
+SLOTS, FLASH_SLOTS, GRAPH = "decoding in slots", "decoding by flash attention", "CUDA graph"
+
+
+class Way(NamedTuple):
+    """Which fast paths a decoder takes. Each builds on the slots."""
+
+    slots: bool = False
+    flash: bool = False
+    graph: bool = False
+
+
+class NativeSampler:
+    """A `Sampler` over a transformers language model.
+
+    Args:
+        batch_size: The most responses that grow at once.
+        max_tokens: The most prompt tokens that are read in one pass.
+        max_cache_tokens: The most tokens in the KV cache, though one response always fits.
+
+    Within these limits, the free memory decides.
+    """
+
+    def __init__(
+        self, model: nn.Module, batch_size: int, max_tokens: int | None = None, max_cache_tokens: int | None = None
+    ) -> None:
+        self.model, self.batch_size = bare(model), batch_size
+        self.max_tokens, self.max_cache_tokens = max_tokens, max_cache_tokens
+
+    @torch.no_grad()
+    def sample(
+        self,
+        prompts: Sequence[Tokens],
+        noise: Tensor,
+        temperature: float,
+        stop_tokens: Collection[int],
+        progress: Callable[[int], object] | None = None,
+    ) -> list[Response]:
+        if not prompts:
+            return []
+        one_response = max(map(len, prompts)) + noise.shape[1]
+        require_positions(self.model, one_response)
+
+        def sample_within(cache_tokens: int) -> list[Response]:
+            drafts = Drafts(noise, temperature, stop_tokens, computes_in(self.model)[0])
+            decoder = self.decoder(self.way(), prompts, drafts, cache_tokens)
+            with ready_for_steps(self.model):
+                decoder.run(progress)
+            return drafts.responses()
+
+        with evaluation_mode(self.model), without_cudnn():  # in training mode, checkpointing turns a KV cache off
+            wanted = extent_for(prompts, noise.shape[1], self.batch_size, math.inf)
+            tokens = min(wanted.tokens if self.way().slots else wanted.slots * one_response, self._cache_limit())
+            return within_memory(self.model, "the KV cache", int(tokens), one_response, sample_within)
+
+    def weights_changed(self) -> None:
+        torch.clear_autocast_cache()  # its half-precision copies are what every step multiplies by
+
+    def way(self) -> Way:
+        """Each fast path that applies here, and has passed its check."""
+        way, kernel, setting = Way(), kernel_for(self.model), computes_in(self.model)
+        applies = {SLOTS: kernel is not None, FLASH_SLOTS: kernel is by_flash, GRAPH: setting[0].type == "cuda"}
+        for field, (path, does) in zip(Way._fields, applies.items(), strict=True):
+            further = way._replace(**{field: True})
+            if (
+                does
+                and further.slots
+                and is_trusted(backbone(self.model), path, setting, partial(self._check, further))
+            ):
+                way = further
+        return way
+
+    def decoder(self, way: Way, prompts: Sequence[Tokens], drafts: Drafts, cache_tokens: float) -> Decoder:
+        if not way.slots:
+            rows = min(self.batch_size, len(prompts), cache_tokens // (max(map(len, prompts)) + drafts.limit))
+            return PaddedDecoder(self.model, prompts, drafts, max(int(rows), 1))
+        extent = extent_for(prompts, drafts.limit, self.batch_size, cache_tokens)
+        cache = new_cache(calls_of(backbone(self.model)), extent, way.flash, *computes_in(self.model))
+        wanted = largest_pass(self.model, Sequences(list(prompts), [()] * len(prompts)), self.max_tokens)
+        pass_tokens = min(wanted, tokens_that_fit([self.model]))
+        return SlotDecoder(
+            self.model, prompts, drafts, extent, cache, pass_tokens, self._capture if way.graph else None
+        )
+
+    @cached_property
+    def _capture(self) -> GraphCapture:
+        return GraphCapture(computes_in(self.model)[0])
+
+    def _cache_limit(self) -> float:
+        (device, dtype), config = computes_in(self.model), self.model.config.get_text_config()
+        if self.way().slots:
+            widths = sum(
+                call.key_heads * (call.key_width + call.value_width) for call in calls_of(backbone(self.model))
+            )
+        else:  # a cache that grows holds a layer twice, and its keys may be fp32
+            widths = 4 * getattr(config, "hidden_size", 1) * getattr(config, "num_hidden_layers", 1)
+        fits = CACHE_SHARE * usable_bytes([self.model]) / (widths * dtype.itemsize)
+        return min(fits, self.max_cache_tokens or (CPU_CACHE_TOKENS if device.type == "cpu" else math.inf))
+
+    def _check(self, way: Way) -> None:
+        """The logits of a third step, against those of a plain pass over the same tokens."""
+        model, (device, dtype), words = self.model, computes_in(self.model), probe_tokens(self.model).tolist()
+        prompts = [tuple(words[at] for at in prompt) for prompt in PROBE.prompts]
+        drafts = Drafts(draw_noise(len(prompts), 4, [0]), 1.0, (), device)
+        decoder = NativeSampler(model, len(prompts)).decoder(way, prompts, drafts, math.inf)
+        decoder.admit()
+        for length in (1, 2, 3):
+            decoder.step(length)
+        responses = [response.tokens[:-1] for response in drafts.responses()]
+        layout = lay_out(Sequences(prompts, responses).select(decoder.growing), None, device)
+
+        def plain(amount: float) -> dict[str, Tensor]:
+            with shaken_embeddings(model, amount), layer_options([model], compiler=None):
+                return _centred(logits_at(model, layout, layout.places[:, -1]))
+
+        require_same(_centred(decoder.logits), plain, device, dtype)
+
+
+def _centred(logits: Any) -> dict[str, Tensor]:
+    """What all of a row's logits have in common changes no probability, and would hide a difference."""
+    logits = logits.float().nan_to_num(torch.nan, neginf=0.0)
+    return {"logits": logits - logits.mean(1, keepdim=True)}

@@ -1,0 +1,54 @@
+"""Sampling from 8-bit weights without unpacking them for every token."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trl_tldr.models.compute.budget import usable_bytes
+from trl_tldr.models.compute.checks import is_trusted, noise_like, require_same, shake
+from trl_tldr.models.compute.layers import overriding
+from trl_tldr.models.inspection import backbone, computes_in
+
+INTEGERS = "8-bit product"
+
+
+def int8_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "integer_product")]
+
+
+def has_integer_product(device: torch.device) -> bool:
+    """Elsewhere PyTorch has only a plain loop, which is slower than unpacking."""
+    return device.type == "cuda" or (device.type == "cpu" and torch.cpu._is_vnni_supported())
+
+
+@contextmanager
+def ready_for_steps(model: nn.Module) -> Iterator[None]:
+    """Multiply by the packed weights where the device can. Else unpack them once, as many as memory allows."""
+    layers, (device, dtype) = int8_layers(model), computes_in(model)
+    packed = layers and has_integer_product(device) and is_product_trusted(model, layers)
+    spare = usable_bytes([model]) / 2
+    with ExitStack() as changes:
+        for layer in layers:
+            if packed:
+                changes.enter_context(overriding(layer, multiplies_integers=True))
+            elif (spare := spare - layer.weight.numel() * dtype.itemsize) > 0:
+                changes.enter_context(overriding(layer, held=layer.unpacked(dtype)))
+        yield
+
+
+def is_product_trusted(model: nn.Module, layers: list[Any]) -> bool:
+    setting = computes_in(model)
+    return is_trusted(backbone(model), INTEGERS, setting, partial(_check, layers, *setting))
+
+
+def _check(layers: list[Any], device: torch.device, dtype: torch.dtype) -> None:
+    def plain(layer: Any, inputs: Tensor, amount: float) -> dict[str, Tensor]:
+        return {"outputs": layer(shake(inputs, amount))}
+
+    for layer in {layer.weight.shape: layer for layer in layers}.values():
+        inputs = noise_like(torch.empty(3, layer.in_features, device=device, dtype=dtype))
+        require_same({"outputs": layer.integer_product(inputs)}, partial(plain, layer, inputs), device, dtype)
