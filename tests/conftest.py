@@ -75,3 +75,12 @@ def printed_json(capsys):
         return json.loads(capsys.readouterr().out)
 
     return run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def scratch_datasets_cache(tmp_path_factory):
+    """Keeps tokenised splits out of the user's cache, in this process and in those that it starts."""
+    import datasets
+
+    datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
+    os.environ["HF_DATASETS_CACHE"] = str(datasets.config.HF_DATASETS_CACHE)

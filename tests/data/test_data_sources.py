@@ -142,6 +142,7 @@ def test_forgetting_prompts_bounds_what_is_held_and_changes_no_row(monkeypatch):
         return encode(encoder, examples)
 
     whole, held = load(), []
+    monkeypatch.setattr(datasets, "is_caching_enabled", lambda: False)
     monkeypatch.setattr("trl_tldr.data.loading._BATCH_ROWS", 4)
     monkeypatch.setattr("trl_tldr.data.encoding.REMEMBERED_PROMPTS", 5)
     monkeypatch.setattr(RowEncoder, "encode", encode)

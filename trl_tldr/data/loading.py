@@ -3,14 +3,17 @@
 import hashlib
 import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from trl_tldr.data.config import DataConfig
 from trl_tldr.data.encoding import RowEncoder, text_encoder
 from trl_tldr.data.report import DataReport, LengthStats, format_counts
 from trl_tldr.data.schemas import TEXT_LABELS, Example, RowParser, wanted_columns
-from trl_tldr.data.sources import NEWS_SPLIT, open_source
+from trl_tldr.data.sources import NEWS_SPLIT, Reader, open_source
 from trl_tldr.data.truncation import fit_prompts
 from trl_tldr.errors import UserError
 
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
 Split = Literal["train", "validation", "validation_cnndm"]
 
 _BATCH_ROWS = 1000
+# Taken on import: after an edit, the files no longer hold the code that runs.
+_CODE = [hashlib.sha256(path.read_bytes()).digest() for path in sorted(Path(__file__).parent.glob("[!.]*.py"))]
 
 
 class _Kind(NamedTuple):
@@ -59,7 +64,7 @@ def has_news_split(source: str) -> bool:
 def read_comparisons(config: DataConfig, split: Split) -> tuple[list[dict[str, Any]], DataReport]:
     """Rows of `prompt`, `chosen` and `rejected` as text, uncut, for a judge that has a tokenizer of its own."""
     report, rows = DataReport(str(config.comparisons), split), []
-    for example in _examples(_COMPARISONS, config, RowParser(config, None), report):
+    for example in _examples(_COMPARISONS, config, RowParser(config, None), report, *_open_split(config, report)):
         report.read += 1
         if example.drop_reason:
             report.dropped[example.drop_reason] = report.dropped.get(example.drop_reason, 0) + 1
@@ -95,8 +100,9 @@ def encode_prompt(
 def _load(
     kind: _Kind, config: DataConfig, tokenizer: "PreTrainedTokenizerBase", split: Split
 ) -> tuple["Dataset", DataReport]:
-    import pyarrow as pa
     from datasets import Dataset
+
+    from trl_tldr.data.cache import cached
 
     source = getattr(config, kind.source_name)
     if source is None:
@@ -104,26 +110,50 @@ def _load(
     if split not in ("train", "validation") and not (split == NEWS_SPLIT and has_news_split(source)):
         raise UserError(f"The split is {split!r}. Choose train or validation.")
     report = DataReport(source, split)
+    reader, has_validation = _open_split(config, report)
+    examples = _examples(kind, config, RowParser(config, tokenizer.eos_token), report, reader, has_validation)
+    fields = vars(config) | {"summaries": None, "comparisons": None}  # a source counts by its content
+    settings = (_CODE, kind.source_name, split, has_validation, fields)
+    build = partial(_tokenise, kind, config, tokenizer, examples, report)
+    table, report = cached(build, reader.files, tokenizer, settings) if _CODE else build()
+    # Without a fingerprint, `datasets` copies the whole table to hash it.
+    return Dataset(table, fingerprint=uuid.uuid4().hex), replace(report, source=source)
+
+
+def _tokenise(
+    kind: _Kind,
+    config: DataConfig,
+    tokenizer: "PreTrainedTokenizerBase",
+    examples: Iterator[Example],
+    report: DataReport,
+) -> tuple["pa.Table", DataReport]:
+    import pyarrow as pa
+
     encoder = RowEncoder(config, tokenizer, kind.roles, kind.limit_name, report)
-    examples = _examples(kind, config, RowParser(config, tokenizer.eos_token), report)
     schema, batches = _schema(kind, config), []
     while batch := list(islice(examples, _BATCH_ROWS)):
         batches.append(pa.RecordBatch.from_pylist(encoder.encode(batch), schema))
     if not report.kept:
-        raise UserError(f"{source} has no {split} rows left: {_why_empty(config, report)}")
+        raise UserError(f"{report.source} has no {report.split} rows left: {_why_empty(config, report)}")
     table = pa.Table.from_batches([batch for batch in batches if batch.num_rows])
     for name in ("prompt", *kind.roles):
         chunks = table[f"{name}_ids"].chunks
         report.lengths[name] = LengthStats.of([n for chunk in chunks for n in chunk.value_lengths().to_pylist()])
-    # Without a fingerprint, `datasets` copies the whole table to hash it.
-    return Dataset(table, fingerprint=uuid.uuid4().hex), report
+    return table, report
 
 
-def _examples(kind: _Kind, config: DataConfig, parser: RowParser, report: DataReport) -> Iterator[Example]:
+def _open_split(config: DataConfig, report: DataReport) -> tuple[Reader, bool]:
+    """Where the split's rows are, and whether the source itself sets its validation rows apart."""
     readers = open_source(report.source, wanted_columns(config))
     has_validation = "validation" in readers or report.split == NEWS_SPLIT
+    return readers[report.split if has_validation else "train"], has_validation
+
+
+def _examples(
+    kind: _Kind, config: DataConfig, parser: RowParser, report: DataReport, reader: Reader, has_validation: bool
+) -> Iterator[Example]:
     held_out = 0
-    for place, row in readers[report.split if has_validation else "train"]():
+    for place, row in reader.rows():
         try:
             example = kind.parse(parser, row)
         except UserError as error:

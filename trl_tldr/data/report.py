@@ -54,6 +54,12 @@ class DataReport:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "DataReport":
+        report = cls(**values)
+        report.lengths = {name: LengthStats(**stats) for name, stats in values["lengths"].items()}
+        return report
+
     def __str__(self) -> str:
         lines = [
             f"{self.source} ({self.split}): read {self.read:,}, kept {self.kept:,}, shortened {self.shortened:,}, "

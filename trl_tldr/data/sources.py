@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trl_tldr.data.files import EXTENSIONS, Rows, column_key, read_batches, read_file
 from trl_tldr.errors import UserError
@@ -17,17 +17,22 @@ _SPLIT_FILE = re.compile(r"(?P<split>[a-z]+(?:_cnndm)?)(?:[-_.]?\d+(?:-of-(?P<sh
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
+class Reader(NamedTuple):
+    rows: Callable[[], Rows]
+    files: list[Path]  # that hold the rows; none for a Hub dataset that is only in memory
+
+
 def check_source(source: str) -> None:
     """Raise `UserError` for a source that cannot work, without opening a file or the network."""
     source_files(source)
 
 
-def open_source(source: str, wanted: Collection[str]) -> dict[str, Callable[[], Rows]]:
+def open_source(source: str, wanted: Collection[str]) -> dict[str, Reader]:
     """A row reader for `train`, and for each other split that the source has."""
     files = source_files(source)
     if files is None:
         return _open_hub(source, wanted)
-    return {split: partial(_read_files, paths, wanted) for split, paths in files.items()}
+    return {split: Reader(partial(_read_files, paths, wanted), paths) for split, paths in files.items()}
 
 
 def _read_files(paths: list[Path], wanted: Collection[str]) -> Rows:
@@ -81,7 +86,7 @@ def _split_files(paths: list[Path], names: tuple[str, ...]) -> list[Path]:
     return list(found)
 
 
-def _open_hub(source: str, wanted: Collection[str]) -> dict[str, Callable[[], Rows]]:
+def _open_hub(source: str, wanted: Collection[str]) -> dict[str, Reader]:
     import datasets
 
     try:
@@ -94,9 +99,11 @@ def _open_hub(source: str, wanted: Collection[str]) -> dict[str, Callable[[], Ro
     if "train" not in splits:
         raise UserError(f"The Hub dataset {source!r} has no train split, only {', '.join(splits)}. Choose another.")
     names = {split: next((name for name in names if name in splits), None) for split, names in _SPLIT_NAMES.items()}
-    return {
-        split: partial(_read_hub, f"{source} ({name})", splits[name], wanted) for split, name in names.items() if name
-    }
+    return {split: _hub_reader(f"{source} ({name})", splits[name], wanted) for split, name in names.items() if name}
+
+
+def _hub_reader(name: str, dataset: Any, wanted: Collection[str]) -> Reader:
+    return Reader(partial(_read_hub, name, dataset, wanted), [Path(file["filename"]) for file in dataset.cache_files])
 
 
 def _read_hub(name: str, dataset: Any, wanted: Collection[str]) -> Rows:
