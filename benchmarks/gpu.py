@@ -31,7 +31,12 @@ SHAPES = {"1b": PYTHIAS["1B"], "2.8b": Shape(2560, 32, heads=32), "6.9b": PYTHIA
 SEARCH_ROWS, SMALLEST_MICRO_BATCH = 64, 16
 TWO_STEPS = {"trainer.max_steps": 2, "trainer.global_batch_size": 32, "trainer.save_strategy": "no"}
 TWO_STEPS |= {"trainer.max_train_rows": 64, "ppo.global_batch_size": 64, "ppo.num_ppo_epochs": 1}
-TWO_STEPS |= {"ppo.num_sample_generations": 0, "eval.pool_size": "null", "trainer.disable_tqdm": "true"}
+TWO_STEPS |= {
+    "ppo.num_sample_generations": 0,
+    "eval.pool_size": "null",
+    "eval.temperature": 0.7,
+    "trainer.disable_tqdm": "true",
+}
 
 
 def doctor() -> bool:

@@ -16,7 +16,7 @@ RECIPE = """
 extends: quickstart
 model: {model}
 output_dir: run
-trainer: {{max_steps: 2, global_batch_size: 4, learning_rate: 1e-2, max_train_rows: 8, max_eval_rows: 4, use_cpu: {tiny.ON_CPU}}}
+trainer: {{max_steps: 2, global_batch_size: 4, learning_rate: 1e-2, max_train_rows: 8, max_eval_rows: 4, use_cpu: {on_cpu}}}
 ppo: {{num_generations: 2, response_length: 6, num_sample_generations: 0}}
 dpo: {{beta: 0.05}}
 eval: {{max_eval_rows: 6, response_length: 8}}
@@ -31,7 +31,7 @@ def save_base_model(folder, vocabulary=600):
 
 
 def run_in(folder, base, extra=""):
-    (folder / "tiny.yaml").write_text(RECIPE.format(model=base) + extra)
+    (folder / "tiny.yaml").write_text(RECIPE.format(on_cpu=tiny.ON_CPU, model=base) + extra)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         assert main(["run", "tiny.yaml"]) == 0
