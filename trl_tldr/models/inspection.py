@@ -10,6 +10,7 @@ import torch
 from accelerate.utils import extract_model_from_parallel
 from peft import PeftModel
 from torch import nn
+from transformers import PreTrainedModel
 
 from trl_tldr.errors import UserError
 
@@ -31,7 +32,8 @@ def once_per_model(question: Callable[[Any], Answer]) -> Callable[[Any], Answer]
 
 def bare(model: nn.Module) -> Any:
     """The transformers model inside a launcher's and peft's wrappers. Adapter layers stay in it."""
-    inner = extract_model_from_parallel(model, keep_torch_compile=False)
+    is_unwrapped = isinstance(model, PreTrainedModel | PeftModel)  # unwrapping walks every module, in every step
+    inner = model if is_unwrapped else extract_model_from_parallel(model, keep_torch_compile=False)
     return inner.get_base_model() if isinstance(inner, PeftModel) else inner
 
 

@@ -36,8 +36,7 @@ def by_matrices(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, form: F
         logits = (query.float() * form.scale) @ key.float().mT
         if form.softcap is not None:
             logits = (logits / form.softcap).tanh() * form.softcap
-        logits = logits + mask
-        weights = logits.softmax(-1)
+        weights = logits.add_(mask).softmax(-1)
         return (weights @ value.float()).to(query.dtype), logits.amax(-1) - weights.amax(-1).log()
 
 
