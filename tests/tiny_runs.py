@@ -16,7 +16,8 @@ RECIPE = """
 extends: quickstart
 model: {model}
 output_dir: run
-trainer: {{max_steps: 2, global_batch_size: 4, learning_rate: 1e-2, max_train_rows: 8, max_eval_rows: 4, use_cpu: {on_cpu}}}
+trainer: {{max_steps: 2, global_batch_size: 4, learning_rate: 1e-2, max_train_rows: 8, max_eval_rows: 4,
+  use_cpu: {on_cpu}}}
 ppo: {{num_generations: 2, response_length: 6, num_sample_generations: 0}}
 dpo: {{beta: 0.05}}
 eval: {{max_eval_rows: 6, response_length: 8}}

@@ -136,3 +136,12 @@ def test_plan_refuses_what_run_would(arguments, message, capsys):
 def test_lora_lifts_an_inherited_offload_and_is_not_advised_where_it_cannot_run(plan):
     assert plan("pythia-6.9b", "--lora")["stages"]["ppo"]["weights_gib"] < 14
     assert plan("pythia-2.8b", "--engine", "zero3", "--processes", 8, "--memory", 16)["overrides"] is None
+
+
+def test_a_cpus_plan_counts_checkpointing_only_where_the_run_would_need_it(plan, monkeypatch):
+    def activations(free_gib, *overrides):
+        monkeypatch.setattr("trl_tldr.pipeline.planning.plan.free_bytes", lambda _: free_gib * GIB)
+        return plan("pythia-410m", "--device", "cpu", *overrides)["stages"]["sft"]["activations_gib"]
+
+    assert activations(99) > 2 * activations(0.1)
+    assert activations(0.1) == activations(99, "--trainer.gradient_checkpointing", "true")

@@ -14,7 +14,7 @@ SHARED = {"global_batch_size": 8, "per_device_train_batch_size": 2, "learning_ra
 PPO = {"total_episodes": 24, "num_ppo_epochs": 2}
 GROUPED = {"group_by_prompt": True, "max_tokens_per_pass": 48}
 CONTROLS = {"length_penalty_limit": 4, "reward_scaling": True, "kl_target": 0.1, "kl_horizon": 8, "guard": "warn"}
-# name: stage, whether it starts from `Config.paper()`, settings. `rows` and `lora` are this script's.
+# name: stage, whether it starts from `Config.paper()`, settings. `rows`, `lora` and `runs_out` are this script's.
 CASES = {
     "sft": ("sft", False, {}),
     "sft-paper": ("sft", True, {}),
@@ -39,6 +39,8 @@ CASES = {
     "ppo-lora": ("ppo", True, PPO | {"lora": True}),
     "ppo-controls": ("ppo", True, PPO | CONTROLS),
     "ppo-controls-lora": ("ppo", True, PPO | CONTROLS | {"lora": True, "omit_longer_than": 5, "temperature": 3.0}),
+    "sft-runs-out": ("sft", True, {"max_tokens_per_pass": 36, "runs_out": True}),
+    "ppo-runs-out": ("ppo", True, PPO | {"runs_out": True}),
     "ppo-process-whitening": ("ppo", True, PPO | {"whitening_scope": "process"}),
     "ppo-trl": ("ppo", False, PPO),
 }
@@ -53,10 +55,25 @@ def build(name, **overrides):
     if settings.pop("lora", False):
         models["model"] = tiny.adapted(tiny.scorer() if stage == "reward" else tiny.policy())
         models |= {"dpo": {"ref_model": None}, "ppo": {"reward_model": tiny.adapted(tiny.scorer())}}.get(stage, {})
+    runs_out = settings.pop("runs_out", False) and os.environ.get("RANK") == "1"
     AcceleratorState._reset_state()  # DeepSpeed allows one `Accelerator`
-    return tiny.trainer(
+    trainer = tiny.trainer(
         stage, dataset=dataset, settings=settings, paper=paper, eval_dataset=dataset.select(range(3)), **models
     )
+    if runs_out:
+        run_out_once(getattr(trainer, "value_model", trainer.model), trainer)
+    return trainer
+
+
+def run_out_once(model, trainer):
+    """In the second step's first pass, on this process alone."""
+
+    def fail(*_):
+        if trainer.state.global_step == 1 and torch.is_grad_enabled():
+            hook.remove()
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    hook = model.gpt_neox.final_layer_norm.register_forward_hook(fail)
 
 
 def weights(trainer):

@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import os
-import sys
 from typing import Any
 
 from trl_tldr.commands import load_libraries
@@ -17,8 +15,6 @@ def add_to(commands: Any) -> None:
 
 
 def _doctor(args: argparse.Namespace) -> int:
-    if args.model is None and "huggingface_hub" not in sys.modules:
-        os.environ["HF_HUB_OFFLINE"] = "1"  # on some CPUs, importing bitsandbytes asks the Hub for a kernel
     load_libraries()
     from trl_tldr.models.doctor import examine
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate import PartialState
+from huggingface_hub import constants as hub_settings
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from trl_tldr import __version__
@@ -172,7 +173,10 @@ def _int8_path(model: Any) -> Path:
         return Path(
             quantized.INTEGERS, "unpacking", "it needs bitsandbytes, and an NVIDIA GPU or AVX-512 VNNI", *[list] * 3
         )
-    from trl_tldr.models.weights.int8 import WeightOnlyInt8
+    with overriding(
+        hub_settings, HF_HUB_OFFLINE=True
+    ):  # on some CPUs, importing bitsandbytes asks the Hub for a kernel
+        from trl_tldr.models.weights.int8 import WeightOnlyInt8
 
     layer = WeightOnlyInt8(width, 4 * width, bias=False, has_fp16_weights=False).to(device)
     inputs, is_trusted = (

@@ -11,7 +11,7 @@ from accelerate import PartialState
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.allocator import return_freed_memory
-from trl_tldr.models.devices import has_native_bf16
+from trl_tldr.models.devices import free_bytes, has_native_bf16
 from trl_tldr.models.weights.adapters import base_of
 from trl_tldr.pipeline.planning.memory import GIB, Hardware, memory_of
 from trl_tldr.pipeline.planning.shapes import Shape, shape_of
@@ -39,6 +39,9 @@ def make_plan(
     rows = {}
     for name in (name for name in names if not stages[name].source):
         load = load_of(name, recipe, stages, shape, separate, hardware)
+        if hardware.device == "cpu" and getattr(stages[name].config, "checkpoints_only_if_needed", False):
+            keeping = dataclasses.replace(load, checkpointing=False)  # as the run will, if this machine has the room
+            load = keeping if memory_of(keeping, hardware).activations < free_bytes(torch.device("cpu")) else load
         memory, operations = memory_of(load, hardware), operations_of(name, stages[name], load, hardware)
         rows[name] = {f"{part}_gib": round(getattr(memory, part) / GIB, 3) for part in PARTS}
         rows[name] |= {"flops": operations, "hours": operations / (tflops * 1e12 * hardware.processes) / 3600}
