@@ -27,10 +27,10 @@ def measure(bench: Bench, workload: Workload, release: str | None, micro_batch: 
     return bench.measure(workload.stage, rows, len(workload.rows), release, **settings | ours)
 
 
-def best_peer(bench: Bench, workload: Workload, smallest: int = 1) -> Peer:
+def best_peer(bench: Bench, workload: Workload, smallest: int = 1, old: str = OLD_TRL) -> Peer:
     """The fastest release and micro-batch. Each release's is doubled until it is clearly slower than its own best."""
     seconds: dict[Peer, float] = {}
-    for release in [OLD_TRL] if workload.stage == "ppo" else sorted({OLD_TRL, version("trl")}):
+    for release in [OLD_TRL] if workload.stage == "ppo" else sorted({old, version("trl")}):
         size, own_best = smallest, math.inf
         while len(workload.rows) % size == 0:
             try:

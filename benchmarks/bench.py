@@ -38,15 +38,24 @@ class Bench:
         while self.processes:
             self.processes.popitem()[1].communicate()
 
-    def fetch_old_trl(self) -> None:
+    def fetch_old_trl(self) -> bool:
         self.old_trl = (self.old_trl or self.work / "trl-1.12").resolve()
-        install = ["install", "--quiet", "--no-deps", "--target", str(self.old_trl), f"trl=={OLD_TRL}"]
-        if not self.old_trl.is_dir() and subprocess.run([sys.executable, "-m", "pip", *install]).returncode:
-            sys.exit(f"Where there is a network, run `pip {' '.join(install)}`, and bring that folder here.")
+        install = [
+            "install",
+            "--quiet",
+            "--retries",
+            "1",
+            "--no-deps",
+            "--target",
+            str(self.old_trl),
+            f"trl=={OLD_TRL}",
+        ]
+        return self.old_trl.is_dir() or subprocess.run([sys.executable, "-m", "pip", *install]).returncode == 0
 
     def fetch(self, model: str) -> Any:
         """Keep TRL 1.12 and the tokenizer in the work folder, which can then go to a machine without network."""
-        self.fetch_old_trl()
+        if not self.fetch_old_trl():
+            sys.exit(f"TRL {OLD_TRL}, the peer, could not be installed.")
         saved = self.work / "tokenizers" / Path(model).name
         if not saved.is_dir():
             AutoTokenizer.from_pretrained(model).save_pretrained(saved)

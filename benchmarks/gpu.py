@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -61,12 +62,14 @@ def race(options: argparse.Namespace, data: DataConfig) -> bool:
     summaries, comparisons = (list(load(data, tokenizer, "train")[0]) for load in (load_summaries, load_comparisons))
     peers, results = dict(options.peers), []
     with Bench(options.work, {"bf16": True}, 1, old_trl=options.old_trl, keeps_processes=True) as bench:
-        bench.fetch_old_trl()
+        old = OLD_TRL if bench.fetch_old_trl() else version("trl")
+        if old != OLD_TRL:
+            print(f"Without TRL {OLD_TRL}, PPO has no peer and is left out of the race. See --old-trl.")
         bench.draw(PYTHIAS["1B"], tokenizer)
         small = {work.stage: work for work in reversed(workloads(summaries, comparisons, SEARCH_ROWS, SEARCH_ROWS))}
         for workload in workloads(summaries, comparisons, options.batch, options.episodes):
-            if (stage := workload.stage) in options.stages:
-                peers[stage] = peers.get(stage) or best_peer(bench, small[stage], SMALLEST_MICRO_BATCH)
+            if (stage := workload.stage) in options.stages and (stage != "ppo" or old == OLD_TRL):
+                peers[stage] = peers.get(stage) or best_peer(bench, small[stage], SMALLEST_MICRO_BATCH, old)
                 own = {"torch_compile": True, "gradient_checkpointing": None}
                 own |= {"local_rollout_forward_batch_size": options.episodes} if stage == "ppo" else {}
                 results += compare(bench, workload, peers[stage], options.repeats, **own)

@@ -90,6 +90,24 @@ def test_a_faulty_compiler_gets_one_warning_and_the_layers_run_as_they_are(fault
     assert caplog.text.count("'compiled layers' failed its check") == 1
 
 
+def test_a_later_graph_that_does_not_compile_does_not_end_training(caplog):
+    def only_once(graph, _):
+        graphs.append(graph)
+        return graph if len(graphs) == 1 else 1 / 0
+
+    model, graphs = tiny.policy(num_hidden_layers=3).train(), []
+    model.gradient_checkpointing_enable()
+
+    model.gpt_neox.layers[1].mlp.dense_h_to_4h.requires_grad_(False)  # so this layer needs a graph of its own
+
+    for sequences in map(random_pass, range(2)):
+        expected = with_gradients(model, sequences)
+        with layer_options([model], compiler=(only_once, None)):
+            assert_close(with_gradients(model, sequences), expected)
+
+    assert len(graphs) == 2 and caplog.text.count("'compiled layers' failed its check") == 1
+
+
 def test_a_mode_that_captures_graphs_is_refused_by_ppo():
     with pytest.raises(UserError, match="captures CUDA graphs"):
         tiny.trainer("ppo", settings={"torch_compile_mode": "reduce-overhead", "tf32": False})

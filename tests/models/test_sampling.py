@@ -67,6 +67,15 @@ def test_responses_do_not_depend_on_passes_or_on_when_rows_leave(
     assert responses == [sample_alone(model, *row, 1.3) for row in zip(PROMPTS, noise, strict=True)]
 
 
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])  # only the second's attention has the window
+def test_a_window_in_the_config_hides_just_what_the_models_attention_hides(architecture, layout):
+    model, noise = tiny.policy(architecture, sliding_window=3).eval(), draw_noise(len(PROMPTS), 8, [0])
+
+    expected = [sample_alone(model, *row, 1.0) for row in zip(PROMPTS, noise, strict=True)]
+
+    assert sample(model, PROMPTS, noise, 1.0, [tiny.EOS], 4) == expected
+
+
 def test_prompts_are_read_without_padding_in_passes_under_the_cap():
     model, prompts = tiny.policy(), [(2,) * 9, (3,) * 7, (4,) * 3, (5,)]
     embedded = tiny.count_embedded_tokens(model)

@@ -1,10 +1,14 @@
 """Passes fit themselves to the memory, and none of that changes a result."""
 
+import dataclasses
+from types import SimpleNamespace
+
 import pytest
 import tiny
 import torch
 from tiny import assert_close
 
+from trl_tldr import SFTConfig
 from trl_tldr.models.compute import budget
 from trl_tldr.models.compute.costs import bytes_per_token
 from trl_tldr.models.compute.forward import in_passes, scores
@@ -112,8 +116,12 @@ def test_a_steps_micro_batches_share_a_pass(stage):
     assert len(sizes) == 2
 
 
-def test_the_estimate_of_activations_is_a_little_above_what_a_pass_keeps():
-    model, kept = tiny.scorer("llama", hidden_size=64, intermediate_size=176, num_hidden_layers=8).train(), {}
+@pytest.mark.parametrize(("architecture", "experts"), [("llama", {}), ("mixtral", {"num_experts_per_tok": 4})])
+def test_the_estimate_of_activations_is_a_little_above_what_a_pass_keeps(architecture, experts):
+    model, kept = (
+        tiny.scorer(architecture, hidden_size=64, intermediate_size=176, num_hidden_layers=8, **experts).train(),
+        {},
+    )
     sequences, weights = Sequences.of([[2] * 99], [[3]]), {weight.data_ptr() for weight in model.parameters()}
     scores(model, sequences)
 
@@ -126,6 +134,58 @@ def test_the_estimate_of_activations_is_a_little_above_what_a_pass_keeps():
 
     measured = sum(size for place, size in kept.items() if place not in weights) / 100
     assert 1 < bytes_per_token(model.model, torch.float32)[0] / measured < 2
+
+
+def test_the_budget_counts_whole_logits_and_the_casts_of_frozen_weights(monkeypatch):
+    monkeypatch.setattr(budget, "free_bytes", lambda _: 20 * 2**30)
+    plain, scaled = (tiny.policy("granite", vocab_size=50_000, logits_scaling=scale) for scale in (1.0, 3.0))
+
+    assert 16 * 50_000 * budget.tokens_that_fit([scaled]) < 20 * 2**30 < 16 * 50_000 * budget.tokens_that_fit([plain])
+    with torch.autocast(tiny.DEVICE.type, torch.bfloat16):
+        checkpointed, kept = (
+            budget.usable_bytes([plain.requires_grad_(False)], True, keeps) for keeps in (False, True)
+        )
+    assert checkpointed - kept == 2 * plain.num_parameters()
+
+
+def test_checkpointing_if_needed_survives_a_copy_and_yields_to_a_choice():
+    args = SFTConfig(**tiny.QUIET)
+    assert dataclasses.replace(args, seed=1).checkpoints_only_if_needed
+    assert dataclasses.replace(args, gradient_checkpointing=False).gradient_checkpointing is False
+
+    args.gradient_checkpointing = True
+
+    assert not args.checkpoints_only_if_needed
+
+
+@pytest.mark.parametrize("stage", ["dpo", "ppo"])
+def test_fp16_trains_also_where_it_turns_no_autocast_on(stage):
+    assert tiny.trained(stage, settings={"fp16": True, "max_steps": 1}).state.global_step == 1
+
+
+def test_a_reward_model_without_a_config_is_held_in_bf16_too():
+    class Body(torch.nn.Sequential):
+        def forward(self, input_ids, **_):
+            return SimpleNamespace(last_hidden_state=super().forward(input_ids))
+
+    scorer = torch.nn.ModuleDict(
+        {"body": Body(torch.nn.Embedding(24, 4), torch.nn.Linear(4, 4)), "score": torch.nn.Linear(4, 1)}
+    )
+    scorer.base_model_prefix = "body"
+
+    trainer = tiny.trained(
+        "ppo", settings={"bf16": True, "max_steps": 1}, reward_model=scorer, value_model=tiny.scorer()
+    )
+
+    assert trainer.reward_model.body[1].weight.dtype == torch.bfloat16
+
+
+def test_a_model_that_has_trained_in_bf16_still_samples_in_slots(caplog):
+    tiny.sample(
+        tiny.trained("sft", settings={"bf16": True, "max_steps": 1}).model, [(2, 3)], draw_noise(1, 3, [0]), 1.0, [], 1
+    )
+
+    assert "failed its check" not in caplog.text
 
 
 def test_scoring_goes_on_where_it_ran_out():

@@ -18,9 +18,10 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 from trl_tldr import __version__
 from trl_tldr.models.compute import checks, routes
+from trl_tldr.models.compute.compiling import COMPILED
 from trl_tldr.models.compute.forward import is_head_trusted, logits_at
 from trl_tldr.models.compute.head import BLOCKWISE_HEAD, stats_from_logits, stats_from_states
-from trl_tldr.models.compute.layers import COMPILED, layer_options, layers_of, overriding
+from trl_tldr.models.compute.layers import layer_options, layers_of, overriding
 from trl_tldr.models.compute.layout import Kernel, lay_out
 from trl_tldr.models.compute.shortcuts import has_plain_head
 from trl_tldr.models.devices import has_native_bf16, has_triton

@@ -16,9 +16,15 @@ from trl_tldr.trainers.engines import engine_of, require_installed_engine
 
 Config = TypeVar("Config", bound="CommonConfig")
 
+CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # its name in later releases, and in all
+
 
 class _Derived(int):
     """An accumulation that `global_batch_size` has set. A copy with other batch fields derives it anew."""
+
+
+class _IfNeeded(int):
+    """Checkpointing that nobody asked for. It is on for whatever runs the model by itself, as in TRL."""
 
 
 def option(default: Any, help: str) -> Any:
@@ -52,8 +58,6 @@ class CommonConfig(_Arguments):
             "const": True,
         },
     )
-
-    checkpoints_only_if_needed = False
 
     PAPER: ClassVar[dict[str, Any]] = {
         "learning_rate": 3e-6,
@@ -115,12 +119,16 @@ class CommonConfig(_Arguments):
             if getattr(self, name) != self.__dataclass_fields__[name].default and not getattr(self, needed):
                 raise UserError(f"`{name}` has no effect without `{needed}`. Set both, or neither.")
 
+    @property
+    def checkpoints_only_if_needed(self) -> bool:
+        return all(isinstance(getattr(self, name), _IfNeeded) for name in CHECKPOINTING if hasattr(self, name))
+
     def _default_to_checkpointing(self) -> None:
-        """It is on, as in TRL, for whatever runs the model by itself. Our own passes skip it while they fit."""
-        name = "activation_checkpointing" if hasattr(self, "activation_checkpointing") else "gradient_checkpointing"
-        if self.gradient_checkpointing is None and getattr(self, name) is None:
-            self.checkpoints_only_if_needed = True
-            setattr(self, name, True)
+        names = [name for name in CHECKPOINTING if hasattr(self, name)]
+        given = (getattr(self, name) for name in names)
+        setattr(
+            self, names[0], next((value for value in given if not isinstance(value, _IfNeeded | None)), _IfNeeded(True))
+        )
 
     def _join_cpu_processes(self) -> None:
         """Launched on a machine without GPUs, each process would take itself for the only one."""

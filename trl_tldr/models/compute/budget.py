@@ -14,6 +14,7 @@ from torch import nn
 from trl_tldr.errors import is_out_of_memory
 from trl_tldr.models.compute.costs import bytes_per_token
 from trl_tldr.models.compute.head import head_bytes
+from trl_tldr.models.compute.shortcuts import can_bypass_head
 from trl_tldr.models.devices import free_bytes
 from trl_tldr.models.inspection import backbone, bare, computes_in, once_per_model
 from trl_tldr.models.weights.sharding import is_sharded
@@ -25,29 +26,30 @@ Result = TypeVar("Result")
 USABLE_SHARE = 0.85  # of the free memory. An allocator loses the rest between its blocks
 
 
-def usable_bytes(models: list[nn.Module], training: bool = False) -> float:
-    """What is left once the weights are cast for autocast, one model at a time, and in training have gradients."""
-    device, dtype = computes_in(models[0])
-    trained = [
-        [weight for weight in model.parameters() if weight.requires_grad] for model in models if not is_sharded(model)
-    ]
-    casts = (
-        max((sum(weight.numel() for weight in own if weight.dtype != dtype) for own in trained), default=0)
-        * dtype.itemsize
-    )
-    gradients = sum(weight.nbytes for own in trained for weight in own if training and weight.grad is None)
-    return USABLE_SHARE * free_bytes(device) - casts - gradients
+def usable_bytes(models: list[nn.Module], training: bool = False, keeps_activations: bool = False) -> float:
+    """What is left once the weights are cast for autocast, one model at a time, and in training have gradients.
+
+    Autocast keeps its copy of a trained weight. That of a frozen one lives as long as the activations do.
+    """
+    (device, dtype), casts, gradients = computes_in(models[0]), [0], 0
+    for model in (model for model in models if not is_sharded(model)):
+        weights = [weight for weight in model.parameters() if weight.is_floating_point()]
+        kept = (weight for weight in weights if weight.dtype != dtype and (weight.requires_grad or keeps_activations))
+        casts.append(sum(weight.numel() for weight in kept) * dtype.itemsize)
+        gradients += sum(weight.nbytes for weight in weights if weight.requires_grad and weight.grad is None)
+    return USABLE_SHARE * free_bytes(device) - max(casts) - training * gradients
 
 
 def tokens_that_fit(models: list[nn.Module], training: bool = False, keeps_activations: bool = False) -> int:
-    """In a pass of any one of these models."""
-    usable, fits = usable_bytes(models, training), []
+    """In a pass of any one of these models, if its LM head reads every token."""
+    usable, fits = usable_bytes(models, training, keeps_activations), []
     for model in models:
         device, dtype = computes_in(model)
         in_body = bytes_per_token(backbone(model), dtype)[not keeps_activations]
         head = bare(model).get_output_embeddings() if hasattr(bare(model), "get_output_embeddings") else None
         in_head, most_in_head = head_bytes(getattr(head, "out_features", 0), device)
-        fits.append(max(usable / (in_body + in_head), (usable - most_in_head) / in_body))
+        is_bounded = head is not None and can_bypass_head(model)
+        fits.append(max(usable / (in_body + in_head), (usable - most_in_head) / in_body if is_bounded else 0))
     return max(int(min(fits)), 1)
 
 

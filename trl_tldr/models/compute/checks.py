@@ -23,15 +23,18 @@ def is_trusted(model: nn.Module, path: str, setting: Hashable, check: Callable[[
     """Run `check` the first time that a path is wanted for this model and setting. If it raises, warn once."""
     verdicts = _VERDICTS.setdefault(model, {})
     if (path, setting) not in verdicts:
-        fault = fault_of(model, check)
-        if fault and not any(path in failed_paths(other) for other in _VERDICTS if type(other) is type(model)):
-            logger.warning(
-                "The fast path '%s' failed its check on %s, so the next one runs in its place: %s. Results are not "
-                "affected. `trl_tldr doctor` says more.",
-                *(path, type(model).__name__, fault),
-            )
-        verdicts[path, setting] = fault
+        record(model, path, setting, fault_of(model, check))
     return verdicts[path, setting] is None
+
+
+def record(model: nn.Module, path: str, setting: Hashable, fault: str | None) -> None:
+    if fault and not any(path in failed_paths(other) for other in _VERDICTS if type(other) is type(model)):
+        logger.warning(
+            "The fast path '%s' failed its check on %s, so the next one runs in its place: %s. Results are not "
+            "affected. `trl_tldr doctor` says more.",
+            *(path, type(model).__name__, fault),
+        )
+    _VERDICTS[model][path, setting] = fault
 
 
 def failed_paths(model: nn.Module) -> dict[str, str]:
@@ -47,11 +50,15 @@ def fault_of(model: nn.Module, check: Callable[[], None]) -> str | None:
     except Exception as error:
         if is_out_of_memory(error):  # no fault of the path's, and the caller may try again with less
             raise
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        return cause if isinstance(error, Mismatch) else f"{type(error).__name__}: {cause}"
+        return described(error)
     finally:
         torch.clear_autocast_cache()  # it would hand the next pass weights that were cast without a gradient
     return None
+
+
+def described(error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0].rstrip(".")
+    return cause if isinstance(error, Mismatch) else f"{type(error).__name__}: {cause}"
 
 
 class Mismatch(Exception):

@@ -25,17 +25,25 @@ DONE = Work()
 
 
 class Product(NamedTuple):
-    layer: Any
+    layer: nn.Module
+    weight_name: str
     inputs: int
     outputs: int
 
 
 @once_per_model
 def products_of(model: nn.Module) -> list[Product]:
-    """Its matrix products. A quantised or sharded weight has another shape, so the sizes are the layer's."""
-    parts = [part for part in model.modules() if part is not model]
-    linear = [Product(part, part.in_features, part.out_features) for part in parts if isinstance(part, nn.Linear)]
-    return linear + [Product(part, part.nx, part.nf) for part in parts if isinstance(part, Conv1D)]
+    """Those that one token goes through. A quantised or sharded weight has another shape, so sizes are the layer's."""
+    products = []
+    for name, part in model.named_modules():
+        if name and isinstance(part, nn.Linear):
+            products.append(Product(part, "weight", part.in_features, part.out_features))
+        elif name and isinstance(part, Conv1D):
+            products.append(Product(part, "weight", part.nx, part.nf))
+        elif name.endswith("experts"):  # each of their weights is a stack of matrices
+            stacks = [(key, stack.shape[1:]) for key, stack in part.named_parameters(recurse=False) if stack.dim() == 3]
+            products += [Product(part, key, *sizes) for key, sizes in stacks] * _size(part, "num_experts_per_tok")
+    return products
 
 
 def multiplying(weight: Tensor, size: int) -> int:
@@ -44,7 +52,9 @@ def multiplying(weight: Tensor, size: int) -> int:
 
 
 def operations_per_token(model: nn.Module) -> int:
-    return sum(multiplying(layer.weight, inputs * outputs) for layer, inputs, outputs in products_of(model))
+    return sum(
+        multiplying(getattr(layer, name), inputs * outputs) for layer, name, inputs, outputs in products_of(model)
+    )
 
 
 def operations_per_pair(body: Any) -> int:
@@ -55,7 +65,7 @@ def operations_per_pair(body: Any) -> int:
 
 def bytes_per_token(body: Any, dtype: torch.dtype) -> tuple[float, float]:
     """Of activations in a training pass, without and with checkpointing. A pass without gradients needs less."""
-    widths = sum(inputs + outputs for _, inputs, outputs in products_of(body))
+    widths = sum(inputs + outputs for *_, inputs, outputs in products_of(body))
     layers, width = max(len(layers_of(body)), 1), _size(body, "hidden_size") or 1
     whole = max(ACTIVATIONS_PER_LINEAR_WIDTH * widths, 16 * width * layers) * dtype.itemsize
     return whole + whole / layers, 4 * width * layers + 2 * whole / layers

@@ -28,7 +28,7 @@ from trl_tldr.models.compute.layers import running_layers
 from trl_tldr.models.compute.layout import Layout, lay_out
 from trl_tldr.models.compute.passes import largest_pass, passes_for
 from trl_tldr.models.compute.routes import kernel_for
-from trl_tldr.models.compute.shortcuts import has_plain_head, last_layer, running_for
+from trl_tldr.models.compute.shortcuts import can_bypass_head, last_layer, running_for
 from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import backbone, bare, computes_in, reads_last_token, require_positions
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
@@ -49,7 +49,7 @@ def completion_logits(model: nn.Module, sequences: Sequences, mask: Tensor) -> T
 
 def logits_at(model: nn.Module, layout: Layout, places: Tensor | None) -> Tensor:
     """(places, vocabulary) logits, in whichever precision the model computes them. None is every place."""
-    if not _can_bypass_head(model):
+    if not can_bypass_head(model):
         return _run_language_model(model, layout, places, with_logits=True)
     head = bare(model).get_output_embeddings()
     return project(_run_language_model(model, layout, places, with_logits=False), head.weight, head.bias)
@@ -77,7 +77,7 @@ def token_stats(
     reads, repeats = (_places_before(layout, mask) * stride + targets).unique(return_inverse=True)
     places, targets = reads // stride, reads % stride
 
-    if _can_bypass_head(model) and is_head_trusted(model):
+    if can_bypass_head(model) and is_head_trusted(model):
         states = _run_language_model(model, layout, places, with_logits=False)
         stats = stats_from_states(
             bare(model).get_output_embeddings(), states, send(targets, states.device), temperature
@@ -173,10 +173,6 @@ def _classifier_scores(scorer: nn.Module, sequences: Sequences) -> Tensor:
     ids, mask = pad_right(rows, fill=pad), pad_right([[1] * len(row) for row in rows])
     logits = scorer(input_ids=send(ids, device), attention_mask=send(mask, device)).logits
     return logits[:, 0].float() - score_offset(scorer)
-
-
-def _can_bypass_head(model: nn.Module) -> bool:
-    return not is_sharded(model) and has_plain_head(bare(model))
 
 
 def _places_before(layout: Layout, mask: Tensor) -> Tensor:

@@ -4,27 +4,24 @@ All of it is put in place for the pass and taken away after it, so a model is ne
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trl_tldr.models.compute.attention import attending, without_cudnn
-from trl_tldr.models.compute.checks import is_trusted, require_same, shake
-from trl_tldr.models.inspection import backbone, computes_in, evaluation_mode, has_dropout, once_per_model
-
-COMPILED = "compiled layers"
-MOST_GRAPHS = 64  # for one kind of layer: roles, precisions and windows each need their own
+from trl_tldr.models.compute.compiling import Compiler, compiled_if_trusted
+from trl_tldr.models.inspection import backbone, once_per_model
 
 
 @dataclass
 class LayerOptions:
-    compiler: tuple[str | Callable[..., Any], str | None] | None = None  # the backend and mode of `torch.compile`
+    compiler: Compiler | None = None
     keeps_activations: bool = False  # although checkpointing is turned on, because they fit
 
 
@@ -80,9 +77,7 @@ def running_layers(body: Any, packed: bool, plain_layer: nn.Module | None = None
 
     def run(layer: Any, forward: Callable[..., Any], checkpoints: bool, /, *args: Any, **kwargs: Any) -> Any:
         if compiler is not None and layer is not plain_layer and not isinstance(forward, partial):  # as offloading sets
-            compiled = partial(_run_compiled, compiler, layer)
-            check = partial(_check_compiled, compiled, layer, forward, args, kwargs)
-            forward = compiled if is_trusted(body, COMPILED, (compiler, torch.is_grad_enabled()), check) else forward
+            forward = compiled_if_trusted(body, compiler, layer, forward, args, kwargs)
         if not checkpoints:
             return forward(*args, **kwargs)
         return layer._gradient_checkpointing_func(partial(within_pass, _once, layer, forward, **kwargs), *args)
@@ -110,44 +105,3 @@ def _attention_of(body: Any, packed: bool) -> Iterator[None]:
 def _once(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with overriding(layer, gradient_checkpointing=False):  # or the layer would checkpoint itself inside ours
         return forward(*args, **kwargs)
-
-
-def _forward_of_class(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return type(layer).forward(layer, *args, **kwargs)
-
-
-@cache
-def _compiled(backend: Any, mode: str | None) -> Callable[..., Any]:
-    """The layer is an argument, so all of a kind share one graph."""
-    return torch.compile(_forward_of_class, backend=backend, mode=mode, dynamic=True, fullgraph=True)
-
-
-def _run_compiled(compiler: tuple[Any, str | None], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    from torch._dynamo import config as dynamo  # slow to import
-    from torch.fx.experimental import _config as shapes
-
-    # With duck shapes, two sizes that happen to be equal in the first pass would be taken to stay so.
-    with (
-        dynamo.patch(cache_size_limit=MOST_GRAPHS, optimize_ddp=False, specialize_float=True),
-        shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-    ):
-        return _compiled(*compiler)(layer, args, kwargs)
-
-
-def _check_compiled(
-    compiled: Callable[..., Any], layer: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    """On the first real input, because the compiler tunes its kernels to the sizes that it first sees."""
-
-    def measure(function: Callable[..., Any], amount: float = 0.0) -> dict[str, Tensor]:
-        states = shake(args[0].detach(), amount).requires_grad_(args[0].requires_grad)
-        output = function(states, *args[1:], **kwargs)
-        output = output[0] if isinstance(output, tuple) else output
-        if not output.requires_grad:
-            return {"outputs": output}
-        sources = [source for source in (states, *layer.parameters()) if source.requires_grad]
-        gradients = torch.autograd.grad(output, sources, output.detach().sign(), materialize_grads=True)
-        return {"outputs": output.detach(), "gradients": torch.cat([part.flatten().float() for part in gradients])}
-
-    with evaluation_mode(layer) if has_dropout(layer) else nullcontext():
-        require_same(measure(compiled), partial(measure, forward), *computes_in(layer))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from trl_tldr.errors import UserError
+from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.models.compute.attention import KEYWORD, Form, attending
 from trl_tldr.models.compute.blocks import additive, by_blocks, by_matrices
 from trl_tldr.models.compute.checks import Mismatch, is_trusted, noise_like, require_same, shake
@@ -80,7 +80,7 @@ def why_not_packed(model: nn.Module) -> str | None:
         raise UserError(f"{PACK_VARIABLE} is {choice!r}, but must be 1, 0 or unset.")
     if choice == "0":
         return f"{PACK_VARIABLE} is 0"
-    if (reason := _unfit_architecture(body)) is not None or not body.training:
+    if (reason := unfit_architecture(body)) is not None or not body.training:
         return reason
     if has_dropout(body):
         return "dropout is on, and every completion should draw its own"
@@ -104,13 +104,15 @@ def calls_of(body: Any) -> list[Call]:
     with probing(body) as token, attending(body):
         try:
             body(input_ids=token, position_ids=token, use_cache=False, **{KEYWORD: note})
-        except (NotImplementedError, TypeError, AttributeError):
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
             return []
     return calls
 
 
 @once_per_model
-def _unfit_architecture(body: Any) -> str | None:
+def unfit_architecture(body: Any) -> str | None:
     if not getattr(body, "_supports_attention_backend", False):
         return "its layers do not take a custom attention function (ALiBi, local or recurrent layers)"
     if others := set(_layer_types(body.config.get_text_config())) - {"full_attention", "sliding_attention"}:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from trl_tldr.models.compute.attention import without_cudnn
 from trl_tldr.models.compute.layers import layers_of, running_layers
 from trl_tldr.models.devices import send
-from trl_tldr.models.inspection import evaluation_mode, once_per_model
+from trl_tldr.models.inspection import bare, evaluation_mode, once_per_model
+from trl_tldr.models.weights.sharding import is_sharded
 
 
 @contextmanager
@@ -21,6 +22,10 @@ def probing(model: Any) -> Iterator[Tensor]:
             yield torch.zeros(1, 1, dtype=torch.long, device=model.device)
     finally:
         torch.clear_autocast_cache()  # it would hand the next pass weights that were cast without a gradient
+
+
+def can_bypass_head(model: nn.Module) -> bool:
+    return not is_sharded(model) and has_plain_head(bare(model))
 
 
 @once_per_model

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from trl_tldr.models.compute.costs import DONE, operations_per_token
+from trl_tldr.models.compute.routes import unfit_architecture
 from trl_tldr.models.devices import send
 from trl_tldr.models.generation.drafts import Drafts
-from trl_tldr.models.inspection import first_position
+from trl_tldr.models.inspection import backbone, first_position
 from trl_tldr.models.sequences import Tokens, pad_right
 
 # Finding out which responses have ended makes the host wait for a GPU. In between, those that have stand still.
@@ -69,7 +71,11 @@ class PaddedDecoder(Decoder):
             return
         self._seat([self.waiting.popleft() for _ in range(min(self.size, len(self.waiting)))])
         prompts = [self.prompts[entry] for entry in self.growing]
-        self.cache: Any = None
+        # A model's own cache drops what lies outside its config's window, even if its attention has none.
+        is_windowed = getattr(self.model.config, "sliding_window", None) and not unfit_architecture(
+            backbone(self.model)
+        )
+        self.cache: Any = DynamicCache() if is_windowed else None
         self.mask = send(pad_right([[1] * len(prompt) for prompt in prompts]).flip(1), self.device)
         self._extend(send(pad_right([prompt[::-1] for prompt in prompts]).flip(1), self.device), self.mask)
 

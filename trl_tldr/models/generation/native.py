@@ -13,7 +13,7 @@ from trl_tldr.models.compute.budget import tokens_that_fit, usable_bytes, within
 from trl_tldr.models.compute.checks import is_trusted, require_same, shaken_embeddings
 from trl_tldr.models.compute.flash import by_flash
 from trl_tldr.models.compute.forward import logits_at
-from trl_tldr.models.compute.layers import layer_options
+from trl_tldr.models.compute.layers import layer_options, overriding
 from trl_tldr.models.compute.layout import lay_out
 from trl_tldr.models.compute.passes import largest_pass
 from trl_tldr.models.compute.routes import PROBE, calls_of, kernel_for, probe_tokens
@@ -79,7 +79,9 @@ class NativeSampler:
                 decoder.run(progress)
             return drafts.responses()
 
-        with evaluation_mode(self.model), without_cudnn():  # in training mode, checkpointing turns a KV cache off
+        # In training mode, checkpointing turns a KV cache off. accelerate's `forward` would choose its own precision.
+        own_forward = vars(self.model).get("_original_forward", self.model.forward)
+        with evaluation_mode(self.model), without_cudnn(), overriding(self.model, forward=own_forward):
             wanted = extent_for(prompts, noise.shape[1], self.batch_size, math.inf)
             tokens = min(wanted.tokens if self.way().slots else wanted.slots * one_response, self._cache_limit())
             return within_memory(self.model, "the KV cache", int(tokens), one_response, sample_within)

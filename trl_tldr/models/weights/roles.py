@@ -36,7 +36,7 @@ def held_for_autocast(frozen: nn.Module, dtype: torch.dtype, device: torch.devic
 
     Norms and embeddings stay as they are, so the results do too. So does whatever it shares with `trained`.
     """
-    if was_placed_on_loading(frozen):
+    if was_placed_on_loading(frozen) or (device.type, dtype) == ("cpu", torch.float16):  # accelerate leaves that off
         return frozen
     shared = set(trained.parameters() if trained is not None else ()).intersection(frozen.parameters())
     tables = {
@@ -51,7 +51,7 @@ def held_for_autocast(frozen: nn.Module, dtype: torch.dtype, device: torch.devic
     if not wide:
         return frozen
     rounded = {id(weight): nn.Parameter(weight.detach().to(dtype), requires_grad=False) for weight in wide}
-    held = copy_sharing(frozen, [bare(frozen).config, *shared], rounded)
+    held = copy_sharing(frozen, [getattr(bare(frozen), "config", None), *shared], rounded)
     held.forward = torch.autocast(device.type, dtype)(held.forward)  # for a callback that calls it
     return held
 

@@ -49,15 +49,11 @@ def load_of(
         quantization=recipe.quantization,
         separate=separate if name in ("ppo", "eval") else (),
         half=bool(half) and (name != "eval" or lora is not None),
-        checkpointing=_checkpoints(config),
+        checkpointing=bool(getattr(config, "gradient_checkpointing", False)),
         optimizer_bytes=2 if "8bit" in optimizer or "bnb" in optimizer else 8,
         starts_whole=name == "sft",
         offloads=getattr(config, "offload_frozen_models", False) and hardware.device == "gpu",
     )
-
-
-def _checkpoints(config: Any) -> bool:
-    return any(vars(config).get(name) for name in ("activation_checkpointing", "gradient_checkpointing"))
 
 
 def _tokens(name: str, config: Any, recipe: Recipe, hardware: Hardware) -> tuple[int, int, int]:
