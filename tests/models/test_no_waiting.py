@@ -150,6 +150,17 @@ def test_a_recorded_step_when_replayed_gives_the_eager_tokens(architecture, sett
     assert bool(stand_in.calls["decoding"]) == (dtype == torch.float16 and architecture != "mistral")
 
 
+def test_under_autocast_a_weight_is_not_cast_again_for_each_sampled_token():
+    model, casts = tiny.policy(), []
+    weight = model.gpt_neox.layers[0].mlp.dense_h_to_4h.weight
+    for length in (2, 2, 9):
+        with torch.autocast(tiny.DEVICE.type, torch.bfloat16), Operations() as operations:
+            tiny.sample(model, SEQUENCES.prompts, draw_noise(3, length, [0]), 1.0, [], 3)
+        casts.append(sum("_to_copy" in str(name) and args[0] is weight for name, args, *_ in operations.seen))
+
+    assert casts[1:] == [1, 1]
+
+
 class Reads(TorchDispatchMode):
     """On a CPU, follows what was computed from a weight, as a GPU would hold it. Reading that would be a wait."""
 

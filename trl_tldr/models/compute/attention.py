@@ -47,7 +47,8 @@ def attend(
         raise NotImplementedError("the model's attention has a mask, a bias, sinks or dropout of its own")
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    query, key, value = (part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value))
+    parts = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    query, key, value = (part.to(dtype, memory_format=torch.contiguous_format) for part in parts)
     form = Form(query.shape[2] ** -0.5 if scaling is None else scaling, sliding_window or None, softcap)
     return others[KEYWORD](query, key, value, form)[None], None
 

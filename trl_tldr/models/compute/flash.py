@@ -24,7 +24,7 @@ def by_flash(packing: Packing, query: Tensor, key: Tensor, value: Tensor, form: 
         key, value = key.index_select(0, packing.key_index), value.index_select(0, packing.key_index)
     grouped = {"enable_gqa": True} if "enable_gqa" in ARGUMENTS else {}
     return varlen_attn(  # type: ignore[return-value]
-        query,
+        query.contiguous(),  # the output takes its layout, and the layer wants that one
         key,
         value,
         packing.query_offsets,

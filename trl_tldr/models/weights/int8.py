@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 DIGITS, BASE = 3, 254  # three int8 digits hold an activation to 23 bits of its row's largest
 MOST_INTEGER_ROWS = 512  # more tokens share the cost of unpacking
-LEAST_CUDA_ROWS = 32  # its integer product takes no fewer than 17
+CUDA_ROW_MULTIPLE = 32  # its integer product refuses some other heights
 
 
 class WeightOnlyInt8(Linear8bitLt):
@@ -32,7 +32,7 @@ class WeightOnlyInt8(Linear8bitLt):
         """The same product from the packed weight, with each activation written as int8 digits. It has no gradient."""
         rows = inputs.reshape(-1, self.in_features).float()
         unit = rows.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
-        height = max(DIGITS * len(rows), LEAST_CUDA_ROWS if rows.is_cuda else 0)
+        height = DIGITS * len(rows) + -DIGITS * len(rows) % (CUDA_ROW_MULTIPLE if rows.is_cuda else 1)
         digits, rest = rows.new_zeros(height, self.in_features, dtype=torch.int8), rows / unit
         for digit in digits[: DIGITS * len(rows)].chunk(DIGITS):
             digit.copy_(rest.round())
