@@ -68,7 +68,9 @@ def workloads(summaries: Any, comparisons: Any, batch: int, episodes: int) -> li
     texts = [{name: row[name] for name in ("prompt", "completion")} for row in typical_posts(summaries, batch)]
     chosen = typical_pairs(list(comparisons), batch)
     pairs = [{name: row[name] for name in ("prompt", "chosen", "rejected")} for row in chosen]
-    pair_variants: dict[str, dict[str, Any]] = {"same maths": {}, "grouped": {"group_by_prompt": True}}
+    # In a shuffled epoch a post's pairs seldom meet, so without grouping we get no prompt twice.
+    apart = [pair | {"prompt": f"{number}{pair['prompt']}"} for number, pair in enumerate(pairs)]
+    pair_variants: dict[str, dict[str, Any]] = {"same maths": {"rows": apart}, "grouped": {"group_by_prompt": True}}
     return [
         Workload("sft", texts, {}, {"same maths": {}}),
         Workload("reward", pairs, {}, pair_variants),

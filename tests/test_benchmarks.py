@@ -9,7 +9,7 @@ from arithmetic import Shape
 from random_models import random_policy
 from scale import write_varied
 from tiny_runs import SAMPLE, rows
-from workloads import by_post, typical_pairs, typical_posts
+from workloads import by_post, typical_pairs, typical_posts, workloads
 
 from trl_tldr.models.generation.sampler import draw_noise
 
@@ -33,6 +33,15 @@ def test_a_step_has_as_many_pairs_to_a_post_as_the_whole_set():
     step = typical_pairs(rows, 16)
 
     assert (len(step), len(by_post(step))) == (16, 4)
+
+
+def test_only_the_grouped_mode_can_share_a_prompt_between_pairs():
+    texts = {"completion": "a", "chosen": "a", "rejected": "b", "chosen_ids": [3], "rejected_ids": [4]}
+    rows = [texts | {"prompt": f"post {post}", "prompt_ids": [2] * 50} for post in range(20) for _ in range(4)]
+
+    reward = workloads(rows, rows, 16, 8)[1]
+
+    assert (len(by_post(reward.rows)), len(by_post(reward.variants["same maths"]["rows"]))) == (4, 16)
 
 
 def test_a_random_policy_writes_responses_of_real_length():
