@@ -28,7 +28,8 @@ def groups(seed=0, sizes=(3, 1, 2)):
 
 def padded(sequences):
     rows = [prompt + completion for prompt, completion in zip(sequences.prompts, sequences.completions, strict=True)]
-    return {"input_ids": pad_right(rows, fill=tiny.PAD), "attention_mask": pad_right([[1] * len(row) for row in rows])}
+    ids, mask = pad_right(rows, fill=tiny.PAD), pad_right([[1] * len(row) for row in rows])
+    return {"input_ids": ids.to(tiny.DEVICE), "attention_mask": mask.to(tiny.DEVICE)}
 
 
 def plain_logits(model, sequences):
@@ -39,12 +40,13 @@ def plain_logits(model, sequences):
 
 def plain_logprobs(model, sequences, temperature=1.0):
     targets = torch.tensor([token for completion in sequences.completions for token in completion])
-    return torch.distributions.Categorical(logits=plain_logits(model, sequences) / temperature).log_prob(targets)
+    logits = plain_logits(model, sequences) / temperature
+    return torch.distributions.Categorical(logits=logits).log_prob(targets.to(tiny.DEVICE))
 
 
 def outputs_and_gradients(model, outputs):
     model.zero_grad()
-    (outputs * torch.linspace(-1, 2, len(outputs))).sum().backward()
+    (outputs.cpu() * torch.linspace(-1, 2, len(outputs))).sum().backward()
     return outputs.detach(), {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
@@ -87,7 +89,7 @@ def test_logged_figures_equal_the_padded_pass():
 
     assert_close(stats.entropy[mask], torch.distributions.Categorical(logits=logits).entropy())
     assert_close(stats.mean_logit[mask], logits.mean(1))
-    assert_close(stats.is_top1[mask].bool(), logits.argmax(1) == pad_right(sequences.completions)[mask])
+    assert_close(stats.is_top1[mask].bool(), logits.argmax(1).cpu() == pad_right(sequences.completions)[mask])
     assert all((figure[~mask] == 0).all() for figure in stats)
 
 
@@ -106,7 +108,7 @@ def test_prompt_and_repeated_completion_are_computed_once_and_only_where_they_ar
 @pytest.mark.parametrize("kept_blocks", [0, 2, 99])
 @pytest.mark.parametrize("architecture", ["gpt2", "phi"])  # a tied head, and one with a bias
 def test_head_in_blocks_is_exact_and_keeps_a_bounded_share_of_the_logits(architecture, kept_blocks, monkeypatch):
-    monkeypatch.setattr(head, "BLOCK_ELEMENTS", 3 * 50)
+    monkeypatch.setattr(head, "BLOCK_ELEMENTS" if tiny.ON_CPU else "GPU_BLOCK_ELEMENTS", 3 * 50)
     monkeypatch.setattr(head, "KEPT_ELEMENTS", kept_blocks * 3 * 50)
     for name, size in {"FEW_TOKENS": 2, "WEIGHT_SLICE_ELEMENTS": 7 * 16, "LOGIT_SLICE_ELEMENTS": 2 * 50}.items():
         monkeypatch.setattr(head, name, size)
@@ -163,7 +165,7 @@ def test_under_autocast_gradients_are_near_those_of_the_padded_pass(few_tokens, 
     model, sequences = tiny.policy("llama"), groups()
     mask = sequences.mask()
 
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(tiny.DEVICE.type, torch.bfloat16):
         ours = token_logprobs(model, sequences, mask)[mask]
 
     _, gradients = outputs_and_gradients(model, ours)

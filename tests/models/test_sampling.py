@@ -160,7 +160,7 @@ def test_tokens_follow_the_tempered_distribution_whatever_the_checkpoint_says():
 
     shares = torch.tensor(responses)[:, 0].bincount(minlength=tiny.VOCABULARY) / 2000
     expected = (model(torch.tensor([prompt])).logits[0, -1] / 0.7).softmax(0)
-    torch.testing.assert_close(shares, expected, atol=1e-3, rtol=0)
+    assert_close(shares, expected, atol=1e-3, rtol=0)
 
 
 def test_temperature_zero_is_greedy_at_both_ends_of_the_noise():

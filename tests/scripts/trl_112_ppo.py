@@ -57,7 +57,7 @@ def run(architecture, settings):
 
     def given_responses(policy, queries, _, pad, generation):
         rows = responses_for(generator, len(queries), trainer.stop_token_id is not None)
-        joined = torch.cat([queries, torch.tensor([row + [pad] * (6 - len(row)) for row in rows])], dim=1)
+        joined = torch.cat([queries, queries.new_tensor([row + [pad] * (6 - len(row)) for row in rows])], dim=1)
         return joined, ppo_trainer.forward(policy, joined, pad).logits[:, -7:-1] / generation.temperature
 
     ppo_trainer.batch_generation = given_responses

@@ -73,10 +73,10 @@ def test_roles_over_a_backbone_equal_plain_pefts(saved):
         AutoModelForSequenceClassification.from_pretrained("base", num_labels=1), "reward"
     )
     started = backbone.reward_model("sft", new_head=True)
-    ids = torch.tensor([[2, 3, 4, 5]])
+    ids = torch.tensor([[2, 3, 4, 5]], device=tiny.DEVICE)
 
-    assert_close(backbone.policy("sft")(ids).logits, policy(ids).logits)
-    assert_close(backbone.reward_model("reward")(ids).logits, scorer(ids).logits)
+    assert_close(backbone.policy("sft")(ids).logits, policy(ids.cpu()).logits)
+    assert_close(backbone.reward_model("reward")(ids).logits, scorer(ids.cpu()).logits)
     assert_close(backbone.policy()(ids).logits, tiny.policy()(ids).logits)
     assert_close(started.gpt_neox(ids).last_hidden_state, policy.gpt_neox(ids).last_hidden_state)
     assert all("lora_" in name or "score" in name for name, w in started.named_parameters() if w.requires_grad)
@@ -131,7 +131,7 @@ def test_8bit_layers_compute_with_their_unpacked_weights_whatever_the_batch_or_m
     inputs = [(9 * torch.randn(2, 5, 16, generator=torch.manual_seed(0))).requires_grad_() for _ in range(2)]
 
     for candidate, embedded in zip((model, plain), inputs, strict=True):
-        candidate(inputs_embeds=embedded).logits.square().sum().backward()
+        candidate(inputs_embeds=embedded.to(candidate.device)).logits.square().sum().backward()
 
     assert_close(inputs[0].grad, inputs[1].grad, atol=1e-4, rtol=1e-4)
     assert_close(logprobs(model.eval()), logprobs(plain), atol=1e-5, rtol=1e-5)
@@ -235,8 +235,8 @@ def test_under_autocast_a_quantised_layer_answers_fp32_inputs_in_half_precision(
         Backbone("base", quantization=quantization, dtype=torch.bfloat16).policy().gpt_neox.layers[0].mlp.dense_h_to_4h
     )
 
-    with torch.autocast("cpu", torch.bfloat16):
-        assert layer(torch.ones(1, 3, 16)).dtype == torch.bfloat16
+    with torch.autocast(tiny.DEVICE.type, torch.bfloat16):
+        assert layer(torch.ones(1, 3, 16, device=tiny.DEVICE)).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("offloads", [False, True])

@@ -192,10 +192,12 @@ def odin_by_hand(model, dataset, weights):
     """The published loss on one large batch, through transformers' own forward pass."""
     heads = normalize(torch.cat([model.score.weight, model.score.length_weight]), dim=1)
     rows = [row[side] for side in ("chosen_ids", "rejected_ids") for row in dataset]
-    states = torch.stack([model.gpt_neox(torch.tensor([row])).last_hidden_state[0, -1] for row in rows])
+    states = torch.stack(
+        [model.gpt_neox(torch.tensor([row], device=tiny.DEVICE)).last_hidden_state[0, -1] for row in rows]
+    )
     quality, length_reward = heads @ states.T
     chosen, rejected = (quality + length_reward).chunk(2)
-    lengths = torch.tensor([len(row) - 2.0 for row in rows])
+    lengths = torch.tensor([len(row) - 2.0 for row in rows], device=tiny.DEVICE)
     rho = torch.corrcoef(torch.stack([quality, length_reward, lengths]))[2]
     return (
         -logsigmoid(chosen - rejected).mean()

@@ -49,7 +49,7 @@ class CopyingReward(torch.nn.Module):
             self.anchor = torch.nn.Parameter(torch.zeros(1))
 
         def forward(self, input_ids, **_):
-            repeats = (input_ids == input_ids[:, 1:2]) & (torch.arange(input_ids.shape[1]) > 1)
+            repeats = (input_ids == input_ids[:, 1:2]) & (torch.arange(input_ids.shape[1], device=input_ids.device) > 1)
             return type("Output", (), {"last_hidden_state": repeats.cumsum(1)[..., None].float()})
 
     def __init__(self):
@@ -80,7 +80,7 @@ def test_ppo_finds_the_best_policy(paper, lora):
 def test_ppo_settles_at_the_kl_regularised_optimum():
     """With one token and a reward of 1 for token 5, the best policy is π_ref · exp(reward / β), normalised."""
     model, prompt = tiny.policy(initializer_range=0.05), torch.tensor([[2, 5]])
-    best = (model(prompt).logits[0, -1] + (torch.arange(tiny.VOCABULARY) == 5) / 0.3).softmax(0)
+    best = (model(prompt).logits[0, -1].cpu() + (torch.arange(tiny.VOCABULARY) == 5) / 0.3).softmax(0)
     settings = {"response_length": 1, "max_steps": 60, "per_device_train_batch_size": 256, "learning_rate": 5e-3}
     settings |= {"temperature": 1.0, "kl_coef": 0.3, "value_init": "policy", "num_ppo_epochs": 1}
     settings |= {"local_rollout_forward_batch_size": 256, "gradient_checkpointing": False}
@@ -88,7 +88,7 @@ def test_ppo_settles_at_the_kl_regularised_optimum():
     ppo(settings, model=model, reward_model=CopyingReward(), dataset=[{"input_ids": [2, 5]}])
 
     assert 0.4 < best[5] < 0.7
-    assert (model(prompt).logits[0, -1].softmax(0) - best).abs().sum() / 2 < 0.06
+    assert (model(prompt).logits[0, -1].cpu().softmax(0) - best).abs().sum() / 2 < 0.06
 
 
 @pytest.mark.parametrize(

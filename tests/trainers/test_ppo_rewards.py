@@ -174,7 +174,10 @@ def test_without_a_reward_model_an_adapters_critic_shares_its_backbone_and_reloa
     policy = backbone.policy()
     for weight in (weight for name, weight in policy.named_parameters() if "lora_B" in name):
         weight.data.normal_(std=0.1)
-    start, ids = tiny.trainer("ppo", policy, reward_model=tokens_in).value_model, torch.tensor([[4, 5]])
+    start, ids = (
+        tiny.trainer("ppo", policy, reward_model=tokens_in).value_model,
+        torch.tensor([[4, 5]], device=tiny.DEVICE),
+    )
     assert_close(start.gpt_neox(ids).last_hidden_state, policy.gpt_neox(ids).last_hidden_state)
 
     trainer = ppo({"max_steps": 2}, model=policy, reward_model=tokens_in)
