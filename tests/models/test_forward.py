@@ -191,11 +191,7 @@ OTHER_ARCHITECTURES = [
     ),
     ("llama", {"sliding_window": 300}, "sliding window"),  # a setting that Llama's attention is never told of
     ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, "sinks"),
-    (
-        "gemma2",
-        {"sliding_window": 3, "head_dim": 8, "final_logit_softcapping": 1.0, "attn_implementation": "eager"},
-        None,
-    ),
+    ("gemma2", {"sliding_window": 3, "head_dim": 8, "final_logit_softcapping": 1.0}, None),
     ("roberta", {"is_decoder": True}, "positions"),
     ("bloom", {}, "ALiBi"),
     ("mamba", {"state_size": 4}, "recurrent"),

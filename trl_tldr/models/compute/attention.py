@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-NAME = "trl_tldr"
+NAME, UNCAPPED = "trl_tldr", "trl_tldr_uncapped"
 KEYWORD = "packed_attention"
 
 
@@ -53,14 +53,21 @@ def attend(
     return others[KEYWORD](query, key, value, form)[None], None
 
 
+def attend_uncapped(*args: Any, softcap: float | None = None, **kwargs: Any) -> tuple[Tensor, None]:
+    """Stands in for transformers' SDPA, which in its older releases ignores a model's soft cap."""
+    return attend(*args, **kwargs)
+
+
 AttentionInterface.register(NAME, attend)
+AttentionInterface.register(UNCAPPED, attend_uncapped)
 
 
 @contextmanager
 def attending(body: Any) -> Iterator[None]:
     """Have a model's layers call `attend`. Its own setting comes back afterwards, so nothing else ever sees ours."""
     config = body.config.get_text_config()
-    own, config._attn_implementation = config._attn_implementation, NAME
+    own = config._attn_implementation
+    config._attn_implementation = UNCAPPED if own in ("sdpa", UNCAPPED) else NAME
     try:
         yield
     finally:
