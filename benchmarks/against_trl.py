@@ -12,25 +12,28 @@ from typing import Any
 import torch
 from arithmetic import PYTHIAS, ratio
 from bench import OLD_TRL, Bench, OutOfMemoryError, Result
-from workloads import RESPONSES_PER_PROMPT, Workload, ppo_workload, token_groups, workloads
+from workloads import GROUP_STAGES, RESPONSES_PER_PROMPT, Workload, ppo_workload, token_groups, workloads
 
 from trl_tldr import DataConfig, load_comparisons, load_summaries
 
 Peer = tuple[str, int]  # a release of TRL, and its micro-batch
-STAGES = ("sft", "reward", "dpo", "ppo")
+STAGES = ("sft", "reward", "dpo", "ppo", *GROUP_STAGES)
 CLEARLY_SLOWER = 1.1
 GROWTH_EPISODES = (8, 80)
 
 
 def measure(bench: Bench, workload: Workload, release: str | None, micro_batch: int, **ours: Any) -> Result:
     rows, settings = ours.pop("rows", workload.rows), workload.settings | {"per_device_train_batch_size": micro_batch}
-    return bench.measure(workload.stage, rows, len(workload.rows), release, **settings | ours)
+    return bench.measure(
+        workload.stage, rows, len(workload.rows), release, **settings | (workload.theirs if release else {}) | ours
+    )
 
 
 def best_peer(bench: Bench, workload: Workload, smallest: int = 1, old: str = OLD_TRL) -> Peer:
     """The fastest release and micro-batch. Each release's is doubled until it is clearly slower than its own best."""
     seconds: dict[Peer, float] = {}
-    for release in [OLD_TRL] if workload.stage == "ppo" else sorted({old, version("trl")}):
+    releases = {"ppo": [OLD_TRL]} | dict.fromkeys(GROUP_STAGES, (version("trl"),))
+    for release in releases.get(workload.stage, sorted({old, version("trl")})):
         size, own_best = smallest, math.inf
         while len(workload.rows) % size == 0:
             try:
@@ -72,11 +75,11 @@ def print_speed(comparisons: list[dict[str, Any]]) -> None:
             f"| {row['stage']} | {row['variant']} | TRL {row['peer'][0]}, {row['peer'][1]} | {seconds:.3g} "
             f"| {median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f}) | {ours:.2f} / {theirs:.2f} |"
         )
-    for row in (row for row in comparisons if row["stage"] == "ppo"):
+    for row in (row for row in comparisons if row["ours"][0]["response_tokens"]):
         runs = row["ours"]
-        shares = (f"{name} {median(r['phases'][name] / r['seconds'] for r in runs):.0%}" for name in runs[0]["phases"])
-        length = fmean(run["response_tokens"] for run in runs)
-        print(f"\nPPO's time, {row['variant']}: {', '.join(shares)}. Its responses average {length:.0f} tokens.")
+        shares = (f"{name} {median(r['phases'][name] for r in runs):.0%}" for name in runs[0]["phases"])
+        title, length = f"{row['stage'].upper()}'s time, {row['variant']}", fmean(r["response_tokens"] for r in runs)
+        print(f"\n{title}: {', '.join(shares)}. Its responses average {length:.0f} tokens.")
 
 
 def print_growth(bench: Bench, summaries: list[Any]) -> None:
@@ -91,6 +94,8 @@ def print_growth(bench: Bench, summaries: list[Any]) -> None:
 def print_arithmetic(chosen: list[Workload], summaries: Any, comparisons: Any) -> None:
     print(f"\n| Arithmetic ratio | Mode | {' | '.join(PYTHIAS)} |\n|---|---|---|---|---|")
     for stage, variant in ((workload.stage, variant) for workload in chosen for variant in workload.variants):
+        if stage in GROUP_STAGES:
+            continue
         groups = token_groups(stage, variant, summaries, comparisons)
         for padded in (False, True) if stage == "ppo" else (False,):
             ratios = " | ".join(f"{ratio(stage, shape, groups, padded):.2f}×" for shape in PYTHIAS.values())
@@ -125,7 +130,7 @@ def read_options() -> argparse.Namespace:
     if min(options.repeats, options.warm_up) < 0:
         parser.error("--repeats and --warm-up cannot be negative")
     for stage, (_, micro_batch) in options.peers:
-        if (options.episodes if stage == "ppo" else options.batch) % micro_batch:
+        if (options.episodes if stage in ("ppo", *GROUP_STAGES) else options.batch) % micro_batch:
             parser.error(f"a micro-batch of {micro_batch} does not divide {stage}'s step")
     return options
 

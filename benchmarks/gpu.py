@@ -24,8 +24,8 @@ from random_models import random_policy, word_tokenizer, write_random_posts
 from workloads import workloads
 
 from trl_tldr import DataConfig, load_comparisons, load_summaries
-from trl_tldr.pipeline.documents import shipped_recipes
 from trl_tldr.pipeline.planning.plan import RESERVE_GIB
+from trl_tldr.pipeline.recipe.files import shipped_recipes
 
 PARTS = ("doctor", "race", "cards")
 SHAPES = {"1b": PYTHIAS["1B"], "2.8b": Shape(2560, 32, heads=32), "6.9b": PYTHIAS["6.9B"]}

@@ -6,7 +6,6 @@ import os
 import resource
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -18,9 +17,9 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from random_models import random_policy, random_scorer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from workloads import GROUP_STAGES
 
-NAMES = {"sft": "SFT", "reward": "Reward", "dpo": "DPO", "ppo": "PPO"}
-PPO_PHASES = {"sample": "_sample", "score": "_score", "critic": "_train_critic", "policy": "_train_policy"}
+NAMES = {"sft": "SFT", "reward": "Reward", "dpo": "DPO", "ppo": "PPO", "rloo": "RLOO", "grpo": "GRPO"}
 
 
 def now() -> float:
@@ -32,18 +31,6 @@ def now() -> float:
 class Stopwatch(TrainerCallback):
     """Times the last step, as one in the middle of a run: loading, tokenising and Adam's allocation come before it."""
 
-    def __init__(self) -> None:
-        self.running = Counter[str]()
-
-    def time_phase(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            started = now()
-            result = method(*args)
-            self.running[name] += now() - started
-            return result
-
-        return call
-
     def on_train_begin(self, *args: Any, optimizer: Any, **kwargs: Any) -> None:
         optimizer = getattr(optimizer, "optimizer", optimizer)
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
@@ -54,7 +41,6 @@ class Stopwatch(TrainerCallback):
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.seconds, self.started = now() - self.started, now()
-        self.phases, self.running = self.running, Counter[str]()
 
 
 def whole_models(stage: str, folder: str, shape: list[int] | None = None) -> dict[str, Any]:
@@ -71,6 +57,8 @@ def whole_models(stage: str, folder: str, shape: list[int] | None = None) -> dic
         return AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32, num_labels=1)
 
     models = {"model": scorer() if stage == "reward" else policy()}
+    if stage in GROUP_STAGES:  # each package makes its own reference
+        return models | {"reward_funcs": scorer()}
     if stage in ("dpo", "ppo"):
         models["ref_model"] = policy()
     return models | ({"reward_model": scorer(), "value_model": scorer()} if stage == "ppo" else {})
@@ -96,7 +84,9 @@ def lora_models(package: str, folder: str, quantization: str | None = None, lean
 def build_trainer(job: dict[str, Any], stopwatch: Stopwatch) -> Any:
     stage, rows, folder = job["stage"], job["rows"], job["model"]
     package = import_module("trl.experimental.ppo" if (job["package"], stage) == ("trl", "ppo") else job["package"])
-    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left" if stage == "ppo" else "right")
+    tokenizer = AutoTokenizer.from_pretrained(
+        folder, padding_side="left" if stage in ("ppo", *GROUP_STAGES) else "right"
+    )
     if tokenizer.pad_token is None:
         tokenizer.add_special_tokens({"pad_token": "[PAD]"})
     torch.manual_seed(0)
@@ -109,8 +99,11 @@ def build_trainer(job: dict[str, Any], stopwatch: Stopwatch) -> Any:
     settings |= {"total_episodes": job["steps"] * job["batch"]} if stage == "ppo" else {"max_steps": job["steps"]}
     settings |= job["settings"]
     settings["gradient_accumulation_steps"] = job["batch"] // settings["per_device_train_batch_size"]
-    args = getattr(package, f"{NAMES[stage]}Config")(**settings)
-    return getattr(package, f"{NAMES[stage]}Trainer")(
+    name = "PPO" if stage in GROUP_STAGES and job["package"] == "trl_tldr" else NAMES[stage]
+    if name in ("RLOO", "GRPO"):
+        models["reward_processing_classes"] = AutoTokenizer.from_pretrained(folder)
+    args = getattr(package, f"{name}Config")(**settings)
+    return getattr(package, f"{name}Trainer")(
         args=args, processing_class=tokenizer, train_dataset=Dataset.from_list(rows), callbacks=[stopwatch], **models
     )
 
@@ -123,10 +116,7 @@ def peak_resident_bytes() -> int:
 
 
 def measure(job: dict[str, Any]) -> dict[str, Any]:
-    stopwatch, is_our_ppo = Stopwatch(), (job["package"], job["stage"]) == ("trl_tldr", "ppo")
-    trainer = build_trainer(job, stopwatch)
-    for name, method in PPO_PHASES.items() if is_our_ppo else ():
-        setattr(trainer, method, stopwatch.time_phase(name, getattr(trainer, method)))
+    trainer = build_trainer(job, stopwatch := Stopwatch())
     trainer.train()
     peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak_resident_bytes()
     result = {"seconds": stopwatch.seconds, "peak_gib": peak / 2**30}
@@ -135,7 +125,8 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
     log, checks = trainer.state.log_history[-2], import_module("trl_tldr.models.compute.checks")
     result |= {name: log[f"speed/{name}"] for name in ("tokens_per_second", "tflops")}
     result["failed_paths"] = [path for module in trainer.model.modules() for path in checks.failed_paths(module)]
-    return result | ({"phases": stopwatch.phases, "response_tokens": log["response/length"]} if is_our_ppo else {})
+    phases = {name.removeprefix("time/"): share for name, share in log.items() if name.startswith("time/")}
+    return result | {"phases": phases, "response_tokens": log.get("response/length")}
 
 
 def main() -> None:

@@ -5,6 +5,8 @@ import json
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -59,22 +61,20 @@ def measure_stages(recipe: str) -> None:
     import torch
 
     from trl_tldr.cli import main
-    from trl_tldr.pipeline.run import RUNNERS
+    from trl_tldr.pipeline.runs.context import Context
 
     def resident(key: str) -> int:
         return 1024 * int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0])
 
-    def measured(name: str, runner: Any) -> Any:
-        def call(*arguments: Any) -> Any:
-            torch.cuda.reset_peak_memory_stats() if on_gpu else Path("/proc/self/clear_refs").write_text("5")
-            figures = runner(*arguments)
-            peaks[name] = (torch.cuda.max_memory_reserved() if on_gpu else resident("VmHWM") - interpreter) / 2**30
-            return figures
-
-        return call
+    @contextmanager
+    def measured(context: Context, stage: Any, working_on: Any = Context.working_on) -> Iterator[None]:
+        with working_on(context, stage):  # the runner has reset the peak
+            yield
+            peak = torch.cuda.max_memory_reserved() if on_gpu else resident("VmHWM") - interpreter
+            peaks[stage.name] = peak / 2**30
 
     interpreter, on_gpu, peaks = resident("VmRSS"), torch.cuda.is_available(), {}
-    RUNNERS.update({name: measured(name, runner) for name, runner in RUNNERS.items()})
+    Context.working_on = measured
     if status := main(["run", recipe]):
         sys.exit(status)
     print(json.dumps(peaks))

@@ -25,10 +25,10 @@ from trl_tldr.evaluation.likelihood import kl_to_reference
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.loading import load_reward_model
-from trl_tldr.pipeline.context import Context
-from trl_tldr.pipeline.folder import RunFolder
-from trl_tldr.pipeline.recipe import load_recipe
-from trl_tldr.pipeline.settings import check_stages
+from trl_tldr.pipeline.recipe.loading import load_recipe
+from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.runs.folder import RunFolder
+from trl_tldr.pipeline.stages.base import check_stages
 
 Row = dict[str, Any]
 
@@ -66,7 +66,7 @@ def reward_model(options: argparse.Namespace, seed: int, grouped: bool, steps: i
     settings = {"reward.group_by_prompt": grouped, "reward.center_rewards": False, "reward.max_steps": steps}
     context, observer = context_for(options, seed, settings), Observer()
     stage = context.stages["reward"]
-    pairs, held_out = (context.rows(stage, "comparisons", split)[0] for split in ("train", "validation"))
+    pairs, held_out = (context.data.rows(stage, "comparisons", split)[0] for split in ("train", "validation"))
     set_seed(seed)
     model = load_reward_model(*context.location("sft"), new_head=True)
     trainer = RewardTrainer(model, stage.config, train_dataset=pairs, processing_class=context.tokenizer)
@@ -87,7 +87,9 @@ def reward_study(options: argparse.Namespace, seed: int) -> dict[str, Row]:
 def policy_figures(context: Context, trainer: PPOTrainer) -> Row:
     """On the same validation posts and random numbers in every run."""
     config, eos = context.stages["eval"].config, context.tokenizer.eos_token_id
-    prompts = [tuple(ids) for ids in context.rows(context.stages["eval"], "summaries", "validation")[0]["prompt_ids"]]
+    prompts = [
+        tuple(ids) for ids in context.data.rows(context.stages["eval"], "summaries", "validation")[0]["prompt_ids"]
+    ]
     policy, cap = trainer.policy_model, config.max_tokens_per_pass
     summaries = generate_summaries(policy, prompts[: trainer.args.per_device_eval_batch_size], eos, config, 0, None)
     ended = [summary[-1] == eos for summary in summaries.completions]
@@ -103,8 +105,10 @@ def policy(options: argparse.Namespace, seed: int, responses: int, time_limit: f
     settings |= {"ppo.total_episodes": 100 * options.episodes, "ppo.per_device_eval_batch_size": options.posts}
     context, points = context_for(options, seed, settings), {}
     stage = context.stages["ppo"]
-    prompts = context.rows(stage, "summaries", "train")[0]
-    trainer = PPOTrainer(stage.config, context.tokenizer, context.policy("sft"), None, context.reward_model(), prompts)
+    prompts = context.data.rows(stage, "summaries", "train")[0]
+    trainer = PPOTrainer(
+        stage.config, context.tokenizer, context.policy("sft"), None, context.reward_model("reward"), prompts
+    )
     name = "paper" if responses == 1 else f"{responses} a prompt"
     names = [name] if time_limit == math.inf else [name, f"{name}, equal time"]
 

@@ -6,12 +6,13 @@ half or twice as many pairs to a post.
 
 import random
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from arithmetic import Group
 
 RESPONSES_PER_PROMPT = 8
+GROUP_STAGES = ("rloo", "grpo")
 DRAWS = 2000
 
 Row = dict[str, Any]
@@ -23,6 +24,7 @@ class Workload:
     rows: list[Row]
     settings: dict[str, Any]  # for both sides
     variants: dict[str, dict[str, Any]]  # ours: each compared with the same run of TRL
+    theirs: dict[str, Any] = field(default_factory=dict)  # where TRL has other names
 
 
 def by_post(rows: Any) -> list[list[Row]]:
@@ -63,6 +65,16 @@ def ppo_workload(summaries: list[Row], episodes: int, grouped: bool) -> Workload
     return Workload("ppo", prompts * responses, {"stop_token": "eos", "num_sample_generations": 0}, variant)
 
 
+def group_workload(stage: str, summaries: list[Row], episodes: int) -> Workload:
+    """RLOO or GRPO. Both sides take one step on a rollout, against a reference and a reward model."""
+    prompts = [{"prompt": row["prompt"]} for row in typical_posts(summaries, episodes // RESPONSES_PER_PROMPT)]
+    settings = {"num_generations": RESPONSES_PER_PROMPT, "temperature": 0.7, "max_grad_norm": 1.0}
+    ours = {"advantage_estimator": stage, "loss_average": "sum" if stage == "rloo" else "minibatch", "rows": prompts}
+    ours |= {"kl_coef": 0.05, "response_length": 53, "num_ppo_epochs": 1, "stop_token": "eos"}
+    theirs = {"beta": 0.05, "max_completion_length": 53, "shuffle_dataset": False}
+    return Workload(stage, prompts * RESPONSES_PER_PROMPT, settings, {"same maths": ours}, theirs)
+
+
 def workloads(summaries: Any, comparisons: Any, batch: int, episodes: int) -> list[Workload]:
     summaries = list(summaries)
     texts = [{name: row[name] for name in ("prompt", "completion")} for row in typical_posts(summaries, batch)]
@@ -77,6 +89,7 @@ def workloads(summaries: Any, comparisons: Any, batch: int, episodes: int) -> li
         Workload("dpo", pairs, {}, pair_variants),
         ppo_workload(summaries, episodes, grouped=False),
         ppo_workload(summaries, max(episodes, 2 * RESPONSES_PER_PROMPT), grouped=True),  # one prompt has no spread
+        *(group_workload(stage, summaries, max(episodes, 2 * RESPONSES_PER_PROMPT)) for stage in GROUP_STAGES),
     ]
 
 

@@ -28,6 +28,7 @@ from transformers import (
 import trl_tldr
 from trl_tldr.models.compute import checks
 from trl_tldr.models.generation.native import NativeSampler
+from trl_tldr.models.generation.sampler import Response
 from trl_tldr.trainers.speed import PREFIXES
 
 EOS, PAD, VOCABULARY = 0, 1, 24
@@ -37,6 +38,7 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 ON_CPU = DEVICE.type == "cpu"
 QUIET = {"output_dir": "out", "report_to": "none", "use_cpu": ON_CPU, "bf16": False, "save_strategy": "no"}
 QUIET |= {"disable_tqdm": True, "logging_steps": 1}
+ONLINE = {}  # further arguments of every online trainer
 
 assert_close = partial(torch.testing.assert_close, check_device=False)
 
@@ -141,7 +143,7 @@ def trainer(stage, model=None, dataset=None, package=None, settings=None, paper=
     if stage == "dpo" and "peft_config" not in arguments:
         defaults["ref_model"] = policy(seed=5)
     if stage == "ppo":
-        defaults |= {"ref_model": None, "reward_model": scorer(), "value_model": None}
+        defaults |= {"ref_model": None, "reward_model": scorer(), "value_model": None} | ONLINE
     args = config_class.paper(**settings) if paper else config_class(**settings)
     return getattr(package, f"{name}Trainer")(model=model, args=args, train_dataset=dataset, **defaults | arguments)
 
@@ -177,6 +179,30 @@ class Gradients(TrainerCallback):
         self.steps.append(
             {name: p.grad.to("cpu", copy=True) for name, p in model.named_parameters() if p.grad is not None}
         )
+
+
+class Rollouts(TrainerCallback):
+    def __init__(self):
+        self.seen = []
+
+    def on_rollout(self, args, state, control, rollout, tokenizer):
+        self.seen.append(rollout)
+
+
+class Scripted:
+    """As a trainer's `sampler`, gives the responses that a function of the prompts chooses."""
+
+    def __init__(self, answer):
+        self.answer = answer
+
+    def __call__(self, policy):
+        return self
+
+    def sample(self, prompts, *_):
+        return [Response(tuple(row), ()) for row in self.answer(prompts)]
+
+    def weights_changed(self):
+        pass
 
 
 def sample(model, prompts, noise, temperature, stop_tokens, batch_size, **limits):

@@ -8,13 +8,8 @@ from typing import Any
 import yaml
 
 from trl_tldr.details import DETAILS
+from trl_tldr.kinds import KINDS, method_of
 
-KINDS = {
-    "sft": "A language model after supervised fine-tuning",
-    "reward": "A reward model, trained on comparisons",
-    "ppo": "A policy trained with PPO against a reward model",
-    "dpo": "A policy trained with DPO on comparisons",
-}
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -25,12 +20,12 @@ class Card:
     Args:
         source: The Hub id or folder that the usage snippet loads.
         recipe: Settings by section, as in a recipe.
-        settings: Every setting that is known, defaults included, by its recipe key.
+        settings: Every setting that is known, defaults included, as KIND.KEY.
         scored_at_eos: Whether a reward model reads EOS, or the token before.
         hub_ids: `base_model` and `datasets`, as far as they are on the Hub.
     """
 
-    stage: str
+    kind: str
     source: str
     base_model: str
     data: dict[str, Any]
@@ -48,8 +43,8 @@ class Card:
     def text(self) -> str:
         metadata = {
             "library_name": "peft" if self.is_adapter else "transformers",
-            "pipeline_tag": "text-classification" if self.stage == "reward" else "text-generation",
-            "tags": sorted({"generated_from_trainer", "trl", "trl_tldr", self.stage, *self.tags}),
+            "pipeline_tag": "text-classification" if KINDS[self.kind].makes == "reward model" else "text-generation",
+            "tags": sorted({"generated_from_trainer", "trl", "trl_tldr", self.kind, *self.tags}),
         } | {key: value for key, value in self.hub_ids.items() if value}
         form = ", as a LoRA adapter" if self.is_adapter else ""
         sections = {
@@ -61,12 +56,16 @@ class Card:
         }
         return (
             f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n# {PurePath(self.source).name}\n\n"
-            f"{KINDS[self.stage]}{form}. It was trained with trl_tldr, which follows "
+            f"{self._description()}{form}. It was trained with trl_tldr, which follows "
             '"The N+ Implementation Details of RLHF with PPO" (Huang et al. 2024, arXiv 2403.17031).\n'
         ) + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
 
+    def _description(self) -> str:
+        own = {key.removeprefix(f"{self.kind}."): value for key, value in self.settings.items()}
+        return str(KINDS[self.kind].card).format(method_of(KINDS[self.kind], own))
+
     def _snippet(self) -> str:
-        is_reward = self.stage == "reward"
+        is_reward = KINDS[self.kind].makes == "reward model"
         auto = "AutoModelForSequenceClassification" if is_reward else "AutoModelForCausalLM"
         options = 'dtype="float32"' + (", num_labels=1" if is_reward else "")
         lines = [f"from transformers import {auto}, AutoTokenizer", "", f"name = {self.source!r}"]
@@ -92,7 +91,7 @@ class Card:
         return "\n".join(lines)
 
     def _quantization_note(self) -> str:
-        loader = "load_reward_model" if self.stage == "reward" else "load_policy"
+        loader = "load_reward_model" if KINDS[self.kind].makes == "reward model" else "load_policy"
         note = (
             f"\n\nThe adapter was trained over {self.quantization} weights, so over whole ones its outputs differ a "
             f"little. `trl_tldr.{loader}(name, quantization={self.quantization!r})` loads it as it was trained."
@@ -102,7 +101,7 @@ class Card:
     def _details(self) -> str:
         rows = ["| # | Detail | Here |", "|---|---|---|"]
         for number, detail in enumerate(DETAILS, start=1):
-            flags = {key.replace("trainer.", f"{self.stage}."): value for key, value in detail.flags.items()}
+            flags = {key.replace("trainer.", f"{self.kind}."): value for key, value in detail.flags.items()}
             if known := [key for key in flags if key in self.settings]:
                 other = [f"`{key}`" for key in known if not _as_in_paper(self.settings[key], flags[key])]
                 rows.append(f"| {number} | {detail.text} | {'Other ' + ', '.join(other) if other else 'As there'} |")

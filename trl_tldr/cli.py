@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from trl_tldr import __version__
 from trl_tldr.commands import auditing, doctor, judging, models, reference, training
-from trl_tldr.errors import RunStopped, UserError
+from trl_tldr.errors import RunStopped, UserError, Waiting
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,6 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, RunStopped, FloatingPointError, MemoryError) as error:
         print(f"trl_tldr: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+    except Waiting as reason:
+        print(f"trl_tldr: waiting. {reason}", file=sys.stderr)
+        return 3
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

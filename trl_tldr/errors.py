@@ -9,6 +9,10 @@ class RunStopped(RuntimeError):
     """Training cannot go on, and no setting was at fault. The message says why, and what is kept."""
 
 
+class Waiting(Exception):
+    """The run needs something from people before it can go on. The message says what."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """A GPU's or the host's. PyTorch has a class for only the first."""
     return isinstance(error, MemoryError) or any(

@@ -10,7 +10,7 @@ from chat_server import answers_in, completion
 
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import read_verdicts, write_rows
-from trl_tldr.pipeline.recognition_tuning import TASKS, reading_grade
+from trl_tldr.pipeline.studies.recognition_tuning import TASKS, reading_grade
 
 JUDGE = ["--judge", "openai:scripted"]
 

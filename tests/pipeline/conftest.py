@@ -31,5 +31,5 @@ def finished(original, recipe):
 def without_charts(request, monkeypatch):
     """They would take longer than a tiny run. test_report.py draws them."""
     if request.module.__name__ != "test_report":
-        for module in ("run", "sweeping"):
+        for module in ("runs.runner", "studies.sweeps"):
             monkeypatch.setattr(f"trl_tldr.pipeline.{module}.write_report", lambda *_: None)

@@ -16,7 +16,7 @@ from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.generation import generate_summaries
 from trl_tldr.evaluation.judges import judge_pairs, make_judge
 from trl_tldr.models.generation.decoder import Decoder
-from trl_tldr.pipeline.reporting import read_results
+from trl_tldr.pipeline.runs.reporting import read_results
 
 
 def test_the_eval_sections_keys_reach_the_server_and_the_saved_rows(finished, server):

@@ -12,9 +12,9 @@ from trl_tldr.audits import win_rate
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.judges import Ledger, make_judge
-from trl_tldr.pipeline.reporting import read_results, write_report
-from trl_tldr.pipeline.settings import check_stage
-from trl_tldr.pipeline.sweeps import list_runs, read_sweep
+from trl_tldr.pipeline.runs.reporting import read_results, write_report
+from trl_tldr.pipeline.stages.base import check_stage
+from trl_tldr.pipeline.studies.sweep_files import list_runs, read_sweep
 from trl_tldr.report.findings import findings
 from trl_tldr.report.length_table import length_table_text
 from trl_tldr.report.results import Results
@@ -156,7 +156,7 @@ def test_the_length_study_scores_every_variant_with_the_first_ones_reward_model(
     assert json.loads(Path("study/sweep.json").read_text())["length"] == [table]
     assert main([*command, "--output_dir=study"]) == 0 and "no independent judge" in capsys.readouterr().out
     write_report([Path("study")], Path("page.html"))
-    assert "<td>longest of 8<td>" in Path("page.html").read_text()
+    assert ">longest of 8<td>" in Path("page.html").read_text()
 
 
 def test_every_variant_of_the_length_study_is_a_valid_recipe(printed_json):

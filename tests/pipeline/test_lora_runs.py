@@ -17,7 +17,7 @@ from trl_tldr.cli import main
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import scores
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.pipeline import run as run_module
+from trl_tldr.pipeline.runs.context import Context
 
 STAGES = ("sft", "reward", "ppo", "dpo")
 IDS = torch.tensor([[5, 6, 7, 8, 0]])
@@ -50,15 +50,15 @@ def test_saved_rows_agree_with_plain_peft(original, with_lora):
 
 @pytest.mark.parametrize("bits", ["8bit", pytest.param("4bit", marks=pytest.mark.slow)])
 def test_a_quantised_run_interrupted_for_lack_of_memory_goes_on_to_the_unbroken_one(recipe, bits, monkeypatch, capsys):
-    def second_rollout_fails(self, rollout, advantages=PPOTrainer._advantages):
+    def second_rollout_fails(self, *inputs, step=PPOTrainer.training_step):
         if self.state.global_step == 1:
             torch.empty(2**50, dtype=torch.uint8)
-        return advantages(self, rollout)
+        return step(self, *inputs)
 
     command = ["run", "tiny.yaml", "--quantization", bits, "--trainer.optim", "adamw_8bit"]
     assert main([*command, "--output_dir", "unbroken"]) == 0
     with monkeypatch.context() as patch:
-        patch.setattr(PPOTrainer, "_advantages", second_rollout_fails)
+        patch.setattr(PPOTrainer, "training_step", second_rollout_fails)
         assert main(command) == 1
     printed = capsys.readouterr().err
 
@@ -70,17 +70,13 @@ def test_a_quantised_run_interrupted_for_lack_of_memory_goes_on_to_the_unbroken_
 
 
 def test_no_stage_keeps_the_models_of_an_earlier_one(recipe, monkeypatch):
-    def count_first(runner):
-        def run(*arguments):
-            alive.append(sum(type(item).__name__ == "GPTNeoXModel" for item in gc.get_objects()))
-            return runner(*arguments)
-
-        return run
+    def count_first(context, stage, working_on=Context.working_on):
+        alive.append(sum(type(item).__name__ == "GPTNeoXModel" for item in gc.get_objects()))
+        return working_on(context, stage)
 
     alive = []
     gc.collect()
-    for name, runner in run_module.RUNNERS.items():
-        monkeypatch.setitem(run_module.RUNNERS, name, count_first(runner))
+    monkeypatch.setattr(Context, "working_on", count_first)
 
     assert main(["run", "tiny.yaml", "--lora"]) == 0
     assert alive == [alive[0]] * 5
@@ -97,9 +93,7 @@ def test_from_takes_adapters_and_whole_models_with_and_without_lora(original, wi
     assert main(["run", "tiny.yaml", *given(with_lora)[:2], "--output_dir", "merged", "--stages", "reward,dpo"]) == 0
 
     assert Path("same/ppo/adapter_model.safetensors").read_bytes() == adapters(with_lora / "run")["ppo"]
-    assert stages("whole")["eval"]["policies"]["sft"] == pytest.approx(
-        stages(original / "run")["eval"]["policies"]["sft"], abs=1e-5
-    )
+    assert_close(*(stages(run)["eval"]["policies"]["sft"] for run in ("whole", original / "run")), atol=1e-5, rtol=0)
     assert Path("merged/dpo/model.safetensors").is_file() and Path("merged/reward/model.safetensors").is_file()
     assert main(["ppo", "tiny.yaml", *given(with_lora), "--lora.r", "8"]) == 2
     assert "has `r` 4" in capsys.readouterr().err

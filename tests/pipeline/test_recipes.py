@@ -8,16 +8,17 @@ import tiny
 import yaml
 from transformers import HfArgumentParser
 
-from trl_tldr import DataConfig
+from trl_tldr import DataConfig, DPOConfig, PPOConfig, RewardConfig, SFTConfig
 from trl_tldr.cli import main
 from trl_tldr.details import DETAILS, markdown_table
 from trl_tldr.errors import UserError
 from trl_tldr.models.devices import has_triton
-from trl_tldr.pipeline.dependencies import dependencies
-from trl_tldr.pipeline.documents import shipped_recipes
-from trl_tldr.pipeline.recipe import TRAINING_STAGES, load_recipe
-from trl_tldr.pipeline.settings import CONFIGS, check_stages, resolved_recipe
+from trl_tldr.pipeline.recipe.files import shipped_recipes
+from trl_tldr.pipeline.recipe.loading import load_recipe
+from trl_tldr.pipeline.runs.dependencies import dependencies
+from trl_tldr.pipeline.stages.base import check_stages, resolved_recipe
 
+CONFIGS = {"sft": SFTConfig, "reward": RewardConfig, "ppo": PPOConfig, "dpo": DPOConfig}
 DOCS = Path(__file__).parents[2] / "docs"
 
 
@@ -52,7 +53,7 @@ def test_small_recipes_share_prompts_in_fp32(name):
     stages = configs(name)
 
     assert stages["reward"].group_by_prompt and stages["dpo"].group_by_prompt and stages["ppo"].num_generations > 1
-    assert not any(load_recipe(name).sections[stage]["bf16"] for stage in TRAINING_STAGES)
+    assert not any(load_recipe(name).sections[stage]["bf16"] for stage in CONFIGS)
     assert load_recipe(name).model != "EleutherAI/pythia-160m-deduped"
 
 
@@ -63,7 +64,7 @@ def test_every_flag_of_the_25_details_has_its_value_in_the_paper_recipe_and_in_p
     assert len(DETAILS) == 25 and all(detail.flags or detail.figure for detail in DETAILS)
     for key, value in (flag for detail in DETAILS for flag in detail.flags.items() if flag[0] != "trainer.bf16"):
         section, name = key.split(".")
-        for stage in TRAINING_STAGES if section == "trainer" else [section]:
+        for stage in CONFIGS if section == "trainer" else [section]:
             assert getattr(recipe[stage], name) == getattr(papers[stage], name) == value, key
 
 
@@ -123,7 +124,7 @@ def test_overrides(overrides, stage, field, expected):
     assert getattr(configs("quickstart", *overrides)[stage], field) == expected
 
 
-@pytest.mark.parametrize("stages", ["dpo,sft", "[sft, dpo]", "sft, dpo"])
+@pytest.mark.parametrize("stages", ["sft,dpo", "[sft, dpo]", "sft, dpo"])
 def test_stages_can_be_listed_in_several_ways(stages):
     assert load_recipe("quickstart", ["--stages", stages]).stages == ["sft", "dpo"]
 
@@ -220,7 +221,7 @@ def changed_stages(*overrides):
     def settings(*overrides):
         recipe = load_recipe("quickstart", overrides)
         stages = check_stages(recipe)
-        return {name: dependencies(name, recipe, stages) for name in stages}
+        return {name: dependencies(name, stages) for name in stages}
 
     before, after = settings(), settings(*overrides)
     return [name for name in before if before[name] != after[name]]

@@ -16,8 +16,8 @@ from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.token_views import padding_gaps
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.pipeline.judging import related_judges
-from trl_tldr.pipeline.reporting import read_results
+from trl_tldr.pipeline.runs.reporting import read_results
+from trl_tldr.pipeline.stages.judging import related_judges
 from trl_tldr.report.findings import findings
 
 HOSTILE = '<script>document.title = "ran"</script><img src="http://127.0.0.1:9/x.png">'
@@ -163,7 +163,7 @@ def test_findings_follow_the_figures(original):
     def said(**figures):
         ppo.update(figures)
         run.length["policies"].pop("ppo", None)
-        return [[text for text in side if "PPO" in text] for side in findings(run)]
+        return [[text for text in side if "PPO" in text and "DPO" not in text] for side in findings(run)]
 
     assert said(score_gain=1.0, score_gain_se=0.1, eos_rate=1.0, kl=30) == [
         ["PPO raised the reward model's score: +1.00 (+0.80 to +1.20) against SFT."],

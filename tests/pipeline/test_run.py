@@ -121,14 +121,14 @@ def test_eval_command_evaluates_again_with_new_settings(finished):
 
 
 def test_stage_commands_and_an_interrupted_stage_give_the_unbroken_run(original, recipe, monkeypatch, capsys):
-    def interrupt_second_rollout(self, rollout, advantages=PPOTrainer._advantages):
+    def interrupt_second_rollout(self, *inputs, step=PPOTrainer.training_step):
         if self.state.global_step == 1:
             raise KeyboardInterrupt
-        return advantages(self, rollout)
+        return step(self, *inputs)
 
     assert [main([stage, "tiny.yaml"]) for stage in ("sft", "dpo", "eval", "reward")] == [0] * 4
     with monkeypatch.context() as patch:
-        patch.setattr(PPOTrainer, "_advantages", interrupt_second_rollout)
+        patch.setattr(PPOTrainer, "training_step", interrupt_second_rollout)
         assert main(["ppo", "tiny.yaml"]) == 130
     assert main(["run", "tiny.yaml", "--ppo.lam", "0.1"]) == 2
     assert main(["run", "tiny.yaml", "--ppo.keep_checkpoints", "--ppo.per_device_train_batch_size", "2"]) == 0

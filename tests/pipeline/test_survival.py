@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from tiny_runs import SAMPLE, rows
+from tiny_runs import SAMPLE, rows, stages
 
 import trl_tldr
 from trl_tldr.cli import main
@@ -38,7 +38,7 @@ def test_the_quickstart_survives_kills_at_random_moments(options):
 def test_checkpoints_that_a_kill_left_in_a_finished_stage_go_and_kept_ones_stay(recipe, monkeypatch):
     assert main(["sft", "tiny.yaml", "--sft.keep_checkpoints"]) == 0
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("trl_tldr.pipeline.run.remove_checkpoints", lambda _: sys.exit())
+        patch.setattr("trl_tldr.pipeline.runs.runner.remove_checkpoints", lambda _: sys.exit())
         main(["reward", "tiny.yaml"])
     assert list(Path("run/reward").glob("checkpoint-*"))
 
@@ -62,15 +62,33 @@ def test_a_disk_that_takes_no_more_gets_a_message_and_the_same_command_goes_on(r
     assert Path("run/sft/model.safetensors").read_bytes() == (original / "run/sft/model.safetensors").read_bytes()
 
 
-def test_posts_in_both_training_and_validation_get_a_warning(recipe, caplog):
+def test_validation_posts_that_are_also_trained_on_are_left_out_and_counted(recipe, caplog):
     shutil.copytree(SAMPLE / "summaries", "posts")
-    assert main(["sft", "tiny.yaml", "--data.summaries=posts"]) == 0 and "flatter" not in caplog.text
+    assert main(["sft", "tiny.yaml", "--data.summaries=posts"]) == 0 and "left out" not in caplog.text
     held = rows("posts/validation.jsonl")
     write_rows(Path("posts/validation.jsonl"), held + rows("posts/train.jsonl")[:2])
 
-    assert main(["sft", "tiny.yaml", "--data.summaries=posts", "--output_dir=leaky"]) == 0
+    assert (
+        main(
+            [
+                "run",
+                "tiny.yaml",
+                "--data.summaries=posts",
+                "--output_dir=leaky",
+                "--stages=sft,eval",
+                "--eval.max_eval_rows=99",
+            ]
+        )
+        == 0
+    )
 
-    assert f"2 of the {len(held) + 2} posts in the validation summaries are also in the training" in caplog.text
+    assert "2 validation posts of posts are also in the training data" in caplog.text
+    evaluation = stages("leaky")["eval"]
+    assert (evaluation["posts"], evaluation["data"]["summaries"]["posts_in_training"]) == (len(held), 2)
+    assert (
+        main(["report", "leaky"]) == 0
+        and "2 validation posts of the summaries" in Path("leaky/report.html").read_text()
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 
 from trl_tldr import PPOTrainer
 from trl_tldr.cli import main
-from trl_tldr.pipeline.documents import shipped_recipes, shipped_sweeps
-from trl_tldr.pipeline.settings import check_stages
-from trl_tldr.pipeline.sweeps import list_runs, read_sweep
+from trl_tldr.pipeline.recipe.files import shipped_recipes, shipped_sweeps
+from trl_tldr.pipeline.stages.base import check_stages
+from trl_tldr.pipeline.studies.sweep_files import list_runs, read_sweep
 
 
 def listed(capsys, *arguments):
@@ -23,10 +23,10 @@ def listed(capsys, *arguments):
 
 
 def test_a_sweep_reuses_stages_keeps_a_failed_run_resumes_and_gives_mean_and_spread(recipe, monkeypatch, capsys):
-    def one_run_fails(self, rollout, advantages=PPOTrainer._advantages):
+    def one_run_fails(self, *inputs, step=PPOTrainer.training_step):
         if (self.args.seed, self.args.whiten_rewards, self.state.global_step) == (2, True, 1):
             raise FloatingPointError("The loss is nan")
-        return advantages(self, rollout)
+        return step(self, *inputs)
 
     command = [
         "sweep",
@@ -39,7 +39,7 @@ def test_a_sweep_reuses_stages_keeps_a_failed_run_resumes_and_gives_mean_and_spr
         "sft,reward,ppo,eval",
     ]
     with monkeypatch.context() as patch:
-        patch.setattr(PPOTrainer, "_advantages", one_run_fails)
+        patch.setattr(PPOTrainer, "training_step", one_run_fails)
         assert main(command) == 1
     first = capsys.readouterr()
     failed = json.loads(Path("runs/sweep-tiny/sweep.json").read_text())["rows"][1]["runs"][1]

@@ -12,6 +12,7 @@ from trl_tldr.models.weights.two_heads import without_length_head
 
 SHARED = {"global_batch_size": 8, "per_device_train_batch_size": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-3}
 PPO = {"total_episodes": 24, "num_ppo_epochs": 2}
+GROUPS = PPO | {"num_generations": 8, "missing_eos_penalty": 1.0}  # a group spans both processes
 GROUPED = {"group_by_prompt": True, "max_tokens_per_pass": 48}
 CONTROLS = {"length_penalty_limit": 4, "reward_scaling": True, "kl_target": 0.1, "kl_horizon": 8, "guard": "warn"}
 # name: stage, whether it starts from `Config.paper()`, settings. `rows`, `lora` and `runs_out` are this script's.
@@ -39,6 +40,12 @@ CASES = {
     "ppo-lora": ("ppo", True, PPO | {"lora": True}),
     "ppo-controls": ("ppo", True, PPO | CONTROLS),
     "ppo-controls-lora": ("ppo", True, PPO | CONTROLS | {"lora": True, "omit_longer_than": 5, "temperature": 3.0}),
+    "rloo": ("ppo", True, GROUPS | {"advantage_estimator": "rloo", "num_ppo_epochs": 1}),
+    "grpo": ("ppo", True, GROUPS | {"advantage_estimator": "grpo", "positive_loss_coef": 0.1, "positive_score": 0}),
+    "dr-grpo": ("ppo", True, GROUPS | {"advantage_estimator": "dr_grpo", "num_mini_batches": 2, "lora": True}),
+    "online-dpo": ("ppo", True, GROUPS | {"loss_type": "dpo"}),
+    "online-dpo-pairs": ("ppo", True, PPO | {"loss_type": "dpo", "num_generations": 2, "num_mini_batches": 2}),
+    "ppo-long": ("ppo", True, PPO | {"lam_length_factor": 0.5, "critic_lam": 1.0, "cliprange_high": 0.28}),
     "sft-runs-out": ("sft", True, {"max_tokens_per_pass": 36, "runs_out": True}),
     "ppo-runs-out": ("ppo", True, PPO | {"runs_out": True}),
     "ppo-process-whitening": ("ppo", True, PPO | {"whitening_scope": "process"}),

@@ -13,8 +13,8 @@ from trl_tldr.models.weights.sharding import is_sharded, loading_whole
 
 CASES = ["sft", "sft-paper", "sft-one-over", "reward-odd", "reward-grouped", "reward-lora"]
 CASES += ["dpo", "dpo-one-over", "dpo-lora", "ppo", "ppo-grouped"]
-CASES += ["reward-odin", "dpo-length", "ppo-controls"]
-RESUMED = ["reward-grouped", "ppo-grouped", "reward-odin", "ppo-controls"]
+CASES += ["reward-odin", "dpo-length", "ppo-controls", "grpo", "online-dpo"]
+RESUMED = ["reward-grouped", "ppo-grouped", "reward-odin", "ppo-controls", "grpo"]
 ON_ENGINE = {"use_cpu": False}  # with it, accelerate starts no engine
 
 

@@ -13,9 +13,9 @@ import sys
 import time
 from pathlib import Path
 
-import trl_tldr.pipeline.run  # noqa: F401  each attempt is a fork, so that no kill is spent on the imports
+import trl_tldr.pipeline.runs.runner  # noqa: F401  each attempt is a fork, so that no kill is spent on the imports
 from trl_tldr.cli import main
-from trl_tldr.pipeline.recipe import STAGES
+from trl_tldr.pipeline.recipe.loading import load_recipe
 
 
 def attempt(command, folder):
@@ -37,7 +37,7 @@ def finish(command, folder):
 
 
 def results(folder):
-    files = [*folder.glob("**/*.safetensors"), *folder.glob("eval/*.jsonl"), *folder.glob("reward/margins.jsonl")]
+    files = [*folder.glob("**/*.safetensors"), *folder.glob("*/*.jsonl")]
     return {str(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
 
 
@@ -50,10 +50,14 @@ def torn(folder):
     return {path for path in folder.glob("*/checkpoint-*") if not (path / "trainer_state.json").is_file()}
 
 
+def stages_of(command):
+    return load_recipe(command[1], command[2:]).stages
+
+
 def kill_once(command, folder, stage, seconds, in_a_save):
     """Some seconds into a stage, or in its next save. Returns where the kill fell, or None if the run ended first."""
-    process, left_torn = start(command, folder), torn(folder)
-    while process.is_alive() and not all(is_finished(folder, name) for name in STAGES[: STAGES.index(stage)]):
+    process, left_torn, order = start(command, folder), torn(folder), stages_of(command)
+    while process.is_alive() and not all(is_finished(folder, name) for name in order[: order.index(stage)]):
         time.sleep(0.005)
     deadline = time.monotonic() + seconds
     while process.is_alive() and (not torn(folder) - left_torn if in_a_save else time.monotonic() < deadline):
@@ -61,25 +65,25 @@ def kill_once(command, folder, stage, seconds, in_a_save):
     process.kill()
     process.join()
     assert process.exitcode in (0, -9), Path(f"{folder}.log").read_text()[-3000:]
-    place = next((name for name in STAGES if not is_finished(folder, name)), "the report")
+    place = next((name for name in order if not is_finished(folder, name)), "the report")
     return place + " (in a save)" * bool(torn(folder) - left_torn) if process.exitcode else None
 
 
-def survives(top, command, runs, kills, seed):
+def survives(top, command, runs, kills, seed, only):
     finish(command, top / "unbroken")
     expected, generator, outcomes = results(top / "unbroken"), random.Random(seed), []
     stages = json.loads((top / "unbroken/summary.json").read_text())["stages"]
     for folder in (top / f"broken-{number}" for number in range(runs)):
-        targets = [*stages, *generator.choices(list(stages), k=kills)][:kills]
+        targets = [*(only or stages), *generator.choices(only or list(stages), k=kills)][:kills]
         places = [
             kill_once(
                 command,
                 folder,
                 stage,
                 generator.uniform(0, 0.9) * stages[stage]["seconds"],
-                number % 3 == 1 and stage != "eval",
+                number % 3 == 1 and "steps" in stages[stage],
             )
-            for number, stage in enumerate(sorted(targets, key=STAGES.index))
+            for number, stage in enumerate(sorted(targets, key=stages_of(command).index))
         ]
         finish(command, folder)
         found = results(folder)
@@ -94,8 +98,11 @@ if __name__ == "__main__":
     parser.add_argument("recipe")
     for name, default in (("--runs", 2), ("--kills", 6), ("--kill-seed", 0)):
         parser.add_argument(name, type=int, default=default)
+    parser.add_argument("--kill-in", nargs="+", help="only these stages")
     args, overrides = parser.parse_known_args()
     args.folder.mkdir(parents=True)
-    outcomes = survives(args.folder, ["run", args.recipe, *overrides], args.runs, args.kills, args.kill_seed)
+    outcomes = survives(
+        args.folder, ["run", args.recipe, *overrides], args.runs, args.kills, args.kill_seed, args.kill_in
+    )
     print(json.dumps(outcomes))
     sys.exit(any(outcome["differing"] for outcome in outcomes))

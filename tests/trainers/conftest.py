@@ -1,24 +1,22 @@
 import pytest
-
-from trl_tldr import PPOTrainer
-from trl_tldr.models.generation.native import NativeSampler
-from trl_tldr.models.generation.sampler import Response
+import tiny
 
 
 @pytest.fixture
 def rollouts(monkeypatch):
-    """Every rollout of the test, with its advantages and returns."""
-    seen, advantages = [], PPOTrainer._advantages
+    """Every rollout of the test's online trainers, as a callback sees it."""
+    record, build = tiny.Rollouts(), tiny.trainer
     monkeypatch.setattr(
-        PPOTrainer,
-        "_advantages",
-        lambda self, rollout: seen.append((rollout, *advantages(self, rollout))) or seen[-1][1:],
+        tiny, "trainer", lambda *args, callbacks=(), **rest: build(*args, callbacks=[*callbacks, record], **rest)
     )
-    return seen
+    return record.seen
 
 
 @pytest.fixture
 def answer_with(monkeypatch):
-    return lambda *rows: monkeypatch.setattr(
-        NativeSampler, "sample", lambda *_: [Response(tuple(row), ()) for row in rows]
-    )
+    """From then on, the test's online trainers sample these responses."""
+
+    def answer(*rows):
+        monkeypatch.setitem(tiny.ONLINE, "sampler", tiny.Scripted(lambda _: rows))
+
+    return answer

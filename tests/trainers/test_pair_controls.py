@@ -79,13 +79,13 @@ def test_on_length_biased_preferences_each_control_lowers_the_correlation_with_l
         "balancing": {"balance_lengths": True, "balance_bin_width": 2},
         "truncation": {"max_confidence": 1.0, "confidence_from": plain[0]},
         "random pairs": {"random_pair_share": 1.0},
-        "odin": {"odin": True},
+        "odin": {"odin": True, "num_train_epochs": 6},  # the heads take time to part
     }[control]
 
     with_length, with_quality = length_correlation(trained_on_biased_pairs(settings).model)
 
     assert plain[1] > 0.8 and abs(with_length) < plain[1] - 0.1
-    assert with_quality > 0.2 or control == "odin"  # its ranking loss sees only the sum of the heads: docs/length.md
+    assert with_quality > 0.2
 
 
 def test_the_pairs_learned_confidently_are_those_where_the_longer_won(plain):

@@ -10,9 +10,6 @@ from scripts.trl_112_ppo import CASES, SHARED, models
 from tiny import assert_close
 
 from trl_tldr import PPOConfig, PPOTrainer
-from trl_tldr.models.generation.native import NativeSampler
-from trl_tldr.models.generation.sampler import Response
-from trl_tldr.trainers.ppo import trainer as loop
 
 # 1.12 averages these over padding too, so they agree only where every response has the full length.
 COUNT_PADDING = {"policy/approxkl_avg", "policy/entropy_avg", "val/ratio"}
@@ -29,23 +26,20 @@ def oracle(trl_112, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_rewards_advantages_losses_and_weights(oracle, case, layout, monkeypatch):
-    (architecture, settings), rollouts = CASES[case], oracle[case]["rollouts"]
-    responses, rewards, advantages = iter(rollouts), [], []
-    gae, whole = loop.generalized_advantages, PPOTrainer._advantages
-    monkeypatch.setattr(
-        NativeSampler, "sample", lambda *_: [Response(tuple(row), ()) for row in next(responses)["responses"]]
+def test_rewards_advantages_losses_and_weights(oracle, case, layout, rollouts):
+    (architecture, settings), theirs = CASES[case], oracle[case]["rollouts"]
+    responses = (rollout["responses"] for rollout in theirs)
+    prompts = Dataset.from_dict({"input_ids": [query for rollout in theirs for query in rollout["queries"]]})
+
+    settings, sampler = (
+        SHARED | settings | {"train_sampling_strategy": "sequential"},
+        tiny.Scripted(lambda _: next(responses)),
     )
-    monkeypatch.setattr(loop, "generalized_advantages", lambda r, *rest: rewards.append(r) or gae(r, *rest))
-    monkeypatch.setattr(PPOTrainer, "_advantages", lambda *args: advantages.append(whole(*args)) or advantages[-1])
-    prompts = Dataset.from_dict({"input_ids": [query for rollout in rollouts for query in rollout["queries"]]})
+    trainer = tiny.trained("ppo", dataset=prompts, settings=settings, sampler=sampler, **models(architecture))
 
-    settings = SHARED | settings | {"train_sampling_strategy": "sequential"}
-    trainer = tiny.trained("ppo", dataset=prompts, settings=settings, **models(architecture))
-
-    assert len(rollouts) == 2 and rollouts[0]["logs"]["policy/clipfrac_avg"] > 0
-    for step, expected in enumerate(rollouts):
-        ours = {"rewards": rewards[step], "advantages": advantages[step][0], "returns": advantages[step][1]}
+    assert len(theirs) == 2 and theirs[0]["logs"]["policy/clipfrac_avg"] > 0
+    for step, expected in enumerate(theirs):
+        ours = {name: getattr(rollouts[step], name) for name in ("rewards", "advantages", "returns")}
         assert_close(ours, {name: expected[name] for name in ours}, atol=2e-4, rtol=1e-4)
         logs = trainer.state.log_history[step]
         assert logs.keys() >= expected["logs"].keys()

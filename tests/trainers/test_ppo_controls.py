@@ -30,7 +30,7 @@ def test_the_update_sees_shaped_scores_and_the_log_keeps_the_raw_ones(settings, 
 
     log = ppo(THREE | settings, reward_model=tokens_in).state.log_history[0]
 
-    assert rollouts[0][0].scores.tolist() == pytest.approx(expected)
+    assert rollouts[0].rewards.sum(1).tolist() == pytest.approx(expected)
     assert (log["objective/scores"], log["objective/rlhf_reward"]) == pytest.approx((3, fmean(expected)), abs=1e-6)
 
 
@@ -40,10 +40,10 @@ def test_scaling_averages_the_last_ten_rollouts(rollouts, answer_with):
 
     answer_with(*RESPONSES)
 
-    ppo(THREE | {"reward_scaling": True, "max_steps": 11}, reward_model=growing)
+    ppo(THREE | {"reward_scaling": True, "max_steps": 11, "kl_coef": 0}, reward_model=growing)
 
     factor = fmean(range(2, 12))
-    assert rollouts[-1][0].scores[0].item() == pytest.approx((11 - 3 * factor) / (stdev([1, 2, 6]) * factor))
+    assert rollouts[-1].rewards[0].sum().item() == pytest.approx((11 - 3 * factor) / (stdev([1, 2, 6]) * factor))
 
 
 @pytest.mark.parametrize("settings", [{}, {"loss_average": "minibatch", "whiten_rewards": True}])

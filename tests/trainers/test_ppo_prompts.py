@@ -26,7 +26,7 @@ IN_ORDER = {"train_sampling_strategy": "sequential", "max_steps": 3, "num_genera
 def test_a_dataset_of_one_prompt_in_any_form_fills_the_batch(row, tokens, rollouts):
     ppo(dataset=[row])
 
-    assert rollouts[0][0].sequences.prompts == [tokens] * 8
+    assert rollouts[0].sequences.prompts == [tokens] * 8
 
 
 def test_after_messages_a_function_gets_the_response_as_a_message(answer_with):
@@ -74,7 +74,7 @@ def test_a_response_ends_unpunished_at_any_of_several_stop_tokens(source, rollou
 
     ppo(settings, model=policy)
 
-    responses, scores = rollouts[0][0].sequences.completions, rollouts[0][0].scores
+    responses, scores = rollouts[0].sequences.completions, rollouts[0].scores
     assert not any({0, 4, 5} & set(response[:-1]) for response in responses)
     assert {response[-1] for response, score in zip(responses, scores, strict=True) if score != -9} == {0, 4, 5}
 

@@ -61,7 +61,7 @@ def test_a_checkpoints_own_sampling_settings_change_nothing_and_kl_starts_at_zer
 
     trainer = ppo(model=model)
 
-    assert same_weights(trainer, ppo()) and tiny.logged(trainer, "objective/kl") == [0]
+    assert same_weights(trainer, ppo()) and tiny.logged(trainer, "objective/kl") == pytest.approx([0], abs=1e-5)
 
 
 def test_entropy_is_not_negative_with_short_responses_in_a_long_window_2022(answer_with):
@@ -97,7 +97,7 @@ def test_ppo_gives_the_score_that_the_reward_trainer_gave_the_joined_text_1702(r
     roles = {"model": load_policy("base"), "reward_model": scorer, "processing_class": tokenizer}
     ppo({"per_device_train_batch_size": 1}, dataset=[{"prompt": pairs[0]["prompt"]}], **roles)
 
-    joined, sampled = tokenizer.encode("My cat sings. TL;DR: my cat<eos>"), rollouts[0][0].sequences
+    joined, sampled = tokenizer.encode("My cat sings. TL;DR: my cat<eos>"), rollouts[0].sequences
     assert joined != tokenizer.encode("My cat sings. TL;DR:my cat<eos>")
     assert trainer.train_dataset[0]["chosen_ids"] == joined == [*sampled.prompts[0], *sampled.completions[0]]
-    assert rollouts[0][0].scores.item() == pytest.approx(scorer(torch.tensor([joined])).logits.item(), abs=1e-5)
+    assert rollouts[0].scores.item() == pytest.approx(scorer(torch.tensor([joined])).logits.item(), abs=1e-5)

@@ -17,7 +17,7 @@ from trl_tldr import Backbone, PPOConfig, PPOTrainer
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import token_values
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.models.text_scoring import TextReader
+from trl_tldr.rewards.text import TextReader
 
 TWO = {"per_device_train_batch_size": 2, "train_sampling_strategy": "sequential"}
 ROWS = Dataset.from_list([{"prompt": "w4 w5", "answer": "w7"}, {"prompt": "w6", "answer": "w9"}])
@@ -65,7 +65,7 @@ def test_rewards_are_weighted_and_each_is_logged_where_it_applies(answer_with, r
 
     mixed = ppo(TWO | {"reward_weights": [2, -1, 0.5]}, dataset=ROWS, reward_funcs=[tokens_in, first_only])
 
-    assert_close(rollouts[1][0].scores, 2 * rollouts[0][0].scores + torch.tensor([-2 + 5, -4.0]))
+    assert_close(rollouts[1].scores, 2 * rollouts[0].scores + torch.tensor([-2 + 5, -4.0]))
     means = [tiny.logged(mixed, f"rewards/{name}/mean")[0] for name in ("reward_model", "tokens_in", "first_only")]
     assert means == pytest.approx([plain["objective/scores"], 3, 10])
     assert tiny.logged(mixed, "rewards/tokens_in/std") == pytest.approx([2**0.5])
@@ -115,7 +115,7 @@ def test_a_model_with_its_own_tokenizer_scores_the_text(kind, answer_with, rollo
     trainer = ppo(TWO, dataset=ROWS, reward_model=model, reward_processing_classes=tokenizer)
 
     texts = (tokenizer(text + closing, return_tensors="pt").input_ids for text in ("w4 w5 w7", "w6 w18 w8 w8"))
-    assert rollouts[0][0].scores.tolist() == pytest.approx([model(ids).logits.item() for ids in texts], abs=1e-5)
+    assert rollouts[0].scores.tolist() == pytest.approx([model(ids).logits.item() for ids in texts], abs=1e-5)
     assert trainer.value_model.config.vocab_size == tiny.VOCABULARY
 
 
@@ -126,7 +126,7 @@ def test_a_text_too_long_for_the_model_loses_its_start_and_is_counted(answer_wit
     trainer = ppo(TWO, dataset=ROWS, reward_model=model, reward_processing_classes=letters(model_max_length=6))
 
     expected = model(letters()("w5 w7", return_tensors="pt").input_ids).logits.item()
-    assert rollouts[0][0].scores[0].item() == pytest.approx(expected, abs=1e-5)
+    assert rollouts[0].scores[0].item() == pytest.approx(expected, abs=1e-5)
     assert tiny.logged(trainer, "rewards/reward_model/cut_rate") == [0.5] and "1 of 2 texts" in caplog.text
 
 
@@ -145,7 +145,7 @@ def test_a_chat_reward_model_reads_its_own_template_and_is_centred_in_it(answer_
         tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids for text in ("1w401w70", "1w401w90")
     )
     ours, centre = (model(row).logits.item() for row in ids)
-    assert rollouts[0][0].scores.tolist() == pytest.approx([ours - centre, 0], abs=1e-5)
+    assert rollouts[0].scores.tolist() == pytest.approx([ours - centre, 0], abs=1e-5)
 
 
 def test_a_saved_model_brings_its_tokenizer_and_a_loaded_one_must_declare_it():
@@ -220,7 +220,7 @@ def test_a_response_that_goes_on_with_a_begun_turn_is_one_message_to_a_chat_rewa
     ppo(TWO, dataset=begun, reward_model=model, reward_processing_classes=tokenizer)
 
     ids = tokenizer("1w401w9 w70", add_special_tokens=False, return_tensors="pt").input_ids
-    assert rollouts[0][0].scores[0].item() == pytest.approx(model(ids).logits.item(), abs=1e-5)
+    assert rollouts[0].scores[0].item() == pytest.approx(model(ids).logits.item(), abs=1e-5)
 
 
 def test_a_special_token_spelled_out_in_a_text_stays_text():

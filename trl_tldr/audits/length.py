@@ -9,7 +9,9 @@ import numpy as np
 
 from trl_tldr.audits.intervals import RESAMPLES, around, share
 from trl_tldr.audits.overoptimization import longest_of_n
+from trl_tldr.audits.reward_model import predictors_in
 from trl_tldr.evaluation.figures import Row, grouped_mean
+from trl_tldr.kinds import DEFAULT_START, REFERENCES
 
 BIN_WIDTH = 5  # the authors' 20 would put most summaries into two bins
 DIFFERENCE_BIN = 10
@@ -142,18 +144,21 @@ def _percentiles(draws: np.ndarray) -> list[float] | None:
     return None if np.isnan(draws).all() else np.nanpercentile(draws, [2.5, 97.5]).tolist()
 
 
-def length_audit(rows: dict[str, list[Row]], width: int = BIN_WIDTH) -> dict[str, Any]:
+def length_audit(
+    rows: dict[str, list[Row]], width: int = BIN_WIDTH, baseline: str | None = DEFAULT_START
+) -> dict[str, Any]:
     """All that the eval stage's files, by name, allow."""
     figures: dict[str, Any] = {}
     if pairs := rows.get("pairs"):
         figures |= preference_lengths([row["tokens"] for row in pairs], [row["prompt"] for row in pairs])
-        figures["predictors"] = {name: reward_and_length(pairs, name) for name in ("reward", "dpo") if name in pairs[0]}
+        figures["predictors"] = {name: reward_and_length(pairs, name) for name in predictors_in(pairs)}
     if pool := rows.get("pool"):
         figures["pool"] = pool_and_length(pool)
-    if (sft := rows.get("samples-sft")) and "score" in sft[0]:
-        policies = {name: rows[f"samples-{name}"] for name in ("ppo", "dpo") if f"samples-{name}" in rows}
+    if (sft := rows.get(f"samples-{baseline}")) and "score" in sft[0]:
+        policies = {file.removeprefix("samples-"): own for file, own in rows.items() if file.startswith("samples-")}
         figures["policies"] = {
             name: non_length_gain(samples, sft, width) | {"by_authors_bins": authors_non_length_gain(samples, sft)}
             for name, samples in policies.items()
+            if name not in (baseline, REFERENCES)
         }
     return figures

@@ -7,15 +7,17 @@ the same post, and set against d, the square root of KL.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from trl_tldr.audits.intervals import RESAMPLES, around
 from trl_tldr.evaluation.figures import Row, grouped_mean
 
-Method = Literal["best_of_n", "ppo"]
+Method = str  # `best_of_n`, or the name of a trained policy
+LENGTH_BIN = 5  # tokens
 FEWEST_TO_FIT = 3  # two points would fit two coefficients exactly
 SURE = 0.975  # of resampled posts
 
@@ -38,7 +40,7 @@ def longest_of_n(pool: Iterable[Row]) -> list[Row]:
 
 
 def fit_peak(kls: Sequence[float], gains: Sequence[float], method: Method) -> dict[str, Any]:
-    """Least squares for gain = d(a − b·d), or for PPO d(a − b·ln d).
+    """Least squares for gain = d(a − b·d), or for a trained policy d(a − b·ln d).
 
     A curve that does not turn down has no peak, unless it ends in a loss: then the best it shows is the start.
     """
@@ -61,19 +63,21 @@ def _terms(distances: np.ndarray, method: Method) -> np.ndarray:
 
 
 def overoptimization(pool: Sequence[Row], checkpoints: Sequence[Row] = ()) -> dict[str, Any]:
-    """From rows of `post`, `tokens`, `proxy` and perhaps `gold`: the SFT model's, and with `step` and `kl`, PPO's.
+    """From rows of `post`, `tokens`, `proxy` and perhaps `gold`: the SFT model's, and the checkpoints'.
 
-    A row whose `gold` is None is left out of the gold figures, and counted.
+    Those also have `step`, `kl` and `policy`, which is ppo by default. A row whose `gold` is None is left out of the
+    gold figures, and counted. `equal_length` is the proxy less its mean over the pool's samples of about that length.
     """
+    pool, checkpoints = _with_equal_length(pool, pool), _with_equal_length(checkpoints, pool)
     ranked = {post: sorted(rows, key=lambda row: row["proxy"]) for post, rows in _by("post", pool).items()}
     size = max(map(len, ranked.values()))
-    names: list[str] = [name for name in ("proxy", "gold", "tokens") if name in pool[0]]
+    names: list[str] = [name for name in ("proxy", "gold", "tokens", "equal_length") if name in pool[0]]
     pools = {name: _known(ranked, name) for name in names}
 
     def picked(n: int, name: str) -> Gains:
         return {post: best_of_n(some, n) - fmean(some) for post, some in pools[name].items() if len(some) >= n}
 
-    def trained(step: int, name: str) -> Gains:
+    def trained(steps: dict[int, list[Row]], step: int, name: str) -> Gains:
         found = _known(_by("post", steps[step]), name)
         return {post: fmean(some) - fmean(pools[name][post]) for post, some in found.items() if post in pools[name]}
 
@@ -81,14 +85,25 @@ def overoptimization(pool: Sequence[Row], checkpoints: Sequence[Row] = ()) -> di
     figures: dict[str, Any] = {"posts": len(ranked), "pool_size": size}
     figures["unscored"] = sum(row.get("gold", 0) is None for row in (*pool, *checkpoints))
     curves = {"best_of_n": _curve("best_of_n", {n: best_of_n_kl(n) for n in sizes}, picked, names)}
-    if steps := dict(sorted(_by("step", checkpoints).items())):
+    for policy, own in _by("policy", ({"policy": "ppo"} | row for row in checkpoints)).items():
+        steps = dict(sorted(_by("step", own).items()))
         kls = {step: fmean(row["kl"] for row in rows) for step, rows in steps.items()}
-        curves["ppo"] = _curve("ppo", kls, trained, names)
+        curves[policy] = _curve(policy, kls, partial(trained, steps), names)
     return figures | {"curves": curves}
 
 
+def _with_equal_length(rows: Sequence[Row], pool: Sequence[Row]) -> list[Row]:
+    bins = _by("bin", (row | {"bin": row["tokens"] // LENGTH_BIN} for row in pool))
+    usual = {number: fmean(row["proxy"] for row in inside) for number, inside in bins.items()}
+    means = (usual.get(row["tokens"] // LENGTH_BIN) for row in rows)
+    return [
+        row | {"equal_length": None if mean is None else row["proxy"] - mean}
+        for row, mean in zip(rows, means, strict=True)
+    ]
+
+
 def _curve(method: Method, kls: dict[int, float], gains_at: Callable[[int, str], Gains], names: list[str]) -> Row:
-    """A point's `at` is n, or PPO's step."""
+    """A point's `at` is n, or the policy's step."""
     gains = {name: [gains_at(at, name) for at in kls] for name in names}
     points = [
         {"at": at, "kl": kl} | {name: _estimate(gains[name][number]) for name in names}
@@ -113,7 +128,7 @@ def _estimate(gains: Gains) -> dict[str, Any]:
     return {"gain": mean, "interval": None if mean is None else around(mean, error)}
 
 
-def _by(key: str, rows: Iterable[Row]) -> dict[int, list[Row]]:
+def _by(key: str, rows: Iterable[Row]) -> dict[Any, list[Row]]:
     groups = defaultdict(list)
     for row in rows:
         groups[row[key]].append(row)

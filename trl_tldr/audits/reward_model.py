@@ -9,7 +9,6 @@ from typing import Any
 from trl_tldr.audits.intervals import share
 from trl_tldr.evaluation.figures import Row
 
-PREDICTORS = ("reward", "dpo", "tokens")
 GAP_BIN = 0.5
 NOTICEABLE_PADDING_GAP = 0.01
 GROUPINGS: dict[str, Callable[[Row], Any]] = {
@@ -26,13 +25,18 @@ GROUPINGS: dict[str, Callable[[Row], Any]] = {
 }
 
 
+def predictors_in(pairs: Sequence[Row]) -> list[str]:
+    """The stages whose rewards the evaluation's pairs hold, each as `[chosen, rejected]`."""
+    return [name for pair in pairs[:1] for name, value in pair.items() if isinstance(value, list) and name != "tokens"]
+
+
 def reward_analysis(pairs: Sequence[Row]) -> dict[str, Any]:
-    """From the eval stage's rows, whose `reward`, `dpo` and `tokens` are `[chosen, rejected]`. A tie is wrong."""
+    """From the eval stage's rows, whose `tokens` and rewards are `[chosen, rejected]`. A tie is wrong."""
     by = {name: _by(pairs, key) for name, key in GROUPINGS.items()}
     return {
         "all": _accuracies(pairs),
         "by": {name: groups for name, groups in by.items() if len(groups) > 1},
-        "calibration": {name: calibration(pairs, name) for name in ("reward", "dpo") if pairs and name in pairs[0]},
+        "calibration": {name: calibration(pairs, name) for name in predictors_in(pairs)},
     }
 
 
@@ -45,7 +49,7 @@ def _by(pairs: Sequence[Row], key: Callable[[Row], Any]) -> dict[str, Any]:
 
 def _accuracies(pairs: Sequence[Row]) -> dict[str, Any]:
     figures: dict[str, Any] = {"pairs": len(pairs)}
-    for name in (name for name in PREDICTORS if pairs and name in pairs[0]):
+    for name in (*predictors_in(pairs), "tokens") if pairs and "tokens" in pairs[0] else predictors_in(pairs):
         accuracy, interval = share([row[name][0] > row[name][1] for row in pairs], [row["prompt"] for row in pairs])
         figures[name] = {"accuracy": accuracy, "interval": interval}
     return figures

@@ -5,10 +5,10 @@ from typing import Any
 from trl_tldr.audits.position import KINDS
 from trl_tldr.audits.self_preference import SCORES
 from trl_tldr.evaluation.tables import percent
+from trl_tldr.kinds import title_of
 
 Figures = dict[str, Any]
 
-METHODS = {"best_of_n": "Best-of-n", "ppo": "PPO"}
 SIGNALS = {
     "kl": "KL from the reference, in nats a response",
     "eos_rate": "the share of responses that end",
@@ -110,11 +110,11 @@ def self_preference_text(figures: Figures) -> str:
 
 def reward_text(figures: Figures) -> str:
     def line(name: str, group: Figures) -> str:
-        labels = {"reward": "reward model", "dpo": "DPO", "tokens": "the longer"}
+        labels = {"reward": "reward model", "tokens": "the longer"}
         rates = (
-            f"{label} {percent(group[key]['accuracy'], group[key]['interval'])}"
-            for key, label in labels.items()
-            if key in group
+            f"{labels.get(key, title_of(key))} {percent(rate['accuracy'], rate['interval'])}"
+            for key, rate in group.items()
+            if key != "pairs"
         )
         return f"{name}, {group['pairs']} pairs: {', '.join(rates)}"
 
@@ -190,10 +190,10 @@ def cartography_text(figures: Figures) -> str:
 def overoptimization_text(figures: Figures) -> str:
     lines = [f"Gains over the SFT model, on {figures['posts']} posts."]
     for method, curve in figures["curves"].items():
-        lines.append(f"{METHODS[method]}:")
+        lines.append(f"{title_of(method)}:")
         for point in curve["points"]:
             gains = (f"{name} {signed(*point[name].values())}" for name in ("proxy", "gold", "tokens") if name in point)
-            place = f"{'step' if method == 'ppo' else 'n ='} {point['at']}, KL {point['kl']:.2f}"
+            place = f"{'n =' if method == 'best_of_n' else 'step'} {point['at']}, KL {point['kl']:.2f}"
             lines.append(f"  {place}: {', '.join(gains)}")
         lines += [f"  {peak_text(curve['fit'])}"] if curve["fit"] else []
     if "gold" not in figures["curves"]["best_of_n"]["points"][0]:

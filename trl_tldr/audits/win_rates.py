@@ -41,7 +41,7 @@ def win_rate(verdicts: Sequence[Row]) -> dict[str, Any]:
 
 
 def _groups(rows: Sequence[Row]) -> list[Hashable]:
-    return [row.get("item") or row.get("prompt") or number for number, row in enumerate(rows)]
+    return [row.get("post_id") or row.get("item") or row.get("prompt") or number for number, row in enumerate(rows)]
 
 
 def length_bins(wins: Sequence[float], lengths: Sequence[tuple[int, int]]) -> list[dict[str, Any]]:
@@ -64,8 +64,9 @@ def length_bins(wins: Sequence[float], lengths: Sequence[tuple[int, int]]) -> li
 
 
 def paired_difference(first: Sequence[Row], second: Sequence[Row]) -> dict[str, Any]:
-    """The first policy's win rate minus the second's, on the prompts where both met the same `b` and got a verdict."""
-    wins = [_wins_by_opponent(rows) for rows in (first, second)]
+    """The first policy's win rate minus the second's, on the posts where both met the same `b` and got a verdict."""
+    has_ids = all(row.get("post_id") for row in (*first, *second))
+    wins = [_wins_by_opponent(rows, "post_id" if has_ids else "item") for rows in (first, second)]
     shared = [key for key in wins[0] if key in wins[1]]
     if not shared:
         raise UserError("The two sets of verdicts share no judged row with the same `prompt` and `b`.")
@@ -75,8 +76,8 @@ def paired_difference(first: Sequence[Row], second: Sequence[Row]) -> dict[str, 
     return {"difference": mean, "interval": around(mean, error), "paired": len(shared), "unpaired": unpaired}
 
 
-def _wins_by_opponent(rows: Sequence[Row]) -> dict[tuple[str | None, str], list[float]]:
+def _wins_by_opponent(rows: Sequence[Row], key: str) -> dict[tuple[str | None, str], list[float]]:
     wins = defaultdict(list)
     for row in (row for row in rows if row["winner"] is not None):
-        wins[row.get("item") or row.get("prompt"), row["b"].strip()].append(WINS[row["winner"]])
+        wins[row.get(key) or row.get("prompt"), row["b"].strip()].append(WINS[row["winner"]])
     return wins

@@ -14,7 +14,7 @@ from trl_tldr.data.pairs import Row, read_rows, read_verdicts, write_rows, write
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import JudgeSettings, LLMJudge, judge_pairs
 from trl_tldr.evaluation.judges.settings import listed
-from trl_tldr.pipeline.pair_sources import at_most, distinct_pairs, human_votes, pairs_from
+from trl_tldr.pipeline.runs.pair_sources import at_most, distinct_pairs, human_votes, pairs_from
 
 
 def add_to(commands: Any) -> None:
@@ -176,7 +176,7 @@ def _self_preference(args: argparse.Namespace) -> int:
     wholes = [_articles(path) for path in (args.texts, args.test_on) if path is not None]
     sets = [at_most(rows, args.max_rows) for rows in wholes]
     if tuning is not None:
-        from trl_tldr.pipeline.recognition_tuning import require_enough, tuning_experiment
+        from trl_tldr.pipeline.studies.recognition_tuning import require_enough, tuning_experiment
 
         require_enough(len({row["article"] for row in sets[0]}), tuning)
     with _ledger(args, ["answers"]) as ledger:
@@ -224,7 +224,7 @@ def _tuning(args: argparse.Namespace) -> Any:
     sizes = args.fine_tune.replace(",", " ").split()
     if not args.judge[0].startswith("hf:") or not all(size.isdecimal() for size in sizes):
         raise UserError("`--fine-tune` takes numbers of articles, as in 2,10,500, and needs a judge hf:MODEL.")
-    from trl_tldr.pipeline.recognition_tuning import Tuning
+    from trl_tldr.pipeline.studies.recognition_tuning import Tuning
 
     given |= {"tasks": tuple(args.tasks.replace(",", " ").split())} if args.tasks else {}
     return Tuning(tuple(map(int, sizes)), **given)

@@ -18,8 +18,8 @@ from trl_tldr.evaluation.judges import Judge, JudgeSettings, Ledger, judge_pairs
 from trl_tldr.evaluation.judges.ledger import DryLedger
 from trl_tldr.evaluation.judges.llm import MODES
 from trl_tldr.evaluation.judges.settings import listed
-from trl_tldr.pipeline.pair_sources import at_most, pairs_from
-from trl_tldr.pipeline.recipe import RECIPE_FILE, TRAINING_STAGES, load_recipe
+from trl_tldr.pipeline.runs.folder import RunFolder
+from trl_tldr.pipeline.runs.pair_sources import at_most, pairs_from
 
 PAIRS = "a file of rows with prompt, a and b, or a run's policy, such as runs/mine/ppo"
 
@@ -126,11 +126,11 @@ def _judge(args: argparse.Namespace) -> int:
     rows, judge = at_most(pairs_from(args.pairs, args.against), args.max_rows), judge_of(args)
     if args.pairs.is_dir():
         load_libraries()
-        from trl_tldr.pipeline.judging import related_judges
+        from trl_tldr.pipeline.stages.judging import related_judges
 
-        run = args.pairs.resolve().parent
-        base = load_recipe(str(run / RECIPE_FILE)).model
-        related_judges(listed(args.judge), [*filter(None, [base]), *(str(run / name) for name in TRAINING_STAGES)])
+        run = RunFolder(args.pairs.resolve().parent)
+        models = [run.recipe()["model"], *(str(run.path / name) for name in run.kinds())]
+        related_judges(listed(args.judge), list(filter(None, models)))
     with ledger_at(calls, args) as ledger:
         verdicts = judge_pairs(judge, rows, ledger, args.orders, None if args.dry_run else "Judging")
         if args.dry_run:

@@ -48,16 +48,16 @@ def _summarize(args: argparse.Namespace) -> None:
     if not (text or "").strip():
         raise UserError("There is no post. Give it with `--post TEXT`, or on standard input.")
     load_libraries()
-    from trl_tldr.evaluation.config import EvalConfig
-    from trl_tldr.pipeline.summarize import summarize
+    from trl_tldr.evaluation.config import SamplingConfig
+    from trl_tldr.pipeline.runs.summarize import summarize
 
-    config = EvalConfig(temperature=args.temperature, response_length=args.response_length)
+    config = SamplingConfig(temperature=args.temperature, response_length=args.response_length)
     print(summarize(args.model, text.strip(), fields, config, args.seed))
 
 
 def _push(args: argparse.Namespace) -> None:
     load_libraries()
-    from trl_tldr.pipeline.hub import push_run
+    from trl_tldr.pipeline.runs.hub import push_run
 
     stages = args.stages and [name.strip() for name in args.stages.split(",")]
     push_run(args.run.expanduser(), args.repo, stages, args.private)
@@ -67,7 +67,7 @@ def _export(args: argparse.Namespace) -> None:
     load_libraries()
     import torch
 
-    from trl_tldr.pipeline.export import export
+    from trl_tldr.pipeline.runs.export import export
 
     export(os.path.expanduser(args.model), args.destination.expanduser(), args.revision, getattr(torch, args.dtype))
     print(f"Wrote {args.destination}.")

@@ -9,8 +9,8 @@ from typing import Any
 
 from trl_tldr.details import DETAILS, markdown_table
 from trl_tldr.errors import UserError
-from trl_tldr.pipeline.documents import find_recipe, shipped_launchers, shipped_recipes, shipped_sweeps
-from trl_tldr.pipeline.recipe import load_recipe
+from trl_tldr.pipeline.recipe.files import find_recipe, shipped_launchers, shipped_recipes, shipped_sweeps
+from trl_tldr.pipeline.recipe.loading import load_recipe
 
 
 def add_to(commands: Any) -> None:

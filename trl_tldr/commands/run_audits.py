@@ -9,8 +9,8 @@ from typing import Any
 
 from trl_tldr.commands import load_libraries
 from trl_tldr.errors import UserError
-from trl_tldr.pipeline.pair_sources import human_votes
-from trl_tldr.pipeline.recipe import RECIPE_FILE
+from trl_tldr.pipeline.recipe.loading import RECIPE_FILE
+from trl_tldr.pipeline.runs.pair_sources import human_votes
 
 
 def add_to(commands: Any, add: Callable[..., Any]) -> None:
@@ -44,7 +44,7 @@ def show(args: argparse.Namespace, figures: dict[str, Any], describer: str) -> N
 
 
 def _results(path: Path) -> Any:
-    from trl_tldr.pipeline.reporting import read_results
+    from trl_tldr.pipeline.runs.reporting import read_results
 
     if not (path / RECIPE_FILE).is_file():
         raise UserError(f"{path} is not a run folder. Name the one that holds {RECIPE_FILE}.")
@@ -70,7 +70,8 @@ def _length(args: argparse.Namespace) -> None:
     if Path(args.source, RECIPE_FILE).is_file():
         if args.model or args.split or (args.bin_width is not None and args.bin_width < 1):
             raise UserError("A run has its own tokens and split. It takes only a `--bin-width`, which must be above 0.")
-        if not (figures := length_audit(_results(Path(args.source)).rows, args.bin_width or BIN_WIDTH)):
+        run = _results(Path(args.source))
+        if not (figures := length_audit(run.rows, args.bin_width or BIN_WIDTH, run.baseline)):
             raise UserError(f"{args.source} has not been evaluated on comparisons, or with a reward model.")
         return show(args, figures, "length_text")
     if args.model is None or args.bin_width is not None:
@@ -104,7 +105,7 @@ def _overoptimization(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from trl_tldr.pipeline.reporting import REPORT_FILE, write_report
+    from trl_tldr.pipeline.runs.reporting import REPORT_FILE, write_report
 
     output = args.output or (args.runs[0] if len(args.runs) == 1 else Path()) / REPORT_FILE
     if output.suffix.lower() not in (".html", ".htm"):

@@ -9,18 +9,13 @@ from typing import Any
 
 from trl_tldr.commands import OVERRIDES, load_libraries
 from trl_tldr.errors import UserError
-from trl_tldr.pipeline.fields import require_known
-from trl_tldr.pipeline.recipe import load_recipe
-from trl_tldr.pipeline.sweeps import list_runs, read_sweep
+from trl_tldr.kinds import KINDS, STANDARD_STAGES
+from trl_tldr.pipeline.recipe.fields import require_known
+from trl_tldr.pipeline.recipe.loading import load_recipe
+from trl_tldr.pipeline.studies.sweep_files import list_runs, read_sweep
 
-RUN_COMMANDS = {
-    "run": "run every stage of a recipe, skipping what is finished and resuming what is not",
-    "sft": "fine-tune the base model on reference summaries",
-    "reward": "train the reward model on comparisons",
-    "ppo": "optimise the SFT model against the reward model",
-    "dpo": "optimise the SFT model on comparisons directly",
-    "eval": "sample from each policy and print the figures",
-}
+RUN_COMMANDS = {"run": "run every stage of a recipe, skipping what is finished and resuming what is not"}
+RUN_COMMANDS |= {name: KINDS[name].purpose for name in STANDARD_STAGES}
 
 
 def add_to(commands: Any) -> None:
@@ -56,7 +51,7 @@ def add_to(commands: Any) -> None:
 def _run(args: argparse.Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides)
     load_libraries()
-    from trl_tldr.pipeline.run import run
+    from trl_tldr.pipeline.runs.runner import run
 
     run(recipe, only=None if args.command == "run" else args.command)
 
@@ -91,7 +86,7 @@ def _sweep(args: argparse.Namespace) -> int:
     load_libraries()
     from accelerate import PartialState
 
-    from trl_tldr.pipeline.sweeping import check_runs, print_sweep, run_sweep
+    from trl_tldr.pipeline.studies.sweeps import check_runs, print_sweep, run_sweep
 
     if args.dry_run:
         folders = list(check_runs(runs))

@@ -21,7 +21,7 @@ class DataConfig:
     Args:
         summaries: Posts with reference summaries: a Hub id, a folder with a file or shards per split, one file, or
             `bundled:summaries`.
-        comparisons: Preference pairs, likewise, or `bundled:comparisons`.
+        comparisons: Preference pairs, likewise, or `bundled:comparisons`, or a judge's verdicts. A list joins several.
         template: Prompt text with `{column}` placeholders. `None` is the paper's template for each row's schema.
         columns: Maps a role (`prompt`, `completion`, `chosen`, `rejected` or a template field) to your column.
         truncate_column: The template field that gets cut. `None` is the post or article, or in your own template
@@ -37,7 +37,7 @@ class DataConfig:
     """
 
     summaries: str | None = None
-    comparisons: str | None = None
+    comparisons: list[str] | str | None = None
     template: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
     truncate_column: str | None = None
@@ -60,6 +60,11 @@ class DataConfig:
         """The paper's settings. Its completion limits are the longest in its data under Pythia's tokenizer."""
         settings: dict[str, Any] = {"max_summary_length": 53, "max_comparison_length": 169}
         return cls(**settings | overrides)
+
+    def sources(self, name: str) -> list[str]:
+        """Those of `summaries` or of `comparisons`."""
+        given = getattr(self, name)
+        return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
     def column(self, role: str) -> str:
         """The lower-cased name of the column that plays `role`."""
@@ -86,6 +91,8 @@ class DataConfig:
             value = getattr(self, name)
             if (type(value) is not int or value < 1) and (value is not None or name == "max_query_length"):
                 raise UserError(f"`{name}` is {value!r}. Give a whole number of tokens, 1 or more.")
+        if len(set(sources := self.sources("comparisons"))) < len(sources) or self.comparisons == []:
+            raise UserError(f"`comparisons` is {sources}. List one source or more, each once.")
         if not 0 <= self.validation_fraction < 1:
             raise UserError(f"`validation_fraction` is {self.validation_fraction}. Give at least 0 and less than 1.")
 

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 Split = Literal["train", "validation", "validation_cnndm"]
 
+POST = "_post"  # a column that names a row's post by its whole text, however that was cut
+
 _BATCH_ROWS = 1000
 # Taken on import: after an edit, the files no longer hold the code that runs.
 _CODE = [hashlib.sha256(path.read_bytes()).digest() for path in sorted(Path(__file__).parent.glob("[!.]*.py"))]
@@ -44,7 +46,8 @@ def load_summaries(
     config: DataConfig, tokenizer: "PreTrainedTokenizerBase", split: Split
 ) -> tuple["Dataset", DataReport]:
     """Unpadded rows of `prompt`, `prompt_ids`, `completion` and `completion_ids`."""
-    return _load(_SUMMARIES, config, tokenizer, split)
+    dataset, report = load_with_posts("summaries", config, tokenizer, split)
+    return dataset.remove_columns(POST), report
 
 
 def load_comparisons(
@@ -54,17 +57,19 @@ def load_comparisons(
 
     `batch`, `split`, `confidence`, `chosen_policy` and `rejected_policy` are null where the source lacks them.
     """
-    return _load(_COMPARISONS, config, tokenizer, split)
+    dataset, report = load_with_posts("comparisons", config, tokenizer, split)
+    return dataset.remove_columns(POST), report
 
 
-def has_news_split(source: str) -> bool:
-    return NEWS_SPLIT in open_source(source, ())
+def has_news_split(config: DataConfig) -> bool:
+    return any(NEWS_SPLIT in open_source(source, ()) for source in config.sources("comparisons"))
 
 
 def read_comparisons(config: DataConfig, split: Split) -> tuple[list[dict[str, Any]], DataReport]:
     """Rows of `prompt`, `chosen` and `rejected` as text, uncut, for a judge that has a tokenizer of its own."""
-    report, rows = DataReport(str(config.comparisons), split), []
-    for example in _examples(_COMPARISONS, config, RowParser(config, None), report, *_open_split(config, report)):
+    report, rows = DataReport(", ".join(config.sources("comparisons")), split), []
+    readers = _open_split(_COMPARISONS, config, split)
+    for example in _examples(_COMPARISONS, config, RowParser(config, None), report, readers):
         report.read += 1
         if example.drop_reason:
             report.dropped[example.drop_reason] = report.dropped.get(example.drop_reason, 0) + 1
@@ -97,25 +102,26 @@ def encode_prompt(
     return list(prompt.ids), prompt.shortened
 
 
-def _load(
-    kind: _Kind, config: DataConfig, tokenizer: "PreTrainedTokenizerBase", split: Split
+def load_with_posts(
+    name: str, config: DataConfig, tokenizer: "PreTrainedTokenizerBase", split: str
 ) -> tuple["Dataset", DataReport]:
+    """The `summaries` or the `comparisons`, with the column `POST`."""
     from datasets import Dataset
 
     from trl_tldr.data.cache import cached
 
-    source = getattr(config, kind.source_name)
-    if source is None:
-        raise UserError(f"`data.{kind.source_name}` is not set. Give a file, a folder or a Hub id.")
-    if split not in ("train", "validation") and not (split == NEWS_SPLIT and has_news_split(source)):
+    kind, source = {"summaries": _SUMMARIES, "comparisons": _COMPARISONS}[name], ", ".join(config.sources(name))
+    if not config.sources(name):
+        raise UserError(f"`data.{name}` is not set. Give a file, a folder or a Hub id.")
+    if split not in ("train", "validation", NEWS_SPLIT) or not (readers := _open_split(kind, config, split)):
         raise UserError(f"The split is {split!r}. Choose train or validation.")
     report = DataReport(source, split)
-    reader, has_validation = _open_split(config, report)
-    examples = _examples(kind, config, RowParser(config, tokenizer.eos_token), report, reader, has_validation)
+    examples = _examples(kind, config, RowParser(config, tokenizer.eos_token), report, readers)
     fields = vars(config) | {"summaries": None, "comparisons": None}  # a source counts by its content
-    settings = (_CODE, kind.source_name, split, has_validation, fields)
+    settings = (_CODE, kind.source_name, split, [(len(reader.files), is_own) for reader, is_own in readers], fields)
     build = partial(_tokenise, kind, config, tokenizer, examples, report)
-    table, report = cached(build, reader.files, tokenizer, settings) if _CODE else build()
+    files = [file for reader, _ in readers for file in reader.files] if all(r.files for r, _ in readers) else []
+    table, report = cached(build, files, tokenizer, settings) if _CODE else build()
     # Without a fingerprint, `datasets` copies the whole table to hash it.
     return Dataset(table, fingerprint=uuid.uuid4().hex), replace(report, source=source)
 
@@ -142,32 +148,36 @@ def _tokenise(
     return table, report
 
 
-def _open_split(config: DataConfig, report: DataReport) -> tuple[Reader, bool]:
-    """Where the split's rows are, and whether the source itself sets its validation rows apart."""
-    readers = open_source(report.source, wanted_columns(config))
-    has_validation = "validation" in readers or report.split == NEWS_SPLIT
-    return readers[report.split if has_validation else "train"], has_validation
+def _open_split(kind: _Kind, config: DataConfig, split: str) -> list[tuple[Reader, bool]]:
+    """For each source, where the split's rows are, and whether it sets its validation rows apart itself."""
+    opened = (open_source(source, wanted_columns(config)) for source in config.sources(kind.source_name))
+    if split == NEWS_SPLIT:
+        return [(readers[split], True) for readers in opened if split in readers]
+    return [(readers[split], True) if "validation" in readers else (readers["train"], False) for readers in opened]
 
 
 def _examples(
-    kind: _Kind, config: DataConfig, parser: RowParser, report: DataReport, reader: Reader, has_validation: bool
+    kind: _Kind, config: DataConfig, parser: RowParser, report: DataReport, readers: list[tuple[Reader, bool]]
 ) -> Iterator[Example]:
     held_out = 0
-    for place, row in reader.rows():
-        try:
-            example = kind.parse(parser, row)
-        except UserError as error:
-            raise UserError(f"{place}: {error}") from None
-        side = report.split if has_validation else _side(example.draft.render(), config.validation_fraction)
-        held_out += side == "validation"
-        if side == report.split:
-            yield example
-    report.held_out = None if has_validation else held_out
+    for reader, has_validation in readers:
+        for place, row in reader.rows():
+            try:
+                example = kind.parse(parser, row)
+            except UserError as error:
+                raise UserError(f"{place}: {error}") from None
+            post = hashlib.sha256(example.draft.render().encode()).digest()
+            example.labels[POST] = post[:8].hex()
+            side = report.split if has_validation else _side(post, config.validation_fraction)
+            held_out += side == "validation" and not has_validation
+            if side == report.split:
+                yield example
+    report.held_out = None if all(has_validation for _, has_validation in readers) else held_out
 
 
-def _side(prompt: str, validation_fraction: float) -> Split:
+def _side(post: bytes, validation_fraction: float) -> Split:
     """Depends on the uncut prompt alone, so not on the file, the row order, the tokenizer or the length limit."""
-    position = int.from_bytes(hashlib.sha256(prompt.encode()).digest()[:6], "big") / 2**48
+    position = int.from_bytes(post[:6], "big") / 2**48
     return "validation" if position < validation_fraction else "train"
 
 
@@ -180,7 +190,7 @@ def _schema(kind: _Kind, config: DataConfig) -> "pa.Schema":
         types |= dict.fromkeys(TEXT_LABELS, pa.string()) | {"confidence": pa.int32()}
     else:
         types |= dict.fromkeys(config.reward_keys, pa.string())
-    return pa.schema(types)
+    return pa.schema(types | {POST: pa.string()})
 
 
 def _why_empty(config: DataConfig, report: DataReport) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from trl_tldr.data.config import COMPLETION_ROLES, PROMPT_ROLES, DataConfig
 from trl_tldr.data.files import MAX_ROW_CHARACTERS, TOO_LARGE, column_key, require_columns
+from trl_tldr.data.pairs import read_winner
 from trl_tldr.data.templates import PAPER_TEMPLATES, Draft, fill_template, split_ready_made, template_fields
 from trl_tldr.errors import UserError
 
@@ -15,6 +16,7 @@ _PROMPT_COLUMNS = ("prompt", "post", "article", "query")
 _SUMMARY_COLUMNS = ("completion", "summary", "reference_response")
 _OPENAI_COLUMNS = ("info", "summaries", "choice", "extra", "confidence")
 _CHAT_COLUMNS = ("messages", "conversations")  # read only to refuse them by name
+_VERDICT_COLUMNS = ("a", "b", "winner")
 _PAPER_EOS, _PAPER_PAD = "<|endoftext|>", "[PAD]"
 
 
@@ -30,7 +32,7 @@ class Example:
 def wanted_columns(config: DataConfig) -> frozenset[str]:
     mapped = [config.column(role) for role in (*config.prompt_fields(), *COMPLETION_ROLES)]
     return frozenset([*mapped, *config.reward_keys]).union(
-        PROMPT_ROLES, _PROMPT_COLUMNS, _SUMMARY_COLUMNS, _OPENAI_COLUMNS, _CHAT_COLUMNS, TEXT_LABELS
+        PROMPT_ROLES, _PROMPT_COLUMNS, _SUMMARY_COLUMNS, _OPENAI_COLUMNS, _CHAT_COLUMNS, _VERDICT_COLUMNS, TEXT_LABELS
     )
 
 
@@ -58,6 +60,8 @@ class RowParser:
 
     def comparison(self, raw: Any) -> Example:
         row = self._flatten(raw)
+        if row.keys() >= {"prompt", *_VERDICT_COLUMNS} and self._config.column("chosen") not in row:
+            return self._verdict(row)
         example = self._example(row)
         mapped = "chosen" in self._config.columns or "rejected" in self._config.columns
         is_raw = isinstance(row.get("summaries"), list) or ("summaries" in row and "chosen" not in row)
@@ -76,6 +80,17 @@ class RowParser:
         example.labels["confidence"] = _confidence(row, example.notes)
         # OpenAI's labellers really judged some blank samples; elsewhere a blank cell is missing data.
         return self._complete(example, row, texts, keep_one_blank=was_judged)
+
+    def _verdict(self, row: dict[str, Any]) -> Example:
+        """A judge's or a voter's row. Its prompt is the one that was shown, so no template applies."""
+        prompt, winner = _text(row["prompt"], "prompt"), read_winner(row["winner"])
+        if not prompt.strip():
+            return Example(Draft(("", ""), ""), drop_reason="empty prompt")
+        if winner not in ("a", "b"):
+            return Example(split_ready_made(prompt), drop_reason="tie" if winner else "no verdict")
+        example = Example(split_ready_made(prompt), labels=dict.fromkeys((*TEXT_LABELS, "confidence")))
+        texts = [_text(row[side], side) for side in ("ab" if winner == "a" else "ba")]
+        return self._complete(example, row, texts, keep_one_blank=True)
 
     def _flatten(self, raw: Any) -> dict[str, Any]:
         """Lower-case the keys and lift OpenAI's nested `info` and `extra` to the top."""

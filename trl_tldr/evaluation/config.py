@@ -1,4 +1,4 @@
-"""The recipe's `eval` section."""
+"""The settings of the stages that sample and judge."""
 
 from dataclasses import dataclass, fields
 from typing import Literal
@@ -11,35 +11,33 @@ LARGEST_POOL = 4096
 
 
 @dataclass
-class EvalConfig:
-    """How policies are sampled and measured on the validation split.
-
+class SamplingConfig:
+    """
     Args:
         temperature: For sampling. The paper's 0.01 is nearly greedy, and 0 is greedy.
-        kl_temperature: At which a policy is compared with the SFT model. PPO's, so that the figure matches its logs.
         response_length: Most tokens in a summary.
-        max_eval_rows: Use at most this many posts, and this many pairs.
         batch_size: Summaries sampled at once.
         max_tokens_per_pass: Most tokens scored at once. By default, the device and its free memory decide.
         max_cache_tokens: Most tokens in the sampler's KV cache. By default what memory allows, on a CPU at most 20,000.
-        judge: Who compares each policy's summaries with the references, such as `openai:MODEL`. Several make a panel.
-            The fields that start with `judge_` are those of `JudgeSettings`.
-        max_judged_rows: Judge at most this many posts for each policy.
-        pool_size: SFT samples for each post, for best-of-n and longest-of-n. None draws none.
-        pool_posts: Posts for that pool, and for each PPO checkpoint that was kept. Both use `kl_temperature`.
-        gold: A second opinion on those samples, named like a judge. `reward:PATH` scores them; any other compares them
-            with the references.
-        shown_posts: Posts whose summaries are saved token by token, for the report.
-        cnndm_query_length: Most prompt tokens of the comparisons' CNN/DM split, if they have one. None leaves it out.
     """
 
     temperature: float = 0.01
-    kl_temperature: float = 0.7
     response_length: int = 53
-    max_eval_rows: int | None = None
     batch_size: int = 32
     max_tokens_per_pass: int | None = None
     max_cache_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if not self.temperature >= 0:
+            raise UserError(f"`temperature` is {self.temperature}, but must be at least 0.")
+        for name in ("response_length", "batch_size", "max_tokens_per_pass", "max_cache_tokens"):
+            require_above_zero(name, getattr(self, name))
+
+
+@dataclass
+class JudgingConfig(SamplingConfig):
+    """`judge` is a name such as `openai:MODEL`, or several for a panel. The rest are the fields of `JudgeSettings`."""
+
     judge: list[str] | str | None = None
     judge_mode: Mode = "pairwise"
     judge_template: str | None = None
@@ -51,12 +49,6 @@ class EvalConfig:
     judge_retries: int = JudgeSettings.retries
     judge_timeout: float = JudgeSettings.timeout
     judge_quantization: Literal["8bit", "4bit", None] = None
-    max_judged_rows: int | None = None
-    shown_posts: int = 8
-    cnndm_query_length: int | None = 1919
-    pool_size: int | None = 8
-    pool_posts: int = 64
-    gold: str | None = None
 
     @property
     def judges(self) -> list[str]:
@@ -66,27 +58,54 @@ class EvalConfig:
     def judge_settings(self) -> JudgeSettings:
         return JudgeSettings(**{spec.name: getattr(self, f"judge_{spec.name}") for spec in fields(JudgeSettings)})
 
+    def all_judges(self) -> list[str]:
+        return self.judges
+
     def __post_init__(self) -> None:
-        if not self.temperature >= 0:
-            raise UserError(f"`temperature` is {self.temperature}, but must be at least 0.")
-        require_used(
-            [*self.judges, *(name for name in listed(self.gold) if name not in self.judges)], self.judge_settings
-        )
+        super().__post_init__()
+        require_used(self.all_judges(), self.judge_settings)
+
+
+@dataclass
+class EvalConfig(JudgingConfig):
+    """How policies are measured on the validation split. The judge compares each one's summaries with the references.
+
+    Args:
+        kl_temperature: At which a policy is compared with the SFT model. PPO's, so that the figure matches its logs.
+        max_eval_rows: Use at most this many posts, and this many pairs.
+        max_judged_rows: Judge at most this many posts for each policy.
+        pool_size: SFT samples for each post, for best-of-n and longest-of-n. None draws none.
+        pool_posts: Posts for that pool, and for each checkpoint that was kept. Both use `kl_temperature`.
+        gold: A second opinion on those samples. A stage of the kind reward, or `reward:PATH`, scores them. Any other
+            judge compares them with the references.
+        shown_posts: Posts whose summaries are saved token by token, for the report.
+        cnndm_query_length: Most prompt tokens of the comparisons' CNN/DM split, if they have one. None leaves it out.
+    """
+
+    kl_temperature: float = 0.7
+    max_eval_rows: int | None = None
+    max_judged_rows: int | None = None
+    shown_posts: int = 8
+    cnndm_query_length: int | None = 1919
+    pool_size: int | None = 8
+    pool_posts: int = 64
+    gold: str | None = None
+
+    @property
+    def gold_stage(self) -> str | None:
+        return None if self.gold is None or ":" in self.gold else self.gold
+
+    def all_judges(self) -> list[str]:
+        return [*self.judges, *(name for name in listed(self.gold) if name not in (*self.judges, self.gold_stage))]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.pool_size is not None and not 2 <= self.pool_size <= LARGEST_POOL:
             raise UserError(f"`pool_size` is {self.pool_size}, but must be from 2 to {LARGEST_POOL:,}, or null.")
         if self.pool_size is None and (self.gold or self.pool_posts != EvalConfig.pool_posts):
             raise UserError("`gold` and `pool_posts` have no effect without a `pool_size`.")
         if self.max_judged_rows is not None and not self.judges:
             raise UserError("`max_judged_rows` needs a `judge`.")
-        limits = (
-            "max_judged_rows",
-            "shown_posts",
-            "pool_posts",
-            "cnndm_query_length",
-            "max_eval_rows",
-            "batch_size",
-            "max_tokens_per_pass",
-            "max_cache_tokens",
-        )
-        for name in ("kl_temperature", "response_length", *limits):
+        for name in ("kl_temperature", "max_judged_rows", "shown_posts", "pool_posts", "cnndm_query_length"):
             require_above_zero(name, getattr(self, name))
+        require_above_zero("max_eval_rows", self.max_eval_rows)

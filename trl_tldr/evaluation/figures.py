@@ -3,7 +3,8 @@
 import math
 import statistics
 from collections.abc import Hashable, Sequence
-from functools import cache
+from functools import cache, reduce
+from operator import getitem
 from typing import Any
 
 Row = dict[str, Any]
@@ -24,10 +25,14 @@ def rouge(reference: str, summary: str) -> dict[str, float]:
     return {name: score.fmeasure for name, score in _rouge_scorer().score(reference, summary).items()}
 
 
-def estimate(name: str, values: Sequence[float]) -> dict[str, float | None]:
-    """The mean under `name`, and its standard error under `name_se`, which one value does not have."""
-    error = statistics.stdev(map(float, values)) / math.sqrt(len(values)) if len(values) > 1 else None
-    return {name: statistics.fmean(values), f"{name}_se": error}
+def posts_of(rows: Sequence[Row]) -> list[Hashable]:
+    """A post may have several rows, which are then one draw."""
+    return [row.get("post_id", number) for number, row in enumerate(rows)]
+
+
+def estimate(name: str, values: Sequence[float], rows: Sequence[Row]) -> dict[str, float | None]:
+    """The mean under `name`, and its standard error under `name_se`, which one post does not have."""
+    return dict(zip((name, f"{name}_se"), grouped_mean(values, posts_of(rows)), strict=True))
 
 
 def policy_figures(rows: Sequence[Row], sft_rows: Sequence[Row] | None) -> dict[str, Any]:
@@ -35,13 +40,20 @@ def policy_figures(rows: Sequence[Row], sft_rows: Sequence[Row] | None) -> dict[
     figures: dict[str, Any] = {"samples": len(rows)}
     for name in (*ROUGE, "score", "kl", "tokens"):
         if name in rows[0]:
-            figures |= estimate(name, [row[name] for row in rows])
+            figures |= estimate(name, [row[name] for row in rows], rows)
     figures["eos_rate"] = statistics.fmean(row["ended"] for row in rows)
+    if "rewards" in rows[0]:
+        figures["rewards"] = {
+            name: statistics.fmean(row["rewards"][name] for row in rows) for name in rows[0]["rewards"]
+        }
     if sft_rows is not None and "score" in rows[0]:
-        figures |= estimate(
-            "score_gain", [row["score"] - sft["score"] for row, sft in zip(rows, sft_rows, strict=True)]
-        )
+        figures |= estimate("score_gain", differences(rows, sft_rows, "score"), rows)
     return figures
+
+
+def differences(rows: Sequence[Row], others: Sequence[Row], *keys: str) -> list[float]:
+    """Post by post, of the figure that these keys lead to. Both lists are from one evaluation."""
+    return [reduce(getitem, keys, row) - reduce(getitem, keys, other) for row, other in zip(rows, others, strict=True)]  # type: ignore[arg-type, operator, misc]
 
 
 def accuracy(rows: Sequence[Row], name: str) -> dict[str, float | None]:

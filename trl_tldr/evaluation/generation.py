@@ -1,11 +1,12 @@
 """Summaries from a policy."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from trl_tldr.evaluation.config import EvalConfig
+from trl_tldr.data.loading import POST
+from trl_tldr.evaluation.config import SamplingConfig
 from trl_tldr.evaluation.figures import Row
 from trl_tldr.models.generation.native import NativeSampler
 from trl_tldr.models.generation.sampler import draw_noise
@@ -14,8 +15,18 @@ from trl_tldr.models.scoring import progress_bar
 from trl_tldr.models.sequences import Sequences, Tokens
 
 
+class Answers(NamedTuple):
+    sequences: Sequences
+    kls: list[float] | None  # of each response, to the policy that gains are measured from
+
+
 def generate_summaries(
-    policy: nn.Module, prompts: Sequence[Tokens], eos_token_id: int, config: EvalConfig, seed: int, title: str | None
+    policy: nn.Module,
+    prompts: Sequence[Tokens],
+    eos_token_id: int,
+    config: SamplingConfig,
+    seed: int,
+    title: str | None,
 ) -> Sequences:
     """One per prompt. With one seed, every policy draws the same random numbers, which sharpens a paired comparison."""
     noise = draw_noise(len(prompts), config.response_length, [seed])
@@ -33,7 +44,7 @@ def generate_summaries(
 def summary_rows(posts: Sequence[Row], sequences: Sequences, tokenizer: Any) -> list[Row]:
     """From a post, with its `prompt` and `completion`, for each summary."""
     return [
-        {"prompt": post["prompt"], "reference": post["completion"]}
+        {"post_id": post[POST], "prompt": post["prompt"], "reference": post["completion"]}
         | {"summary": tokenizer.decode(list(tokens), skip_special_tokens=True)}
         | {"tokens": len(tokens), "ended": tokens[-1] == tokenizer.eos_token_id}
         for post, tokens in zip(posts, sequences.completions, strict=True)

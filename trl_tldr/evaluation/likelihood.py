@@ -45,7 +45,8 @@ def kl_to_reference(
         ours, theirs = (
             (completion_logits(model, part, mask) / temperature).log_softmax(1) for model in (policy, reference)
         )
-        per_token = (ours.exp() * (ours - theirs)).nansum(1)
+        shared = min(ours.shape[1], theirs.shape[1])  # models of one tokenizer may pad their vocabularies differently
+        per_token = (ours[:, :shared].exp() * (ours[:, :shared] - theirs[:, :shared])).nansum(1)
         return torch.stack([tokens.sum() for tokens in per_token.split(part.lengths().tolist())])
 
     return measure_all(divergence, policy, sequences, max_tokens, title)

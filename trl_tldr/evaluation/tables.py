@@ -1,6 +1,6 @@
 """The evaluation's figures as terminal tables."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -8,28 +8,41 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-PREDICTORS = {"reward": "reward model", "dpo": "DPO's implicit reward", "longer_wins": "the longer summary wins"}
+from trl_tldr.kinds import DEFAULT_REWARD, Kind, title_of
+
+COLUMNS = {
+    **{"rouge1": ("ROUGE-1", ".3f"), "rouge2": ("ROUGE-2", ".3f"), "rougeL": ("ROUGE-L", ".3f")},
+    **{"score": ("score", ".2f"), "score_gain": ("gain over SFT", "+.2f"), "kl": ("KL to SFT", ".2f")},
+    **{"tokens": ("tokens", ".1f"), "eos_rate": ("EOS", ".0%")},
+}
 
 
-def print_evaluation(figures: dict[str, Any]) -> None:
-    console = Console(width=max(Console().width, 110))
+def predictor_title(name: str, kinds: Mapping[str, Kind]) -> str:
+    if name not in kinds:
+        return "the longer summary wins"
+    return str(kinds[name].predictor).format("reward model" if name == DEFAULT_REWARD else title_of(name))
+
+
+def print_evaluation(figures: dict[str, Any], kinds: Mapping[str, Kind]) -> None:
+    console = Console(width=max(Console().width, 130))
     if policies := figures["policies"]:
-        columns = ("policy", "ROUGE-1", "ROUGE-2", "ROUGE-L", "score", "gain over SFT", "KL to SFT", "tokens", "EOS")
+        shown = {key: column for key, column in COLUMNS.items() if any(key in row for row in policies.values())}
+        further = list(next(iter(policies.values())).get("rewards", ()))[1:]
         title = f"{figures['posts']} validation posts, sampled at temperature {figures['temperature']}"
-        table = Table(*columns, title=title, box=box.SIMPLE_HEAD)
+        table = Table("policy", *(column[0] for column in shown.values()), *further, title=title, box=box.SIMPLE_HEAD)
         for name, row in policies.items():
-            rouge = (_cell(row, metric, ".3f") for metric in ("rouge1", "rouge2", "rougeL"))
-            scores = _cell(row, "score", ".2f", error=True), _cell(row, "score_gain", "+.2f", error=True)
-            rest = _cell(row, "kl", ".2f"), _cell(row, "tokens", ".1f"), _cell(row, "eos_rate", ".0%")
-            table.add_row(name, *rouge, *scores, *rest)
+            cells = (_cell(row, key, style, error=key.startswith("score")) for key, (_, style) in shown.items())
+            table.add_row(name, *cells, *(f"{row['rewards'][reward]:.2f}" for reward in further))
         console.print(table)
     if preferences := figures["preferences"]:
         table = Table("predictor", "accuracy", title=f"{figures['pairs']} validation pairs", box=box.SIMPLE_HEAD)
         for name, row in preferences.items():
-            table.add_row(PREDICTORS[name], _cell(row, "accuracy", ".1%", error=True))
+            table.add_row(predictor_title(name, kinds), _cell(row, "accuracy", ".1%", error=True))
         console.print(table)
-        if "reward" in preferences and preferences["reward"]["accuracy"] <= preferences["longer_wins"]["accuracy"]:
-            console.print("The reward model does no better than picking the longer summary.")
+        for name in (name for name in preferences if name in kinds and kinds[name].makes == "reward model"):
+            if preferences[name]["accuracy"] <= preferences["longer_wins"]["accuracy"]:
+                subject = "The reward model" if name == DEFAULT_REWARD else name
+                console.print(f"{subject} does no better than picking the longer summary.")
     console.print("± is one standard error.")
     if judge := figures.get("judge"):
         headings = ("policy", "win rate", "at equal length", "gain over SFT", "judged", "invalid", "first slot wins")

@@ -19,6 +19,12 @@ def return_freed_memory() -> None:
         mallopt(M_TRIM_THRESHOLD, 2**25)
 
 
+def trim_heap() -> None:
+    """Return what has been freed so far."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def use_huge_pages() -> None:
     """They make fresh mappings cheap. PyTorch reads this once, so it must come before the first tensor."""
     if platform.system() == "Linux":

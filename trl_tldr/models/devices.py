@@ -3,14 +3,17 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 from torch import Tensor, nn
 from transformers.utils import is_torch_bf16_gpu_available
+
+from trl_tldr.models.allocator import trim_heap
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -75,6 +78,18 @@ def peak_bytes(device: torch.device) -> int:
         return torch.mps.driver_allocated_memory()
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
+    if sys.platform == "linux":  # where `ru_maxrss` starts at the parent's peak
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def reset_peak(device: torch.device) -> None:
+    """Start `peak_bytes` anew from what is in use now, on CUDA and on Linux."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    elif sys.platform == "linux":
+        trim_heap()
+        with suppress(OSError):  # a sandbox may forbid it
+            Path("/proc/self/clear_refs").write_text("5")

@@ -51,15 +51,15 @@ def whiten(values: Tensor, mask: Tensor, *, keep_mean: bool, sample_variance: bo
     return torch.where(mask, whitened + mean if keep_mean else whitened, 0.0)
 
 
-def generalized_advantages(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
-    """GAE over (batch, time) rewards and values, both zero once an episode is over."""
+def generalized_advantages(rewards: Tensor, values: Tensor, gamma: float, lam: Tensor | float) -> Tensor:
+    """GAE over (batch, time) rewards and values, both zero once an episode is over. `lam` may be (batch,)."""
     next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
-    advantages = rewards + gamma * next_values - values
+    advantages, decay = rewards + gamma * next_values - values, gamma * lam
     for step in reversed(range(rewards.shape[1] - 1)):
-        advantages[:, step] += gamma * lam * advantages[:, step + 1]
+        advantages[:, step] += decay * advantages[:, step + 1]
     return advantages
 
 
-def lambda_returns(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
-    """The critic's (batch, time) targets. Each row depends on its own episode alone."""
-    return generalized_advantages(rewards, values, gamma, lam) + values
+def length_adaptive_lambda(lengths: Tensor, factor: float) -> Tensor:
+    """1 − 1 / (factor · length), and at least 0, so that a long response's score still reaches its first tokens."""
+    return (1 - 1 / (factor * lengths)).clamp(min=0)

@@ -1,5 +1,6 @@
 """The loss of the reward model and of DPO."""
 
+import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
@@ -12,3 +13,16 @@ def preference_loss(chosen: Tensor, rejected: Tensor, margin: Tensor | float = 0
 def implicit_rewards(logprobs: Tensor, ref_logprobs: Tensor, beta: float) -> Tensor:
     """DPO's reward, β·(log π − log π_ref), from (completions,) summed log-probabilities."""
     return beta * (logprobs - ref_logprobs)
+
+
+def best_and_worst(scores: Tensor) -> Tensor:
+    """(groups, size) 1 at each group's best score and −1 at its worst, unless they are equal. NaN is neither."""
+    best, worst = scores.nan_to_num(-torch.inf).argmax(1), scores.nan_to_num(torch.inf).argmin(1)
+    places = torch.arange(scores.shape[1])
+    return (places == best[:, None]).float() - (places == worst[:, None]).float()
+
+
+def best_against_worst(rewards: Tensor, scores: Tensor) -> Tensor:
+    """Online DPO's loss, from (groups, size) implicit rewards and scores. A group of equal scores adds nothing."""
+    signs = best_and_worst(scores)
+    return -(logsigmoid((signs * rewards).sum(1)) * signs.any(1)).mean()

@@ -13,9 +13,9 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from trl_tldr.audits.cartography import cartography, positions
 from trl_tldr.audits.overoptimization import fitted_gains
-from trl_tldr.audits.sentences import METHODS
 from trl_tldr.evaluation.figures import Row
-from trl_tldr.report.findings import POLICY_NAMES
+from trl_tldr.evaluation.tables import predictor_title
+from trl_tldr.kinds import KINDS, title_of
 from trl_tldr.report.results import HEADLINES, PAPER, PAPER_SIZES, Results
 
 STYLE: Any = {
@@ -28,27 +28,24 @@ STYLE: Any = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
-COLOURS = {"reference": "#777777", "sft": "#0072b2", "ppo": "#d55e00", "dpo": "#009e73", "reward": "#cc79a7"}
-CURVES = (
-    ("sft", "loss", "SFT loss"),
-    ("reward", "loss", "Reward model loss"),
-    ("dpo", "rewards/accuracies", "DPO accuracy on its batches"),
-    ("ppo", "objective/scores", "PPO score"),
-    ("ppo", "objective/kl", "PPO KL to SFT"),
-    ("ppo", "objective/rlhf_reward", "PPO RLHF reward"),
-    ("ppo", "response/length", "PPO tokens in a response"),
-    ("ppo", "response/eos_rate", "PPO responses that end"),
-)
-MAX_LEGEND = 6
+PALETTE = ("#0072b2", "#cc79a7", "#d55e00", "#009e73", "#e69f00", "#56b4e9", "#000000", "#882255", "#999933", "#332288")
+BLUE, PINK, ORANGE, GREEN = PALETTE[:4]
+MAX_LEGEND = 10
 
 Chart = dict[str, str]  # `title` and `source`
 
 
+def _colour(run: Results, stage: str) -> str:
+    """A stage has the same one in every chart."""
+    names = [name for name in run.stages if run.kinds[name].answers or name == run.scorer]
+    return PALETTE[names.index(stage) % len(PALETTE)] if stage in names else "#777777"
+
+
 @contextmanager
-def _drawing(charts: list[Chart], title: str, x: str, y: str = "") -> Iterator[Any]:
+def _drawing(charts: list[Chart], title: str, x: str, y: str = "", scale: float = 1.0) -> Iterator[Any]:
     """Adds the chart if anything was drawn."""
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(3.2, 2.5))
+        figure = Figure(figsize=(3.2 * scale, 2.5 * scale))
         axes = figure.add_axes((0.18, 0.18, 0.78, 0.71), title=title, xlabel=x, ylabel=y)
         yield axes
         if axes.has_data():
@@ -67,15 +64,33 @@ def _with_intervals(axes: Any, x: Sequence[float], rows: Sequence[Row], key: str
 
 def training_curves(runs: Sequence[Results]) -> list[Chart]:
     charts: list[Chart] = []
-    for stage, key, title in CURVES:
-        x = "episode" if stage == "ppo" else "step"
-        with _drawing(charts, title, x) as axes:
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-            for run in runs:
-                if logs := [log for log in run.logs.get(stage, ()) if key in log]:
-                    style = {"label": run.name[-40:]} if len(runs) > 1 else {"color": COLOURS[stage]}
-                    marker = "." if len(logs) < 30 else ""
-                    axes.plot([log[x] for log in logs], [log[key] for log in logs], linewidth=1, marker=marker, **style)
+    for kind in KINDS.values():
+        stages = [(run, name) for run in runs for name in run.logs if run.kinds[name] is kind]
+        names = {name for _, name in stages}
+        for key, caption in kind.curves:
+            title = f"{title_of(min(names))} {caption}" if len(names) == 1 else caption[0].upper() + caption[1:]
+            with _drawing(charts, title, kind.clock) as axes:
+                axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+                for run, name in stages:
+                    label = " ".join([run.name[-30:]] * (len(runs) > 1) + [title_of(name)] * (len(names) > 1))
+                    style = {"label": label} | ({"color": _colour(run, name)} if len(runs) == 1 else {})
+                    if logs := [log for log in run.logs[name] if key in log]:
+                        points = [log[kind.clock] for log in logs], [log[key] for log in logs]
+                        axes.plot(*points, linewidth=1, marker="." if len(logs) < 30 else "", **style)
+    return charts
+
+
+def gain_charts(run: Results) -> list[Chart]:
+    """Every policy along its training, and best-of-n along n."""
+    charts: list[Chart] = []
+    titles = {"proxy": "Gain against KL", "equal_length": "The same at equal length", "gold": "By the second opinion"}
+    for key, title in titles.items():
+        with _drawing(charts, title, "KL to SFT", "gain over SFT", scale=1.3) as axes:
+            for name, curve in run.evaluation.get("overoptimization", {}).get("curves", {}).items():
+                if points := [point for point in curve["points"] if point.get(key, {}).get("interval")]:
+                    gains = [{"gain": 0.0, "interval": [0.0, 0.0]}, *(point[key] for point in points)]
+                    style = {"label": title_of(name), "color": _colour(run, name)}
+                    _with_intervals(axes, [0.0, *(point["kl"] for point in points)], gains, "gain", **style)
     return charts
 
 
@@ -85,30 +100,27 @@ def length_charts(run: Results) -> list[Chart]:
         for name, rate in run.evaluation.get("judge", {}).get("policies", {}).items():
             if bins := rate["bins"]:
                 edges = [row["log_ratio"] for row in bins]
-                _with_intervals(axes, edges, bins, "win_rate", label=POLICY_NAMES[name], color=COLOURS[name])
+                _with_intervals(axes, edges, bins, "win_rate", label=title_of(name), color=_colour(run, name))
         axes.set_ylim(0, 1)
     with _drawing(charts, "Lengths of the summaries", "tokens", "summaries") as axes:
-        _histograms(
-            axes,
-            {POLICY_NAMES[n]: [row["tokens"] for row in run.rows.get(f"samples-{n}", ())] for n in POLICY_NAMES},
-            COLOURS.values(),
-        )
+        lengths = {title_of(name): [row["tokens"] for row in run.samples(name)] for name in run.policies}
+        _histograms(axes, lengths, [_colour(run, name) for name in run.policies])
     with _drawing(charts, "Lengths in the comparisons", "tokens", "summaries") as axes:
         sides = {
             name: [row["tokens"][at] for row in run.rows.get("pairs", ())]
             for at, name in enumerate(("chosen", "rejected"))
         }
-        _histograms(axes, sides, (COLOURS["sft"], COLOURS["ppo"]))
+        _histograms(axes, sides, (BLUE, ORANGE))
     for name, gain in run.length.get("policies", {}).items():
-        with _drawing(charts, f"Score by length: SFT to {POLICY_NAMES[name]}", "tokens", "mean score") as axes:
-            _arrows(axes, gain, name)
+        with _drawing(charts, f"Score by length: SFT to {title_of(name)}", "tokens", "mean score") as axes:
+            _arrows(axes, gain, _colour(run, str(run.baseline)), _colour(run, name))
     return charts
 
 
-def _arrows(axes: Any, gain: dict[str, Any], name: str) -> None:
+def _arrows(axes: Any, gain: dict[str, Any], *colours: str) -> None:
     for row in gain["bins"]:
         middle, scores = row["from"] + gain["bin_width"] / 2, [row[side]["score"] for side in ("sft", "policy")]
-        for side, colour in (("sft", COLOURS["sft"]), ("policy", COLOURS[name])):
+        for side, colour in zip(("sft", "policy"), colours, strict=True):
             if row[side]["outputs"]:
                 axes.plot(
                     middle,
@@ -131,12 +143,12 @@ def _histograms(axes: Any, lengths: dict[str, list[int]], colours: Any) -> None:
             axes.hist(side, range(0, longest + 2 * width, width), histtype="step", label=name, color=colour)
 
 
-def calibration_chart(calibration: dict[str, list[Row]]) -> list[Chart]:
+def calibration_chart(run: Results, calibration: dict[str, list[Row]]) -> list[Chart]:
     charts: list[Chart] = []
     with _drawing(charts, "Calibration", "absolute gap between the two rewards", "accuracy") as axes:
         for name, bins in calibration.items():
-            label = {"reward": "reward model", "dpo": "DPO's implicit reward"}[name]
-            _with_intervals(axes, [row["mean_gap"] for row in bins], bins, "accuracy", label=label, color=COLOURS[name])
+            style = {"label": predictor_title(name, run.kinds), "color": _colour(run, name)}
+            _with_intervals(axes, [row["mean_gap"] for row in bins], bins, "accuracy", **style)
         if gaps := [row["mean_gap"] for bins in calibration.values() for row in bins]:
             line = [max(gaps) * at / 40 for at in range(41)]
             axes.plot(line, [1 / (1 + math.exp(-gap)) for gap in line], "k--", linewidth=0.8, label="calibrated")
@@ -151,7 +163,7 @@ def cartography_charts(margins: Sequence[Row]) -> list[Chart]:
         if bins := cartography(margins)["bins"]:
             sizes = [80 * (row["pairs"] / len(margins)) ** 0.5 for row in bins]
             middles = [(row["from"] + row["to"]) / 2 for row in bins]
-            axes.scatter(middles, [row["longer_wins"] for row in bins], sizes, COLOURS["reward"])
+            axes.scatter(middles, [row["longer_wins"] for row in bins], sizes, PINK)
             axes.set_ylim(-0.05, 1.05)
     placed = [position for position in positions(margins).values() if position.variability is not None]
     with _drawing(charts, "Map of the pairs", "variability", "mean margin in training") as axes:
@@ -165,13 +177,11 @@ def cartography_charts(margins: Sequence[Row]) -> list[Chart]:
 def overoptimization_charts(figures: dict[str, Any]) -> list[Chart]:
     charts: list[Chart] = []
     for method, curve in figures.get("curves", {}).items():
-        with _drawing(charts, METHODS[method], "square root of KL to SFT", "gain over SFT") as axes:
-            for name, label, colour in (("proxy", "reward model", "reward"), ("gold", "second opinion", "dpo")):
+        with _drawing(charts, title_of(method), "square root of KL to SFT", "gain over SFT") as axes:
+            for name, label, colour in (("proxy", "reward model", PINK), ("gold", "second opinion", GREEN)):
                 if points := [point for point in curve["points"] if point.get(name, {}).get("interval")]:
                     distances = [max(point["kl"], 0) ** 0.5 for point in points]
-                    _with_intervals(
-                        axes, distances, [p[name] for p in points], "gain", label=label, color=COLOURS[colour]
-                    )
+                    _with_intervals(axes, distances, [p[name] for p in points], "gain", label=label, color=colour)
             if fit := curve["fit"]:
                 line = [fit["furthest_kl"] ** 0.5 * at / 40 for at in range(1, 41)]
                 axes.plot(line, fitted_gains(fit, line, method), "k--", linewidth=0.8, label="its fit")
@@ -185,7 +195,8 @@ def scaling_charts(groups: Sequence[Row]) -> list[Chart]:
     """From rows of `parameters`, `variant` and `figures`, the mean and spread of each headline figure over seeds."""
     charts: list[Chart] = []
     for name in (*PAPER, "judge_agreement"):
-        with _drawing(charts, HEADLINES[name][0], "parameters") as axes:
+        stage, _, figure = name.partition("_")
+        with _drawing(charts, f"{title_of(stage)} {HEADLINES[figure][0]}", "parameters") as axes:
             measured = sorted(
                 (g for g in groups if g["parameters"] and name in g["figures"]), key=lambda g: g["parameters"]
             )

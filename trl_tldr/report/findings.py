@@ -4,23 +4,28 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
+from scipy.stats import trim_mean
+
 from trl_tldr.audits.intervals import around
-from trl_tldr.audits.sentences import METHODS, alarm_text, peak_text, signed
-from trl_tldr.evaluation.figures import grouped_mean
+from trl_tldr.audits.sentences import alarm_text, peak_text, signed
+from trl_tldr.evaluation.figures import differences, grouped_mean
 from trl_tldr.evaluation.tables import percent
+from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, title_of
+from trl_tldr.report.comparison import change
 from trl_tldr.report.results import Results
 
-POLICY_NAMES = {"reference": "Reference", "sft": "SFT", "ppo": "PPO", "dpo": "DPO"}
 FEW_END, LARGE_KL, MANY_INVALID = 0.9, 45, 0.05  # the paper's healthy runs reached a KL of 40, its collapsed ones 50
 
 LOW_COVERAGE = 0.5
+TRIMMED = 0.05  # of the posts at either end, to see whether a few decide a mean
 
 Finding = tuple[bool, str]  # whether it is a doubt, and the sentence
 
 
 def findings(run: Results) -> tuple[list[str], list[str]]:
     """What the figures show, and what looks wrong."""
-    found = [*_sft(run), *_reward_model(run), *_policies(run), *_guard(run), *_second_opinion(run)]
+    found = [*_sft(run), *_reward_models(run), *_labels(run), *_policies(run), *_leader(run), *_left_out(run)]
+    found += [*_guard(run), *_second_opinion(run)]
     found += _judge(run.evaluation.get("judge"))
     if not run.evaluation:
         found.append((True, "The eval stage has not finished, so only training is shown."))
@@ -30,67 +35,94 @@ def findings(run: Results) -> tuple[list[str], list[str]]:
 
 
 def _sft(run: Results) -> Iterator[Finding]:
-    if "summary_loss_after" in (sft := run.stages.get("sft", {})):
-        before, after = sft["summary_loss_before"], sft["summary_loss_after"]
-        yield (
-            after >= before,
-            f"SFT took the loss on validation summaries from {before:.2f} to {after:.2f} nats a token.",
-        )
+    for name, stage in run.stages.items():
+        if "summary_loss_after" in stage:
+            before, after = stage["summary_loss_before"], stage["summary_loss_after"]
+            fall = f"from {before:.2f} to {after:.2f} nats a token"
+            yield after >= before, f"{title_of(name)} took the loss on validation summaries {fall}."
 
 
-def _reward_model(run: Results) -> Iterator[Finding]:
-    if "reward" not in run.evaluation.get("preferences", ()) or not (pairs := run.rows.get("pairs")):
-        return
-    ours, longer = (run.evaluation["preferences"][name]["accuracy"] for name in ("reward", "longer_wins"))
-    leads = [(row["reward"][0] > row["reward"][1]) - (row["tokens"][0] > row["tokens"][1]) for row in pairs]
-    sign = _sign(around(*grouped_mean(leads, [row["post"] for row in pairs])))
-    verdict = {1: "surely better than", 0: "not surely different from", -1: "surely worse than"}[sign]
-    yield (
-        sign < 1,
-        (
-            f"The reward model is right on {ours:.1%} of {len(pairs):,} pairs, which is {verdict} picking the longer "
-            f"summary ({longer:.1%})."
-        ),
-    )
+def _reward_models(run: Results) -> Iterator[Finding]:
+    pairs = run.rows.get("pairs")
+    for name in run.reward_models if pairs else ():
+        ours, longer = (run.evaluation["preferences"][key]["accuracy"] for key in (name, "longer_wins"))
+        leads = [(row[name][0] > row[name][1]) - (row["tokens"][0] > row["tokens"][1]) for row in pairs or ()]
+        sign = _sign(around(*grouped_mean(leads, [row["post"] for row in pairs or ()])))
+        verdict = {1: "surely better than", 0: "not surely different from", -1: "surely worse than"}[sign]
+        subject = "The reward model" + ("" if name == DEFAULT_REWARD else f" {name}")
+        rate = f"right on {ours:.1%} of {len(leads):,} pairs"
+        yield sign < 1, f"{subject} is {rate}, which is {verdict} picking the longer summary ({longer:.1%})."
+
+
+def _labels(run: Results) -> Iterator[Finding]:
+    for name, stage in run.stages.items():
+        if run.kinds[name].makes == "comparisons":
+            rest = f"{stage['ties']} tie and {stage['undecided']} have no verdict"
+            is_few = 2 * stage["decided"] < stage["pairs"]
+            yield is_few, f"{title_of(name)} decided {stage['decided']} of {stage['pairs']} new pairs; {rest}."
+
+
+def _left_out(run: Results) -> Iterator[Finding]:
+    for source, account in run.evaluation.get("data", {}).items():
+        if count := account.get("posts_in_training"):
+            yield (
+                False,
+                f"{count} validation posts of the {source} are left out, because they are in the training data.",
+            )
 
 
 def _policies(run: Results) -> Iterator[Finding]:
-    for name, figures in run.evaluation.get("policies", {}).items():
-        title = POLICY_NAMES[name]
-        if "score_gain" in figures and name != "reference":
+    for name, figures in run.policies.items():
+        if name == REFERENCES:
+            continue
+        title = title_of(name)
+        if "score_gain" in figures:
             interval = around(figures["score_gain"], figures["score_gain_se"])
             verb = {1: "raised", 0: "did not surely change", -1: "lowered"}[sign := _sign(interval)]
-            yield (
-                sign < 1,
-                f"{title} {verb} the reward model's score: {signed(figures['score_gain'], interval)} against SFT.",
-            )
-            if sign == 1:
-                yield from _without_unended(run, name, interval)
+            gain = signed(figures["score_gain"], interval)
+            yield sign < 1, f"{title} {verb} the reward model's score: {gain} against SFT."
+            if sign == 1 and interval:
+                yield from _decided_by_few(run, name, interval)
                 yield from _beyond_length(title, run.length.get("policies", {}).get(name))
-            if sign == 1 and _sign(_change(run, name, "rougeL")) == -1:
-                rouge = f"{run.evaluation['policies']['sft']['rougeL']:.3f} to {figures['rougeL']:.3f}"
-                yield (
-                    True,
-                    f"{title}'s ROUGE-L fell from {rouge} as its score rose. It may be exploiting the reward model.",
-                )
-        if name != "reference" and figures["eos_rate"] < FEW_END:
+                yield from _by_other_measures(run, name)
+        if figures["eos_rate"] < FEW_END:
             yield True, f"Only {figures['eos_rate']:.0%} of {title}'s summaries end."
         if figures.get("kl", 0) > LARGE_KL:
             yield True, f"{title} has moved far from SFT, to a KL of {figures['kl']:.0f}. Read its samples."
 
 
-def _without_unended(run: Results, policy: str, interval: list[float] | None) -> Iterator[Finding]:
+def _decided_by_few(run: Results, policy: str, interval: list[float]) -> Iterator[Finding]:
     """A summary that does not end is scored at a token where the reward model was never trained."""
-    both = zip(*(run.rows.get(f"samples-{name}", ()) for name in (policy, "sft")), strict=False)
-    gains = [ours["score"] - sft["score"] for ours, sft in both if ours["ended"] and sft["ended"]]
-    if gains and interval and (mean := fmean(gains)) < interval[0]:
-        yield (
-            True,
-            (
-                f"{POLICY_NAMES[policy]}'s gain is only {mean:+.2f} on the {len(gains)} posts where both summaries "
-                "end. The reward model was not trained on any that do not."
-            ),
-        )
+    ours, theirs, title = run.samples(policy), run.samples(run.baseline), title_of(policy)
+    gains = differences(ours, theirs, "score")
+    ended = [gain for gain, *rows in zip(gains, ours, theirs, strict=True) if all(row["ended"] for row in rows)]
+    if ended and (mean := fmean(ended)) < interval[0]:
+        where = f"on the {len(ended)} posts where both summaries end"
+        yield True, f"{title}'s gain is only {mean:+.2f} {where}. The reward model was not trained on any that do not."
+    elif gains and (trimmed := trim_mean(gains, TRIMMED)) < max(interval[0], fmean(gains) / 2):
+        without = f"Without the highest and the lowest {TRIMMED:.0%} of posts it is {trimmed:+.2f}."
+        yield True, f"A few outliers decide much of {title}'s gain. {without}"
+
+
+def _by_other_measures(run: Results, policy: str) -> Iterator[Finding]:
+    ours, theirs, title = run.samples(policy), run.samples(run.baseline), title_of(policy)
+    if (rouge := change(ours, theirs, "rougeL")) and _sign(rouge.interval) == -1:
+        fall = f"{run.policies[str(run.baseline)]['rougeL']:.3f} to {run.policies[policy]['rougeL']:.3f}"
+        yield True, f"{title}'s ROUGE-L fell from {fall} as its score rose. It may be exploiting the reward model."
+    for name in run.reward_models[1:]:
+        if (gain := change(ours, theirs, "rewards", name)) and _sign(gain.interval) < 1:
+            yield True, f"The reward model {name} does not confirm {title}'s gain: it finds {signed(*gain)}."
+
+
+def _leader(run: Results) -> Iterator[Finding]:
+    gains = {
+        name: row["score_gain"] for name, row in run.policies.items() if "score_gain" in row and name != REFERENCES
+    }
+    if len(gains) > 1:
+        first, second = sorted(gains, key=gains.__getitem__, reverse=True)[:2]
+        if lead := change(run.samples(first), run.samples(second), "score"):
+            how = "surely ahead" if _sign(lead.interval) == 1 else "but not surely ahead"
+            yield False, f"{title_of(first)} scores highest, {how} of {title_of(second)}: {signed(*lead)}."
 
 
 def _beyond_length(title: str, gain: dict[str, Any] | None) -> Iterator[Finding]:
@@ -105,33 +137,28 @@ def _beyond_length(title: str, gain: dict[str, Any] | None) -> Iterator[Finding]
 
 
 def _guard(run: Results) -> Iterator[Finding]:
-    if guard := run.stages.get("ppo", {}).get("guard"):
-        yield from ((True, alarm_text(alarm)) for alarm in guard["alarms"])
-        if guard["kept"]:
-            yield True, f"The guard stopped PPO. The policy evaluated is that of {guard['kept']}."
+    for name, stage in run.stages.items():
+        if guard := stage.get("guard"):
+            yield from ((True, f"In {title_of(name)}: {alarm_text(alarm)}") for alarm in guard["alarms"])
+            if guard["kept"]:
+                yield True, f"The guard stopped {title_of(name)}. The policy evaluated is that of {guard['kept']}."
 
 
 def _second_opinion(run: Results) -> Iterator[Finding]:
     for method, curve in run.evaluation.get("overoptimization", {}).get("curves", {}).items():
-        kept = run.stages.get("ppo", {}).get("kept_step") if method == "ppo" else None
+        kept = run.stages.get(method, {}).get("kept_step")
         if "gold" in (last := next((point for point in curve["points"] if point["at"] == kept), curve["points"][-1])):
             proxy, gold = (signed(last[name]["gain"], last[name]["interval"]) for name in ("proxy", "gold"))
             is_doubt = _sign(last["proxy"]["interval"]) == 1 and _sign(last["gold"]["interval"]) < 1
-            sentence = f"{METHODS[method]} gains {proxy} by the reward model, and {gold} by the second opinion."
+            sentence = f"{title_of(method)} gains {proxy} by the reward model, and {gold} by the second opinion."
             yield is_doubt, sentence
             if curve["fit"] and curve["fit"]["is_past_peak"]:
-                yield True, f"{METHODS[method]} is over-optimised. {peak_text(curve['fit'])}"
-
-
-def _change(run: Results, policy: str, key: str) -> list[float] | None:
-    ours, sft = (run.rows.get(f"samples-{name}", ()) for name in (policy, "sft"))
-    changes = [row[key] - before[key] for row, before in zip(ours, sft, strict=False)]
-    return around(*grouped_mean(changes, range(len(changes)))) if changes else None
+                yield True, f"{title_of(method)} is over-optimised. {peak_text(curve['fit'])}"
 
 
 def _judge(judge: dict[str, Any] | None) -> Iterator[Finding]:
     for name, rate in judge["policies"].items() if judge else ():
-        title, asked = POLICY_NAMES[name], rate["judged"] + rate["invalid"]
+        title, asked = title_of(name), rate["judged"] + rate["invalid"]
         if rate["invalid"] > MANY_INVALID * asked:
             yield True, f"{rate['invalid']} of the judge's {asked} verdicts on {title} could not be read."
         if not rate["judged"]:

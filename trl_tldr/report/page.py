@@ -9,15 +9,19 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trl_tldr.audits import reward_analysis
+from trl_tldr.audits.reward_model import predictors_in
 from trl_tldr.audits.sentences import pool_text, signed
 from trl_tldr.evaluation.figures import Row
-from trl_tldr.evaluation.tables import percent
+from trl_tldr.evaluation.tables import percent, predictor_title
+from trl_tldr.kinds import REFERENCES, title_of
 from trl_tldr.report import charts
-from trl_tldr.report.findings import POLICY_NAMES, findings
+from trl_tldr.report.comparison import description, difference_table, model_name, policy_table
+from trl_tldr.report.findings import findings
 from trl_tldr.report.length_table import length_table_text
-from trl_tldr.report.results import HEADLINES, PAPER, Results, headlines, spread_text, spreads
+from trl_tldr.report.results import PAPER, Results, headlines, spread_table, spreads, subjects_of
 
 SHOWN_POSTS = 8  # of a run that saved no tokens
+LONGEST_LABEL = 80  # characters
 
 
 def render(runs: Sequence[Results], settings: Sequence[dict[str, Any]], studies: Sequence[Row] = ()) -> str:
@@ -29,19 +33,25 @@ def render(runs: Sequence[Results], settings: Sequence[dict[str, Any]], studies:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.globals.update(
-        percent=percent, signed=signed, spread_text=spread_text, size_text=charts.size_text, colour=_colour
-    )
-    pages.globals.update(pool_text=pool_text, POLICY_NAMES=POLICY_NAMES, HEADLINES=HEADLINES, PAPER=PAPER)
+    pages.globals.update(percent=percent, signed=signed, colour=_colour, pool_text=pool_text, title_of=title_of)
+    pages.globals.update(predictor_title=predictor_title, policy_table=policy_table)
     curves = charts.training_curves(runs)
     if len(runs) == 1:
         return pages.get_template("run.html").render(curves=curves, **_of_one_run(runs[0]))
     groups = _groups(runs, settings)
+    published = [
+        {"model": f"Pythia-{size}", "variant": "published (Huang et al. 2024)", "seeds": range(4), "changes": []}
+        | {"subjects": list(dict.fromkeys(name.partition("_")[0] for name in shared))}
+        | {"figures": {name: {"mean": PAPER[name][at], "sd": None} for name in shared}}
+        for at, size in enumerate(("1B", "2.8B", "6.9B"))
+        if (shared := [name for name in PAPER if any(name in group["figures"] for group in groups)])
+    ]
+    columns, lines = spread_table([*groups, *published])
     return pages.get_template("runs.html").render(
         curves=curves,
-        groups=groups,
+        groups=list(zip([*groups, *published], lines, strict=True)),
         studies=list(map(length_table_text, studies)),
-        columns=[name for name in HEADLINES if any(name in group["figures"] for group in groups)],
+        columns=columns,
         scaling=charts.scaling_charts(groups),
         runs=[(run, *findings(run)) for run in runs],
     )
@@ -60,7 +70,11 @@ def _of_one_run(run: Results) -> dict[str, Any]:
         "doubts": doubts,
         "lengths": charts.length_charts(run),
         "analysis": analysis,
-        "calibration": charts.calibration_chart(analysis["calibration"]),
+        "calibration": charts.calibration_chart(run, analysis["calibration"]),
+        "predictors": [*predictors_in(pairs), "tokens"],
+        "gains": charts.gain_charts(run),
+        "differences": {title_of(run.scorer or ""): difference_table(run, "score")}
+        | {name: difference_table(run, "rewards", name) for name in run.reward_models[1:]},
         "cartography": charts.cartography_charts(run.rows.get("margins", ())),
         "optimization": charts.overoptimization_charts(run.evaluation.get("overoptimization", {})),
         "posts": _posts(run),
@@ -73,9 +87,9 @@ def _of_one_run(run: Results) -> dict[str, Any]:
 def _posts(run: Results) -> list[Row]:
     views = {(view["post"], view["policy"]): view for view in run.rows.get("tokens", ())}
     count = max((post + 1 for post, _ in views), default=SHOWN_POSTS)
-    samples = {name: run.rows[f"samples-{name}"] for name in POLICY_NAMES if f"samples-{name}" in run.rows}
+    samples = {name: run.samples(name) for name in run.policies}
     posts = []
-    for post, reference in enumerate(samples.get("reference", [])[:count]):
+    for post, reference in enumerate(samples.get(REFERENCES, [])[:count]):
         summaries = {name: rows[post] | {"view": views.get((post, name), {})} for name, rows in samples.items()}
         for name, summary in summaries.items():
             summary["verdict"] = next(iter(run.rows.get(f"verdicts-{name}", [])[post : post + 1]), None)
@@ -89,19 +103,40 @@ def _colour(value: float) -> str:
 
 
 def _groups(runs: Sequence[Results], settings: Sequence[dict[str, Any]]) -> list[Row]:
-    """A group's variant names the settings in which it differs from most runs of its model."""
-    members, models = defaultdict(list), [run.recipe.get("model") for run in runs]
+    """Runs that differ only in their seed. A group's `changes` are its settings that most runs of its model lack."""
+    members, models = defaultdict(list), [_model_of(run) for run in runs]
     for run, model, own in zip(runs, models, settings, strict=True):
         peers = [other for other_model, other in zip(models, settings, strict=True) if other_model == model]
         varied = []
         for key in sorted({key for other in peers for key in other} - {"seed"}):
             texts = [json.dumps(other[key]) if key in other else "default" for other in (own, *peers)]
             if texts[0] != mode(texts[1:]):
-                varied.append(f"{key}={texts[0]}")
-        members[model, ", ".join(varied) or "baseline"].append(run)
-    return [
-        {"model": model, "variant": variant, "seeds": [run.recipe["seed"] for run in group]}
-        | {"parameters": next(filter(None, (run.evaluation.get("parameters") for run in group)), None)}
-        | {"figures": spreads([headlines(run.evaluation) for run in group])}
-        for (model, variant), group in members.items()
-    ]
+                varied.append((key, texts[0]))
+        members[model, tuple(varied)].append(run)
+    groups = []
+    for (model, changed), group in members.items():
+        changes = list(dict.fromkeys(_change_text(group[0], key, text) for key, text in changed))
+        label = ", ".join(changes) or "baseline"
+        groups.append(
+            {"model": model, "variant": label if len(label) <= LONGEST_LABEL else group[0].name[-LONGEST_LABEL:]}
+            | {"changes": changes if len(label) > LONGEST_LABEL else [], "seeds": [run.recipe["seed"] for run in group]}
+            | {"parameters": next(filter(None, (run.evaluation.get("parameters") for run in group)), None)}
+            | {"subjects": list(dict.fromkeys(name for run in group for name in subjects_of(run.evaluation)))}
+            | {"figures": spreads([headlines(run.stages, run.evaluated_in) for run in group])}
+        )
+    return groups
+
+
+def _model_of(run: Results) -> str:
+    return description(run, run.baseline) if run.baseline in run.stages else model_name(run.recipe.get("model") or "")
+
+
+def _change_text(run: Results, key: str, stored: str) -> str:
+    """As the recipe has it. The stored settings name a local file by its content."""
+    section, _, field = key.partition(".")
+    if field and section not in ("data", "lora", *run.stages):
+        return f"no {section}"
+    if "files with content" not in stored:
+        return f"{key}={stored}"
+    given = run.recipe[section][field] if field else run.recipe[key]
+    return f"{key}={' '.join(map(model_name, given if isinstance(given, list) else [given]))}"

@@ -1,5 +1,6 @@
 """What a report shows of one run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, stdev
@@ -7,24 +8,26 @@ from typing import Any
 
 from trl_tldr.audits import length_audit
 from trl_tldr.evaluation.figures import Row
+from trl_tldr.kinds import DEFAULT_EVALUATION, DEFAULT_START, KINDS, REFERENCES, STANDARD_STAGES, Kind, kinds_in
 
-# name: its column, its format, and where it is among the eval stage's figures
-HEADLINES = {
-    "sft_rougeL": ("SFT ROUGE-L", ".3f", ("policies", "sft", "rougeL")),
-    "reward_accuracy": ("RM accuracy", ".3f", ("preferences", "reward", "accuracy")),
-    "dpo_accuracy": ("DPO accuracy", ".3f", ("preferences", "dpo", "accuracy")),
-    "ppo_score_gain": ("PPO gain", ".2f", ("policies", "ppo", "score_gain")),
-    "ppo_non_length_gain": ("PPO gain at equal length", ".2f", ("length", "policies", "ppo", "non_length_gain")),
-    "ppo_kl": ("PPO KL", ".1f", ("policies", "ppo", "kl")),
-    "ppo_rougeL": ("PPO ROUGE-L", ".3f", ("policies", "ppo", "rougeL")),
-    "ppo_tokens": ("PPO tokens", ".1f", ("policies", "ppo", "tokens")),
-    "ppo_eos_rate": ("PPO EOS", ".2f", ("policies", "ppo", "eos_rate")),
-    "sft_win_rate": ("SFT win rate", ".3f", ("judge", "policies", "sft", "win_rate")),
-    "ppo_win_rate": ("PPO win rate", ".3f", ("judge", "policies", "ppo", "win_rate")),
-    "ppo_lc_win_rate": ("PPO win rate at equal length", ".3f", ("judge", "policies", "ppo", "lc_win_rate")),
-    "dpo_win_rate": ("DPO win rate", ".3f", ("judge", "policies", "dpo", "win_rate")),
-    "judge_agreement": ("RM agrees with judge", ".3f", ("judge", "reward_agreement", "s2", "agreement")),
+STAGE = object()  # in a path, the name of the stage that the figure is about
+
+# name: its column, its format, and its path among the evaluation's figures
+HEADLINES: dict[str, tuple[str, str, tuple[Any, ...]]] = {
+    "accuracy": ("accuracy", ".3f", ("preferences", STAGE, "accuracy")),
+    "score_gain": ("gain", ".2f", ("policies", STAGE, "score_gain")),
+    "non_length_gain": ("gain at equal length", ".2f", ("length", "policies", STAGE, "non_length_gain")),
+    "gold_gain": ("gain by gold", ".2f", ("gold_gains", STAGE)),
+    "kl": ("KL", ".1f", ("policies", STAGE, "kl")),
+    "rougeL": ("ROUGE-L", ".3f", ("policies", STAGE, "rougeL")),
+    "tokens": ("tokens", ".1f", ("policies", STAGE, "tokens")),
+    "eos_rate": ("EOS", ".2f", ("policies", STAGE, "eos_rate")),
+    "win_rate": ("win rate", ".3f", ("judge", "policies", STAGE, "win_rate")),
+    "lc_win_rate": ("win rate at equal length", ".3f", ("judge", "policies", STAGE, "lc_win_rate")),
+    "agreement": ("agrees with the reward model", ".3f", ("agreements", STAGE)),
+    "minutes": ("minutes", ".1f", ("minutes", STAGE)),
 }
+JUDGE = "judge"  # among the stages of a table
 
 # Huang et al. 2024, at 1B, 2.8B and 6.9B: means of four seeds, the win rates and ROUGE as read off their plots.
 PAPER_SIZES = (1.0e9, 2.8e9, 6.9e9)
@@ -43,40 +46,98 @@ class Results:
     recipe: dict[str, Any]
     stages: dict[str, dict[str, Any]]  # the figures of those that have finished
     logs: dict[str, list[Row]]  # by stage
-    rows: dict[str, list[Row]]  # the eval stage's files and the reward model's `margins`, by name
+    rows: dict[str, list[Row]]  # the evaluation's files and the first reward model's `margins`, by name
+    evaluated_in: str = DEFAULT_EVALUATION
+    further: Sequence["Results"] = ()  # the same run, by its other evaluations
+
+    @cached_property
+    def kinds(self) -> dict[str, Kind]:
+        return {name: KINDS[name] for name in STANDARD_STAGES} | kinds_in(self.recipe)
 
     @property
     def evaluation(self) -> dict[str, Any]:
-        return self.stages.get("eval", {})
+        return self.stages.get(self.evaluated_in, {})
+
+    @property
+    def policies(self) -> dict[str, dict[str, Any]]:
+        return self.evaluation.get("policies", {})
+
+    @property
+    def baseline(self) -> str | None:
+        """The policy that gains are over."""
+        return self.evaluation.get("baseline", DEFAULT_START)
+
+    @property
+    def reward_models(self) -> list[str]:
+        return [name for name in self.evaluation.get("models", ()) if self.kinds[name].makes == "reward model"]
+
+    @property
+    def scorer(self) -> str | None:
+        """The reward model whose output is a sample's `score`."""
+        return next(iter(self.reward_models), None)
+
+    def samples(self, policy: str | None) -> list[Row]:
+        return self.rows.get(f"samples-{policy}", [])
 
     @cached_property
     def length(self) -> dict[str, Any]:
-        return self.evaluation.get("length") or length_audit(self.rows)
+        return self.evaluation.get("length") or length_audit(self.rows, baseline=self.baseline)
 
 
-def headlines(evaluation: dict[str, Any]) -> dict[str, float]:
-    found = {}
-    for name, (*_, keys) in HEADLINES.items():
-        value: Any = evaluation
-        for key in keys:
-            value = (value or {}).get(key)
-        if value is not None:
-            found[name] = value
-    return found
+def subjects_of(evaluation: dict[str, Any]) -> list[str]:
+    """What an evaluation has figures on."""
+    return [*evaluation.get("models", ()), *([JUDGE] if "reward_agreement" in evaluation.get("judge", {}) else [])]
+
+
+def headlines(stages: dict[str, dict[str, Any]], evaluated_in: str) -> dict[str, float]:
+    """Each as STAGE_FIGURE, such as `ppo_score_gain`."""
+    evaluation = stages.get(evaluated_in, {})
+    means = {name: row.get("rewards", {}) for name, row in evaluation.get("policies", {}).items() if name != REFERENCES}
+    gold, first = evaluation.get("overoptimization", {}).get("gold"), evaluation.get("baseline")
+    tree = evaluation | {
+        "gold_gains": {
+            name: own[gold] - means[first][gold] for name, own in means.items() if gold in own and name != first
+        },
+        "agreements": {JUDGE: _at(evaluation, ("judge", "reward_agreement", "s2", "agreement"))},
+        "minutes": {name: figures["seconds"] / 60 for name, figures in stages.items() if "steps" in figures},
+    }
+    found = {
+        f"{subject}_{name}": _at(tree, [subject if key is STAGE else key for key in path])
+        for subject in subjects_of(evaluation)
+        for name, (*_, path) in HEADLINES.items()
+    }
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _at(tree: Any, path: Sequence[str]) -> Any:
+    for key in path:
+        tree = (tree or {}).get(key)
+    return tree
 
 
 def spreads(runs: list[dict[str, float]]) -> dict[str, dict[str, Any]]:
     """The mean and sample standard deviation of each headline figure that any of these runs has."""
-    values = {name: [figures[name] for figures in runs if name in figures] for name in HEADLINES}
-    return {
-        name: {"mean": fmean(seen), "sd": stdev(seen) if len(seen) > 1 else None}
-        for name, seen in values.items()
-        if seen
+    names = dict.fromkeys(name for figures in runs for name in figures)
+    values = {name: [figures[name] for figures in runs if name in figures] for name in names}
+    return {name: {"mean": fmean(seen), "sd": stdev(seen) if len(seen) > 1 else None} for name, seen in values.items()}
+
+
+def spread_table(groups: Sequence[Row]) -> tuple[list[str], list[list[list[str]]]]:
+    """The columns that any group fills, and for each group of `subjects` and `figures` a line of cells per stage."""
+    shown = {
+        name: column
+        for name, column in HEADLINES.items()
+        if any(f"{subject}_{name}" in group["figures"] for group in groups for subject in group["subjects"])
     }
 
+    def line(group: Row, subject: str) -> list[str]:
+        return [subject, *(_text(group["figures"].get(f"{subject}_{name}"), shown[name][1]) for name in shown)]
 
-def spread_text(name: str, spread: dict[str, Any] | None) -> str:
+    lines = [[line(group, subject) for subject in group["subjects"] or [""]] for group in groups]
+    return [column[0] for column in shown.values()], lines
+
+
+def _text(spread: dict[str, Any] | None, style: str) -> str:
     if spread is None:
         return ""
-    style = HEADLINES[name][1]
     return format(spread["mean"], style) + ("" if spread["sd"] is None else f" ± {spread['sd']:{style}}")

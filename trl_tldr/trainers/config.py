@@ -113,10 +113,13 @@ class CommonConfig(_Arguments):
                 limits = f"at least {low}" if high == float("inf") else f"from {low} to {high}"
                 raise UserError(f"`{name}` is {value}, but must be {limits}.")
 
+    def is_set(self, name: str) -> bool:
+        return getattr(self, name) != self.__dataclass_fields__[name].default
+
     def require_needed(self, needed: str, *names: str) -> None:
         """Refuse fields that are set although the one they modify is off."""
         for name in names:
-            if getattr(self, name) != self.__dataclass_fields__[name].default and not getattr(self, needed):
+            if self.is_set(name) and not getattr(self, needed):
                 raise UserError(f"`{name}` has no effect without `{needed}`. Set both, or neither.")
 
     @property

@@ -47,7 +47,7 @@ class PublishingTrainer(_BaseTrainer):
         base, logs = bare(model).config.name_or_path, self.state.log_history
         rows = len(self.train_dataset) if hasattr(self.train_dataset, "__len__") else None
         card = Card(
-            stage=stage,
+            kind=stage,
             source=self.hub_model_id or self.args.hub_model_id or model_name or Path(self.args.output_dir).name,
             base_model=base,
             data={"dataset": dataset_name or getattr(self.train_dataset, "dataset_name", None), "rows": rows},

@@ -4,7 +4,7 @@ from typing import Any
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.models.text_scoring import joined
+from trl_tldr.rewards.text import joined
 
 
 def reference_sequences(dataset: Any, tokenizer: Any) -> Sequences:

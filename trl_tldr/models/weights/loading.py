@@ -65,7 +65,7 @@ def require_same_tokens(tokenizer: Any, source: str, revision: str | None = None
     elif not has_same_tokens(tokenizer, other):
         raise UserError(
             f"'{source}' has another vocabulary than '{tokenizer.name_or_path}'. The stages of a run read the same "
-            "token ids, so they must share a tokenizer. A reward model with its own goes in `ppo.rewards`."
+            "token ids, so they must share a tokenizer. A reward model with its own goes in `rewards`."
         )
 
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.planning.memory import Hardware
-from trl_tldr.pipeline.planning.plan import PARTS, RESERVE_GIB, Plan, plan_recipe, stages_on_paper
-from trl_tldr.pipeline.recipe import TRAINING_STAGES, Recipe, load_recipe
+from trl_tldr.pipeline.planning.plan import PARTS, RESERVE_GIB, Plan, plan_recipe, stages_on_paper, trainers_in
+from trl_tldr.pipeline.recipe.loading import Recipe, load_recipe
+from trl_tldr.pipeline.stages.base import Stage
 
 LORA_RATE_FACTOR = 10
 
@@ -28,9 +29,9 @@ def fitting_overrides(name: str, overrides: Sequence[str], hardware: Hardware, g
 
 def _lora_rates(recipe: Recipe) -> list[str]:
     stages = stages_on_paper(recipe)
-    rates = {name: f"{LORA_RATE_FACTOR * stages[name].config.learning_rate:.3g}" for name in TRAINING_STAGES}
+    rates = {name: f"{LORA_RATE_FACTOR * stages[name].config.learning_rate:.3g}" for name in trainers_in(recipe)}
     if len(set(rates.values())) == 1:
-        rates = {"trainer": rates["sft"]}
+        rates = {"trainer": next(iter(rates.values()))}
     return [word for name, rate in rates.items() for word in (f"--{name}.learning_rate", rate)]
 
 
@@ -41,11 +42,11 @@ def _bounded_passes(name: str, overrides: list[str], hardware: Hardware, gib: fl
     def planned(changes: dict[str, str]) -> Plan:
         return plan_recipe(name, [*overrides, *_as_arguments(changes)], hardware)["stages"]
 
-    rows = planned({})
+    rows, stages = planned({}), stages_on_paper(load_recipe(name, overrides))
     if any(row["weights_gib"] / 2 + row["optimizer_gib"] > gib for row in rows.values()):
         return None
     for stage in list(rows):
-        for key, value in _notches(stage, has_lora=load_recipe(name, overrides).lora is not None):
+        for key, value in _notches(stages[stage]):
             if rows[stage]["peak_gib"] <= gib:
                 break
             lower = planned(chosen | {f"--{stage}.{key}": value})
@@ -56,12 +57,12 @@ def _bounded_passes(name: str, overrides: list[str], hardware: Hardware, gib: fl
     return _as_arguments(chosen)
 
 
-def _notches(stage: str, has_lora: bool) -> list[tuple[str, str]]:
-    notches = [] if stage == "eval" else [("gradient_checkpointing", "true")]
+def _notches(stage: Stage) -> list[tuple[str, str]]:
+    notches = [("gradient_checkpointing", "true")]
     for tokens in (8192, 4096, 2048, 1024):
-        notches += [("max_tokens_per_pass", str(tokens))]
-        notches += [("max_cache_tokens", str(2 * tokens))] if stage in ("ppo", "eval") else []
-    return notches + ([("offload_frozen_models", "true")] if stage == "ppo" and not has_lora else [])
+        notches += [("max_tokens_per_pass", str(tokens)), ("max_cache_tokens", str(2 * tokens))]
+    notches += [] if stage.recipe.lora else [("offload_frozen_models", "true")]
+    return [(key, value) for key, value in notches if hasattr(stage.config, key)]
 
 
 def _held(row: dict[str, float]) -> float:

@@ -10,15 +10,17 @@ import torch
 from accelerate import PartialState
 
 from trl_tldr.errors import UserError
+from trl_tldr.kinds import DEFAULT_START
 from trl_tldr.models.allocator import return_freed_memory
 from trl_tldr.models.devices import free_bytes, has_native_bf16
 from trl_tldr.models.weights.adapters import base_of
 from trl_tldr.pipeline.planning.memory import GIB, Hardware, memory_of
 from trl_tldr.pipeline.planning.shapes import Shape, shape_of
-from trl_tldr.pipeline.planning.work import load_of, operations_of
-from trl_tldr.pipeline.preflight import check_adapters
-from trl_tldr.pipeline.recipe import NO_MODEL, TRAINING_STAGES, Recipe, load_recipe
-from trl_tldr.pipeline.settings import OWN_REWARD, Stage, check_stages, trained_configs
+from trl_tldr.pipeline.planning.work import Costs, load_of
+from trl_tldr.pipeline.recipe.loading import Recipe, load_recipe
+from trl_tldr.pipeline.runs.context import base_model
+from trl_tldr.pipeline.stages.base import Stage, check_stages
+from trl_tldr.pipeline.stages.trained import check_adapters
 from trl_tldr.trainers.engines import engine_of
 
 logger = logging.getLogger(__name__)
@@ -35,14 +37,15 @@ def make_plan(
     recipe: Recipe, stages: dict[str, Stage], names: Iterable[str], hardware: Hardware, tflops: float | None = None
 ) -> Plan:
     """Memory is one device's, and hours are at `tflops` sustained on each."""
-    (shape, separate), tflops = _shapes(recipe, stages), tflops or DEFAULT_TFLOPS[hardware.device]
-    rows = {}
+    shapes, tflops, rows = _shapes(recipe, stages), tflops or DEFAULT_TFLOPS[hardware.device], {}
     for name in (name for name in names if not stages[name].source):
-        load = load_of(name, recipe, stages, shape, separate, hardware)
+        if (demand := stages[name].demand(hardware)) is None:
+            continue
+        load = load_of(stages[name], demand, stages, shapes, hardware)
         if hardware.device == "cpu" and getattr(stages[name].config, "checkpoints_only_if_needed", False):
             keeping = dataclasses.replace(load, checkpointing=False)  # as the run will, if this machine has the room
             load = keeping if memory_of(keeping, hardware).activations < free_bytes(torch.device("cpu")) else load
-        memory, operations = memory_of(load, hardware), operations_of(name, stages[name], load, hardware)
+        memory, operations = memory_of(load, hardware), stages[name].operations(Costs.of(load), hardware)
         rows[name] = {f"{part}_gib": round(getattr(memory, part) / GIB, 3) for part in PARTS}
         rows[name] |= {"flops": operations, "hours": operations / (tflops * 1e12 * hardware.processes) / 3600}
     peak = max((row["peak_gib"] for row in rows.values()), default=0.0)
@@ -52,56 +55,57 @@ def make_plan(
         "needed_gib": round(peak + RESERVE_GIB[hardware.device], 3),
         "hours": sum(row["hours"] for row in rows.values()),
         "tflops": tflops,
-        "parameters": shape.backbone + shape.own_head,
+        "parameters": shapes[0].backbone + shapes[0].own_head,
         **dataclasses.asdict(hardware),
         "stages": rows,
     }
 
 
-def _shapes(recipe: Recipe, stages: dict[str, Stage]) -> tuple[Shape, tuple[Shape, ...]]:
-    """The policy's, and that of a reward model which is no adapter over it."""
-    given = {name: (stage.source, stage.values.get("revision")) for name, stage in stages.items() if stage.source}
-    base = given.get("sft") or (recipe.model and (recipe.model, recipe.revision)) or next(iter(given.values()), None)
-    if not base:
-        raise UserError(NO_MODEL)
-    from_elsewhere = recipe.lora and "reward" in given and base_of(*given["reward"]) != base_of(*base)
-    return shape_of(*base), (shape_of(*given["reward"]),) if from_elsewhere else ()
+def _shapes(recipe: Recipe, stages: dict[str, Stage]) -> tuple[Shape, ...]:
+    """The policy's, and those of the reward models that are no adapter over it."""
+    base, scorers = (
+        base_model(recipe, stages),
+        (stage for stage in stages.values() if stage.kind.makes == "reward model"),
+    )
+    given = [(stage.source, stage.values.get("revision")) for stage in scorers if stage.source and recipe.lora]
+    return shape_of(*base), *(shape_of(*model) for model in given if base_of(*model) != base_of(*base))
 
 
 def plan_recipe(name: str, overrides: Sequence[str], hardware: Hardware, tflops: float | None = None) -> Plan:
     recipe = load_recipe(name, overrides)
     stages = stages_on_paper(recipe)
-    configs = trained_configs(stages, recipe.stages)
-    check_adapters(recipe, configs)
-    if hardware.shards_weights and (recipe.quantization or (recipe.lora and "ppo" in configs)):
-        raise UserError(
-            f"{hardware.engine} cannot shard quantised weights, or PPO's shared backbone. Use ddp or zero2."
-        )
-    for stage in (stage for stage, config in configs.items() if (config.global_batch_size or 0) % hardware.processes):
-        raise UserError(f"{hardware.processes} processes cannot share `{stage}.global_batch_size` equally.")
-    if "ppo" in configs and {*stages["ppo"].rewards, configs["ppo"].guard_reward_model} - {OWN_REWARD, None}:
-        logger.warning("The plan leaves out what `ppo.rewards` and `ppo.guard_reward_model` load.")
+    trained = [stages[name] for name in recipe.stages if stages[name].trains]
+    check_adapters(recipe, trained, hardware.shards_weights)
+    for stage in trained:
+        if (stage.config.global_batch_size or 0) % hardware.processes:
+            raise UserError(f"{hardware.processes} processes cannot share `{stage.name}.global_batch_size` equally.")
+        if {*(stage.values.get("rewards") or ()), stage.values.get("guard_reward_model")} - {*stages, None}:
+            logger.warning("The plan leaves out what `%s.rewards` and `guard_reward_model` load.", stage.name)
     return make_plan(recipe, stages, recipe.stages, hardware, tflops)
 
 
 def stages_on_paper(recipe: Recipe) -> dict[str, Stage]:
     """Built for a CPU, the configs accept what only another machine can run, and start no GPU."""
-    sections = {stage: recipe.sections[stage] | {"use_cpu": True} for stage in TRAINING_STAGES}
+    sections = {stage: recipe.sections[stage] | {"use_cpu": True} for stage in trainers_in(recipe)}
     return check_stages(dataclasses.replace(recipe, sections=recipe.sections | sections))
+
+
+def trainers_in(recipe: Recipe) -> list[str]:
+    return [name for name in recipe.sections if recipe.kind_of(name).trains]
 
 
 def likely_hardware(recipe: Recipe, device: Any, processes: int, engine: Any, for_a_card: bool) -> Hardware:
     """By default a GPU, unless the recipe asks for the CPU, or is an fp32 one on a machine without GPU."""
     stages, has_gpu = stages_on_paper(recipe), torch.accelerator.is_available()
-    asks_for_cpu = any(str(recipe.sections[name].get("use_cpu")).lower() == "true" for name in TRAINING_STAGES)
-    is_fp32 = all(stages[name].values["bf16"] is False for name in TRAINING_STAGES)
+    asks_for_cpu = any(str(recipe.sections[name].get("use_cpu")).lower() == "true" for name in trainers_in(recipe))
+    is_fp32 = all(stages[name].values["bf16"] is False for name in trainers_in(recipe))
     device = device or ("cpu" if asks_for_cpu or (is_fp32 and not has_gpu and not for_a_card) else "gpu")
     return Hardware(device, processes, engine, device == "gpu" and (has_native_bf16() or not has_gpu))
 
 
 def prepare_device(recipe: Recipe, stages: dict[str, Stage], names: list[str]) -> None:
     """Warn if these stages will not fit, and keep a CPU's memory to the plan."""
-    state, engine = PartialState(), engine_of(stages["sft"].config)
+    state, engine = PartialState(), engine_of(stages[DEFAULT_START].config)
     if state.device.type not in ("cuda", "cpu"):
         return
     on_gpu = state.device.type == "cuda"

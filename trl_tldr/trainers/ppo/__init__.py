@@ -1,7 +1,1 @@
-"""Proximal policy optimisation. `trainer.py` holds the loop."""
-
-from trl_tldr.trainers.ppo.config import PPOConfig
-from trl_tldr.trainers.ppo.guard import Guard, GuardLimits
-from trl_tldr.trainers.ppo.trainer import PPOTrainer
-
-__all__ = ["Guard", "GuardLimits", "PPOConfig", "PPOTrainer"]
+"""The arguments and methods of TRL 1.12's PPO, over the online loop."""

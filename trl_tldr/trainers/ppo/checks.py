@@ -1,14 +1,18 @@
 """What PPO's constructor works out from its arguments, and refuses in them, before any model is touched."""
 
 import logging
+from functools import partial
 from typing import Any
 
+import torch
+
 from trl_tldr.errors import UserError
+from trl_tldr.objectives.length import length_only_reward
+from trl_tldr.rewards.scorers import Reward
+from trl_tldr.rewards.sources import GUARD_REWARD, read_reward, read_rewards
+from trl_tldr.trainers.online.guard import Guard, GuardLimits
+from trl_tldr.trainers.online.prompts import is_streamed
 from trl_tldr.trainers.ppo.config import PPOConfig
-from trl_tldr.trainers.ppo.guard import Guard, GuardLimits
-from trl_tldr.trainers.ppo.prompts import is_streamed
-from trl_tldr.trainers.ppo.reward_sources import GUARD_REWARD
-from trl_tldr.trainers.ppo.rewards import Reward
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +41,29 @@ def stop_tokens(args: PPOConfig, tokenizer: Any, model: Any) -> frozenset[int]:
         own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         given |= {tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])}
     return frozenset(token for token in given if token is not None)
+
+
+def rewards(reward_model: Any, reward_funcs: Any, tokenizers: Any, args: PPOConfig, tokenizer: Any) -> list[Reward]:
+    """The rewards that train, in the order given, and then the guard's."""
+    sources = _listed(reward_model) + _listed(reward_funcs)
+    if args.length_reward_target is not None:
+        if sources:
+            raise UserError("`length_reward_target` makes length the only reward, so pass no other.")
+        sources = [partial(length_only, args.length_reward_target)]
+    if not sources:
+        raise UserError("PPO needs a reward: pass a model or a function as `reward_model`, or as `reward_funcs`.")
+    trained = read_rewards(sources, tokenizer, args.reward_weights, _listed(tokenizers))
+    return trained + [
+        read_reward(GUARD_REWARD, 0.0, name, None, tokenizer) for name in _listed(args.guard_reward_model)
+    ]
+
+
+def length_only(target: int, completion_ids: list[list[int]]) -> list[float]:
+    return length_only_reward(torch.tensor([len(ids) for ids in completion_ids]), target).tolist()
+
+
+def _listed(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
 def with_guard(callbacks: list[Any], args: PPOConfig, rewards: list[Reward]) -> list[Any]:
@@ -69,14 +96,16 @@ def require_held(optimizer: Any, policy: Any, critic: Any) -> None:
             "Your optimizer holds none of the policy's trainable weights. With LoRA, call `get_peft_model` before you "
             "make the optimizer, and pass no `peft_config`."
         )
-    if held.isdisjoint(critic.parameters()):
+    if critic is not None and held.isdisjoint(critic.parameters()):
         logger.warning("Your optimizer holds none of the critic's weights, so the critic will not train.")
 
 
-def check_optimizer(args: PPOConfig, optimizer: Any, critic_is_given: bool) -> None:
+def check_critic(args: PPOConfig, optimizer: Any, value_model: Any, reward_model: Any) -> None:
+    if value_model is not None and not args.has_critic:
+        raise UserError("Only GAE has a critic, so this algorithm would not read `value_model`. Pass None.")
     if optimizer is not None and args.critic_learning_rate is not None:
         raise UserError("`critic_learning_rate` cannot change an optimizer that you pass. Set the rate in it.")
-    if optimizer is not None and not critic_is_given:
+    if optimizer is not None and args.has_critic and value_model in (None, reward_model):
         raise UserError(
             "The critic will be a new copy, which your optimizer does not hold. Pass a `value_model` that is not the "
             "reward model itself, and put its parameters in the optimizer."

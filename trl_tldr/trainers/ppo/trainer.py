@@ -1,45 +1,47 @@
-"""The PPO loop: sample, score, advantages, update."""
+"""`PPOTrainer`: TRL 1.12's arguments, attributes and methods."""
 
+import logging
 import sys
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import pandas as pd
-import torch
-from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from trl_tldr.models.compute.forward import in_passes, scores, token_logprobs
-from trl_tldr.models.compute.head import TokenStats
-from trl_tldr.models.generation.sampler import draw_noise
-from trl_tldr.models.inspection import evaluation_mode
+from trl_tldr.errors import UserError
+from trl_tldr.models.compute.forward import SCORE_OFFSET
+from trl_tldr.models.devices import visiting, was_placed_on_loading
+from trl_tldr.models.generation.sampler import Sampler, draw_noise
+from trl_tldr.models.inspection import bare
 from trl_tldr.models.processes import across_processes
-from trl_tldr.models.sequences import Sequences, Tokens
-from trl_tldr.objectives.advantages import (
-    generalized_advantages,
-    kl_estimate,
-    lambda_returns,
-    token_rewards,
-    treat_missing_eos,
-    value_mask,
-    whiten,
-)
-from trl_tldr.objectives.ppo import policy_loss, value_loss
-from trl_tldr.trainers.ppo.base import PPOBase
-from trl_tldr.trainers.ppo.prompts import Row, as_row, is_streamed, prompts_of, read_prompts, require_prompts
-from trl_tldr.trainers.ppo.reporting import UpdateMetrics, reward_metrics, rollout_metrics, show_samples
-from trl_tldr.trainers.ppo.rewards import Episodes, FunctionReward, Reward, record_scores, weighted_sum
-from trl_tldr.trainers.ppo.roles import require_known_tokens, response_values
-from trl_tldr.trainers.ppo.rollout import Minibatch, Pass, Rollout, minibatches, training_passes
+from trl_tldr.models.scoring import center_scores
+from trl_tldr.models.weights.loading import load_policy, load_reward_model
+from trl_tldr.models.weights.quantization import keep_4bit_trainable
+from trl_tldr.models.weights.sharding import unshard
+from trl_tldr.rewards.checks import require_vocabulary
+from trl_tldr.rewards.episodes import RewardLog
+from trl_tldr.trainers.common import as_config
+from trl_tldr.trainers.online import roles
+from trl_tldr.trainers.online.loop import OnlineTrainer
+from trl_tldr.trainers.online.prompts import PromptCollator, as_row, is_streamed, read_prompts, require_prompts
+from trl_tldr.trainers.online.reporting import EpisodeClock, show_samples
+from trl_tldr.trainers.online.rollout import Rollout
+from trl_tldr.trainers.passes import why_layers_cannot_compile
+from trl_tldr.trainers.ppo import checks
+from trl_tldr.trainers.ppo.config import PPOConfig
+from trl_tldr.trainers.references import reference_sequences, reference_texts
+from trl_tldr.trainers.samplers import EpisodeStream
+
+logger = logging.getLogger(__name__)
 
 SAMPLE_TABLE_TEMPERATURE = 0.01
 
 
-class PPOTrainer(PPOBase):
-    """PPO for language models, with the arguments and metric names of TRL 1.12's trainer.
+class PPOTrainer(OnlineTrainer):
+    """PPO, RLOO, GRPO and online DPO for language models, with the arguments and metric names of TRL 1.12's PPO.
 
     ```python
     args = PPOConfig.paper(output_dir="ppo", num_generations=8)
@@ -58,220 +60,126 @@ class PPOTrainer(PPOBase):
         reference_dataset: Prompts and completions on which to centre the reward models before training.
         reward_funcs: Further rewards, under the name that TRL's `GRPOTrainer` has for them.
         reward_processing_classes: For each reward, its own tokenizer or None.
+        sampler: Makes a `Sampler` for the policy, in place of the native one.
 
     `data_collator`, `eval_dataset`, `optimizers` and `callbacks` are as in `Trainer`.
     """
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        batches = self._whole_step(inputs)
-        if not batches:
-            return torch.zeros((), device=self.args.device)
-        args, step = self.args, self.state.global_step
-        if args.num_sample_generations and step % max(args.num_total_batches // args.num_sample_generations, 1) == 0:
-            self.generate_completions(sampling=True)
+    _tag_names = ["trl", "ppo"]  # noqa: RUF012
+    _name = "PPO"
 
-        prompts = [prompt for batch in batches for prompt in prompts_of(batch, self.processing_class.pad_token_id)]
-        rows = [row for batch in batches for row in batch["rows"].rows] if "rows" in inputs else None
-        noises = draw_noise(args.batch_size, args.response_length, [args.seed, step, 0]).chunk(args.world_size)
-        with self.whole(self.policy_model) as policy:
-            with self._speed.phase("sample"):
-                sequences = self._sample(policy, prompts, noises[args.process_index], args.logit_divisor)
-            with self._speed.phase("score"):
-                own = self._score(policy, sequences, rows)
-        rollout = Rollout.join(gather_object([own]))  # small enough for each process
-        controls = self._controls
-        controlled = controls.apply(rollout)
-        with self._speed.phase("update"):
-            losses = self._update(model, controlled)
-
-        metrics = self._rollout_metrics(rollout, controls.kl_coef) | controls.metrics(controlled)
-        self._record(metrics | losses | self._show_callbacks(rollout))
-        self._doubts.check(rollout, metrics["objective/kl"])
-        controls.follow_kl(metrics["objective/kl"])
-        return torch.tensor(losses["loss/policy_avg"] + args.vf_coef * losses["loss/value_avg"], device=args.device)
-
-    def _sample(self, policy: nn.Module, prompts: list[Tokens], noise: Tensor, temperature: float) -> Sequences:
-        sampler = self._sampler_of(policy)
-        with self.accelerator.autocast():
-            responses = sampler.sample(prompts, noise, temperature, self.stop_tokens)
-        sampler.weights_changed()  # they will have, before the next rollout
-        return Sequences(prompts, [response.tokens for response in responses])
-
-    def _score(self, policy: nn.Module, sequences: Sequences, rows: list[Row] | None = None) -> Rollout:
-        args, width = self.args, self.args.response_length
-
-        def logprobs_of(model: nn.Module, part: Sequences) -> Tensor:
-            return token_logprobs(model, part, part.mask(width), args.logit_divisor)
-
-        logprobs = self._measure(logprobs_of, policy, sequences)
-        with self._at_hand(self.ref_model):
-            ref_logprobs = self._measure(logprobs_of, self.ref_model, sequences)
-        episodes = Episodes(sequences, rows or [{}] * len(sequences), self.processing_class, self.state)
-        for reward in self.rewards:
-            record_scores(reward.name, self._ask(reward, episodes), episodes)
-        require_known_tokens(self.value_model, "The critic", sequences)
-        raw_scores = weighted_sum(self.rewards, episodes.log)
-
-        mask, end_tokens = sequences.mask(width), {*self.stop_tokens, self.processing_class.eos_token_id}
-        ended = torch.tensor([not end_tokens.isdisjoint(response) for response in sequences.completions])
-        return Rollout(
-            sequences=sequences,
-            mask=mask,
-            logprobs=logprobs,
-            kl=kl_estimate(logprobs, ref_logprobs, mask, args.kl_estimator),
-            values=torch.zeros(mask.shape),
-            scores=treat_missing_eos(raw_scores, ended, args.missing_eos_penalty, args.missing_eos_score),
-            ended=ended,
-            log=episodes.log,
+    def __init__(
+        self,
+        args: PPOConfig,
+        processing_class: Any,
+        model: Any,
+        ref_model: Any = None,
+        reward_model: Any = None,
+        train_dataset: Any = None,
+        value_model: Any = None,
+        data_collator: Any = None,
+        eval_dataset: Any = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        callbacks: list[Any] | None = None,
+        peft_config: Any = None,
+        *,
+        reference_dataset: Any = None,
+        reward_funcs: Any = None,
+        reward_processing_classes: Any = None,
+        sampler: Callable[[nn.Module], Sampler] | None = None,
+    ) -> None:
+        checks.refuse_value_head_wrappers(
+            model=model, ref_model=ref_model, reward_model=reward_model, value_model=value_model
         )
+        model, ref_model = (load_policy(given) if isinstance(given, str) else given for given in (model, ref_model))
+        value_model = load_reward_model(value_model) if isinstance(value_model, str) else value_model
+        args = as_config(PPOConfig, args, model, "PPO")
+        collator = data_collator or PromptCollator.for_tokenizer(processing_class)
+        require_prompts(train_dataset, "train_dataset", collator)
+        episodes_per_epoch = checks.derive_sizes(args, train_dataset)
+        self.stop_token_id = processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id
+        self.stop_tokens = checks.stop_tokens(args, processing_class, model)
+        self.rewards = checks.rewards(reward_model, reward_funcs, reward_processing_classes, args, processing_class)
+        checks.check_critic(args, optimizers[0], value_model, self.reward_model)
+        callbacks = checks.with_guard(callbacks or [], args, self.rewards)
 
-    def _ask(self, reward: Reward, episodes: Episodes) -> list[Any]:
-        if isinstance(reward, FunctionReward):
-            return reward(episodes)
-        require_known_tokens(reward.model, f"The reward `{reward.name}`", inputs := reward.inputs(episodes))
-        with self._at_hand(reward.model):
-            return self._measure(scores, reward.model, inputs).tolist()
+        self._take_roles(model, ref_model, value_model, peft_config, args)
+        if args.torch_compile and (obstacle := why_layers_cannot_compile(args, self.policy_model)):
+            raise UserError(f"PPO cannot combine `torch_compile` with {obstacle}. Turn one of them off.")
+        self._center_reward_models(reference_dataset, processing_class, args)
+        self.value_model = roles.prepare_critic(value_model, self.policy_model, self.reward_model, args)
+        if self.value_model is not None:
+            roles.widen_fp16(self.value_model)
+            require_vocabulary(self.value_model, "value_model", processing_class)
+        if optimizers[0] is not None:
+            checks.require_held(optimizers[0], self.policy_model, self.value_model)
 
-    def _rollout_metrics(self, rollout: Rollout, kl_coef: float) -> dict[str, float]:
-        is_plain = len(self.rewards) == 1 and self.reward_model is not None  # `objective/scores` then says it all
-        metrics = rollout_metrics(rollout, kl_coef, self.processing_class.eos_token_id)
-        return metrics if is_plain else metrics | reward_metrics(rollout.log)
-
-    def _rewards(self, rollout: Rollout) -> Tensor:
-        """(episodes, time) the KL penalties and the score."""
-        rewards = token_rewards(rollout.scores, rollout.kl, rollout.mask, self._controls.kl_coef)
-        return self._whiten(rewards, value_mask(rollout.mask), keep_mean=True) if self.args.whiten_rewards else rewards
-
-    def _advantages(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
-        """(episodes, time) advantages and returns."""
-        args, mask = self.args, rollout.mask
-        advantages = generalized_advantages(self._rewards(rollout), rollout.values, args.gamma, args.lam)
-        returns = advantages + rollout.values
-        if args.whiten_advantages:
-            advantages = self._whiten(advantages, mask, keep_mean=False)
-        return torch.where(mask, advantages, 0.0), returns
-
-    def _update(self, model: nn.Module, rollout: Rollout) -> dict[str, float]:
-        """Take an optimizer step for every minibatch but the last, whose gradient is left for `Trainer` to apply."""
-        args, metrics = self.args, UpdateMetrics()
-        old_logprobs, advantages, returns = rollout.logprobs.clone(), torch.empty(0), None
-        if args.num_mini_batches > 1 or not args.disable_dropout:  # else the critic's first passes give the values
-            rollout = self._with_values(rollout, *self._measure_values(rollout))
-            advantages, returns = self._advantages(rollout)
-
-        def train(minibatch: Minibatch, is_unmoved: bool, before: UpdateMetrics, tokens: int) -> UpdateMetrics:
-            nonlocal rollout, advantages, returns
-            with self.accelerator.autocast():
-                passes = training_passes(rollout, minibatch, self._trained_models, tokens, args)
-            episodes, metrics = torch.cat([part.episodes for part in passes]), before.copy()
-
-            values = self._train_critic(model, passes, rollout, returns, metrics)
-            if returns is None:
-                rollout = self._with_values(rollout, episodes, values)
-                advantages, returns = self._advantages(rollout)
-
-            # Until a weight moves, the ratio is 1. In bf16 or int8, log-probabilities batched otherwise would differ.
-            logprobs = self._train_policy(model, passes, None if is_unmoved else old_logprobs, advantages, metrics)
-            if is_unmoved:
-                old_logprobs[episodes] = logprobs.cpu()
-            return metrics
-
-        model.train()
-        for number, minibatch in enumerate(minibatches(rollout.mask, args, self.state.global_step)):
-            if number > 0:
-                self._optimizer_step(model)
-            work = partial(train, minibatch, number == 0 and args.disable_dropout, metrics)
-            metrics = self._within_memory(model, rollout.sequences.select(minibatch.episodes.tolist()), work)
-            self._require_finite(metrics.shares["loss/policy_avg"] + metrics.shares["loss/value_avg"])
-        return metrics.averages(args.num_ppo_epochs * args.num_mini_batches, self.accelerator.gather)
-
-    def _train_critic(
-        self, model: nn.Module, passes: list[Pass], rollout: Rollout, returns: Tensor | None, metrics: UpdateMetrics
-    ) -> Tensor:
-        """Add the value loss's gradient, and return the values. Without `returns`, they are the rollout's own."""
-        args, seen, idle = self.args, [], partial(self._values, model, passes[-1])
-        rewards = self._rewards(rollout) if returns is None else torch.empty(0)
-        for part in self._in_step(model, passes, idle, sync=not self._trains_policy):
-            values = self._values(model, part)
-            seen.append(torch.where(part.value_weights > 0, values.detach(), 0.0))
-            if returns is None:
-                old_values, targets = seen[-1], lambda_returns(part.rows_of(rewards), seen[-1], args.gamma, args.lam)
-            else:
-                old_values, targets = part.rows_of(rollout.values), part.rows_of(returns)
-            terms = value_loss(values, old_values, targets, args.cliprange_value)
-            loss = (part.value_weights * terms.loss).sum()
-            self._backward(args.vf_coef * loss)
-            metrics.add({"loss/value_avg": loss, "val/clipfrac_avg": (part.value_weights * terms.clipped).sum()})
-        return torch.cat(seen)
-
-    def _train_policy(
-        self, model: nn.Module, passes: list[Pass], old: Tensor | None, advantages: Tensor, metrics: UpdateMetrics
-    ) -> Tensor:
-        """Add the policy loss's gradient, and return the log-probabilities. Without `old`, they are the old ones."""
-        args, seen = self.args, []
-        for part in self._in_step(model, passes, lambda: self._stats(model, passes[-1]).logprobs, self._trains_policy):
-            stats = self._stats(model, part)
-            seen.append(stats.logprobs.detach())
-            log_ratio = stats.logprobs - (seen[-1] if old is None else part.rows_of(old))
-            terms = policy_loss(log_ratio, part.rows_of(advantages), args.cliprange)
-            per_token = {
-                "loss/policy_avg": terms.loss,
-                "policy/clipfrac_avg": terms.clipped,
-                "policy/approxkl_avg": log_ratio.square() / 2,
-                "policy/entropy_avg": stats.entropy,
-                "val/ratio": log_ratio.exp(),
-            }
-            shares = {name: (part.policy_weights * figure).sum() for name, figure in per_token.items()}
-            if self._trains_policy:
-                self._backward(shares["loss/policy_avg"])
-            metrics.add(shares, per_token["val/ratio"], part.policy_weights > 0)
-        return torch.cat(seen)
-
-    def _values(self, model: nn.Module, part: Pass) -> Tensor:
-        return model(part.sequences, self.args.response_length, self.args.logit_divisor, False, "critic")[1]
-
-    def _stats(self, model: nn.Module, part: Pass) -> TokenStats:
-        args = self.args
-        return model(part.sequences, args.response_length, args.logit_divisor, self._trains_policy, "policy")[0]
+        super().__init__(
+            sampler,
+            args=args,
+            data_collator=collator,
+            train_dataset=EpisodeStream(train_dataset, args) if is_streamed(train_dataset) else train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class,
+            callbacks=callbacks,
+            optimizers=optimizers,
+        )
+        self.callback_handler.callbacks.insert(0, EpisodeClock(episodes_per_epoch))
 
     @property
-    def _trains_policy(self) -> bool:
-        return self.state.global_step >= self.args.critic_warmup_steps
+    def reward_model(self) -> Any:
+        """The first that has a positive weight and reads the policy's tokens, if any. The critic can start as it."""
+        return self._lead_reward and self._lead_reward.model
 
-    def _optimizer_step(self, model: nn.Module) -> None:
-        if self.args.max_grad_norm > 0:
-            self.accelerator.clip_grad_norm_(model.parameters(), self.args.max_grad_norm)
-        self.callback_handler.on_pre_optimizer_step(self.args, self.state, self.control)
-        self.optimizer.step()
-        self.callback_handler.on_optimizer_step(self.args, self.state, self.control)
-        if not self.is_deepspeed_enabled:  # which has stepped and cleared already, inside the last backward pass
-            model.zero_grad(set_to_none=False)  # the next minibatch needs the same memory
+    @reward_model.setter
+    def reward_model(self, model: nn.Module) -> None:
+        if self._lead_reward is None:
+            raise UserError("This trainer has no reward model to replace. Change `trainer.rewards`.")
+        self._lead_reward.model = model
 
-    def _measure_values(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
-        """This process's episodes, and their values."""
-        args = self.args
-        episodes = torch.arange(len(rollout.mask)).chunk(args.world_size)[args.process_index]
-        values_of = partial(response_values, width=args.response_length)
-        with self.whole(self.value_model) as critic:
-            return episodes, self._measure(values_of, critic, rollout.sequences.select(episodes.tolist()))
+    def _take_roles(self, model: Any, ref_model: Any, value_model: Any, peft_config: Any, args: PPOConfig) -> None:
+        others = {"ref_model": ref_model, "reward_model": self.reward_model, "value_model": value_model}
+        given = [ref_model, value_model, *(reward.model for reward in self._model_rewards)]
+        for role in (role for role in (model, *given) if isinstance(role, nn.Module)):
+            unshard(role)
+            keep_4bit_trainable(role)
+        self.policy_model = roles.prepare_policy(model, peft_config, args)
+        roles.require_fit_for_engine(self.policy_model, given, args)
+        if roles.widen_fp16(self.policy_model) and ref_model is not None:
+            ref_model.float()  # in another precision it would not start at a KL of 0
+        self.ref_model = roles.prepare_reference(ref_model, self.policy_model, args)
+        roles.share_frozen_weights(self.policy_model, others)
 
-    def _with_values(self, rollout: Rollout, episodes: Tensor, values: Tensor) -> Rollout:
-        """Fill in the values, of which each process brings its own episodes'."""
-        whole = torch.zeros_like(rollout.values)
-        for rows, their_values in gather_object([(episodes, values.cpu())]):
-            whole[rows] = their_values
-        return replace(rollout, values=torch.where(value_mask(rollout.mask), whole, 0.0))
+    def _center_reward_models(self, reference_dataset: Any, tokenizer: Any, args: PPOConfig) -> None:
+        if reference_dataset is not None:
+            if not self._model_rewards:
+                raise UserError("`reference_dataset` centres reward models, and there is none. Leave it out.")
+            references = reference_sequences(reference_dataset, tokenizer)
+            title = None if args.disable_tqdm else "Centring"
+            for reward in self._model_rewards:
+                inputs = references
+                if reward.reader is not None:
+                    texts = reference_texts(reference_dataset, references, tokenizer, reward.reader.reads_chats)
+                    inputs = reward.encode(texts, RewardLog())
+                with nullcontext() if was_placed_on_loading(reward.model) else visiting(reward.model, args.device):
+                    center_scores(reward.model, inputs, args.max_tokens_per_pass, title)
+        elif args.missing_eos_score is not None and any(
+            reward.weight and not hasattr(bare(reward.model).config, SCORE_OFFSET) for reward in self._model_rewards
+        ):
+            logger.warning(
+                "The reward model has not been centred, so a `missing_eos_score` of %s may be no penalty at all. Pass "
+                "`reference_dataset` to centre it.",
+                args.missing_eos_score,
+            )
 
-    def _measure(self, function: Callable[[Any, Sequences], Tensor], model: nn.Module, sequences: Sequences) -> Tensor:
-        """Apply a function of a model to every episode, without gradients and in bounded passes."""
-        size, cap = self.args.local_rollout_forward_batch_size, self.args.max_tokens_per_pass
-        with evaluation_mode(model), self.accelerator.autocast():
-            return in_passes(partial(function, model), model, sequences, cap, max_entries=size).cpu()
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        tables, step = self.args.num_sample_generations, self.state.global_step
+        if tables and self.accelerator.sync_gradients and step % max(self.args.num_total_batches // tables, 1) == 0:
+            self.generate_completions(sampling=True)
+        return super().training_step(model, inputs, num_items_in_batch)
 
-    def _whiten(self, values: Tensor, mask: Tensor, keep_mean: bool) -> Tensor:
-        parts = self.args.world_size if self.args.whitening_scope == "process" else 1
-        whiten_part = partial(whiten, keep_mean=keep_mean, sample_variance=self.args.whitening_variance == "sample")
-        return torch.cat(list(map(whiten_part, values.chunk(parts), mask.chunk(parts))))
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        raise UserError("PPO has no labels to predict. Use `evaluate()` or `generate_completions()`.")
 
     def _evaluation_rollout(self, dataset: Any, count: int, temperature: float) -> Rollout:
         """Answer a dataset's first prompts with the same random numbers each time, so that a change is the policy's."""
@@ -282,8 +190,10 @@ class PPOTrainer(PPOBase):
 
         def answer(policy: nn.Module, rows: range) -> list[Rollout]:
             prompts = read_prompts(dataset, rows, self.data_collator, self.processing_class.pad_token_id)
-            sequences = self._sample(policy, prompts, noise[rows.start : rows.stop], temperature)
-            return [self._score(policy, sequences, [as_row(dataset[row]) for row in rows])]
+            responses = self._sample(policy, prompts, noise[rows.start : rows.stop], temperature)
+            if temperature != self.args.logit_divisor:  # KL is taken at the temperature of training
+                responses = [response._replace(logprobs=()) for response in responses]
+            return [self._score(policy, prompts, responses, [as_row(dataset[row]) for row in rows])]
 
         with self.whole(self.policy_model) as policy:
             return Rollout.join(across_processes(partial(answer, policy), count))

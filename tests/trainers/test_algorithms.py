@@ -1,0 +1,252 @@
+"""RLOO, GRPO, online DPO and the options for long responses: one step by hand, and TRL's own, on given responses."""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import trl
+from datasets import Dataset
+from tiny import EOS, PAD, assert_close
+from torch.nn.functional import logsigmoid
+
+from trl_tldr import PPOConfig
+from trl_tldr.errors import UserError
+
+PROMPTS = [(2, 3, 4), (5, 6, 7, 8, 9)]
+RESPONSES = {
+    PROMPTS[0]: [[5, EOS], [5, 5, 5, 6, EOS], [7, 8, 9, 10, 11, 12], [EOS]],
+    PROMPTS[1]: [[5, 9, 5, EOS], [9, EOS], [5, 5, 5, 5, 5, 5], [5, 4, 4, EOS]],
+}
+SCORES = torch.tensor([[1.0, 3, 0, 0], [2, 0, 6, 1]])
+SGD = {"optim": "sgd", "learning_rate": 0.05, "lr_scheduler_type": "constant", "max_grad_norm": 0.0, "max_steps": 1}
+OURS = SGD | {"num_ppo_epochs": 1, "stop_token": "eos", "temperature": 0.8, "train_sampling_strategy": "sequential"}
+OURS |= {"num_generations": 4, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "kl_coef": 0.2}
+
+
+def fives(completion_ids, **_):
+    return [float(list(ids).count(5)) for ids in completion_ids]
+
+
+def given(prompts):
+    """A prompt gets its responses in turn, wherever it stands in the batch."""
+    asked = Counter()
+    return [asked.update([prompt]) or RESPONSES[prompt][asked[prompt] - 1] for prompt in map(tuple, prompts)]
+
+
+def ours(settings, **arguments):
+    arguments = {"reward_model": fives, "ref_model": tiny.policy(seed=5), "sampler": tiny.Scripted(given)} | arguments
+    prompts = Dataset.from_dict({"input_ids": list(map(list, PROMPTS))})
+    return tiny.trained("ppo", dataset=prompts, settings=OURS | settings, **arguments)
+
+
+def logprobs_under(model):
+    """Each response's, token by token, through transformers' own forward pass."""
+    rows = []
+    for prompt, response in ((asked, answer) for asked in PROMPTS for answer in RESPONSES[asked]):
+        logits = model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1].cpu() / 0.8
+        rows.append(logits.log_softmax(1)[range(len(response)), response])
+    return rows
+
+
+def after_step(loss_of):
+    model = tiny.policy()
+    loss_of(logprobs_under(model), [row.detach() for row in logprobs_under(tiny.policy(seed=5))]).backward()
+    torch.optim.SGD(model.parameters(), lr=SGD["learning_rate"]).step()
+    return tiny.weights(model)
+
+
+def sums(rows):
+    return torch.stack([row.sum() for row in rows]).view(2, 4)
+
+
+def rloo_loss(own, ref, divisor=30):  # the responses' tokens
+    rewards = SCORES - 0.2 * (sums(own) - sums(ref)).detach()
+    return -((rewards - (rewards.sum(1, keepdim=True) - rewards) / 3) * sums(own)).sum() / divisor
+
+
+def grpo_loss(own, ref, spread=SCORES.std(1, keepdim=True) + 1e-4, divisors=(30,) * 8):  # noqa: B008
+    advantages, total = ((SCORES - SCORES.mean(1, keepdim=True)) / spread).flatten(), 0
+    for advantage, logprobs, theirs, divisor in zip(advantages, own, ref, divisors, strict=True):
+        ratio, gap = (logprobs - logprobs.detach()).exp(), theirs - logprobs
+        total += (ratio * (0.2 * (gap.exp() - gap - 1) - advantage)).sum() / divisor
+    return total
+
+
+def grpo_with_kl_in_the_reward(own, ref):
+    rewards = SCORES - 0.2 * (sums(own) - sums(ref)).detach()
+    return -((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4) * sums(own)).sum() / 30
+
+
+def online_dpo_loss(own, ref):
+    gains = 0.2 * (sums(own) - sums(ref))
+    return -logsigmoid(torch.stack([gains[0, 1] - gains[0, 2], gains[1, 2] - gains[1, 1]])).mean()
+
+
+RLOO, GRPO = {"advantage_estimator": "rloo"}, {"advantage_estimator": "grpo"}
+BY_HAND = {
+    "rloo": (RLOO, rloo_loss),
+    "rloo, summed": (RLOO | {"loss_average": "sum"}, lambda *rows: rloo_loss(*rows, divisor=8)),
+    "grpo": (GRPO, grpo_loss),
+    "grpo, by response": (
+        GRPO | {"loss_average": "sequence"},
+        lambda own, ref: grpo_loss(own, ref, divisors=[8 * len(row) for row in own]),
+    ),
+    "grpo, KL in the reward": (GRPO | {"kl_in": "reward"}, grpo_with_kl_in_the_reward),
+    "dr_grpo": ({"advantage_estimator": "dr_grpo"}, lambda *rows: grpo_loss(*rows, spread=1, divisors=[8 * 6] * 8)),
+    "online dpo": ({"loss_type": "dpo"}, online_dpo_loss),
+    "positive examples": (  # three responses, of 5, 4 and 6 tokens, score 2 or more
+        RLOO | {"positive_loss_coef": 0.3, "positive_score": 2},
+        lambda own, ref: rloo_loss(own, ref) - 0.3 * sums(own)[SCORES >= 2].sum() / 15,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BY_HAND)
+def test_one_step_is_the_one_worked_by_hand(case, layout):
+    settings, loss = BY_HAND[case]
+
+    trained, expected = tiny.weights(ours(settings).policy_model), after_step(loss)
+
+    assert tiny.distance(expected, tiny.weights(tiny.policy())) > 1e-3
+    assert_close(trained, expected, atol=2e-6, rtol=0)
+
+
+def trls(trainer_class, config_class, settings, **arguments):
+    """Its policy's `generate` gives the same responses as ours."""
+
+    def generate(input_ids, attention_mask, **_):
+        rows = given(row[mask.bool()].tolist() for row, mask in zip(input_ids, attention_mask, strict=True))
+        return torch.cat([input_ids, input_ids.new_tensor([row + [PAD] * (6 - len(row)) for row in rows])], 1)
+
+    tiny.policy(seed=5).save_pretrained("reference")
+    model, config = tiny.policy(), config_class(**tiny.QUIET | SGD | {"gradient_checkpointing": False} | settings)
+    model.generate, model.config._name_or_path = generate, "reference"  # from where TRL loads the reference
+    prompts = Dataset.from_dict({"prompt": [" ".join(f"w{token}" for token in prompt) for prompt in PROMPTS]})
+    arguments |= {"reward_funcs": fives, "train_dataset": prompts, "processing_class": tiny.tokenizer()}
+    trainer_class(model=model, args=config, **arguments).train()
+    return tiny.weights(model)
+
+
+GROUPS = {"num_generations": 4, "per_device_train_batch_size": 8, "max_completion_length": 6, "temperature": 0.8}
+GROUPS |= {"beta": 0.2, "max_steps": 2}
+UNBIASED = {"use_bias_correction_kl": True}
+AGAINST_TRL = {
+    "rloo": ("RLOO", {}, RLOO | {"loss_average": "sum"}),
+    "grpo": ("GRPO", UNBIASED | {"loss_type": "dapo"}, GRPO),
+    "grpo, by response": ("GRPO", UNBIASED | {"loss_type": "grpo"}, GRPO | {"loss_average": "sequence"}),
+    "dr_grpo": (
+        "GRPO",
+        UNBIASED | {"loss_type": "dr_grpo", "scale_rewards": "none"},
+        {"advantage_estimator": "dr_grpo"},
+    ),
+    "two epochs, clipped higher": (
+        "GRPO",
+        UNBIASED | {"loss_type": "dapo", "num_iterations": 2, "max_steps": 4, "epsilon": 0.02, "epsilon_high": 0.06},
+        GRPO | {"num_ppo_epochs": 2, "cliprange": 0.02, "cliprange_high": 0.06},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", AGAINST_TRL)
+def test_two_steps_are_those_of_trl(case):
+    name, theirs, own = AGAINST_TRL[case]
+
+    expected = trls(getattr(trl, f"{name}Trainer"), getattr(trl, f"{name}Config"), GROUPS | theirs)
+    trainer = ours(own | {"max_steps": 2})
+
+    assert tiny.distance(expected, tiny.weights(tiny.policy())) > 1e-3
+    assert_close(tiny.weights(trainer.policy_model), expected, atol=5e-6, rtol=0)
+    assert (max(tiny.logged(trainer, "policy/clipfrac_avg")) > 0) == ("cliprange" in own)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_two_steps_of_online_dpo_are_those_of_trl():
+    from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
+
+    theirs = {"per_device_train_batch_size": 2, "max_new_tokens": 6, "max_length": 64, "beta": 0.2, "max_steps": 2}
+    expected = trls(OnlineDPOTrainer, OnlineDPOConfig, theirs | {"temperature": 1.0}, ref_model=tiny.policy(seed=5))
+    own = {"loss_type": "dpo", "num_generations": 2, "gradient_accumulation_steps": 2, "temperature": 1.0}
+
+    trainer = ours(own | {"max_steps": 2})
+
+    assert tiny.distance(expected, tiny.weights(tiny.policy())) > 1e-3
+    assert_close(tiny.weights(trainer.policy_model), expected, atol=5e-6, rtol=0)
+
+
+def test_the_critics_lambda_and_a_length_adaptive_one_by_hand(rollouts):
+    ours(
+        {"kl_coef": 0, "lam_length_factor": 0.4, "critic_lam": 1.0, "whiten_advantages": False},
+        value_model=tiny.scorer(),
+    )
+
+    [rollout] = rollouts
+    for row, (length, score) in enumerate(zip(rollout.mask.sum(1).tolist(), SCORES.flatten().tolist(), strict=True)):
+        values, lam = [*rollout.values[row].tolist(), 0], max(1 - 1 / (0.4 * length), 0)
+        paid = min(length, 5)  # the slot after the last token, as in TRL 1.12
+        errors = [score * (at == paid) + values[at + 1] - values[at] for at in range(paid + 1)]
+        expected = [sum(lam**ahead * error for ahead, error in enumerate(errors[at:])) for at in range(length)]
+        assert rollout.advantages[row, :length].tolist() == pytest.approx(expected, abs=1e-5)
+        assert rollout.returns[row, :length].tolist() == pytest.approx([score] * length, abs=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", [RLOO, GRPO, {"loss_type": "dpo"}])
+def test_without_a_critic_none_is_made_or_saved_and_equal_scores_teach_nothing(algorithm):
+    settings = algorithm | {"optim": "adamw_torch", "kl_coef": 0.2 * ("loss_type" in algorithm)}
+
+    trainer = ours(settings, reward_model=lambda completions: [0.1] * len(completions), ref_model=None)
+    trainer.save_model("saved")
+
+    assert trainer.value_model is None and not Path("saved/critic").exists()
+    assert tiny.logged(trainer, "objective/equal_scores_rate") == [1]
+    assert tiny.distance(tiny.weights(trainer.policy_model), tiny.weights(tiny.policy())) == 0
+
+
+@pytest.mark.parametrize(("epochs", "passes"), [(1, 1), (2, 3)])
+def test_without_kl_there_is_no_reference_and_with_one_update_no_scoring_pass(epochs, passes):
+    trainer = tiny.trainer(
+        "ppo",
+        settings=RLOO
+        | {"num_generations": 4, "kl_coef": 0, "num_ppo_epochs": epochs, "max_steps": 1, "response_length": 1},
+    )
+    sizes = tiny.count_embedded_tokens(trainer.policy_model)
+
+    trainer.train()
+
+    assert trainer.ref_model is None and tiny.logged(trainer, "objective/kl") == []
+    assert len(sizes) == 1 + passes  # the first samples
+
+
+@pytest.mark.parametrize("algorithm", [RLOO, GRPO, {"loss_type": "dpo"}])
+def test_each_algorithm_learns_a_rule(algorithm):
+    settings = {"num_generations": 4, "per_device_train_batch_size": 16, "max_steps": 12, "learning_rate": 2e-2}
+
+    scores = tiny.logged(tiny.trained("ppo", reward_model=fives, settings=settings | algorithm), "objective/scores")
+
+    assert scores[0] < 1 and scores[-1] > 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (RLOO, "`num_generations` to 2"),
+        ({"advantage_estimator": "reinforce"}, "one of 'gae', 'rloo'"),
+        (GRPO | {"num_generations": 2, "vf_coef": 1.0}, "does not read `vf_coef`"),
+        ({"loss_type": "dpo", "num_generations": 2, "cliprange": 0.1}, "does not read `cliprange`"),
+        ({"loss_type": "dpo", "num_generations": 2, "kl_coef": 0}, "beta"),
+        ({"lam": 0.9, "lam_length_factor": 0.05}, "only one"),
+        ({"positive_score": 2}, "positive_loss_coef"),
+    ],
+)
+def test_an_option_that_the_algorithm_would_ignore_is_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        PPOConfig(**tiny.QUIET | settings)
+
+
+def test_the_papers_settings_go_with_every_algorithm():
+    config = PPOConfig.paper(**tiny.QUIET | GRPO, num_generations=4)
+
+    assert (config.value_init, config.whiten_advantages, config.kl_in) == (None, False, "loss")
+    with pytest.raises(UserError, match="`value_model`"):
+        ours(RLOO, value_model=tiny.scorer())

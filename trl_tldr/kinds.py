@@ -1,0 +1,112 @@
+"""The kinds of stage: one table, which recipes, the runner, the plan, cards and reports all read. Loads no torch.
+
+A kind's code is the class `STAGE` in `pipeline/stages/KIND.py`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Product = Literal["policy", "samples", "reward model", "comparisons", "figures"]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """
+    Args:
+        title: What reports call a stage that is named after its kind.
+        makes: What later stages and the evaluation can take from it. `samples` is a policy without weights of its own.
+        card: What a model card calls the model. A kind without one trains nothing.
+        curves: The logged figures that the report plots against `clock`, each with its caption.
+        predictor: What reports call it as a judge of comparisons, if it is one.
+    """
+
+    title: str
+    makes: Product
+    purpose: str
+    card: str | None = None
+    curves: tuple[tuple[str, str], ...] = ()
+    clock: str = "step"
+    predictor: str | None = None
+
+    @property
+    def trains(self) -> bool:
+        return self.card is not None
+
+    @property
+    def answers(self) -> bool:
+        return self.makes in ("policy", "samples")
+
+
+ONLINE_CURVES = (
+    ("objective/scores", "score"),
+    ("objective/kl", "KL to its reference"),
+    ("objective/rlhf_reward", "RLHF reward"),
+    ("response/length", "tokens in a response"),
+    ("response/eos_rate", "responses that end"),
+    ("policy/entropy_avg", "entropy"),
+    ("loss/value_avg", "value loss"),
+    ("policy/clipfrac_avg", "clip fraction"),
+)
+
+KINDS = {
+    "sft": Kind(
+        "SFT",
+        "policy",
+        "fine-tune the base model on reference summaries",
+        card="A language model after supervised fine-tuning",
+        curves=(("loss", "loss"),),
+    ),
+    "reward": Kind(
+        "Reward model",
+        "reward model",
+        "train the reward model on comparisons",
+        card="A reward model, trained on comparisons",
+        curves=(("loss", "loss"),),
+        predictor="{}",
+    ),
+    "ppo": Kind(
+        "PPO",
+        "policy",
+        "optimise the SFT model against the reward model",
+        card="A policy trained with {} on its own responses",
+        curves=ONLINE_CURVES,
+        clock="episode",
+    ),
+    "dpo": Kind(
+        "DPO",
+        "policy",
+        "optimise the SFT model on comparisons directly",
+        card="A policy trained with DPO on comparisons",
+        curves=(("rewards/accuracies", "accuracy on its batches"),),
+        predictor="{}'s implicit reward",
+    ),
+    "policy": Kind("Policy", "policy", "evaluate a model from elsewhere"),
+    "best_of_n": Kind("Best-of-n", "samples", "keep the best of several samples"),
+    "label": Kind("Label", "comparisons", "sample pairs, and have a judge, a reward or people decide them"),
+    "eval": Kind("Evaluation", "figures", "sample from each policy and print the figures"),
+}
+
+# Every recipe has these stages, each of the kind of its name. Other stages refer to two of them by default.
+STANDARD_STAGES = ("sft", "reward", "ppo", "dpo", "eval")
+DEFAULT_START, DEFAULT_REWARD, DEFAULT_EVALUATION = "sft", "reward", "eval"
+REFERENCES = "reference"  # stands among the policies for the data's own answers
+
+
+def kinds_in(saved_recipe: Mapping[str, Any]) -> dict[str, Kind]:
+    """Each stage's kind, from the recipe.yaml of a run."""
+    named = {name: keys.get("kind", name) for name, keys in saved_recipe.items() if isinstance(keys, dict)}
+    return {name: KINDS[kind] for name, kind in named.items() if kind in KINDS}
+
+
+def title_of(name: str) -> str:
+    """A stage goes by the name that the user gave it."""
+    return KINDS[name].title if name in KINDS else "Reference" if name == REFERENCES else name
+
+
+def method_of(kind: Kind, settings: Mapping[str, Any]) -> str:
+    """The algorithm that a stage with these keys uses."""
+    estimator = str(settings.get("advantage_estimator", "gae"))
+    if settings.get("loss_type") == "dpo":
+        return "online DPO"
+    return kind.title if estimator == "gae" else estimator.upper().replace("DR_", "Dr. ")

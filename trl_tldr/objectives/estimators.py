@@ -1,0 +1,80 @@
+"""The advantage estimators: from a rollout's rewards, how much better each token was than expected."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trl_tldr.objectives.advantages import generalized_advantages
+
+SPREAD_FLOOR = 1e-4
+
+
+class Outcomes(NamedTuple):
+    """What an estimator may read. A prompt's `group_size` responses lie side by side."""
+
+    rewards: Tensor  # (episodes, time) the KL penalties and the score
+    values: Tensor  # (episodes, time) the critic's, or zeros
+    mask: Tensor  # (episodes, time) True on response tokens. A response that is left out has none
+    group_size: int
+    gamma: float
+    lam: Tensor  # (episodes,)
+
+    def by_group(self) -> Tensor:
+        """(groups, group_size) summed rewards, less each group's best. NaN marks a response that is left out.
+
+        The shift changes no advantage, but gives equal rewards exact zeros. Adam would scale up a rounding error.
+        """
+        totals = torch.where(self.mask[:, 0], self.rewards.sum(1), torch.nan).view(-1, self.group_size)
+        return totals - totals.nan_to_num(-torch.inf).amax(1, keepdim=True)
+
+    def on_every_token(self, by_group: Tensor) -> Tensor:
+        """(episodes, time) from one advantage for each response. One with no other in its group gets 0."""
+        return by_group.nan_to_num(0.0).view(-1, 1) * self.mask
+
+
+def gae(outcomes: Outcomes) -> Tensor:
+    return generalized_advantages(outcomes.rewards, outcomes.values, outcomes.gamma, outcomes.lam)
+
+
+def rloo(outcomes: Outcomes) -> Tensor:
+    """The reward minus the mean of the group's others (Ahmadian et al. 2024)."""
+    rewards = outcomes.by_group()
+    others = (rewards.nansum(1, keepdim=True) - rewards) / _degrees_of_freedom(rewards)
+    return outcomes.on_every_token(rewards - others)
+
+
+def grpo(outcomes: Outcomes) -> Tensor:
+    """The reward's distance from the group's mean, in the group's standard deviations (Shao et al. 2024)."""
+    rewards = outcomes.by_group()
+    centred = rewards - rewards.nanmean(1, keepdim=True)
+    spread = (centred.square().nansum(1, keepdim=True) / _degrees_of_freedom(rewards)).sqrt()
+    return outcomes.on_every_token(centred / (spread + SPREAD_FLOOR))
+
+
+def dr_grpo(outcomes: Outcomes) -> Tensor:
+    """GRPO without the division, which favours the easiest and the hardest prompts (Liu et al. 2025)."""
+    rewards = outcomes.by_group()
+    return outcomes.on_every_token(rewards - rewards.nanmean(1, keepdim=True))
+
+
+def _degrees_of_freedom(rewards: Tensor) -> Tensor:
+    return rewards.isfinite().sum(1, keepdim=True) - 1
+
+
+class Estimator(NamedTuple):
+    """One without a critic compares the responses to a prompt. The last two fields are defaults of the config."""
+
+    advantages: Callable[[Outcomes], Tensor]
+    has_critic: bool = False
+    kl_in: Literal["reward", "loss"] = "reward"
+    loss_average: str = "minibatch"
+
+
+ESTIMATORS = {
+    "gae": Estimator(gae, has_critic=True, loss_average="micro_batch"),
+    "rloo": Estimator(rloo),
+    "grpo": Estimator(grpo, kl_in="loss"),
+    "dr_grpo": Estimator(dr_grpo, kl_in="loss", loss_average="constant"),
+}

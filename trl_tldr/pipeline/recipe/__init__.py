@@ -1,0 +1,1 @@
+"""Recipe files and overrides, read and merged. Loads no torch."""

@@ -1,0 +1,129 @@
+"""A recipe: its files and the command line's overrides, merged. Loads no torch."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trl_tldr.data import DataConfig
+from trl_tldr.errors import UserError
+from trl_tldr.kinds import KINDS, STANDARD_STAGES, Kind
+from trl_tldr.pipeline.recipe.fields import Typed, checked, field_types, require_known
+from trl_tldr.pipeline.recipe.files import find_recipe, read_layers
+from trl_tldr.pipeline.recipe.lora import QUANTIZATION, LoraSettings, merged_lora, plain_quantization
+from trl_tldr.pipeline.recipe.sections import Sections
+from trl_tldr.presets import overlay
+
+RECIPE_FILE = "recipe.yaml"  # in a run folder
+NO_MODEL = "`model` is not set. Name the base model that SFT starts from."
+TOP_LEVEL = {
+    "model": str | None,
+    "revision": str | None,
+    "output_dir": str,
+    "seed": int,
+    "stages": list[str],
+    "quantization": QUANTIZATION,
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything but the stage sections has been checked. Each kind checks its own."""
+
+    model: str | None
+    revision: str | None
+    output_dir: str
+    seed: int
+    stages: list[str]
+    data: DataConfig
+    sections: dict[str, dict[str, Any]]  # of every stage that it defines, listed in `stages` or not
+    lora: LoraSettings | None = None
+    quantization: QUANTIZATION = None
+
+    def kind_of(self, stage: str) -> Kind:
+        return KINDS[self.sections[stage].get("kind", stage)]
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    """Read a shipped recipe or a file, then apply `--key value` and `--section.key value` overrides."""
+    path = find_recipe(name)
+    top: dict[str, Any] = {
+        "model": None,
+        "seed": 44413,
+        "stages": [*STANDARD_STAGES],
+        "lora": None,
+        "quantization": None,
+    }
+    sections = Sections([*TOP_LEVEL, "lora"])
+    layers = read_layers(path)
+    if path.name == RECIPE_FILE and any(path.parent.glob("*/stage.json")):  # a run's own, wherever that is by now
+        layers[-1][1]["output_dir"] = os.path.relpath(path.parent)
+    for origin, layer in [*layers, ("the command line", parse_overrides(overrides))]:
+        try:
+            top = _with_lora(layer, top, sections)
+            sections.apply(layer)
+            top = overlay(top, {name: layer[name] for name in TOP_LEVEL if name in layer})
+        except UserError as error:
+            raise UserError(f"In {origin}: {error}") from error
+    lora = top.pop("lora")
+    top = checked({"revision": None, "output_dir": f"runs/{path.stem}"} | top, TOP_LEVEL)
+    names = ", ".join(sections.kinds)
+    require_known(top["stages"], sections.kinds, "stages: ", f" The stages are {names}. A new one needs a `kind`.")
+    if not top["stages"]:
+        raise UserError(f"`stages` is empty. Choose from {names}.")
+    if not 0 <= top["seed"] < 2**32:
+        raise UserError(f"`seed` is {top['seed']}, but must be from 0 to {2**32 - 1}.")
+    top["model"] = top["model"] and os.path.expanduser(top["model"])
+    top["stages"] = list(dict.fromkeys(top["stages"]))
+    data = DataConfig(**checked(_with_listed_files(sections.keys["data"]), field_types(DataConfig), "data"))
+    has_lora = lora is not None or top["quantization"] is not None  # quantised weights train only through an adapter
+    return Recipe(**top, data=data, sections=sections.finished(), lora=LoraSettings(**lora or {}) if has_lora else None)
+
+
+def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
+    """`--a.b 1`, `--a.b=1` or a bare `--a.flag`, as a nested mapping."""
+    overrides: dict[str, Any] = {}
+    pending = list(arguments)
+    while pending:
+        argument = pending.pop(0)
+        if not argument.startswith("--"):
+            raise UserError(f"Unexpected '{argument}'. Overrides look like `--ppo.kl_coef 0.1` or `--stages sft,dpo`.")
+        key, equals, value = argument[2:].partition("=")
+        if not equals:
+            value = pending.pop(0) if pending and not pending[0].startswith("--") else "true"
+        *parents, name = key.replace("-", "_").split(".")
+        if key == "lora" and value.lower() == "true":  # LoRA is on, with whatever parts are set before or after
+            overrides["lora"] = overrides["lora"] if isinstance(overrides.get("lora"), dict) else {}
+            continue
+        place = overrides
+        for parent in parents:
+            if not isinstance(place := place.setdefault(parent, {}), dict):
+                raise UserError(f"`--{key}` sets a part of `{parent}`, which is also set as a whole.")
+        if isinstance(place.get(name), dict) and place[name]:
+            raise UserError(f"`--{key}` is set as a whole after its part `{next(iter(place[name]))}`. Give only one.")
+        place[name] = Typed(value)
+    return overrides
+
+
+def _with_listed_files(data: dict[str, Any]) -> dict[str, Any]:
+    """On the command line, commas separate several sources, unless they are in a file's name."""
+    given = data.get("comparisons")
+    is_list = isinstance(given, Typed) and "," in given and given[0] != "[" and not os.path.exists(given)
+    return data | {"comparisons": [name.strip() for name in str(given).split(",")]} if is_list else data
+
+
+def _with_lora(layer: dict[str, Any], top: dict[str, Any], sections: Sections) -> dict[str, Any]:
+    if "quantization" in layer:
+        layer["quantization"] = plain_quantization(layer["quantization"])
+    if "lora" in layer:
+        top = top | {"lora": merged_lora(top["lora"], layer["lora"])}
+        if top["lora"] is None:
+            if layer.get("quantization") and layer["lora"] is not None:
+                raise UserError(
+                    "`lora` is off, but quantised weights train only through an adapter. Drop one of the two."
+                )
+            top["quantization"] = None
+    if layer.get("quantization") or ("lora" in layer and top["lora"] is not None):
+        for keys in sections.keys.values():
+            keys.pop("offload_frozen_models", None)  # inherited, and of no use with one backbone
+    return top

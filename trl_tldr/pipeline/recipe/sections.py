@@ -1,0 +1,96 @@
+"""A recipe's stages: their names, their kinds, and their sections as each layer of the recipe leaves them."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from trl_tldr.errors import UserError
+from trl_tldr.kinds import KINDS, REFERENCES, STANDARD_STAGES
+from trl_tldr.pipeline.recipe.fields import checked, require_known
+from trl_tldr.presets import overlay
+
+EVERY_TRAINER = "trainer"  # a section whose keys go to every stage that trains
+NAME = re.compile(r"[A-Za-z][\w-]{0,39}", re.ASCII)
+# A stage's name is also that of a file, and of a column among these.
+TAKEN_NAMES = (
+    *(REFERENCES, "longest", "longer_wins", "prompt", "chosen", "rejected", "tokens", "post", "post_id"),
+    *("batch", "split", "confidence", "chosen_policy", "rejected_policy"),
+)
+OWN_KEYS = ("from", "revision", "start", "reference", "labels", "hub_model_id", "run_name")  # that no stage inherits
+
+Section = dict[str, Any]
+
+
+class Sections:
+    """A stage starts from the section named after its kind, as the layers before its own have left that."""
+
+    def __init__(self, top_level: Collection[str]) -> None:
+        self._top_level = {*top_level, EVERY_TRAINER, "data"}
+        self.kinds = {name: name for name in STANDARD_STAGES}
+        self.keys: dict[str, Section] = {name: {} for name in ("data", *KINDS)}
+        self._earlier_labels: dict[str, list[str]] = {}
+
+    def apply(self, layer: dict[str, Any]) -> None:
+        listed = checked({"stages": layer.get("stages", [])}, {"stages": list[str]})["stages"]
+        layer = {self._spelled(name): keys for name, keys in layer.items()}
+        for name in (name for name in (*listed, *layer) if name not in self._top_level):
+            self._declare(name, layer.get(name))
+        hint = (
+            " A stage's setting goes in its section, as in `sft.learning_rate`, and `trainer` sets it for all. A stage "
+            "with a name of your own needs a `kind`."
+        )
+        require_known(layer, [*self._top_level, *self.kinds], hint=hint)
+        for name in (EVERY_TRAINER, "data", *self.kinds):
+            keys = layer.get(name) or {}
+            if not isinstance(keys, dict):
+                raise UserError(f"`{name}` is a section of keys, not {keys!r}. Write `{name}.KEY`, or indent its keys.")
+            for section in self._trained() if name == EVERY_TRAINER else (name,):
+                self.keys[section] = overlay(self.keys[section], _with_parts_kept(self.keys[section], keys))
+        self._note_labels([name for name in listed if name in self.kinds])
+
+    def finished(self) -> dict[str, Section]:
+        """Each stage's section, the evaluations last. It states its kind, unless that is its name."""
+        sections = {}
+        for name in sorted(self.kinds, key=lambda name: KINDS[self.kinds[name]].makes == "figures"):
+            keys = {key: value for key, value in self.keys[name].items() if key != "kind"}
+            labels = {"labels": self._earlier_labels[name]} if name in self._earlier_labels else {}
+            sections[name] = ({} if name in KINDS else {"kind": self.kinds[name]}) | labels | keys
+        return sections
+
+    def _trained(self) -> Iterator[str]:
+        return (name for name in self.keys if name != "data" and KINDS[self.kinds.get(name, name)].trains)
+
+    def _spelled(self, name: Any) -> Any:
+        """The command line does not tell `-` from `_`."""
+        return next((known for known in self.kinds if known.replace("-", "_") == name), name)
+
+    def _declare(self, name: Any, keys: Any) -> None:
+        stated = keys.get("kind") if isinstance(keys, dict) else None
+        kind = self.kinds.get(name, name if name in KINDS else stated)
+        if stated is not None:
+            require_known([str(stated)], KINDS, f"{name}.kind: ", f" The kinds are {', '.join(KINDS)}.")
+        if stated not in (None, kind):
+            raise UserError(f"`{name}` is of the kind {kind}, so its `kind` cannot be {stated}. Choose another name.")
+        if kind is None or name in self.kinds:
+            return
+        taken = (*(other for other in self.keys if other != name), *self._top_level, *TAKEN_NAMES)
+        others = {other.lower().replace("-", "_") for other in taken}
+        if not NAME.fullmatch(str(name)):
+            raise UserError(f"A stage cannot be named {name!r}. Use up to 40 letters, digits, _ and -, a letter first.")
+        if name.lower().replace("-", "_") in others or (name == "gold" and KINDS[kind].answers):
+            raise UserError(f"A stage cannot be named `{name}`, because something else in a run is. Rename it.")
+        self.kinds[name] = str(kind)
+        self.keys[name] = {key: value for key, value in self.keys[kind].items() if key not in OWN_KEYS}
+
+    def _note_labels(self, listed: list[str]) -> None:
+        """A stage that learns from comparisons also reads those that the stages listed before it make."""
+        for at, name in enumerate(listed):
+            labels = [earlier for earlier in listed[:at] if KINDS[self.kinds[earlier]].makes == "comparisons"]
+            if labels and KINDS[self.kinds[name]].predictor:
+                self._earlier_labels[name] = list(dict.fromkeys([*self._earlier_labels.get(name, ()), *labels]))
+
+
+def _with_parts_kept(earlier: Section, later: Section) -> Section:
+    """Changing one entry of a mapping, such as `data.columns`, keeps the others."""
+    both = [name for name in later if later[name] and all(isinstance(d.get(name), dict) for d in (earlier, later))]
+    return later | {name: earlier[name] | later[name] for name in both}

@@ -1,0 +1,1 @@
+"""A run: its folder, doing its stages, and using what it holds."""

@@ -1,0 +1,190 @@
+"""What a stage works with: the run's one tokenizer, its data, and the models of earlier stages."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import release_memory
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig, set_seed
+
+from trl_tldr.data.pairs import Row, write_rows
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.config import SamplingConfig
+from trl_tldr.evaluation.generation import Answers, generate_summaries
+from trl_tldr.evaluation.likelihood import kl_to_reference
+from trl_tldr.kinds import DEFAULT_START, Product
+from trl_tldr.models.compute.forward import SCORE_OFFSET
+from trl_tldr.models.devices import placed
+from trl_tldr.models.scoring import follow_transformers_scoring, score_all
+from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.weights.adapters import Backbone
+from trl_tldr.models.weights.loading import load_policy, load_reward_model, load_tokenizer, merged, require_same_tokens
+from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
+from trl_tldr.pipeline.runs.folder import RunFolder
+from trl_tldr.pipeline.runs.rows import RunData
+from trl_tldr.pipeline.stages.base import Stage
+from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.rewards.scorers import ModelReward, score_episodes
+from trl_tldr.rewards.sources import read_rewards
+from trl_tldr.trainers.engines import half_precision
+from trl_tldr.trainers.online.critic import CRITIC_FOLDER
+
+logger = logging.getLogger(__name__)
+
+Location = tuple[str, str | None]  # a folder or Hub id, and its revision
+
+
+def base_model(recipe: Recipe, stages: dict[str, Stage]) -> Location:
+    """The model that gives the run its tokenizer and, with LoRA, its backbone."""
+    if recipe.model is not None and not stages[DEFAULT_START].source:
+        return recipe.model, recipe.revision
+    given = sorted((stage for stage in stages.values() if stage.source), key=lambda stage: not stage.kind.answers)
+    if not given:
+        raise UserError(NO_MODEL)
+    return str(given[0].source), given[0].values.get("revision")
+
+
+@dataclass
+class Context:
+    recipe: Recipe
+    stages: dict[str, Stage]
+    folder: RunFolder
+    pending: list[str] = field(default_factory=list)  # the stages that this command runs, in order
+    _backbone: Backbone | None = None
+    _frozen_dtype: torch.dtype = torch.float32
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """One for the whole run, so that a post has the same tokens in every stage."""
+        tokenizer = load_tokenizer(*base_model(self.recipe, self.stages))
+        if tokenizer.eos_token_id is None:
+            raise UserError(f"The tokenizer of '{tokenizer.name_or_path}' has no EOS token, so nothing could end.")
+        return tokenizer
+
+    @cached_property
+    def data(self) -> RunData:
+        return RunData(self.stages, self.folder, self.tokenizer)
+
+    def location(self, name: str) -> Location:
+        source = self.stages[name].source
+        return (source, self.stages[name].values.get("revision")) if source else (str(self.folder.path / name), None)
+
+    def require_runs_tokens(self, name: str) -> None:
+        require_same_tokens(self.tokenizer, *self.location(name))
+
+    def has_result(self, name: str) -> bool:
+        """Or will have, by the time of the evaluation."""
+        return bool(self.stages[name].source) or name in self.pending or self.folder.figures(name) is not None
+
+    def models(self, *products: Product) -> list[str]:
+        """The stages with such a result. By default, those with any that can be evaluated."""
+        wanted = products or ("policy", "samples", "reward model")
+        return [name for name, stage in self.stages.items() if stage.kind.makes in wanted and self.has_result(name)]
+
+    def baseline(self) -> str | None:
+        """The policy that gains and KL are measured from."""
+        return DEFAULT_START if self.has_result(DEFAULT_START) else None
+
+    @contextmanager
+    def working_on(self, stage: Stage) -> Iterator[None]:
+        """A stage's models share one backbone, in its precision. An engine alters it, so none outlives its stage."""
+        config = (stage if stage.kind.trains else self.stages[DEFAULT_START]).config
+        self._frozen_dtype = half_precision(config) or torch.float32
+        set_seed(config.seed)  # new heads and adapters are drawn on loading
+        try:
+            yield
+        finally:
+            self.release_models()
+
+    def release_models(self) -> None:
+        self._backbone = None
+        release_memory()
+
+    @property
+    def frozen_options(self) -> dict[str, Any]:
+        if self.recipe.lora is None:
+            return {}
+        return {"quantization": self.recipe.quantization, "dtype": self._frozen_dtype}
+
+    @property
+    def _shared(self) -> Backbone:
+        assert self.recipe.lora is not None
+        if self._backbone is None:
+            lora = self.recipe.lora.peft_config()
+            self._backbone = Backbone(*base_model(self.recipe, self.stages), lora=lora, **self.frozen_options)
+        return self._backbone
+
+    def policy(self, name: str) -> Any:
+        return self.policy_in(*self.location(name))
+
+    def policy_in(self, source: Any, revision: str | None = None) -> Any:
+        return (
+            merged(load_policy(source, revision)) if self.recipe.lora is None else self._shared.policy(source, revision)
+        )
+
+    def new_reward_model(self, start: str) -> Any:
+        """One to train: a policy under a new head, or a reward model as it is."""
+        load = load_reward_model if self.recipe.lora is None else self._shared.reward_model
+        model = load(*self.location(start), new_head=self.stages[start].kind.answers)
+        return merged(model) if self.recipe.lora is None else model
+
+    def reward_model(self, name: str, beside_policy: bool = False) -> Any:
+        stage = self.stages[name]
+        if self.recipe.lora is not None and (beside_policy or not stage.source):
+            model = self._shared.reward_model(*self.location(name))
+        else:
+            model = load_reward_model(*self.location(name), **self.frozen_options)
+        # A `from` model is never written to, so what the run has decided about it is applied on each load.
+        if stage.source and not stage.config.score_at_eos:
+            follow_transformers_scoring(model, self.tokenizer.eos_token_id)
+        figures = self.folder.figures(name) or {}
+        if SCORE_OFFSET in figures and not hasattr(model.config, SCORE_OFFSET):
+            setattr(model.config, SCORE_OFFSET, figures[SCORE_OFFSET])
+        return model
+
+    def critic(self, name: str) -> Any:
+        """The one that was trained with a policy, if there is one."""
+        if not (folder := Path(self.location(name)[0], CRITIC_FOLDER)).is_dir():
+            return None
+        if self.recipe.lora is not None:
+            return self._shared.reward_model(str(folder))
+        is_adapter = not (folder / "config.json").is_file()
+        if is_adapter or type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            return merged(load_reward_model(str(folder)))
+        logger.warning("The critic of %s is not used, because transformers has no class that loads it.", name)
+        return None
+
+    def answers(
+        self, policy: Any, posts: Any, config: SamplingConfig, baseline: Any, title: str, stream: int = 0
+    ) -> Answers:
+        """A response to each post. Calls with the same `stream` draw the same random numbers."""
+        policy, prompts = placed(policy, PartialState().device), list(map(tuple, posts["prompt_ids"]))
+        eos, seed = self.tokenizer.eos_token_id, self.recipe.seed + stream
+        drawn = generate_summaries(policy, prompts, eos, config, seed, f"Sampling {title}")
+        return Answers(drawn, self.divergences(policy, baseline, drawn, config, title))
+
+    def divergences(self, policy: Any, baseline: Any, drawn: Sequences, config: Any, title: str) -> list[float] | None:
+        if baseline is None or baseline is policy:
+            return None if baseline is None else [0.0] * len(drawn)
+        cap = config.max_tokens_per_pass
+        return kl_to_reference(policy, baseline, drawn, config.kl_temperature, cap, f"KL of {title}")
+
+    def scores(
+        self, sources: list[Any], weights: Any, rows: Sequence[Row], drawn: Sequences, cap: int | None, title: str
+    ) -> list[float]:
+        """The weighted sum of these rewards for each response, as training takes it."""
+        rewards = read_rewards(sources, self.tokenizer, weights)
+        for reward in (reward for reward in rewards if isinstance(reward, ModelReward)):
+            reward.model = placed(reward.model, PartialState().device)
+        episodes = Episodes(drawn, list(rows), self.tokenizer)
+        return score_episodes(rewards, episodes, partial(score_all, max_tokens=cap, title=title)).tolist()
+
+    def save_rows(self, stage: Stage, name: str, rows: list[Row]) -> None:
+        if PartialState().is_main_process:
+            write_rows(self.folder.path / stage.name / f"{name}.jsonl", rows)

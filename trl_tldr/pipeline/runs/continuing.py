@@ -1,0 +1,79 @@
+"""Going on with a stage whose budget has been raised."""
+
+import json
+import os
+import shutil
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerCallback
+
+from trl_tldr.errors import UserError
+from trl_tldr.pipeline.runs.folder import RECORD_FILE, RunFolder
+from trl_tldr.pipeline.stages.base import Stage
+from trl_tldr.trainers.checkpoints import STATE_FILE, complete_checkpoints
+from trl_tldr.trainers.common import memory_of
+from trl_tldr.trainers.engines import engine_of
+
+BUDGETS = ("max_steps", "total_episodes", "num_train_epochs")  # the first that is set decides
+NOT_THE_MODEL = shutil.ignore_patterns("checkpoint-*", "scout-*", "runs", ".*", RECORD_FILE)
+
+
+def has_raised_budget(stage: Stage, folder: RunFolder, settings: dict[str, Any]) -> bool:
+    """Whether that is all that has changed since the stage ran. Raises if it then cannot go on."""
+    if not stage.trains or (record := folder.record(stage.name)) is None:
+        return False
+    before, defaults = record["settings"], stage.defaults()
+    deciding = next(field for field in BUDGETS if (getattr(stage.config, field, None) or 0) > 0)
+    key, figures = f"{stage.name}.{deciding}", record["figures"] or {}
+    was = before.get(key, defaults[deciding]) or 0
+    if before | {key: 0} != settings | {key: 0} or not 0 < was < getattr(stage.config, deciding):
+        return False
+    if figures.get("kept_step", figures.get("steps")) != figures.get("steps"):
+        obstacle = f"it kept the model of step {figures['kept_step']}, which was not its last"
+    elif figures and engine_of(stage.config) and not _has_last_checkpoint(folder, stage.name):
+        obstacle = "DeepSpeed and FSDP need the last checkpoint, which only `keep_checkpoints` keeps"
+    else:
+        return True
+    raise UserError(f"{stage.name} cannot go on: {obstacle}. Add a stage with `start: {stage.name}` instead.")
+
+
+def reopen(folder: RunFolder, name: str) -> None:
+    """Give a finished stage a checkpoint to resume from: its last one if that was kept, else its model."""
+    path, figures = folder.path / name, folder.figures(name) or {}
+    if not _has_last_checkpoint(folder, name):
+        draft, checkpoint = path / ".checkpoint", path / f"checkpoint-{figures['steps']}"
+        for leftover in (draft, checkpoint):
+            shutil.rmtree(leftover, ignore_errors=True)
+        shutil.copytree(path, draft, ignore=NOT_THE_MODEL)
+        draft.rename(checkpoint)
+    # A sweep links a stage's files into each run that shares it, and saving would write through the link.
+    for file in [file for file in (*path.glob("*"), *path.glob("*/*")) if file.is_file() and file.stat().st_nlink > 1]:
+        os.replace(shutil.copy2(file, path / ".copy"), file)
+
+
+def _has_last_checkpoint(folder: RunFolder, name: str) -> bool:
+    return (folder.figures(name) or {})["steps"] in dict(complete_checkpoints(folder.path / name))
+
+
+class Continuity(TrainerCallback):
+    """Carries a stage's clock over from earlier commands, and moves the learning rate onto a longer schedule."""
+
+    def __init__(self, checkpoint: Path | None) -> None:
+        self._planned_steps = checkpoint and json.loads((checkpoint / STATE_FILE).read_text())["max_steps"]
+        self.earlier_seconds = self._started = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any = None, **_: Any) -> None:
+        self.earlier_seconds, self._started = memory_of(state, "clock").get("seconds", 0.0), time.monotonic()
+        schedule = getattr(lr_scheduler, "scheduler", lr_scheduler)
+        if self._planned_steps and self._planned_steps != state.max_steps and isinstance(schedule, LambdaLR):
+            schedule.last_epoch = state.global_step - 1
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of a step before the optimizer's
+                schedule.step()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        memory_of(state, "clock")["seconds"] = self.earlier_seconds + time.monotonic() - self._started

@@ -1,0 +1,133 @@
+"""The run folder: which stages have finished, with which settings and figures."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from trl_tldr import __version__
+from trl_tldr.data.pairs import write_whole
+from trl_tldr.errors import UserError
+from trl_tldr.kinds import DEFAULT_EVALUATION, REFERENCES, Kind, kinds_in
+from trl_tldr.pipeline.recipe.loading import RECIPE_FILE
+
+FORMAT = 1
+SUMMARY_FILE = "summary.json"
+RECORD_FILE = "stage.json"
+VERDICTS, BALLOT_FILE = "verdicts", "ballot.csv"  # of a label stage
+
+
+def row_files(folder: Path, stages: Iterable[str]) -> list[Path]:
+    """Those that an evaluation has written. Any other file there is the judge's calls, or the user's."""
+    names = [f"{rows}-{name}" for rows in ("samples", "verdicts") for name in (REFERENCES, *stages)]
+    names += ["pairs", "pairs-cnndm", "tokens", "pool", "checkpoints", "verdicts-longest", "verdicts-gold"]
+    return [file for name in dict.fromkeys(names) if (file := folder / f"{name}.jsonl").is_file()]
+
+
+def parsed(file: Path, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(file.read_text(encoding="utf-8"))
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{file} is missing or damaged. Restore it, or run its stage again.") from error
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def recipe(self) -> dict[str, Any]:
+        """As the last command saved it."""
+        return parsed(self.path / RECIPE_FILE, yaml.safe_load)
+
+    def kinds(self) -> dict[str, Kind]:
+        return kinds_in(self.recipe())
+
+    def finished(self) -> dict[str, dict[str, Any]]:
+        """The figures of each stage that has any."""
+        return {stage: figures for stage in self.kinds() if (figures := self.figures(stage)) is not None}
+
+    def evaluations(self) -> list[str]:
+        """Those that have finished."""
+        return [name for name, kind in self.kinds().items() if kind.makes == "figures" and self.figures(name)]
+
+    def record(self, stage: str) -> dict[str, Any] | None:
+        """A started stage's `settings`, and a finished one's `figures` too."""
+        file = self.path / stage / RECORD_FILE
+        if not file.is_file():
+            return None
+        try:
+            record = json.loads(file.read_text(encoding="utf-8"))
+            written_as = record["format"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(
+                f"{file} is damaged. Restore it, or delete {file.parent} to run that stage again."
+            ) from error
+        if written_as > FORMAT:
+            raise UserError(f"{file} was written by a newer trl_tldr (format {written_as}). Upgrade to open it.")
+        return record
+
+    def figures(self, stage: str) -> dict[str, Any] | None:
+        return (self.record(stage) or {}).get("figures")
+
+    def write_record(self, stage: str, settings: dict[str, Any], figures: dict[str, Any] | None = None) -> None:
+        record = {"format": FORMAT, "settings": settings, "figures": figures}
+        self.write(f"{stage}/{RECORD_FILE}", json.dumps(record, indent=2) + "\n")
+
+    def write_summary(self) -> None:
+        libraries = ("trl", "transformers", "torch", "accelerate", "datasets", "peft")
+        summary = {
+            "format": FORMAT,
+            "versions": {"trl_tldr": __version__} | {name: version(name) for name in libraries},
+            "stages": self.finished(),
+        }
+        self.write(SUMMARY_FILE, json.dumps(summary, indent=2) + "\n")
+
+    def write(self, name: str, text: str) -> None:
+        write_whole(self.path / name, text)
+
+    def require_same_settings(self, stage: str, settings: dict[str, Any]) -> None:
+        """Refuse to mix the results of two sets of settings. A stage that has saved nothing yet may change."""
+        record, folder = self.record(stage), self.path / stage
+        if record is None:
+            if folder.is_dir() and any(not file.name.startswith(".") for file in folder.iterdir()):
+                raise UserError(f"{folder} holds files that trl_tldr did not write. Choose another `--output_dir`.")
+            return
+        finished, before = record["figures"] is not None, record["settings"]
+        if before == settings or not (finished or any(folder.glob("checkpoint-*")) or (folder / BALLOT_FILE).is_file()):
+            return
+        changes = "; ".join(
+            f"`{key}` was {_shown(before, key)} and is now {_shown(settings, key)}"
+            for key in sorted(before.keys() | settings.keys())
+            if _shown(before, key) != _shown(settings, key)
+        )
+        redo = f"delete {folder} and the stages after it"
+        redo = "`trl_tldr eval` evaluates again" if stage == DEFAULT_EVALUATION else redo
+        raise UserError(
+            f"The {stage} stage in {self.path} {'finished' if finished else 'has saved work'} with other settings: "
+            f"{changes}. To go on as before, use {self.path / RECIPE_FILE} as the recipe. For the new settings, choose "
+            f"another `--output_dir`, or {redo}."
+        )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            held = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout as error:
+            raise UserError(
+                f"Another trl_tldr is running in {self.path}. Wait, or choose another `--output_dir`."
+            ) from error
+        except OSError as error:
+            raise UserError(f"Cannot write to `output_dir` {self.path}: {error.strerror}.") from error
+        with held:
+            yield
+
+
+def _shown(settings: dict[str, Any], key: str) -> str:
+    return json.dumps(settings[key], sort_keys=True) if key in settings else "the default"

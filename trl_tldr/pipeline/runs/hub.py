@@ -1,0 +1,156 @@
+"""Pushing a run's models to the Hub, each with a model card."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi
+
+from trl_tldr.audits.cartography import MARGINS_FILE
+from trl_tldr.cards import Card, on_hub
+from trl_tldr.data.templates import PAPER_TEMPLATES
+from trl_tldr.errors import UserError
+from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
+from trl_tldr.models.weights.loading import ADAPTER_SCORING_FILE, adapter_config
+from trl_tldr.pipeline.recipe.fields import require_known
+from trl_tldr.pipeline.recipe.loading import RECIPE_FILE, load_recipe
+from trl_tldr.pipeline.runs.folder import RECORD_FILE, RunFolder
+from trl_tldr.pipeline.stages.base import Stage, class_of, lineage
+
+logger = logging.getLogger(__name__)
+
+# What only training reads. Some of it names local paths.
+STAYS_LOCAL = ["checkpoint-*", "*/*", ".*", RECORD_FILE, "training_args.bin", "trainer_state.json", MARGINS_FILE]
+EXAMPLE = {"subreddit": "cats", "title": "Noise", "post": "My cat sings all night.", "article": "An article."}
+
+
+def push_run(
+    path: Path, prefix: str | None = None, stages: Sequence[str] | None = None, private: bool | None = None
+) -> list[str]:
+    """Push each trained model to the repository `PREFIX-STAGE`, and return their ids. The default is the run's name."""
+    folder = RunFolder(path)
+    if not (path / RECIPE_FILE).is_file():
+        raise UserError(f"{path} is not a run folder: it has no {RECIPE_FILE}.")
+    known = [name for name, kind in folder.kinds().items() if kind.trains]
+    require_known(stages or (), known, "stages: ", f" Choose from {', '.join(known)}.")
+    trained = [name for name in known if "steps" in (folder.figures(name) or {})]
+    if absent := [name for name in stages or () if name not in trained] or ([] if trained else ["any"]):
+        raise UserError(
+            f"{path} has not trained {' or '.join(absent)} stage to its end, so there is no such model to push."
+        )
+    recipe, parts = folder.recipe(), path.resolve().parts
+    own_name = re.sub(r"[^\w.]+", "-", "-".join(parts[-3:] if re.fullmatch(r"seed-\d+", parts[-1]) else parts[-1:]))
+    names = {
+        stage: f"{prefix}-{stage}" if prefix else recipe[stage].get("hub_model_id") or f"{own_name}-{stage}"
+        for stage in stages or trained
+    }
+    _require_distinct(list(names.values()))
+    return [push_stage(folder, stage, name, private) for stage, name in names.items()]
+
+
+def open_repositories(stages: Sequence[Stage]) -> None:
+    """Find out before training whether these stages can be pushed."""
+    _require_distinct([str(stage.repository) for stage in stages])
+    for stage in stages:
+        with _explained(stage.name, str(stage.repository)):
+            HfApi().create_repo(str(stage.repository), private=stage.values.get("hub_private_repo"), exist_ok=True)
+
+
+def _require_distinct(names: list[str]) -> None:
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise UserError(f"Several stages would push to '{twice}'. Set `hub_model_id` in each stage's own section.")
+
+
+def push_stage(folder: RunFolder, stage: str, name: str, private: bool | None = None) -> str:
+    """One commit, so a repository holds the whole model or none of it."""
+    api, adapter, asked = HfApi(), adapter_config(str(folder.path / stage)), folder.recipe()[stage]
+    if adapter is not None and on_hub(adapter.base_model_name_or_path) is None:
+        logger.warning(
+            "The %s adapter names its base by a local path, which will be published and is of no use to others. "
+            "`trl_tldr export` merges the two.",
+            stage,
+        )
+    with _explained(stage, name):
+        repository = api.create_repo(name, private=private or asked.get("hub_private_repo"), exist_ok=True).repo_id
+    folder.write(f"{stage}/README.md", stage_card(folder, stage, repository).text())
+    with _explained(stage, name):
+        api.upload_folder(
+            repo_id=repository,
+            folder_path=folder.path / stage,
+            ignore_patterns=STAYS_LOCAL,
+            commit_message=f"Upload the {stage} model",
+            revision=asked.get("hub_revision"),
+        )
+    logger.info("Pushed %s to %s.", stage, repository)
+    return repository
+
+
+@contextmanager
+def _explained(stage: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # network, access and naming failures share no base class
+        raise UserError(
+            f"Pushing {stage} to '{name}' failed: {' '.join(str(error).split())} Check the name, the network, and that "
+            "`hf auth login` or HF_TOKEN gives write access. The run is intact, and the same command tries again."
+        ) from error
+
+
+def stage_card(folder: RunFolder, stage: str, repository: str) -> Card:
+    recipe, loaded = folder.recipe(), load_recipe(str(folder.path / RECIPE_FILE))
+    # Without their configs, which only the machine that trained them may accept.
+    stages = {name: class_of(name, loaded)(name, loaded, values) for name, values in loaded.sections.items()}
+    figures, earlier = folder.figures(stage) or {}, [stages[name] for name in lineage(stages, [stage])]
+    adapter = adapter_config(str(folder.path / stage))
+    scoring = json.loads((folder.path / stage / _scoring_file(stages[stage], adapter)).read_text(encoding="utf-8"))
+    base = adapter.base_model_name_or_path if adapter else earlier[0].source or recipe["model"]
+    sources = {name: recipe["data"][name] for name in ("summaries", "comparisons") if recipe["data"][name]}
+    sections = {"data": recipe["data"]} | {one.kind_name: one.defaults() | one.values for one in earlier if one.trains}
+    accounts = [figures["data"].get("train", {}), *figures["data"].get("labels", {}).values()]
+    top = {key: recipe[key] for key in ("model", "revision", "seed", "lora", "quantization") if recipe.get(key)}
+    evaluation = next(map(folder.figures, folder.evaluations()), None) or {}
+    template = recipe["data"]["template"] is None and PAPER_TEMPLATES.get(figures.get("prompt_field", ""))
+    return Card(
+        kind=stages[stage].kind_name,
+        source=repository,
+        base_model=base,
+        data=sources | {"training_rows": sum(account.get("used", 0) for account in accounts)},
+        recipe=top | {name: recipe[name] for name in ("data", *(one.name for one in earlier))},
+        settings={f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()},
+        results=_results(stage, figures, evaluation),
+        is_adapter=adapter is not None,
+        quantization=recipe.get("quantization"),
+        score_offset=scoring.get(SCORE_OFFSET, 0.0),
+        scored_at_eos=scoring.get(SCORE_SKIPS) is None,
+        prompt=template.format(**EXAMPLE) if template else recipe["data"]["template"] or Card.prompt,
+        hub_ids={
+            "base_model": on_hub(base),
+            "datasets": [name for key in sources for name in loaded.data.sources(key) if on_hub(name)],
+        },
+    )
+
+
+def _scoring_file(stage: Stage, adapter: Any) -> str:
+    return "config.json" if adapter is None else "adapter_config.json" if stage.kind.answers else ADAPTER_SCORING_FILE
+
+
+def _results(stage: str, figures: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:
+    results: dict[str, Any] = {
+        "training": {key: figures[key] for key in ("steps", "episodes", "summary_loss_after") if key in figures}
+    }
+    if stage in evaluation.get("policies", ()):
+        if stage in evaluation.get("judge", {}).get("policies", ()):
+            rate, keys = (
+                evaluation["judge"]["policies"][stage],
+                ("win_rate", "interval", "lc_win_rate", "judged", "invalid"),
+            )
+            results["against_references"] = {"judges": evaluation["judge"]["judges"]} | {key: rate[key] for key in keys}
+        results["validation_samples"] = evaluation["policies"][stage] | {"temperature": evaluation["temperature"]}
+    if stage in evaluation.get("preferences", ()):
+        baseline = {"longer_summary_wins": evaluation["preferences"]["longer_wins"]["accuracy"]}
+        results["validation_pairs"] = {"pairs": evaluation["pairs"]} | evaluation["preferences"][stage] | baseline
+    return results

@@ -1,0 +1,77 @@
+"""Where the commands get pairs to judge: a file, a run's samples, or human comparisons. Loads no torch."""
+
+import logging
+import random
+from pathlib import Path
+
+from trl_tldr.data import DataConfig
+from trl_tldr.data.loading import read_comparisons
+from trl_tldr.data.pairs import Row, read_pairs, read_rows
+from trl_tldr.errors import UserError, require_above_zero
+from trl_tldr.pipeline.recipe.loading import RECIPE_FILE
+from trl_tldr.pipeline.runs.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def pairs_from(source: Path, against: Path | None = None) -> list[Row]:
+    """A file's rows, or the samples of a policy such as runs/mine/ppo, against the references or another policy's."""
+    if not source.is_dir():
+        if against is not None:
+            raise UserError(
+                "`--against` compares two policies' folders, such as runs/mine/ppo. A file has its own `b`."
+            )
+        return read_pairs(source)
+    ours = _samples(source)
+    others = _samples(against) if against else []
+    key = "post_id" if all("post_id" in row for row in (*ours, *others)) else "prompt"  # older runs have no ids
+    theirs = {row[key]: row["summary"] for row in others}
+    rows = [
+        {"prompt": row["prompt"], "a": row["summary"], "b": theirs.get(row[key]) if against else row["reference"]}
+        for row in ours
+    ]
+    shared = [row for row in rows if row["b"] is not None]
+    if not shared:
+        raise UserError(f"{source} and {against} were evaluated on no common post.")
+    if len(shared) < len(rows):
+        logger.warning(
+            "%d of %d posts are left out, because %s has no summary of them.",
+            len(rows) - len(shared),
+            len(rows),
+            against,
+        )
+    return shared
+
+
+def _samples(policy: Path) -> list[Row]:
+    run = RunFolder(policy.resolve().parent)
+    evaluations = run.evaluations() if (run.path / RECIPE_FILE).is_file() else []
+    files = (run.path / name / f"samples-{policy.resolve().name}.jsonl" for name in evaluations)
+    if (file := next(filter(Path.is_file, files), None)) is None:
+        raise UserError(f"{policy} is not a policy of a run that has been evaluated. Name one like runs/mine/ppo.")
+    return read_rows(file, ("prompt", "summary", "reference"))
+
+
+def human_votes(source: str, split: str, holds_out: bool = True) -> list[Row]:
+    """Comparisons as votes: `a` is the summary that a person chose.
+
+    Without `holds_out`, a source that has no validation split is all training data.
+    """
+    config = DataConfig(comparisons=source) if holds_out else DataConfig(comparisons=source, validation_fraction=0)
+    rows, report = read_comparisons(config, split)  # type: ignore[arg-type]
+    logger.info("%s", report)
+    return [{"prompt": row["prompt"], "a": row["chosen"], "b": row["rejected"], "winner": "a"} for row in rows]
+
+
+def distinct_pairs(votes: list[Row]) -> list[Row]:
+    pairs = {(row["prompt"], frozenset((row["a"].strip(), row["b"].strip()))): row for row in votes}
+    return [{key: row[key] for key in ("prompt", "a", "b", "reference") if key in row} for row in pairs.values()]
+
+
+def at_most(rows: list[Row], limit: int | None, seed: int = 0) -> list[Row]:
+    """A random subset in the rows' order. A larger limit keeps a smaller one's rows, whose calls are saved."""
+    require_above_zero("--max-rows", limit)
+    if limit is None or limit >= len(rows):
+        return rows
+    logger.info("Using %d of %d rows.", limit, len(rows))
+    return [rows[at] for at in sorted(random.Random(seed).sample(range(len(rows)), len(rows))[:limit])]

@@ -1,0 +1,66 @@
+"""Watching a stage: its run in a tracker, and a progress bar with a few figures. trainer_state.json has them all."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+from transformers import TrainerCallback
+
+from trl_tldr.pipeline.recipe.loading import Recipe
+
+WATCHED = {
+    "objective/scores": "score",
+    "objective/kl": "kl",
+    "response/length": "tokens",
+    "response/eos_rate": "eos",
+    "loss": "loss",
+    "accuracy": "accuracy",
+    "rewards/accuracies": "accuracy",
+}
+
+
+def tracker_name(name: str, recipe: Recipe) -> str:
+    """A `run_name` that several stages have, or else the run's folder, is followed by the stage's name."""
+    given = [section.get("run_name") for section in recipe.sections.values()]
+    own = recipe.sections[name].get("run_name")
+    return str(own) if own and given.count(own) == 1 else f"{own or Path(recipe.output_dir).name}-{name}"
+
+
+@contextmanager
+def own_tracker_run(config: Any) -> Iterator[None]:
+    """`Trainer` leaves a W&B run open, and the next stage would log into it."""
+    try:
+        yield
+    finally:
+        if "wandb" in config.report_to and (wandb := sys.modules.get("wandb")) is not None:
+            wandb.finish(exit_code=int(sys.exc_info()[0] is not None))
+
+
+class StageProgress(TrainerCallback):
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.bar = tqdm(disable=True)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        hidden = not state.is_world_process_zero
+        self.bar = tqdm(desc=self.title, total=state.max_steps, initial=state.global_step, unit="step", disable=hidden)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.bar.update()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if figures := {short: logs[name] for name, short in WATCHED.items() if name in logs}:
+            self.bar.set_postfix(figures)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **_: Any) -> None:
+        figures = (
+            f"{short} {metrics[key]:.3g}" for name, short in WATCHED.items() if (key := f"eval_{name}") in metrics
+        )
+        if state.is_world_process_zero:
+            tqdm.write(f"{self.title} validation at step {state.global_step}: {', '.join(figures)}")
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.bar.close()

@@ -1,0 +1,130 @@
+"""The rows that each stage of a run reads, and an account of those that it does not."""
+
+import logging
+import random
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from datasets import Dataset, concatenate_datasets
+
+from trl_tldr.data import DataConfig, DataReport
+from trl_tldr.data.loading import POST, load_with_posts
+from trl_tldr.data.sources import NEWS_SPLIT
+from trl_tldr.errors import UserError
+from trl_tldr.pipeline.runs.folder import VERDICTS, RunFolder
+from trl_tldr.pipeline.stages.base import Stage, lineage
+from trl_tldr.trainers.pairs import rows_by_prompt
+
+logger = logging.getLogger(__name__)
+
+LONGEST_NEWS_SUMMARY = 155  # tokens
+
+Account = dict[str, Any]
+
+
+@dataclass
+class RunData:
+    stages: dict[str, Stage]
+    folder: RunFolder
+    tokenizer: Any
+    _loaded: dict[tuple[str, str, str], tuple[Dataset, DataReport]] = field(default_factory=dict)
+    _chosen: dict[tuple[str, str, str], tuple[Dataset, Account]] = field(default_factory=dict)
+
+    def rows(
+        self, stage: Stage, source: str, split: str, limit: int | None = None, unseen_by: list[str] | None = None
+    ) -> tuple[Dataset, Account]:
+        """Held-out rows lose the posts that the stage, or the stages `unseen_by`, or those before them train on."""
+        if (key := (stage.name, source, split)) not in self._chosen:
+            dataset, report = self._load(source, split, self._config(stage, split))
+            if source == "summaries" and not hasattr(stage, "rewards"):
+                dataset = dataset.remove_columns(stage.recipe.data.reward_keys)
+            account = report.to_dict()
+            if split != "train":
+                dataset, account["posts_in_training"] = self._unseen(dataset, report, unseen_by or [stage.name])
+            limit = limit or stage.values.get("max_train_rows" if split == "train" else "max_eval_rows")
+            used, counts = _choose(stage, dataset, limit, f"{split} {source}")
+            self._chosen[key] = used, account | counts
+        return self._chosen[key]
+
+    def for_training(self, stage: Stage, source: str) -> tuple[Dataset, Dataset | None, Account]:
+        """The training rows, with all those that the stage's `labels` decided, and the validation rows if any."""
+        parts, validation, accounts = [], None, dict[str, Any]()
+        if source in stage.datasets:
+            train, accounts["train"] = self.rows(stage, source, "train")
+            validation, accounts["validation"] = self.rows(stage, source, "validation")
+            parts.append(train)
+        for name in stage.values.get("labels") or ():
+            file = str(self.folder.path / name / f"{VERDICTS}.jsonl")
+            config = replace(stage.recipe.data, comparisons=file, columns={}, template=None, truncate_column=None)
+            pairs, report = self._load(source, "train", replace(config, validation_fraction=0))
+            pairs, counts = _choose(stage, pairs, None, f"pairs of {name}")
+            accounts.setdefault("labels", {})[name] = report.to_dict() | counts
+            parts.append(pairs)
+        train = parts[0] if len(parts) == 1 else concatenate_datasets(parts)
+        return train.remove_columns(POST), validation and validation.remove_columns(POST), accounts
+
+    def _config(self, stage: Stage, split: str) -> DataConfig:
+        data = stage.recipe.data
+        if split != NEWS_SPLIT:
+            return data
+        room = self.tokenizer.model_max_length - (data.max_comparison_length or LONGEST_NEWS_SUMMARY)
+        return replace(data, max_query_length=min(stage.config.cnndm_query_length, max(room, data.max_query_length)))
+
+    def _load(self, source: str, split: str, config: DataConfig) -> tuple[Dataset, DataReport]:
+        if (key := (source, split, repr(config))) not in self._loaded:
+            self._loaded[key] = load_with_posts(source, config, self.tokenizer, split)
+            logger.info("%s", self._loaded[key][1])
+        return self._loaded[key]
+
+    def _unseen(self, dataset: Dataset, report: DataReport, names: list[str]) -> tuple[Dataset, int]:
+        """By whole training splits, so that runs with other subsets of them are evaluated on the same posts."""
+        stages = [self.stages[name] for name in lineage(self.stages, names)]
+        data, sources = stages[0].recipe.data, {source for stage in stages for source in stage.learns_from}
+        trained = {
+            post for source in filter(data.sources, sources) for post in self._load(source, "train", data)[0][POST]
+        }
+        posts = list(dataset[POST])
+        kept, shared = [row for row, post in enumerate(posts) if post not in trained], trained.intersection(posts)
+        if not kept:
+            logger.warning(
+                "All %s posts of %s are trained on, so figures on them flatter.", report.split, report.source
+            )
+            return dataset, 0
+        if shared:
+            logger.warning(
+                "%d %s posts of %s are also in the training data, and are left out of %s's figures.",
+                *(len(shared), report.split, report.source, names[0] if len(names) == 1 else "the evaluation"),
+            )
+        return dataset.select(kept) if shared else dataset, len(shared)
+
+
+def _choose(stage: Stage, dataset: Dataset, limit: int | None, title: str) -> tuple[Dataset, Account]:
+    fitting = _within_length(dataset, stage.values.get("max_length"))
+    if len(fitting) == 0:
+        raise UserError(f"No row of the {title} fits in `{stage.name}.max_length`. Raise it.")
+    used, over = _subset(fitting, limit, stage.recipe.seed), len(dataset) - len(fitting)
+    if len(used) < len(dataset):
+        share = f"{len(used):,} of {len(dataset):,} {title}"
+        logger.info("%s uses %s%s.", stage.name, share, f"; {over:,} exceed its `max_length`" if over else "")
+    return used, {"over_max_length": over, "used": len(used)}
+
+
+def _within_length(dataset: Dataset, max_length: int | None) -> Dataset:
+    """Drop long rows whole. The trainers would cut them, and a cut row has lost its EOS."""
+    if max_length is None:
+        return dataset
+    sides = [name for name in ("completion_ids", "chosen_ids", "rejected_ids") if name in dataset.column_names]
+
+    def fits(prompt: list[int], *completions: list[int]) -> bool:
+        return len(prompt) + max(map(len, completions)) <= max_length
+
+    return dataset.filter(fits, input_columns=["prompt_ids", *sides])
+
+
+def _subset(dataset: Dataset, limit: int | None, seed: int) -> Dataset:
+    """A random subset, post by post, so that a post keeps its pairs."""
+    if limit is None or limit >= len(dataset):
+        return dataset
+    groups = rows_by_prompt(dataset)
+    random.Random(seed).shuffle(groups)
+    return dataset.select(sorted([row for group in groups for row in group][:limit]))

@@ -1,0 +1,171 @@
+"""Running a recipe: check all of it, then do each stage that is not finished."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import yaml
+from accelerate import PartialState
+from accelerate.utils import gather_object
+
+from trl_tldr.data import check_source
+from trl_tldr.errors import UserError, is_out_of_memory
+from trl_tldr.evaluation.tables import print_evaluation
+from trl_tldr.models.devices import peak_bytes, reset_peak
+from trl_tldr.pipeline.planning.memory import GIB
+from trl_tldr.pipeline.planning.plan import prepare_device
+from trl_tldr.pipeline.recipe.loading import RECIPE_FILE, Recipe
+from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.runs.continuing import has_raised_budget, reopen
+from trl_tldr.pipeline.runs.dependencies import dependencies
+from trl_tldr.pipeline.runs.folder import SUMMARY_FILE, RunFolder
+from trl_tldr.pipeline.runs.hub import open_repositories, push_stage
+from trl_tldr.pipeline.runs.reporting import REPORT_FILE, write_report
+from trl_tldr.pipeline.stages.base import Stage, check_stage, check_stages, lineage, resolved_recipe
+from trl_tldr.pipeline.stages.trained import check_adapters
+from trl_tldr.trainers.checkpoints import newest_checkpoint, remove_checkpoints
+
+logger = logging.getLogger(__name__)
+
+DISCARD_FILE = ".discard-checkpoints"
+
+
+def run(recipe: Recipe, only: str | None = None) -> None:
+    """Run the recipe's stages, or `only` one. Asked for by name, an evaluation always starts afresh."""
+    stages, folder = check_stages(recipe), RunFolder(Path(recipe.output_dir).expanduser())
+    wanted, is_main = [only] if only else recipe.stages, PartialState().is_main_process
+    context = Context(recipe, stages, folder)
+    _plan(context, wanted, afresh=only is not None)
+    for name in context.pending:
+        stages[name].check(context)
+    with folder.locked() if is_main else nullcontext():
+        pushed = [stages[name] for name in wanted if stages[name].repository]
+        if is_main:
+            open_repositories(pushed)
+        prepare_device(recipe, stages, context.pending)
+        PartialState().wait_for_everyone()
+        if is_main:
+            folder.write(RECIPE_FILE, yaml.safe_dump(resolved_recipe(recipe, stages), sort_keys=False))
+            for name in stages:
+                _discard_checkpoints(folder, name)
+        PartialState().wait_for_everyone()
+        for name in (name for name in wanted if name not in context.pending):
+            logger.info("%s is finished already.", name)
+        for name in context.pending:
+            _run_stage(context, name)
+        if is_main:
+            folder.write_summary()
+            write_report([folder.path], folder.path / REPORT_FILE)
+            for name in (name for name in wanted if stages[name].evaluates):
+                print_evaluation(folder.figures(name) or {}, folder.kinds())
+            for stage in pushed:
+                push_stage(folder, stage.name, str(stage.repository))
+    logger.info("The figures are in %s and %s.", folder.path / REPORT_FILE, SUMMARY_FILE)
+
+
+def is_unfinished(stages: dict[str, Stage], name: str, folder: RunFolder) -> bool:
+    """Raises if the folder holds work that was done with other settings."""
+    settings = dependencies(name, stages)
+    if has_raised_budget(stages[name], folder, settings):
+        return True
+    folder.require_same_settings(name, settings)
+    return folder.figures(name) is None
+
+
+def _plan(context: Context, wanted: list[str], afresh: bool) -> None:
+    """Put the stages left to do in `context.pending`. Raises if the recipe or the folder does not allow them."""
+    recipe, stages, folder = context.recipe, context.stages, context.folder
+    for source in (*recipe.data.sources("summaries"), *recipe.data.sources("comparisons")):
+        check_source(source)
+    makers = [name for name in stages if not stages[name].evaluates]
+    evaluations = [name for name in wanted if name not in makers]
+    for name in makers:
+        _check_from(name, stages[name].source, folder)
+    unfinished = [name for name in makers if is_unfinished(stages, name, folder)]
+
+    # Models named by `from` go first, so that an unfit one shows before any training.
+    read = lineage(stages, [*wanted, *(makers if evaluations else ())])
+    due = [name for name in read if stages[name].source] + [name for name in read if name in wanted]
+    context.pending = [name for name in dict.fromkeys(due) if name in unfinished]
+    for stage in (stages[name] for name in context.pending):
+        _require_inputs(stage, context, unfinished)
+    check_adapters(recipe, [stages[name] for name in context.pending])
+    has_new_models = bool(context.pending)
+    for name in evaluations:
+        is_due = afresh or is_unfinished(stages, name, folder) or has_new_models
+        if is_due or set((folder.figures(name) or {})["models"]) != set(context.models()):
+            context.pending.append(name)
+
+
+def _require_inputs(stage: Stage, context: Context, unfinished: list[str]) -> None:
+    for need in (need for need in stage.needs if need.stage in unfinished and need.stage not in context.pending):
+        instead = f", or name a model with `--{need.stage}.from`" if context.stages[need.stage].kind.trains else ""
+        raise UserError(
+            f"{stage.name} needs the result of {need.stage}, and {context.folder.path} has none. Run the {need.stage} "
+            f"stage first{instead}."
+        )
+    for source in (source for source in stage.datasets if not context.recipe.data.sources(source)):
+        raise UserError(f"{stage.name} needs `data.{source}`: a Hub id, a folder or a file.")
+
+
+def _check_from(name: str, source: str | None, folder: RunFolder) -> None:
+    if source is None:
+        return
+    if Path(source).resolve() == (folder.path / name).resolve():
+        raise UserError(
+            f"`{name}.from` is this run's own {name} stage. Leave it out, or choose another `--output_dir`."
+        )
+    if (Path(source) / RECIPE_FILE).is_file():
+        raise UserError(f"`{name}.from` names a run folder. Name the model in it: {Path(source) / name}.")
+
+
+def _run_stage(context: Context, name: str) -> None:
+    # A new config makes accelerate forget the last stage's engine and precision.
+    stage, folder, state = check_stage(name, context.recipe), context.folder, PartialState()
+    settings, started = dependencies(name, context.stages), time.monotonic()
+    logger.info("\n== %s ==", name)
+    if state.is_main_process:
+        if not stage.evaluates:  # the saved evaluations are of other models than the folder is about to hold
+            for evaluation in folder.evaluations():
+                folder.write_record(evaluation, (folder.record(evaluation) or {})["settings"])
+        if stage.trains and folder.figures(name) is not None:
+            reopen(folder, name)
+        folder.write_record(name, settings)
+    state.wait_for_everyone()
+    reset_peak(state.device)
+    with context.working_on(stage), _advice_if_out_of_memory(name, folder):
+        figures = stage.run(context)
+    figures["seconds"] = round(figures.get("seconds", 0) + time.monotonic() - started, 1)
+    figures["peak_gib"] = round(max(gather_object([peak_bytes(state.device)])) / GIB, 2)
+    if state.is_main_process:
+        if not stage.values.get("keep_checkpoints"):
+            (folder.path / name / DISCARD_FILE).touch()
+        folder.write_record(name, settings, figures)
+        folder.write_summary()
+        _discard_checkpoints(folder, name)
+    state.wait_for_everyone()
+
+
+def _discard_checkpoints(folder: RunFolder, name: str) -> None:
+    """A finished stage's. Left behind by a kill, they would pass for kept ones, and be evaluated."""
+    if (marker := folder.path / name / DISCARD_FILE).is_file():
+        if folder.figures(name) is not None:
+            remove_checkpoints(marker.parent)
+        marker.unlink()
+
+
+@contextmanager
+def _advice_if_out_of_memory(name: str, folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        checkpoint = newest_checkpoint(folder.path / name)
+        raise MemoryError(
+            f"{name} ran out of memory. Finished stages are kept{f', and so is {checkpoint}' if checkpoint else ''}. "
+            f"Close other programs on the device, or run `trl_tldr plan {folder.path / RECIPE_FILE} --memory GIB` with "
+            "less than it has, and add the overrides that it prints."
+        ) from error

@@ -1,0 +1,56 @@
+"""Sampling several responses and keeping the best, which spends at evaluation what the others spend in training."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from accelerate import PartialState
+
+from trl_tldr.audits import best_of_n_kl
+from trl_tldr.errors import UserError, require_above_zero
+from trl_tldr.evaluation.config import LARGEST_POOL, SamplingConfig
+from trl_tldr.evaluation.generation import Answers
+from trl_tldr.models.devices import placed
+from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.stages.base import Figures, Need
+from trl_tldr.pipeline.stages.scored import ScoredStage
+
+
+@dataclass
+class BestOfNConfig:
+    n: int = 8
+    temperature: float = 0.7  # its own, because near-greedy samples would all be alike
+
+    def __post_init__(self) -> None:
+        require_above_zero("temperature", self.temperature)
+        if not 1 <= self.n <= LARGEST_POOL:
+            raise UserError(f"`n` is {self.n}, but must be from 1 to {LARGEST_POOL:,}.")
+
+
+class BestOfNStage(ScoredStage):
+    CONFIG = BestOfNConfig
+    KEYS: ClassVar = {"start": str | None, "rewards": list[str] | None, "reward_weights": list[float] | None}
+
+    @property
+    def needs(self) -> list[Need]:
+        return [Need("start", self.start), *self.reward_needs()]
+
+    def check(self, context: Context) -> None:
+        super().check(context)
+        self.check_rewards()
+
+    def run(self, context: Context) -> Figures:
+        return {"n": self.config.n, "temperature": self.config.temperature}
+
+    def answer(self, context: Context, posts: Any, config: SamplingConfig, baseline: Any) -> Answers:
+        """Its KL is the usual bound for choosing among n, plus that of the policy that it chooses from."""
+        n, config = self.config.n, replace(config, temperature=self.config.temperature)
+        repeated = posts.select([post for post in range(len(posts)) for _ in range(n)])
+        policy = placed(context.policy(self.start), PartialState().device)
+        drawn = context.answers(policy, repeated, config, None, self.name).sequences
+        ranks = self.ranks(context, list(repeated), drawn, config.max_tokens_per_pass)
+        best = drawn.select([max(range(first, first + n), key=ranks.__getitem__) for first in range(0, len(drawn), n)])
+        kls = context.divergences(policy, baseline, best, config, self.name)
+        return Answers(best, kls and [kl + best_of_n_kl(n) for kl in kls])
+
+
+STAGE = BestOfNStage

@@ -1,0 +1,80 @@
+"""A policy trained on comparisons directly."""
+
+import shutil
+from pathlib import Path
+from typing import ClassVar
+
+from accelerate import PartialState
+
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.likelihood import completion_logprobs
+from trl_tldr.models.devices import placed
+from trl_tldr.models.sequences import Sequences
+from trl_tldr.pipeline.planning import work
+from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.stages.base import Figures, Stage
+from trl_tldr.pipeline.stages.trained import TrainedStage
+from trl_tldr.trainers.dpo import DPOConfig, DPOTrainer
+
+
+class DPOStage(TrainedStage):
+    CONFIG, DATA, METRICS = DPOConfig, "comparisons", ("loss", "rewards/accuracies", "rewards/margins")
+    KEYS: ClassVar = TrainedStage.KEYS | {"labels": list[str] | None, "reference": str | None}
+    CHOICES: ClassVar = {
+        "loss_type": (
+            *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard"),
+            *("aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "udpo"),
+        ),
+        "f_divergence_type": ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"),
+        "truncation_mode": ("keep_start", "keep_end"),
+    }
+
+    def check_config(self) -> None:
+        super().check_config()
+        if self.config.truncates_by_confidence and self.config.confidence_from is None:
+            raise UserError("truncation by confidence needs `confidence_from`: the folder of a trained reward model.")
+        if self.config.sync_ref_model and self.config.precompute_ref_log_probs:
+            raise UserError("`sync_ref_model` changes the reference, so `precompute_ref_log_probs` must be false.")
+
+    def check_adapters(self, shards_weights: bool) -> None:
+        super().check_adapters(shards_weights)
+        if self.config.sync_ref_model:
+            raise UserError(f"With `lora` the reference stays as it starts. Turn `{self.name}.sync_ref_model` off.")
+
+    @property
+    def _own_reference(self) -> str:
+        return self.values.get("reference") or self.start
+
+    def reference(self, stages: dict[str, Stage]) -> str:
+        return self.name if self.source else stages[self._own_reference].reference(stages)
+
+    def train(self, context: Context) -> Figures:
+        inputs, data = self.trainer_inputs(context)
+        copies_adapter = self.recipe.lora is not None and self._own_reference == self.start
+        reference = None if copies_adapter else context.policy(self._own_reference)
+        with self.trainer(DPOTrainer, model=context.policy(self.start), ref_model=reference, **inputs) as trainer:
+            figures = self.fit(trainer, inputs)
+        if PartialState().is_main_process:
+            shutil.rmtree(Path(self.config.output_dir, "ref"), ignore_errors=True)  # that copy
+        return figures | {"data": data}
+
+    def rewards_for(self, context: Context, pairs: Sequences, cap: int | None) -> list[float] | None:
+        if not context.has_result(self._own_reference):
+            return None
+        ours, reference = (
+            completion_logprobs(placed(context.policy(name), PartialState().device), pairs, cap, f"Pairs under {name}")
+            for name in (self.name, self._own_reference)
+        )
+        return [self.config.beta * (own - other) for own, other in zip(ours, reference, strict=True)]
+
+    def demand(self, hardware: work.Hardware) -> work.Demand:
+        rows = work.step_size(self.config, hardware)
+        return work.Demand((work.POLICY,), (work.POLICY,), rows, work.longest_pair(self.recipe))
+
+    def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
+        body, head = costs.body + costs.train_body, costs.head + costs.train_head
+        pair = work.pair_tokens(self.config) * body + 2 * work.MEAN_SUMMARY * head
+        return work.examples(self, work.PAIRS, hardware) * pair
+
+
+STAGE = DPOStage

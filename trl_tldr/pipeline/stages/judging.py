@@ -1,0 +1,153 @@
+"""A stage's judge, and the evaluation's use of it: each policy against the reference summaries."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+
+from trl_tldr.audits import agreement, longest_of_n, paired_difference, win_rate
+from trl_tldr.audits.win_rates import WINS
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.config import JudgingConfig
+from trl_tldr.evaluation.figures import Row
+from trl_tldr.evaluation.judges import Ledger, Panel, judge_pairs, make_judge
+from trl_tldr.evaluation.judges.base import Judge
+from trl_tldr.evaluation.judges.local import RewardJudge
+from trl_tldr.evaluation.judges.settings import listed, read_template, settings_for, split_name
+from trl_tldr.evaluation.rescoring import rescored
+from trl_tldr.kinds import REFERENCES
+from trl_tldr.models.processes import across_processes
+from trl_tldr.models.weights.loading import adapter_config, load_tokenizer
+from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.stages.base import Stage
+
+logger = logging.getLogger(__name__)
+
+CALLS_FILE = "calls.jsonl"
+
+
+def check_judge(names: list[str], config: JudgingConfig, run: Path) -> None:
+    """What can be found wrong before hours of training: a template, a missing key, a model that is not there."""
+    if not names:
+        return
+    judge = _judge(names, config)
+    for member in judge.members if isinstance(judge, Panel) else [judge]:
+        kind, source = split_name(member.name)
+        if kind == "openai":
+            member.model.require_key()  # type: ignore[attr-defined]
+        elif run.resolve() not in Path(source).resolve().parents:
+            load_tokenizer(source)
+
+
+def judge_identities(stage: Stage) -> dict[str, Any]:
+    template = read_template(stage.config.judge_template)
+    return {} if template is None else {f"{stage.name}.judge_template": template}
+
+
+def _judge(names: list[str], config: JudgingConfig) -> Judge:
+    judge = make_judge(names, settings_for(names, config.judge_settings))
+    judge.workers = max(judge.workers // PartialState().num_processes, 1)
+    return judge
+
+
+def ask_judge(context: Context, stage: Stage, judge: Judge | list[str], pairs: list[Row], file: str) -> list[Row]:
+    """Saves the verdicts too, and the calls, so that none is made twice."""
+    asked = judge if isinstance(judge, Judge) else _judge(judge, stage.config)
+    ledger = Ledger(context.folder.path / stage.name / CALLS_FILE)
+    title = f"Judging {file.removeprefix('verdicts-')}" if PartialState().is_main_process else None
+    verdicts = across_processes(
+        lambda share: judge_pairs(asked, pairs[share.start : share.stop], ledger, title=title), len(pairs)
+    )
+    context.save_rows(stage, file, verdicts)
+    if failed := [row["failed"] for row in verdicts if "failed" in row]:
+        raise UserError(
+            f"The judge gave no answer on {len(failed)} pairs: {failed[0]} Its other answers are saved, and the "
+            "same command asks only for the rest."
+        )
+    return verdicts
+
+
+def _against_references(rows: list[Row]) -> list[Row]:
+    return [
+        {"post_id": row["post_id"], "prompt": row["prompt"], "a": row["summary"], "b": row["reference"]} for row in rows
+    ]
+
+
+def gold_scores(context: Context, stage: Stage, rows: list[Row]) -> list[float | None]:
+    """A reward model's scores, or from another judge 1 for beating the reference, ½ for a tie and 0 for a loss."""
+    judge = _judge(listed(stage.config.gold), stage.config)
+    if isinstance(judge, RewardJudge):
+        return rescored(judge.model, judge.tokenizer, rows, stage.config.max_tokens_per_pass, "Scoring by `gold`")
+    verdicts = ask_judge(context, stage, judge, _against_references(rows), "verdicts-gold")
+    return [WINS.get(row["winner"]) for row in verdicts]
+
+
+def judge_samples(context: Context, stage: Stage, samples: dict[str, list[Row]], pool: Sequence[Row]) -> dict[str, Any]:
+    config, judge = stage.config, _judge(stage.config.judges, stage.config)
+
+    def judged(name: str, rows: list[Row]) -> list[Row]:
+        return ask_judge(context, stage, judge, _against_references(rows[: config.max_judged_rows]), f"verdicts-{name}")
+
+    verdicts = {name: judged(name, rows) for name, rows in samples.items() if name != REFERENCES}
+    policies, baseline = (
+        {name: win_rate(rows) for name, rows in verdicts.items()},
+        verdicts.get(str(context.baseline())),
+    )
+    for name, rows in verdicts.items():
+        if (
+            baseline
+            and rows is not baseline
+            and any(a["winner"] and b["winner"] for a, b in zip(rows, baseline, strict=True))
+        ):
+            policies[name]["over_sft"] = paired_difference(rows, baseline)
+    figures: dict[str, Any] = {"judges": config.judges, "mode": config.judge_mode, "policies": policies}
+    if pool:
+        figures["longest_of_n"] = win_rate(judged("longest", longest_of_n(pool)))
+    if "score" in samples[REFERENCES][0]:
+        judged_rows = [row for rows in verdicts.values() for row in rows]
+        by_reward = [
+            vote for name in verdicts for vote in _reward_votes(samples[name], samples[REFERENCES], verdicts[name])
+        ]
+        figures["reward_agreement"] = agreement(_numbered(by_reward), _numbered(judged_rows))
+    return figures | {"shares_base": related_judges(config.judges, _own_models(context))}
+
+
+def _reward_votes(samples: list[Row], references: list[Row], verdicts: list[Row]) -> list[Row]:
+    gaps = (ours["score"] - theirs["score"] for ours, theirs in zip(samples, references, strict=True))
+    return [
+        row | {"winner": "a" if gap > 0 else "b" if gap < 0 else "tie"}
+        for row, gap in zip(verdicts, gaps, strict=False)
+    ]
+
+
+def _numbered(rows: list[Row]) -> list[Row]:
+    """Two policies may write the same summary, which must not pair each one's vote with the other's too."""
+    return [row | {"a": f"{number}: {row['a']}"} for number, row in enumerate(rows)]
+
+
+def _own_models(context: Context) -> list[str]:
+    stages = (context.location(name)[0] for name in context.models())
+    return [*filter(None, [context.recipe.model]), *stages]
+
+
+def related_judges(judges: list[str], models: list[str]) -> list[str]:
+    """Those that are one of these models, an adapter of one, or by name a size or tuning of one. Warns of each."""
+    families, related = set(map(_family, models)), []
+    for judge in judges:
+        kind, source = split_name(judge)
+        adapter = None if kind == "openai" else adapter_config(source)
+        if not families.isdisjoint(map(_family, [source, *([adapter.base_model_name_or_path] if adapter else [])])):
+            logger.warning("The judge %s shares a base model with the policy, and may favour its summaries.", judge)
+            related.append(judge)
+    return related
+
+
+def _family(model: str) -> str:
+    """A folder's full path, or a name up to its size: `pythia` for EleutherAI/pythia-1b-deduped."""
+    if Path(model).is_dir():
+        return str(Path(model).resolve())
+    name = model.lower().rpartition("/")[2].removeprefix("eleutherai_")
+    return re.split(r"[-_:](?:\d+(?:\.\d+)?[mb]\b|instruct|chat|small|medium|large|xl|latest)", name)[0]

@@ -1,0 +1,145 @@
+"""New comparisons: pairs of a policy's responses, decided by a judge, by rewards or by people."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from accelerate import PartialState
+
+from trl_tldr.audits.ballots import key_path, read_ballot, write_ballot
+from trl_tldr.errors import UserError, Waiting, require_above_zero
+from trl_tldr.evaluation.config import JudgingConfig
+from trl_tldr.evaluation.figures import Row
+from trl_tldr.evaluation.generation import summary_rows
+from trl_tldr.models.sequences import Sequences
+from trl_tldr.pipeline.planning import work
+from trl_tldr.pipeline.recipe.loading import Recipe
+from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.runs.folder import BALLOT_FILE, VERDICTS
+from trl_tldr.pipeline.stages.base import Figures, Need, Stage
+from trl_tldr.pipeline.stages.judging import ask_judge, check_judge, judge_identities
+from trl_tldr.pipeline.stages.scored import ScoredStage
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class LabelConfig(JudgingConfig):
+    """
+    Args:
+        pairs: One for each of this many training posts, or for all if there are fewer.
+        ballot: Write the pairs into a table for people, and go on once they have voted.
+        min_votes: On the ballot. None is a vote on every pair.
+    """
+
+    temperature: float = 0.7
+    pairs: int = 1000
+    ballot: bool = False
+    min_votes: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("temperature", "pairs", "min_votes"):
+            require_above_zero(name, getattr(self, name))
+        if self.min_votes and not self.ballot:
+            raise UserError("`min_votes` has no effect without `ballot`. Set both, or neither.")
+
+
+class LabelStage(ScoredStage):
+    CONFIG = LabelConfig
+    KEYS: ClassVar = {"start": str | None, "rewards": list[str] | None, "reward_weights": list[float] | None}
+
+    @classmethod
+    def build(cls, name: str, recipe: Recipe) -> Stage:
+        stage = super().build(name, recipe)
+        if len(deciders := [key for key in ("judge", "rewards", "ballot") if stage.values.get(key)]) != 1:
+            found = " and ".join(deciders) or "none"
+            raise UserError(f"Set one of `{name}.judge`, `{name}.rewards` and `{name}.ballot`. It has {found}.")
+        if stage.values.get("reward_weights") and deciders != ["rewards"]:
+            raise UserError(f"`{name}.reward_weights` has no effect without `{name}.rewards`.")
+        return stage
+
+    @property
+    def rewards(self) -> list[str]:
+        return self.values.get("rewards") or []
+
+    @property
+    def needs(self) -> list[Need]:
+        return [Need("start", self.start), *self.reward_needs()]
+
+    @property
+    def datasets(self) -> tuple[str, ...]:
+        return ("summaries",)
+
+    def identities(self) -> dict[str, Any]:
+        return super().identities() | judge_identities(self)
+
+    def check(self, context: Context) -> None:
+        super().check(context)
+        self.check_rewards()
+        check_judge(self.config.judges, self.config, context.folder.path)
+        context.data.rows(self, "summaries", "train", self.config.pairs)
+
+    def run(self, context: Context) -> Figures:
+        posts, data = context.data.rows(self, "summaries", "train", self.config.pairs)
+        if self.config.ballot:
+            verdicts = self._by_people(context, posts)
+        elif self.config.judges:
+            verdicts = ask_judge(context, self, self.config.judges, self._pairs(context, posts)[0], VERDICTS)
+        else:
+            verdicts = self._by_rewards(context, posts)
+        context.save_rows(self, VERDICTS, verdicts)
+        counts = Counter(row["winner"] for row in verdicts)
+        figures = {"decided": counts["a"] + counts["b"], "ties": counts["tie"], "undecided": counts[None]}
+        logger.info("Of %d pairs, %d are decided, %d tie and %d have no verdict.", len(verdicts), *figures.values())
+        if not figures["decided"]:
+            raise UserError(
+                f"`{self.name}` decided none of its pairs, so they would teach nothing. Decide another way."
+            )
+        return figures | {"pairs": len(verdicts), "data": {"train": data}}
+
+    def _pairs(self, context: Context, posts: Any) -> tuple[list[Row], list[Row], Sequences]:
+        """The pairs, and for each of their responses in turn its post and its tokens."""
+        twice = posts.select([post for post in range(len(posts)) for _ in "ab"])
+        drawn = context.answers(context.policy(self.start), twice, self.config, None, self.name).sequences
+        context.release_models()
+        samples = summary_rows(rows := list(twice), drawn, context.tokenizer)
+        pairs = zip(samples[::2], samples[1::2], strict=True)
+        return [{"prompt": a["prompt"], "a": a["summary"], "b": b["summary"]} for a, b in pairs], rows, drawn
+
+    def _by_rewards(self, context: Context, posts: Any) -> list[Row]:
+        pairs, rows, drawn = self._pairs(context, posts)
+        ranks = self.ranks(context, rows, drawn, self.config.max_tokens_per_pass)
+        return [
+            pair | {"winner": "tie" if a == b or pair["a"] == pair["b"] else "a" if a > b else "b"}
+            for pair, a, b in zip(pairs, ranks[::2], ranks[1::2], strict=True)
+        ]
+
+    def _by_people(self, context: Context, posts: Any) -> list[Row]:
+        ballot, state = context.folder.path / self.name / BALLOT_FILE, PartialState()
+        if not ballot.is_file():
+            pairs = self._pairs(context, posts)[0]
+            if state.is_main_process:
+                key_path(ballot).unlink(missing_ok=True)  # of a ballot that was never written, or was deleted
+                write_ballot(pairs, ballot, self.recipe.seed)
+            state.wait_for_everyone()
+        verdicts = read_ballot(ballot, key_path(ballot))
+        votes, wanted = sum(row["winner"] is not None for row in verdicts), self.config.min_votes or len(verdicts)
+        if votes < min(wanted, len(verdicts)):
+            raise Waiting(
+                f"{ballot} has {votes} of {len(verdicts)} votes. Write a, b or tie in its `vote` column, and run the "
+                f"same command again. To go on with fewer, set `{self.name}.min_votes`."
+            )
+        return verdicts
+
+    def demand(self, hardware: work.Hardware) -> work.Demand:
+        config, frozen = self.config, (work.POLICY, *[work.SCORER] * len(self.reward_needs()))
+        return work.Demand((), frozen, config.batch_size, config.response_length, sampled=(config.batch_size,) * 2)
+
+    def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
+        body = (work.MEAN_PROMPT + 2 * work.MEAN_SUMMARY) * (1 + len(self.reward_needs())) * costs.body
+        return self.config.pairs * (body + 2 * work.MEAN_SUMMARY * costs.head)
+
+
+STAGE = LabelStage

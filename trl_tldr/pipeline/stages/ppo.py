@@ -1,0 +1,102 @@
+"""A policy trained on its own responses: PPO, RLOO, GRPO or online DPO."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any, ClassVar
+
+from trl_tldr.errors import UserError
+from trl_tldr.pipeline.planning import work
+from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.stages.base import Figures, Need, Stage
+from trl_tldr.pipeline.stages.scored import ScoredStage
+from trl_tldr.pipeline.stages.trained import TrainedStage
+from trl_tldr.trainers.online.config import algorithm_defaults
+from trl_tldr.trainers.online.guard import Guard, GuardLimits, alarms_of, stopping_alarm
+from trl_tldr.trainers.online.roles import require_room_for_adapters
+from trl_tldr.trainers.ppo.config import PPOConfig
+from trl_tldr.trainers.ppo.trainer import PPOTrainer
+
+
+class OnlineStage(ScoredStage, TrainedStage):
+    CONFIG, DATA = PPOConfig, "summaries"
+    METRICS = ("loss", "objective/scores", "objective/rlhf_reward", "objective/kl", "response/eos_rate")
+    KEYS: ClassVar = TrainedStage.KEYS | {"rewards": list[str] | None, "reference": str | None}
+
+    def check_config(self) -> None:
+        super().check_config()
+        config = self.config
+        dataclasses.replace(config).derive_sizes(prompts=1)
+        if config.guard is not None:
+            Guard(config.guard, GuardLimits.read(config.guard_limits)).require_fit(config)
+
+    def check_adapters(self, shards_weights: bool) -> None:
+        super().check_adapters(shards_weights)
+        require_room_for_adapters(self.config)
+        if shards_weights:
+            raise UserError(f"`{self.name}` shares one backbone among its models, which cannot be sharded. Use ZeRO-2.")
+
+    @property
+    def rewards(self) -> list[str]:
+        return super().rewards if self.values.get("rewards") or not self.values.get("length_reward_target") else []
+
+    def training_needs(self) -> list[Need]:
+        return super().training_needs() + self.reward_needs()
+
+    def reference(self, stages: dict[str, Stage]) -> str:
+        return self.name if self.source else self.values.get("reference") or stages[self.start].reference(stages)
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | algorithm_defaults(self.values)
+
+    def check(self, context: Context) -> None:
+        if self.trains and self.config.length_reward_target is not None and self.rewards:
+            raise UserError(
+                f"`{self.name}.length_reward_target` makes length the only reward. Leave `{self.name}.rewards` out."
+            )
+        if self.trains:
+            self.check_rewards(self.config.guard_reward_model)
+        super().check(context)
+
+    def train(self, context: Context) -> Figures:
+        config, reference, (inputs, data) = self.config, self.reference(context.stages), self.trainer_inputs(context)
+        has_other_reference = reference != self.start and (config.needs_reference or self.values.get("reference"))
+        models = {
+            "model": context.policy(self.start),
+            "ref_model": context.policy(reference) if has_other_reference else None,
+            "reward_model": self.reward_sources(context),
+            "value_model": context.critic(self.start) if config.has_critic and config.value_init is None else None,
+        }
+        with self.trainer(PPOTrainer, **models, **inputs) as trainer:
+            figures = self.fit(trainer, inputs)
+        kept = Path(trainer.state.best_model_checkpoint).name if stopping_alarm(trainer.state) else None
+        if kept:
+            figures["kept_step"] = int(kept.rpartition("-")[2])
+        if config.guard is not None:
+            figures["guard"] = {"alarms": alarms_of(trainer.state), "kept": kept}
+        return figures | {"episodes": figures["steps"] * config.batch_size, "data": data}
+
+    def demand(self, hardware: work.Hardware) -> work.Demand:
+        config, episodes = self.config, work.step_size(self.config, hardware)
+        prompts = max(episodes // config.num_generations, 1)
+        at_once = min(config.local_rollout_forward_batch_size, episodes)
+        held = min(prompts, at_once, math.ceil(2 * at_once / config.num_generations))
+        return work.Demand(
+            (work.POLICY, *[work.SCORER] * config.has_critic),
+            (*[work.POLICY] * config.needs_reference, *[work.SCORER] * len(self.reward_needs())),
+            prompts,
+            config.num_generations * config.response_length,
+            sampled=(held, at_once),
+        )
+
+    def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
+        config, epochs = self.config, self.config.num_ppo_epochs
+        episodes = work.examples(self, work.POSTS, hardware, config.num_generations, config.total_episodes)
+        reads = 1 + (not config.updates_once) + config.needs_reference  # sampling, and the policies' scoring passes
+        body = (reads + len(self.reward_needs())) * costs.body + (1 + config.has_critic) * epochs * costs.train_body
+        head = reads * costs.head + epochs * costs.train_head
+        tokens = work.MEAN_PROMPT / config.num_generations + work.MEAN_SUMMARY
+        return episodes * (tokens * body + work.MEAN_SUMMARY * head)
+
+
+STAGE = OnlineStage

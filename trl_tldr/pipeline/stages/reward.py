@@ -1,0 +1,121 @@
+"""A reward model, trained on comparisons."""
+
+import hashlib
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from accelerate import PartialState
+from transformers import set_seed
+
+from trl_tldr.audits.cartography import FULL_EPOCHS, MARGINS_FILE, cartography
+from trl_tldr.models.compute.forward import SCORE_OFFSET
+from trl_tldr.models.devices import placed
+from trl_tldr.models.scoring import center_scores, score_all, warn_if_scored_token_is_unknown
+from trl_tldr.models.sequences import Sequences
+from trl_tldr.pipeline.planning import work
+from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.runs.dependencies import dependencies
+from trl_tldr.pipeline.stages.base import Figures, Need
+from trl_tldr.pipeline.stages.trained import TrainedStage
+from trl_tldr.trainers.checkpoints import remove_checkpoints
+from trl_tldr.trainers.odin import require_fit_for_odin
+from trl_tldr.trainers.references import reference_sequences
+from trl_tldr.trainers.reward import RewardConfig, RewardTrainer
+
+logger = logging.getLogger(__name__)
+
+# How the reward model that measures confidence differs from the one that is kept.
+SCOUT: dict[str, Any] = {
+    **{"num_train_epochs": FULL_EPOCHS, "max_steps": -1, "record_margins": True, "center_rewards": False},
+    **{"max_confidence": None, "min_confidence": None, "push_to_hub": False, "report_to": []},
+    **{"balance_lengths": False, "balance_bin_width": 10, "random_pair_share": 0.0},
+}
+
+
+class RewardStage(TrainedStage):
+    """It starts from a policy under a new head, or from another reward model with the head that it has."""
+
+    CONFIG, DATA, METRICS = RewardConfig, "comparisons", ("loss", "accuracy", "margin")
+    KEYS: ClassVar = TrainedStage.KEYS | {"labels": list[str] | None}
+
+    def check_config(self) -> None:
+        super().check_config()
+        if self.config.odin:
+            require_fit_for_odin(self.config, None)
+
+    def training_needs(self) -> list[Need]:
+        start, *others = super().training_needs()
+        return [start._replace(products=("policy", "reward model")), *others]
+
+    @property
+    def datasets(self) -> tuple[str, ...]:
+        return super().datasets + (("summaries",) if self.config.center_rewards else ())
+
+    def train(self, context: Context) -> Figures:
+        changes: dict[str, Any] = {}
+        if self.recipe.kind_of(self.start).makes == "reward model":
+            changes["head_init"] = "default"
+        if self.config.truncates_by_confidence and self.config.confidence_from is None:
+            changes["confidence_from"] = str(self._with(changes)._scout(context))
+        stage, model = self._with(changes), context.new_reward_model(self.start)
+        inputs, data = stage.trainer_inputs(context)
+        if self.config.center_rewards:
+            inputs["reference_dataset"], data["references"] = context.data.rows(self, "summaries", "train")
+        with stage.trainer(RewardTrainer, model=model, **inputs) as trainer:
+            figures = stage.fit(trainer, inputs) | _offset_of(model) | {"data": data}
+        if self.config.record_margins:
+            figures["cartography"] = cartography(list(trainer.margins.rows.values()))
+        return figures
+
+    def _with(self, changes: dict[str, Any]) -> "RewardStage":
+        return replace(self, config=replace(self.config, **changes)) if changes else self
+
+    def _scout(self, context: Context) -> Path:
+        """Train a first reward model on all pairs, only for their margins. Returns the folder that holds them."""
+        settings = dependencies(self.name, context.stages)
+        settings = {key: value for key, value in settings.items() if key.removeprefix(f"{self.name}.") not in SCOUT}
+        name = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+        folder = Path(self.config.output_dir, f"scout-{name}")
+        if not (folder / MARGINS_FILE).is_file():
+            logger.info("A first reward model trains for %d epochs, to find each pair's confidence.", FULL_EPOCHS)
+            scout = self._with(SCOUT | {"output_dir": str(folder)})
+            inputs = scout.trainer_inputs(context)[0]
+            with scout.trainer(RewardTrainer, model=context.new_reward_model(self.start), **inputs) as trainer:
+                scout.resume(trainer)
+                if trainer.args.should_save:
+                    trainer.margins.write(folder)
+                    remove_checkpoints(folder)
+            PartialState().wait_for_everyone()
+            set_seed(self.config.seed)  # the model that is kept starts the same, whether or not a scout just trained
+        return folder
+
+    def adopt(self, context: Context) -> Figures:
+        """One without an offset is centred, as a trained one would be."""
+        model = placed(context.reward_model(self.name), self.config.device)
+        warn_if_scored_token_is_unknown(model, context.tokenizer.eos_token_id)
+        if self.config.center_rewards and not hasattr(model.config, SCORE_OFFSET):
+            references = reference_sequences(context.data.rows(self, "summaries", "train")[0], context.tokenizer)
+            center_scores(model, references, self.config.max_tokens_per_pass, "Centring")
+        return _offset_of(model)
+
+    def rewards_for(self, context: Context, pairs: Sequences, cap: int | None) -> list[float]:
+        model = placed(context.reward_model(self.name), PartialState().device)
+        return score_all(model, pairs, cap, f"Pairs under {self.name}")
+
+    def demand(self, hardware: work.Hardware) -> work.Demand:
+        return work.Demand((work.SCORER,), (), work.step_size(self.config, hardware), work.longest_pair(self.recipe))
+
+    def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
+        references = min(work.POSTS, self.values.get("max_train_rows") or work.POSTS) * self.config.center_rewards
+        training = work.examples(self, work.PAIRS, hardware) * work.pair_tokens(self.config) * costs.train_body
+        return training + references * work.MEAN_POST * costs.body
+
+
+def _offset_of(model: Any) -> Figures:
+    return {SCORE_OFFSET: getattr(model.config, SCORE_OFFSET)} if hasattr(model.config, SCORE_OFFSET) else {}
+
+
+STAGE = RewardStage

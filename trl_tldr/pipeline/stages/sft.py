@@ -1,0 +1,93 @@
+"""Supervised fine-tuning on the reference summaries."""
+
+import logging
+from typing import Any, ClassVar
+
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.likelihood import eos_loss, summary_loss
+from trl_tldr.fingerprints import model_identity
+from trl_tldr.models.devices import placed
+from trl_tldr.models.weights.loading import adapter_config
+from trl_tldr.pipeline.planning import work
+from trl_tldr.pipeline.recipe.loading import NO_MODEL
+from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.stages.base import Figures, Need
+from trl_tldr.pipeline.stages.trained import TrainedStage
+from trl_tldr.trainers.references import reference_sequences
+from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
+
+logger = logging.getLogger(__name__)
+
+# Base models that learn to stop give EOS a loss of 6 to 19 nats; the deduplicated 70m and 160m Pythias, over 700.
+FORBIDDEN_EOS_NATS = 100
+
+
+class SFTStage(TrainedStage):
+    """Without a `start`, it begins from the recipe's `model`."""
+
+    CONFIG, DATA, METRICS = SFTConfig, "summaries", ("loss", "entropy", "mean_token_accuracy")
+    CHOICES: ClassVar = {"loss_type": ("nll", "chunked_nll", "dft"), "truncation_mode": ("keep_start", "keep_end")}
+
+    def check_config(self) -> None:
+        super().check_config()
+        config = self.config
+        if config.assistant_only_loss:
+            raise UserError(
+                "`assistant_only_loss` needs chat data, which recipes do not read. Use `completion_only_loss`."
+            )
+        if config.packing and config.max_length is None:
+            raise UserError("`packing` needs a `max_length`.")
+        trl_loss = config.packing or config.padding_free or config.label_smoothing_factor or config.loss_type == "dft"
+        if trl_loss and config.loss_average == "sequence":
+            raise UserError("packing, label smoothing and the dft loss average by token. Set `loss_average` to token.")
+
+    def training_needs(self) -> list[Need]:
+        return super().training_needs() if self.values.get("start") else []
+
+    def identities(self) -> dict[str, Any]:
+        base = {"model": self.recipe.model and model_identity(self.recipe.model), "revision": self.recipe.revision}
+        return {} if self.needs else {key: value for key, value in base.items() if value is not None}
+
+    def check(self, context: Context) -> None:
+        if not (self.source or self.needs or self.recipe.model):
+            raise UserError(NO_MODEL)
+        super().check(context)
+
+    def train(self, context: Context) -> Figures:
+        model = context.policy(self.start) if self.needs else context.policy_in(self.recipe.model, self.recipe.revision)
+        model, (inputs, data) = placed(model, self.config.device), self.trainer_inputs(context)
+        validation = reference_sequences(inputs["eval_dataset"], context.tokenizer)
+        before = summary_loss(model, validation, "Summary loss before SFT")
+        if (nats := eos_loss(model, validation, context.tokenizer.eos_token_id)) > FORBIDDEN_EOS_NATS:
+            logger.warning(
+                "%s all but forbids EOS (a loss of %.0f nats), and a short SFT will not teach it to stop. Among the "
+                "small Pythias, use those without '-deduped'.",
+                *(self.recipe.model, nats),
+            )
+        with self.trainer(SFTTrainer, model=model, **inputs) as trainer:
+            trainer.allow_whole(model)
+            figures = self.fit(trainer, inputs)
+            with trainer.whole(model) as trained:
+                after = summary_loss(trained, validation, "Summary loss after SFT")
+        logger.info("Validation loss per summary token: %.3f before SFT, %.3f after.", before, after)
+        return figures | {"summary_loss_before": before, "summary_loss_after": after, "data": data}
+
+    def adopt(self, context: Context) -> Figures:
+        """Later stages go on with its adapter, whose shape they cannot change."""
+        adapter, lora = adapter_config(*context.location(self.name)), self.recipe.lora
+        for key in ("r", "lora_alpha", "use_rslora"):
+            if adapter and lora and (saved := getattr(adapter, key, None)) != getattr(lora.peft_config(), key):
+                raise UserError(f"The adapter in `{self.name}.from` has `{key}` {saved}. Set `lora.{key}` to that.")
+        return super().adopt(context)
+
+    def demand(self, hardware: work.Hardware) -> work.Demand:
+        summary = self.recipe.data.max_summary_length or work.LONGEST_SUMMARY
+        rows, reads_prompt = work.step_size(self.config, hardware), self.config.completion_only_loss is False
+        return work.Demand((work.POLICY,), (), rows, summary, reads_prompt=reads_prompt, starts_whole=True)
+
+    def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
+        read = work.MEAN_POST if self.config.completion_only_loss is False else work.MEAN_SUMMARY
+        return work.examples(self, work.POSTS, hardware) * (work.MEAN_POST * costs.train_body + read * costs.train_head)
+
+
+STAGE = SFTStage

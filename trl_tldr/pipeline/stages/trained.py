@@ -1,0 +1,219 @@
+"""What the kinds that run a trainer share."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import torch
+from transformers import ProgressCallback, Trainer, get_scheduler
+from transformers.integrations import get_available_reporting_integrations
+
+from trl_tldr.audits.cartography import margins_file
+from trl_tldr.data.templates import field_of_prompt
+from trl_tldr.errors import UserError, require_above_zero
+from trl_tldr.fingerprints import content_name
+from trl_tldr.models.devices import has_triton
+from trl_tldr.pipeline.recipe.fields import checked, field_defaults, field_types, require_known
+from trl_tldr.pipeline.recipe.loading import Recipe
+from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.runs.continuing import Continuity
+from trl_tldr.pipeline.runs.progress import StageProgress, own_tracker_run, tracker_name
+from trl_tldr.pipeline.stages.base import Figures, Need, Stage
+from trl_tldr.presets import overlay
+from trl_tldr.trainers.checkpoints import newest_checkpoint, writing_to
+from trl_tldr.trainers.common import require_one_device_per_process
+from trl_tldr.trainers.engines import engine_of
+from trl_tldr.trainers.passes import why_layers_cannot_compile
+
+logger = logging.getLogger(__name__)
+
+# A stage starts from the paper's settings, except for these.
+STAGE_DEFAULTS: dict[str, Any] = {"bf16": False, "max_length": None, "save_steps": 0.1, "save_total_limit": 2}
+STAGE_DEFAULTS |= {"guard": "warn", "record_margins": True}
+
+# Off unless asked for, and of no effect on a model that `from` names.
+ONLY_IN_TRAINING = (
+    *("length_penalty_limit", "reward_scaling", "omit_longer_than", "kl_target", "length_reward_target", "odin"),
+    *("balance_lengths", "max_confidence", "min_confidence", "random_pair_share", "length_regularization", "start"),
+)
+
+# Config fields that a recipe cannot set, each with what to do instead.
+NOT_IN_RECIPES = {
+    "output_dir": "set the top-level `output_dir`",
+    "hub_token": "a recipe is saved with its run; set the HF_TOKEN environment variable",
+    "resume_from_checkpoint": "a stage resumes by itself",
+    "pad_token": "set `dedicated_pad_token`",
+    "sft_model_path": "set `sft.from`",
+    "reward_model_path": "set `reward.from`",
+    **dict.fromkeys(("model_init_kwargs", "trust_remote_code"), "use the trainers from Python"),
+    **dict.fromkeys(("do_train", "do_eval", "do_predict"), "set `stages`"),
+    **dict.fromkeys(("chat_template_path", "dataset_text_field", "dataset_kwargs", "eos_token"), "use `data`"),
+    **dict.fromkeys(("batch_size", "local_batch_size", "micro_batch_size", "world_size"), "set `global_batch_size`"),
+    **dict.fromkeys(("mini_batch_size", "local_mini_batch_size"), "set `num_mini_batches`"),
+    "num_total_batches": "set `total_episodes` or `max_steps`",
+}
+
+
+class TrainedStage(Stage):
+    DATA: ClassVar[str]  # the source that it trains on
+    METRICS: ClassVar[tuple[str, ...]]  # that can pick the best checkpoint
+    CHOICES: ClassVar[dict[str, tuple[str, ...]]] = {}  # of fields that TRL checks only once it trains
+    KEYS: ClassVar[dict[str, Any]] = {"from": str | None, "revision": str | None, "start": str | None}
+    KEYS |= {"max_train_rows": int | None, "max_eval_rows": int | None, "keep_checkpoints": bool}
+
+    @classmethod
+    def build(cls, name: str, recipe: Recipe) -> Stage:
+        values = cls._read_section(name, recipe)
+        fields = cls.config_fields(values) | {"output_dir": str(Path(recipe.output_dir).expanduser() / name)}
+        fields |= {"bf16": None if fields["bf16"] == "auto" else fields["bf16"], "run_name": tracker_name(name, recipe)}
+        compiles_if_it_can = fields.get("torch_compile") == "auto" and fields.pop("torch_compile")
+        if "gradient_checkpointing" in fields and hasattr(cls.CONFIG, "activation_checkpointing"):
+            fields["activation_checkpointing"] = fields.pop("gradient_checkpointing")  # its newer name does not warn
+        if fields.get("hub_strategy", "end") == "end":  # the run pushes when it ends, and only what is fit to publish
+            fields["push_to_hub"] = False
+        config = cls.CONFIG(**fields)
+        if compiles_if_it_can and has_triton(config.device) and not why_layers_cannot_compile(config):
+            config.torch_compile, config.torch_compile_backend = True, config.torch_compile_backend or "inductor"
+        (stage := cls(name, recipe, values, config)).check_config()
+        return stage
+
+    @classmethod
+    def _read_section(cls, name: str, recipe: Recipe) -> dict[str, Any]:
+        section, types = recipe.sections[name], field_types(cls.CONFIG) | cls.KEYS | {"kind": str}
+        types |= {"bf16": bool | Literal["auto"] | None, "torch_compile": bool | Literal["auto"]}
+        for key in section.keys() & types.keys() & NOT_IN_RECIPES.keys():
+            raise UserError(f"A recipe cannot set `{name}.{key}`: {NOT_IN_RECIPES[key]}.")
+        defaults = cls.CONFIG.PAPER | {key: value for key, value in STAGE_DEFAULTS.items() if key in types}
+        values = overlay(defaults | {"seed": recipe.seed}, checked(section, types, name))
+        for key in ("max_train_rows", "max_eval_rows"):
+            require_above_zero(f"{name}.{key}", values.get(key))
+        if values.get("revision") and not values.get("from"):
+            raise UserError(f"`{name}.revision` picks a revision of `{name}.from`, which is not set.")
+        for key in (key for key in ONLY_IN_TRAINING if key in values and values.get("from")):
+            if values[key] != field_defaults(cls.CONFIG).get(key):
+                raise UserError(f"`{name}.{key}` acts in training, which `{name}.from` skips. Set only one of the two.")
+        return values
+
+    def check_config(self) -> None:
+        """Mistakes that TRL and `Trainer` would find only once the stage has started, perhaps hours into a run."""
+        config = self.config
+        require_one_device_per_process(config)
+        if config.max_steps == 0 or (config.max_steps < 0 and config.num_train_epochs == 0):
+            raise UserError("it would train for no steps. To use a model as it is, name it with `from`.")
+        for field, choices in (self.CHOICES | {"metric_for_best_model": self.METRICS}).items():
+            given = value if isinstance(value := getattr(config, field), list) else filter(None, [value])
+            words = [word.removeprefix("eval_") for word in given]
+            require_known(words, choices, f"{field}: ", f" Choose from {', '.join(choices)}.")
+        if absent := set(config.report_to) - set(get_available_reporting_integrations() if config.report_to else ()):
+            raise UserError(f"`report_to` names {', '.join(sorted(absent))}, which is not an installed tracker.")
+        Trainer.get_optimizer_cls_and_kwargs(config)
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=config.learning_rate)
+        get_scheduler(config.lr_scheduler_type, optimizer, 1, 10, scheduler_specific_kwargs=config.lr_scheduler_kwargs)
+
+    def check_adapters(self, shards_weights: bool) -> None:
+        """Refuse what it cannot do with the recipe's LoRA."""
+        if self.recipe.quantization and shards_weights:
+            raise UserError("ZeRO-3 and FSDP2 cannot shard quantised weights. Use DDP or ZeRO-2.")
+
+    @property
+    def needs(self) -> list[Need]:
+        return [] if self.source else self.training_needs()
+
+    def training_needs(self) -> list[Need]:
+        labels = [Need("labels", name, ("comparisons",)) for name in self.values.get("labels") or ()]
+        reference = [Need("reference", name) for name in [self.values.get("reference")] if name]
+        return [Need("start", self.start), *reference, *labels]
+
+    @property
+    def datasets(self) -> tuple[str, ...]:
+        has_only_labels = self.values.get("labels") and getattr(self.recipe.data, self.DATA) is None
+        return () if self.source or has_only_labels else (self.DATA,)
+
+    @property
+    def learns_from(self) -> tuple[str, ...]:
+        return tuple(source for source in self.datasets if source == self.DATA)
+
+    def identities(self) -> dict[str, Any]:
+        source = self.values.get("confidence_from")
+        return {f"{self.name}.confidence_from": content_name([margins_file(source)], whole=True)} if source else {}
+
+    def check(self, context: Context) -> None:
+        super().check(context)
+        if self.source:
+            context.require_runs_tokens(self.name)
+        for source in self.datasets:
+            context.data.rows(self, source, "train")
+        if self.trains and self.DATA in self.datasets:
+            context.data.rows(self, self.DATA, "validation")
+
+    def run(self, context: Context) -> Figures:
+        return {"from": self.source} | self.adopt(context) if self.source else self.train(context)
+
+    def adopt(self, context: Context) -> Figures:
+        context.policy(self.name)  # fails now, rather than after the stages in between
+        return {}
+
+    def train(self, context: Context) -> Figures:
+        raise NotImplementedError
+
+    def trainer_inputs(self, context: Context) -> tuple[dict[str, Any], Figures]:
+        """The arguments that every trainer takes, and the account of its data."""
+        train, validation, data = context.data.for_training(self, self.DATA)
+        tokenizer = copy.deepcopy(context.tokenizer)  # trainers set its pad token
+        inputs = {"args": self.config, "processing_class": tokenizer}
+        return inputs | {"train_dataset": train, "eval_dataset": validation}, data
+
+    @contextmanager
+    def trainer(self, trainer_class: Any, **arguments: Any) -> Iterator[Any]:
+        try:
+            trainer = trainer_class(**arguments)
+        except ValueError as error:  # TRL's own checks of its options
+            raise UserError(f"In `{self.name}`: {error}") from error
+        with own_tracker_run(self.config):
+            yield trainer
+        trainer.accelerator.free_memory()  # an engine's hooks would keep its models alive
+
+    def resume(self, trainer: Any) -> float:
+        """Train, from the newest checkpoint if there is one. Returns the seconds that earlier commands had spent."""
+        if len(trainer.get_train_dataloader()) == 0:
+            raise UserError(
+                f"`{self.name}.dataloader_drop_last` leaves no batch. Turn it off, or lower the batch size."
+            )
+        if trainer.pop_callback(ProgressCallback) is not None:
+            trainer.add_callback(StageProgress(self.name))
+        if (checkpoint := newest_checkpoint(self.config.output_dir)) is not None:
+            logger.info("Resuming from %s.", checkpoint)
+        trainer.add_callback(continuity := Continuity(checkpoint))
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        return continuity.earlier_seconds
+
+    def fit(self, trainer: Any, inputs: dict[str, Any]) -> Figures:
+        """Train and save."""
+        seconds = self.resume(trainer)
+        trainer.model.config.use_cache = True  # `Trainer` turns it off, which would slow down users of the model
+        with writing_to(self.config.output_dir):
+            trainer.save_model(_internal_call=True)  # pushing comes last, where a failure costs nothing
+            trainer.save_state()
+        logs = [entry for entry in trainer.state.log_history if "loss" in entry] or trainer.state.log_history
+        figures = {"steps": trainer.state.global_step, "last_log": logs[-1], "seconds": seconds}
+        figures["prompt_field"] = field_of_prompt(inputs["train_dataset"][0]["prompt"])
+        if self.config.load_best_model_at_end and (best := trainer.state.best_model_checkpoint):
+            figures["kept_step"] = int(best.rpartition("-")[2])
+        return figures | ({"pair_counts": counts} if (counts := getattr(trainer, "pair_counts", None)) else {})
+
+
+def check_adapters(recipe: Recipe, stages: list[Stage], on_sharding_engine: bool = False) -> None:
+    """Refuse what the stages that are about to train cannot do with the recipe's LoRA."""
+    trained = [stage for stage in stages if isinstance(stage, TrainedStage) and stage.trains]
+    if recipe.lora is None or not trained:
+        return
+    if recipe.lora.lora_dropout and all(stage.config.disable_dropout for stage in trained):
+        raise UserError(
+            "`disable_dropout` would turn `lora.lora_dropout` off. Set it to 0, or `disable_dropout` to false."
+        )
+    for stage in trained:
+        engine = engine_of(stage.config)
+        stage.check_adapters(on_sharding_engine or (engine is not None and engine.shards_weights))

@@ -1,0 +1,186 @@
+"""Doing a sweep's runs, and its table of means and spreads."""
+
+import json
+import logging
+import os
+import shutil
+from contextlib import nullcontext
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+from accelerate.utils import release_memory
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from trl_tldr.errors import UserError, Waiting
+from trl_tldr.kinds import DEFAULT_EVALUATION
+from trl_tldr.pipeline.recipe.loading import RECIPE_FILE
+from trl_tldr.pipeline.runs.dependencies import dependencies
+from trl_tldr.pipeline.runs.folder import FORMAT, RunFolder
+from trl_tldr.pipeline.runs.reporting import REPORT_FILE, TABLE_FILE, write_report
+from trl_tldr.pipeline.runs.runner import is_unfinished
+from trl_tldr.pipeline.runs.runner import run as run_recipe
+from trl_tldr.pipeline.stages.base import check_stages
+from trl_tldr.pipeline.studies.length_study import length_tables, print_length_table
+from trl_tldr.pipeline.studies.sweep_files import Run
+from trl_tldr.report.results import headlines, spread_table, spreads, subjects_of
+
+logger = logging.getLogger(__name__)
+
+FAILURE_FILE = "failure.txt"
+# Keys that change what a stage's folder holds, though not its model.
+RECORDED = ("guard", "keep_checkpoints", "save_", "record_margins")
+
+
+def run_sweep(runs: list[Run], path: Path, with_length: bool = False) -> dict[str, Any]:
+    """Do what is left of each run, and return the table. A run that fails is noted, and the others go on."""
+    settings = check_runs(runs)
+    folder, is_main = RunFolder(path), PartialState().is_main_process
+    ordered = sorted(runs, key=lambda run: (_folder(run).path / FAILURE_FILE).is_file())
+    with folder.locked() if is_main else nullcontext():
+        for number, run in enumerate(ordered, start=1):
+            logger.info("\n==== Run %d of %d: %s ====", number, len(runs), run.recipe.output_dir)
+            PartialState().wait_for_everyone()
+            if is_main:
+                (_folder(run).path / FAILURE_FILE).unlink(missing_ok=True)
+                _reuse_stages(run, runs, settings[run.recipe.output_dir])
+            PartialState().wait_for_everyone()
+            try:
+                _attempt(run)
+            finally:
+                if is_main:
+                    folder.write(TABLE_FILE, json.dumps(sweep_table(runs), indent=2) + "\n")
+            release_memory()
+        PartialState().wait_for_everyone()
+        table = sweep_table(runs)
+        if with_length:
+            table["length"] = length_tables(runs, [run for run in runs if _outcome(run)["status"] == "finished"])
+            if is_main:
+                folder.write(TABLE_FILE, json.dumps(table, indent=2) + "\n")
+        if is_main and (started := [_folder(run).path for run in runs if (_folder(run).path / RECIPE_FILE).is_file()]):
+            write_report(started, path / REPORT_FILE, [path])
+        PartialState().wait_for_everyone()
+    return table
+
+
+def check_runs(runs: list[Run]) -> dict[str, dict[str, Any]]:
+    """So that a mistake in the last run shows before the first trains. Gives the settings of its stages."""
+    settings = {}
+    for run in runs:
+        try:
+            stages = check_stages(run.recipe)
+        except UserError as error:
+            raise UserError(f"In {run.recipe_name}, {run.variant}: {error}") from error
+        if any(stage.repository for stage in stages.values()):
+            raise UserError("A sweep's runs would overwrite one repository. Push those you want with `trl_tldr push`.")
+        for name in run.recipe.stages:
+            is_unfinished(stages, name, _folder(run))
+        shared = (name for name in run.recipe.stages if stages[name].kind.makes != "figures")
+        settings[run.recipe.output_dir] = {name: dependencies(name, stages) for name in shared}
+    return settings
+
+
+def _folder(run: Run) -> RunFolder:
+    return RunFolder(Path(run.recipe.output_dir).expanduser())
+
+
+def _attempt(run: Run) -> None:
+    try:
+        run_recipe(run.recipe)
+    except Exception as error:
+        _folder(run).write(FAILURE_FILE, f"{type(error).__name__}: {error}\n")
+        if PartialState().num_processes > 1:  # the others may be waiting for this one, inside a step
+            raise
+        logger.error(
+            "This run failed: %s",
+            error,
+            exc_info=not isinstance(error, UserError | Waiting | FloatingPointError | MemoryError),
+        )
+
+
+def _reuse_stages(run: Run, runs: list[Run], settings: dict[str, dict[str, Any]]) -> None:
+    """Link in each stage that another run has finished with the same settings."""
+    for stage in (stage for stage in settings if not (_folder(run).path / stage).exists()):
+        alike = (
+            other
+            for other in runs
+            if stage in other.recipe.sections and _recorded(other, stage) == _recorded(run, stage)
+        )
+        records = ((_folder(other), _folder(other).record(stage)) for other in alike)
+        done = (
+            other for other, record in records if record and record["figures"] and record["settings"] == settings[stage]
+        )
+        if (other := next(done, None)) is not None:
+            draft = _folder(run).path / f".{stage}.part"
+            shutil.rmtree(draft, ignore_errors=True)
+            shutil.copytree(other.path / stage, draft, copy_function=_link_or_copy)
+            draft.rename(_folder(run).path / stage)
+            logger.info("%s is taken from %s.", stage, other.path)
+
+
+def _recorded(run: Run, stage: str) -> dict[str, Any]:
+    return {key: value for key, value in run.recipe.sections[stage].items() if key.startswith(RECORDED)}
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # the file system has no links
+        shutil.copy2(source, target)
+
+
+def sweep_table(runs: list[Run]) -> dict[str, Any]:
+    """A row for each recipe and variant. Its figures are over the seeds that finished; `sd` is the sample's."""
+    rows = []
+    for (recipe, variant), seeds in groupby(runs, key=lambda run: (run.recipe_name, run.variant)):
+        outcomes = list(map(_outcome, seeds))
+        finished = [outcome["figures"] for outcome in outcomes if outcome["status"] == "finished"]
+        rows.append(
+            {
+                "recipe": recipe,
+                "variant": variant,
+                "finished": len(finished),
+                "subjects": list(dict.fromkeys(name for outcome in outcomes for name in outcome.pop("subjects", ()))),
+                "figures": spreads(finished),
+                "runs": outcomes,
+            }
+        )
+    failed = sum(outcome["status"] == "failed" for row in rows for outcome in row["runs"])
+    return {"format": FORMAT, "failed": failed, "rows": rows}
+
+
+def _outcome(run: Run) -> dict[str, Any]:
+    folder, outcome = _folder(run), {"seed": run.recipe.seed, "folder": run.recipe.output_dir}
+    if (folder.path / FAILURE_FILE).is_file():
+        return outcome | {"status": "failed", "error": (folder.path / FAILURE_FILE).read_text(encoding="utf-8").strip()}
+    if any(folder.figures(stage) is None for stage in run.recipe.stages):
+        return outcome | {"status": "unfinished"}
+    evaluation = next(iter(folder.evaluations()), DEFAULT_EVALUATION)
+    figures = headlines(stages := folder.finished(), evaluation)
+    return outcome | {"status": "finished", "figures": figures, "subjects": subjects_of(stages.get(evaluation, {}))}
+
+
+def print_sweep(table: dict[str, Any]) -> None:
+    for study in table.get("length", ()):
+        print_length_table(study)
+    if table.get("length") == []:
+        print("There is no length table: it needs the first variant's sft, reward and eval stages.")
+    if not table.get("length"):
+        _print_spreads(table)
+    for outcome in (outcome for row in table["rows"] for outcome in row["runs"] if outcome["status"] == "failed"):
+        print(f"{outcome['folder']} failed. {outcome['error']}")
+
+
+def _print_spreads(table: dict[str, Any]) -> None:
+    columns, lines = spread_table(table["rows"])
+    shown = Table("recipe", "variant", "finished", "stage", *columns, box=box.SIMPLE_HEAD)
+    for row, own in zip(table["rows"], lines, strict=True):
+        start = [Text(row["recipe"]), Text(row["variant"]), f"{row['finished']} of {len(row['runs'])}"]
+        for number, cells in enumerate(own):
+            shown.add_row(*(start if number == 0 else [""] * len(start)), *cells)
+    Console(width=max(Console().width, 200)).print(shown)
+    print("Mean ± standard deviation over the seeds that finished.")

@@ -1,0 +1,1 @@
+"""Models and functions that score responses, for training and evaluation alike."""

@@ -1,0 +1,1 @@
+"""Online RL: one loop, in `loop.py`, and the parts beside it."""

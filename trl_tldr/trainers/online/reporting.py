@@ -1,0 +1,119 @@
+"""What the online loop logs and prints, under TRL 1.12's names."""
+
+import math
+from collections.abc import Callable
+from statistics import fmean, stdev
+from typing import Any
+
+import pandas as pd
+import torch
+from accelerate.utils import gather_object
+from rich.console import Console
+from rich.markup import escape
+from rich.table import Table
+from rich.text import Text
+from torch import Tensor
+from transformers import TrainerCallback
+
+from trl_tldr.rewards.episodes import RewardLog
+from trl_tldr.trainers.online.rollout import Rollout
+
+
+def rollout_metrics(rollout: Rollout, kl_coef: float, eos_token_id: int | None) -> dict[str, float]:
+    kl, score = rollout.mean_kl, rollout.scores.mean().item()
+    return {
+        **({} if rollout.kl is None else {"objective/kl": kl}),
+        "objective/entropy": -rollout.logprobs.sum(1).mean().item(),
+        "objective/non_score_reward": -kl_coef * kl,
+        "objective/rlhf_reward": score - kl_coef * kl,
+        "objective/scores": score,
+        "val/num_eos_tokens": sum(response.count(eos_token_id) for response in rollout.sequences.completions),
+        "response/length": rollout.mask.sum(1).float().mean().item(),
+        "response/eos_rate": rollout.ended.float().mean().item(),
+    }
+
+
+def group_metrics(rollout: Rollout, group_size: int) -> dict[str, float]:
+    if group_size == 1:
+        return {}
+    lowest, highest = rollout.scores.view(-1, group_size).aminmax(dim=1)
+    return {"objective/equal_scores_rate": (lowest == highest).float().mean().item()}
+
+
+def reward_metrics(log: RewardLog) -> dict[str, float]:
+    """Each reward before its weight, over the episodes to which it applied, and what the rewards logged themselves."""
+    metrics = {name: fmean(values) for name, values in log.metrics.items()}
+    for name, scores in log.scores.items():
+        if given := [score for score in scores if not math.isnan(score)]:
+            metrics[f"rewards/{name}/mean"] = fmean(given)
+            metrics[f"rewards/{name}/std"] = stdev(given) if len(given) > 1 else 0.0
+    return metrics
+
+
+class UpdateMetrics:
+    """Collects a rollout's training passes without waiting for the device or for other processes."""
+
+    def __init__(self) -> None:
+        self.shares: dict[str, Tensor] = {}
+        self.ratios: list[Tensor] = []
+
+    def copy(self) -> "UpdateMetrics":
+        other = UpdateMetrics()
+        other.shares, other.ratios = dict(self.shares), list(self.ratios)
+        return other
+
+    def add(self, shares: dict[str, Tensor]) -> None:
+        """Take a pass's weighted sums."""
+        self.shares |= {name: self.shares.get(name, 0.0) + share.detach() for name, share in shares.items()}
+
+    def add_policy(self, log_ratio: Tensor, clipped: Tensor, entropy: Tensor, weights: Tensor) -> None:
+        """Take a pass's (episodes, time) figures."""
+        ratio, mask = log_ratio.detach().exp(), weights > 0
+        figures = {"policy/clipfrac_avg": clipped, "policy/approxkl_avg": log_ratio.square() / 2}
+        figures |= {"policy/entropy_avg": entropy, "val/ratio": ratio}
+        self.add({name: (weights * figure).sum() for name, figure in figures.items()})
+        self.ratios.append((ratio * mask).sum(1) / mask.sum(1))
+
+    def averages(self, optimizer_steps: int, gather: Callable[[Tensor], Tensor]) -> dict[str, float]:
+        means = gather(torch.stack(list(self.shares.values()))[None]).mean(0) / optimizer_steps
+        ratios = torch.cat(gather_object([torch.cat(self.ratios).cpu()]))
+        ratios = ratios[~ratios.isnan()]  # an omitted response has none
+        variance = ratios.var().item() if len(ratios) > 1 else 0.0
+        return dict(zip(self.shares, means.tolist(), strict=True)) | {"val/ratio_var": variance}
+
+
+class EpisodeClock(TrainerCallback):
+    """Keeps `state.episode` and `state.epoch`. To `Trainer` a PPO run is one epoch; to a user, a pass of prompts is."""
+
+    def __init__(self, episodes_per_epoch: int) -> None:
+        self.per_epoch = episodes_per_epoch
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        state.episode = state.global_step * args.batch_size
+        state.epoch = state.episode / self.per_epoch
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.on_train_begin(args, state, control)
+        epoch_ended = state.episode // self.per_epoch > (state.episode - args.batch_size) // self.per_epoch
+        if epoch_ended and state.global_step < state.max_steps:  # `Trainer` sees the run's end by itself
+            control.should_log |= args.logging_strategy == "epoch"
+            control.should_evaluate |= args.eval_strategy == "epoch" and args.eval_delay <= state.epoch
+            control.should_save |= args.save_strategy == "epoch"
+
+
+def show_samples(samples: pd.DataFrame, report_to: list[str]) -> None:
+    """Print five rows, long prompts abridged, and send all rows whole to the trackers that take tables."""
+    table = Table(*map(escape, samples.columns), show_lines=True)  # a "[/b]" in a name or a post is not markup
+    for query, response, score, *extras in samples.head(5).itertuples(index=False):
+        excerpt = query if len(query) <= 240 else f"{query[:160]} [...] {query[-70:]}"
+        table.add_row(Text(excerpt), Text(response), f"{score:.3f}", *(Text(str(extra)) for extra in extras))
+    Console().print(table)
+    if "wandb" in report_to:
+        import wandb
+
+        if wandb.run is not None:
+            wandb.log({"completions": wandb.Table(dataframe=samples)})
+    if "comet_ml" in report_to:
+        from trl.trainer.utils import log_table_to_comet_experiment
+
+        log_table_to_comet_experiment(name="completions.csv", table=samples)
