@@ -102,6 +102,7 @@ def policy_figures(context: Context, trainer: PPOTrainer) -> Row:
 def policy(options: argparse.Namespace, seed: int, responses: int, time_limit: float = math.inf) -> dict[str, Row]:
     """Figures at `--episodes`, and at the last step within a time limit. The rate is constant, so one run serves."""
     settings = {"ppo.num_generations": responses, "ppo.lr_scheduler_type": "constant", "ppo.num_sample_generations": 0}
+    settings |= {"ppo.kl_coef": 0.05}
     settings |= {"ppo.total_episodes": 100 * options.episodes, "ppo.per_device_eval_batch_size": options.posts}
     context, points = context_for(options, seed, settings), {}
     stage = context.stages["ppo"]

@@ -34,6 +34,7 @@ ppo:
   num_generations: 8
   num_ppo_epochs: 2
   lam: 1.0
+  kl_coef: 0.2  # at the paper's 0.05 it exploits so weak a reward model: see docs/results.md
   num_sample_generations: 2
 
 dpo:

@@ -17,6 +17,7 @@ reward:
 
 ppo:
   total_episodes: 128
+  kl_coef: 0.05
   global_batch_size: 16
   num_generations: 4
   response_length: 32

@@ -4,6 +4,7 @@ recipes: [pythia-14m]
 table: length
 set:
   stages: [sft, reward, ppo, eval]
+  ppo.kl_coef: 0.05  # the paper's, which leaves room for what the controls are to prevent
 variants:
   ppo: {eval.pool_posts: 256, ppo.keep_checkpoints: true, ppo.save_total_limit: null}
   length-only: {ppo.length_reward_target: 40, ppo.value_init: policy}

@@ -23,6 +23,22 @@ def test_quickstart(mode):
     assert stages["sft"]["summary_loss_after"] < stages["sft"]["summary_loss_before"]
 
 
+def test_the_two_round_recipe_survives_kills_in_its_second_round():
+    data = ["--data.summaries=bundled:summaries", "--data.comparisons=bundled:comparisons", "--labels.pairs=32"]
+    short = [
+        "--trainer.max_steps=4",
+        "--trainer.save_steps=1",
+        "--eval.pool_posts=4",
+        "--ppo2.num_sample_generations=0",
+    ]
+    kills = ["--runs=1", "--kills=3", "--kill-in", "labels", "reward2", "ppo2"]
+
+    printed = tiny.run_python(tiny.SCRIPTS / "kill_and_resume.py", "kills", "two-rounds", *data, *short, *kills).stdout
+
+    [outcome] = json.loads(printed)
+    assert len(outcome["kills"]) == 3 and outcome["differing"] == []
+
+
 @pytest.mark.skipif("TRL_TLDR_DATA" not in os.environ, reason="TRL_TLDR_DATA does not name the real data's folder")
 def test_pythia_14m_learns_from_real_posts():
     data = Path(os.environ["TRL_TLDR_DATA"])

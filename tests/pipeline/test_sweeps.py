@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from trl_tldr import PPOTrainer
 from trl_tldr.cli import main
 from trl_tldr.pipeline.recipe.files import shipped_recipes, shipped_sweeps
+from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.stages.base import check_stages
 from trl_tldr.pipeline.studies.sweep_files import list_runs, read_sweep
 
@@ -144,7 +145,8 @@ def test_every_shipped_recipe_runs(name, swapped_in):
     assert main(["run", name, *swapped_in]) == 0
 
     figures = stages(f"runs/{name}")
-    assert [figures[stage]["steps"] for stage in ("sft", "reward", "ppo", "dpo")] == [2] * 4
+    assert figures.keys() == set(load_recipe(name).stages)
+    assert {stage["steps"] for stage in figures.values() if "steps" in stage} == {2}
     assert figures["eval"]["policies"]["ppo"]["samples"] == 8 == figures["eval"]["pairs"]
     assert Path(f"runs/{name}/ppo/adapter_config.json").exists() == name.endswith(("lora", "8bit"))
 

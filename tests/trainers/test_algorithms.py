@@ -85,6 +85,7 @@ def online_dpo_loss(own, ref):
 
 
 RLOO, GRPO = {"advantage_estimator": "rloo"}, {"advantage_estimator": "grpo"}
+STOPS = {"guard": "stop", "save_strategy": "steps"}
 BY_HAND = {
     "rloo": (RLOO, rloo_loss),
     "rloo, summed": (RLOO | {"loss_average": "sum"}, lambda *rows: rloo_loss(*rows, divisor=8)),
@@ -216,6 +217,13 @@ def test_without_kl_there_is_no_reference_and_with_one_update_no_scoring_pass(ep
 
     assert trainer.ref_model is None and tiny.logged(trainer, "objective/kl") == []
     assert len(sizes) == 1 + passes  # the first samples
+
+
+@pytest.mark.parametrize(("guard", "watches"), [({}, False), ({"guard_limits": {"kl": 9}}, True), (STOPS, True)])
+def test_without_a_kl_penalty_the_guard_watches_kl_or_says_that_it_does_not(guard, watches, caplog):
+    trainer = ours(RLOO | {"kl_coef": 0, "guard": "warn"} | guard, ref_model=None)
+
+    assert bool(tiny.logged(trainer, "objective/kl")) == watches != ("does not watch KL" in caplog.text)
 
 
 @pytest.mark.parametrize("algorithm", [RLOO, GRPO, {"loss_type": "dpo"}])

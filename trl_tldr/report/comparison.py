@@ -78,7 +78,7 @@ def description(run: Results, name: str) -> str:
     if kind is KINDS[DEFAULT_START] and not keys.get("start"):
         return model_name(run.recipe.get("model") or "")
     start = keys.get("start") or DEFAULT_START
-    return f"{method_of(kind, keys)} from {start}" if kind.trains else f"best of {run.stages[name]['n']} from {start}"
+    return f"{method_of(kind, keys)} from {start}" if kind.trains else run.stages[name].get("description", kind.title)
 
 
 def model_name(source: str) -> str:

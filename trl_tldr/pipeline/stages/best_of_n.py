@@ -39,7 +39,7 @@ class BestOfNStage(ScoredStage):
         self.check_rewards()
 
     def run(self, context: Context) -> Figures:
-        return {"n": self.config.n, "temperature": self.config.temperature}
+        return vars(self.config) | {"description": f"best of {self.config.n} from {self.start}"}
 
     def answer(self, context: Context, posts: Any, config: SamplingConfig, baseline: Any) -> Answers:
         """Its KL is the usual bound for choosing among n, plus that of the policy that it chooses from."""

@@ -181,7 +181,8 @@ class OnlineConfig(CommonConfig, _BaseConfig):
 
     @property
     def needs_reference(self) -> bool:
-        return self.kl_coef > 0 or self.ref_adapter_name is not None or "kl" in str(self.guard_limits)
+        guards_kl = self.guard == "stop" or "kl" in str(self.guard_limits)
+        return self.kl_coef > 0 or self.ref_adapter_name is not None or guards_kl
 
     @property
     def updates_once(self) -> bool:

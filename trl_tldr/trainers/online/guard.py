@@ -106,6 +106,8 @@ class Guard(TrainerCallback):
         """Take in a rollout, and return figures to log."""
         texts = [tokenizer.decode(list(ids), skip_special_tokens=True) for ids in rollout.sequences.completions]
         signals = _signals(rollout, texts)
+        if rollout.kl is None and state.global_step == 0 and state.is_world_process_zero:
+            logger.warning("At `kl_coef` 0 the guard does not watch KL. To have it do so, set `kl` in `guard_limits`.")
         if self.watch is not None:
             signals["second_reward"] = np.array(rollout.log.scores[self.watch])
         alarms = memory_of(state, "alarms")
