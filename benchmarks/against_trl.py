@@ -130,7 +130,8 @@ def read_options() -> argparse.Namespace:
     if min(options.repeats, options.warm_up) < 0:
         parser.error("--repeats and --warm-up cannot be negative")
     for stage, (_, micro_batch) in options.peers:
-        if (options.episodes if stage in ("ppo", *GROUP_STAGES) else options.batch) % micro_batch:
+        steps = {"ppo": options.episodes} | dict.fromkeys(GROUP_STAGES, max(options.episodes, 2 * RESPONSES_PER_PROMPT))
+        if steps.get(stage, options.batch) % micro_batch:
             parser.error(f"a micro-batch of {micro_batch} does not divide {stage}'s step")
     return options
 
