@@ -23,7 +23,7 @@ class Kind:
 
     title: str
     makes: Product
-    purpose: str
+    purpose: str = ""  # of the command that runs it alone
     card: str | None = None
     curves: tuple[tuple[str, str], ...] = ()
     clock: str = "step"
@@ -81,9 +81,9 @@ KINDS = {
         curves=(("rewards/accuracies", "accuracy on its batches"),),
         predictor="{}'s implicit reward",
     ),
-    "policy": Kind("Policy", "policy", "evaluate a model from elsewhere"),
-    "best_of_n": Kind("Best-of-n", "samples", "keep the best of several samples"),
-    "label": Kind("Label", "comparisons", "sample pairs, and have a judge, a reward or people decide them"),
+    "policy": Kind("Policy", "policy"),
+    "best_of_n": Kind("Best-of-n", "samples"),
+    "label": Kind("Label", "comparisons"),
     "eval": Kind("Evaluation", "figures", "sample from each policy and print the figures"),
 }
 

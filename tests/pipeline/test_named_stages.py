@@ -93,11 +93,19 @@ def test_rivals_from_one_sft_model_are_rows_of_one_table(finished, original):
 
 def test_best_of_n_keeps_the_response_that_its_rewards_rank_highest(finished):
     Path("rule.py").write_text(
-        "import json\ndef letters(completions):\n    json.dump(completions, open('seen.json', 'w'))\n"
+        "import json\ndef letters(completions, subreddit):\n    json.dump(completions, open('seen.json', 'w'))\n"
         "    return [text.count('e') for text in completions]\n"
     )
 
-    assert main(write(best={"kind": "best_of_n", "n": 5, "rewards": ["rule.py:letters"]})) == 0
+    assert (
+        main(
+            [
+                *write(best={"kind": "best_of_n", "n": 5, "rewards": ["rule.py:letters"]}),
+                "--data.reward_columns=subreddit",
+            ]
+        )
+        == 0
+    )
 
     seen, kept = json.loads(Path("seen.json").read_text()), rows("run/eval/samples-best.jsonl")
     best = [max(seen[at : at + 5], key=lambda text: text.count("e")) for at in range(0, 30, 5)]
@@ -150,7 +158,7 @@ def test_a_ballot_waits_for_its_votes(finished, capsys):
         with open("run/votes/ballot.csv", encoding="utf-8-sig", newline="") as file:
             ballot = list(csv.DictReader(file))
         with open("run/votes/ballot.csv", "w", encoding="utf-8", newline="") as file:
-            writer = csv.DictWriter(file, list(ballot[0]), delimiter=";")
+            writer = csv.DictWriter(file, list(ballot[0]))
             writer.writeheader()
             writer.writerows(row | {"vote": word} for row, word in zip(ballot, votes, strict=True))
 
@@ -158,7 +166,13 @@ def test_a_ballot_waits_for_its_votes(finished, capsys):
     vote("a", "B", "tie", "")
     assert main(command) == 3 and "3 of 4 votes" in capsys.readouterr().err and not Path("run/again").exists()
     assert main([*command, "--votes.temperature=1"]) == 2
+    assert main([*command, "--votes.min_votes=2", "--stages=votes"]) == 0
+    vote("a", "B", "a", "")
+    assert main([*command, "--votes.min_votes=2", "--stages=votes"]) == 0 and stages()["votes"]["decided"] == 3
+    vote("a", "B", "tie", "")
     assert main([*command, "--votes.min_votes=3"]) == 0
+    vote("a", "B", "tie", "b")
+    assert main(command) == 0 and "again trained on the old" in capsys.readouterr().err
 
     assert [stages()["votes"][key] for key in ("decided", "ties", "undecided")] == [2, 1, 1]
     assert stages()["again"]["data"]["labels"]["votes"]["dropped"] == {"tie": 1, "no verdict": 1}
@@ -223,6 +237,14 @@ def test_the_plan_has_each_stage_and_no_critic_or_reference_that_it_does_not_nee
     ] == pytest.approx([4, 3, 2], rel=0.02)
 
 
+def test_the_plan_counts_the_samples_of_best_of_n(recipe, printed_json):
+    write(few={"kind": "best_of_n", "n": 16}, many={"kind": "best_of_n", "n": 1024})
+
+    plan = printed_json("plan", "mine.yaml")["stages"]
+
+    assert 30 < plan["many"]["flops"] / plan["few"]["flops"] < 64  # a prompt is read once
+
+
 def test_each_stage_is_a_run_of_its_own_in_wandb(recipe, monkeypatch):
     from transformers import TrainerCallback
     from transformers.integrations import integration_utils
@@ -277,6 +299,57 @@ def test_no_stage_starts_from_a_policy_with_another_vocabulary(recipe, capsys):
     assert main(write(theirs={"kind": "policy", "from": "other"}, mine={"kind": "dpo", "start": "theirs"})) == 2
 
     assert "another vocabulary" in capsys.readouterr().err and not Path("run").exists()
+
+
+def test_stages_that_are_run_one_by_one_read_the_labels_defined_before_them_and_each_draws_its_own(finished):
+    label = {"kind": "label", "pairs": 4, "rewards": ["reward"], "response_length": 8}
+    sections = {"first": label, "again": {"kind": "dpo"}, "second": label}
+    Path("mine.yaml").write_text(json.dumps({"extends": "tiny.yaml"} | sections))
+
+    assert [main(["run", "mine.yaml", f"--stages={name}"]) for name in ("first", "second", "again")] == [0] * 3
+
+    first, second = ({row["prompt"] for row in rows(f"run/{name}/verdicts.jsonl")} for name in ("first", "second"))
+    assert list(stages()["again"]["data"]["labels"]) == ["first"] and first != second
+
+
+def test_a_stage_that_leaves_the_recipe_stays_in_the_run(finished):
+    assert main(write(best={"kind": "best_of_n", "n": 2})) == main(["ppo", "tiny.yaml"]) == main(["report", "run"]) == 0
+
+    assert "best of 2 from sft" in Path("run/report.html").read_text() and "best" in stages()
+
+
+def test_an_sft_stage_of_any_name_is_the_baseline_and_a_second_evaluation_is_reported(recipe, original):
+    sections = {"mine": {"kind": "sft"}, "dpo": {"start": "mine"}, "reward": {"from": f"{original}/run/reward"}}
+    sections["judged"] = {"kind": "eval", "judge": f"reward:{original}/run/reward", "pool_size": None}
+    listed = ["mine", "dpo", "eval", "judged"]
+    Path("mine.yaml").write_text(json.dumps({"extends": "tiny.yaml", "stages": listed} | sections))
+
+    assert main(["run", "mine.yaml"]) == main(["report", "run"]) == 0
+
+    page = Path("run/report.html").read_text()
+    assert stages()["eval"]["policies"]["dpo"].keys() >= {"score_gain", "kl"}
+    assert "In judged: DPO" in page and "No judge was asked" not in page
+
+
+def test_a_round_that_starts_from_given_models_keeps_their_sft_model_as_its_reference(recipe, original, started_from):
+    given = [f"--{name}.from={original}/run/{name}" for name in FIRST_ROUND]
+
+    assert main([*write(again={"kind": "ppo", "start": "ppo"}), *given, "--stages=again"]) == 0
+
+    tiny.assert_close(started_from["again"]["reference"], tiny.weights(load_policy(f"{original}/run/sft")))
+
+
+def test_what_cannot_go_on_or_would_not_run_is_refused_and_the_run_stays_whole(finished, capsys):
+    shutil.rmtree("run/reward"), shutil.rmtree("run/ppo")
+    odin = ["reward", "tiny.yaml", "--reward.odin", "--reward.global_batch_size=8"]
+    assert main(odin) == 0
+    before = stages()
+
+    assert main([*odin, "--reward.max_steps=4"]) == 2 and "ODIN need the last checkpoint" in capsys.readouterr().err
+    assert main(["eval", *odin[1:], "--dpo.max_steps=9"]) == 2 and "`dpo.max_steps` was 2" in capsys.readouterr().err
+    lora = [*write(mine={"kind": "dpo", "start": "ppo", "reference": "sft"}), "--lora", "--output_dir=new"]
+    assert main(lora) == 2 and "Remove `mine.reference`" in capsys.readouterr().err
+    assert stages() == before and not Path("new").exists()
 
 
 def test_a_saved_recipe_gives_the_same_stages(finished):

@@ -52,7 +52,9 @@ def test_a_finished_run_stays_finished_and_every_command_reads_it(printed_json):
     assert printed_json("audit", "reward", "finished")["all"]["pairs"] == 4
     assert printed_json("audit", "overoptimization", "finished")["curves"].keys() == {"best_of_n", "ppo"}
     assert all(printed_json("audit", kind, "finished") for kind in ("length", "cartography"))
-    assert printed_json("judge", "finished/ppo", "--against=finished/sft", "--judge=reward:finished/reward")
+    assert printed_json(
+        "judge", "finished/ppo", "--against=finished/sft", "--judge=reward:finished/reward", "--output=v.jsonl"
+    )
     assert all("## Results" in stage_card(RunFolder(Path("finished")), name, "me/it").text() for name in MODELS)
     assert main(["summarize", "finished", "--post", "My cat sings."]) == 0
 

@@ -1,6 +1,7 @@
 """RLOO, GRPO, online DPO and the options for long responses: one step by hand, and TRL's own, on given responses."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -250,6 +251,16 @@ def test_each_algorithm_learns_a_rule(algorithm):
 def test_an_option_that_the_algorithm_would_ignore_is_refused(settings, message):
     with pytest.raises(UserError, match=message):
         PPOConfig(**tiny.QUIET | settings)
+
+
+def test_a_copy_with_another_algorithm_takes_that_ones_defaults():
+    ppo = PPOConfig(**tiny.QUIET, num_generations=4, loss_average="sum")
+
+    grpo = replace(ppo, **GRPO)
+
+    assert (grpo.kl_in, grpo.whiten_advantages, grpo.loss_average) == ("loss", False, "sum")
+    assert replace(grpo, loss_type="dpo", advantage_estimator="gae", loss_average=None).kl_in is None
+    assert PPOConfig(**tiny.QUIET, kl_coef=0, metric_for_best_model="objective/kl").needs_reference
 
 
 def test_the_papers_settings_go_with_every_algorithm():

@@ -27,9 +27,11 @@ def findings(run: Results) -> tuple[list[str], list[str]]:
     found = [*_sft(run), *_reward_models(run), *_labels(run), *_policies(run), *_leader(run), *_left_out(run)]
     found += [*_guard(run), *_second_opinion(run)]
     found += _judge(run.evaluation.get("judge"))
+    for other in run.further:
+        found += [(doubt, f"In {other.evaluated_in}: {text}") for doubt, text in _judge(other.evaluation.get("judge"))]
     if not run.evaluation:
         found.append((True, "The eval stage has not finished, so only training is shown."))
-    elif run.evaluation["policies"] and "judge" not in run.evaluation:
+    elif run.evaluation["policies"] and not any("judge" in one.evaluation for one in (run, *run.further)):
         found.append((True, "No judge was asked, so nothing here shows that anyone would prefer these summaries."))
     return [text for is_doubt, text in found if not is_doubt], [text for is_doubt, text in found if is_doubt]
 

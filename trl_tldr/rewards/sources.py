@@ -37,7 +37,7 @@ def read_rewards(
 
 def _name_of(source: Any) -> str:
     if isinstance(source, nn.Module):
-        return Path(_origin_of(source)).name or "reward_model"
+        return getattr(source, "reward_name", None) or Path(_origin_of(source)).name or "reward_model"
     if isinstance(source, str | os.PathLike):
         return Path(source).name
     function = source.func if isinstance(source, partial) else source

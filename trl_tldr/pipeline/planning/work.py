@@ -29,6 +29,7 @@ class Demand(NamedTuple):
     sampled: tuple[int, int] = (0, 0)  # prompts and responses in the KV cache at once
     reads_prompt: bool = False  # whether the LM head does
     starts_whole: bool = False
+    limits: Any = None  # the config that bounds its passes and its cache, if not its own
 
 
 class Costs(NamedTuple):
@@ -62,7 +63,7 @@ def load_of(
         shape,
         demand.trained,
         demand.frozen,
-        *_tokens(demand, config, stage.recipe.data.max_query_length, hardware),
+        *_tokens(demand, demand.limits or config, stage.recipe.data.max_query_length, hardware),
         adapter=adapter,
         quantization=stage.recipe.quantization,
         separate=shapes[1:] if any(demand.sampled) else (),

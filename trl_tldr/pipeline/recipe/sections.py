@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from itertools import combinations
 from typing import Any
 
 from trl_tldr.errors import UserError
@@ -28,7 +29,7 @@ class Sections:
         self._top_level = {*top_level, EVERY_TRAINER, "data"}
         self.kinds = {name: name for name in STANDARD_STAGES}
         self.keys: dict[str, Section] = {name: {} for name in ("data", *KINDS)}
-        self._earlier_labels: dict[str, list[str]] = {}
+        self._is_before: dict[tuple[str, str], bool] = {}  # as the last `stages` that lists both has them
 
     def apply(self, layer: dict[str, Any]) -> None:
         listed = checked({"stages": layer.get("stages", [])}, {"stages": list[str]})["stages"]
@@ -46,14 +47,15 @@ class Sections:
                 raise UserError(f"`{name}` is a section of keys, not {keys!r}. Write `{name}.KEY`, or indent its keys.")
             for section in self._trained() if name == EVERY_TRAINER else (name,):
                 self.keys[section] = overlay(self.keys[section], _with_parts_kept(self.keys[section], keys))
-        self._note_labels([name for name in listed if name in self.kinds])
+        for first, second in combinations(dict.fromkeys(listed), 2):
+            self._is_before |= {(first, second): True, (second, first): False}
 
     def finished(self) -> dict[str, Section]:
         """Each stage's section, the evaluations last. It states its kind, unless that is its name."""
         sections = {}
         for name in sorted(self.kinds, key=lambda name: KINDS[self.kinds[name]].makes == "figures"):
             keys = {key: value for key, value in self.keys[name].items() if key != "kind"}
-            labels = {"labels": self._earlier_labels[name]} if name in self._earlier_labels else {}
+            labels = {"labels": earlier} if (earlier := self._labels_before(name)) else {}
             sections[name] = ({} if name in KINDS else {"kind": self.kinds[name]}) | labels | keys
         return sections
 
@@ -82,12 +84,11 @@ class Sections:
         self.kinds[name] = str(kind)
         self.keys[name] = {key: value for key, value in self.keys[kind].items() if key not in OWN_KEYS}
 
-    def _note_labels(self, listed: list[str]) -> None:
-        """A stage that learns from comparisons also reads those that the stages listed before it make."""
-        for at, name in enumerate(listed):
-            labels = [earlier for earlier in listed[:at] if KINDS[self.kinds[earlier]].makes == "comparisons"]
-            if labels and KINDS[self.kinds[name]].predictor:
-                self._earlier_labels[name] = list(dict.fromkeys([*self._earlier_labels.get(name, ()), *labels]))
+    def _labels_before(self, name: str) -> list[str]:
+        """A stage that learns from comparisons reads those of the stages listed, or else defined, before it."""
+        order, learns = list(self.kinds), KINDS[self.kinds[name]].predictor is not None
+        labels = (other for other in order if learns and KINDS[self.kinds[other]].makes == "comparisons")
+        return [other for other in labels if self._is_before.get((other, name), order.index(other) < order.index(name))]
 
 
 def _with_parts_kept(earlier: Section, later: Section) -> Section:

@@ -13,6 +13,7 @@ from accelerate import PartialState
 from accelerate.utils import release_memory
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig, set_seed
 
+from trl_tldr.data.loading import POST
 from trl_tldr.data.pairs import Row, write_rows
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import SamplingConfig
@@ -88,8 +89,8 @@ class Context:
         return [name for name, stage in self.stages.items() if stage.kind.makes in wanted and self.has_result(name)]
 
     def baseline(self) -> str | None:
-        """The policy that gains and KL are measured from."""
-        return DEFAULT_START if self.has_result(DEFAULT_START) else None
+        """The policy that gains and KL are measured from: the run's first SFT model."""
+        return next((name for name in self.models() if self.stages[name].kind_name == DEFAULT_START), None)
 
     @contextmanager
     def working_on(self, stage: Stage) -> Iterator[None]:
@@ -143,7 +144,7 @@ class Context:
         # A `from` model is never written to, so what the run has decided about it is applied on each load.
         if stage.source and not stage.config.score_at_eos:
             follow_transformers_scoring(model, self.tokenizer.eos_token_id)
-        figures = self.folder.figures(name) or {}
+        model.reward_name, figures = name, self.folder.figures(name) or {}
         if SCORE_OFFSET in figures and not hasattr(model.config, SCORE_OFFSET):
             setattr(model.config, SCORE_OFFSET, figures[SCORE_OFFSET])
         return model
@@ -182,7 +183,7 @@ class Context:
         rewards = read_rewards(sources, self.tokenizer, weights)
         for reward in (reward for reward in rewards if isinstance(reward, ModelReward)):
             reward.model = placed(reward.model, PartialState().device)
-        episodes = Episodes(drawn, list(rows), self.tokenizer)
+        episodes = Episodes(drawn, [{key: row[key] for key in row if key != POST} for row in rows], self.tokenizer)
         return score_episodes(rewards, episodes, partial(score_all, max_tokens=cap, title=title)).tolist()
 
     def save_rows(self, stage: Stage, name: str, rows: list[Row]) -> None:

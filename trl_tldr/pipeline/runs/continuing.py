@@ -32,10 +32,11 @@ def has_raised_budget(stage: Stage, folder: RunFolder, settings: dict[str, Any])
     was = before.get(key, defaults[deciding]) or 0
     if before | {key: 0} != settings | {key: 0} or not 0 < was < getattr(stage.config, deciding):
         return False
+    needs_checkpoint = engine_of(stage.config) or getattr(stage.config, "odin", False)
     if figures.get("kept_step", figures.get("steps")) != figures.get("steps"):
         obstacle = f"it kept the model of step {figures['kept_step']}, which was not its last"
-    elif figures and engine_of(stage.config) and not _has_last_checkpoint(folder, stage.name):
-        obstacle = "DeepSpeed and FSDP need the last checkpoint, which only `keep_checkpoints` keeps"
+    elif figures and needs_checkpoint and not _has_last_checkpoint(folder, stage.name):
+        obstacle = "DeepSpeed, FSDP and ODIN need the last checkpoint, which only `keep_checkpoints` keeps"
     else:
         return True
     raise UserError(f"{stage.name} cannot go on: {obstacle}. Add a stage with `start: {stage.name}` instead.")

@@ -1,6 +1,7 @@
 """The run folder: which stages have finished, with which settings and figures."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -41,6 +42,12 @@ def parsed(file: Path, parse: Callable[[str], Any]) -> Any:
 class RunFolder:
     path: Path
 
+    @property
+    def name(self) -> str:
+        """For a tracker or the Hub. A sweep's run goes by its recipe, variant and seed."""
+        parts = self.path.resolve().parts
+        return re.sub(r"[^\w.]+", "-", "-".join(parts[-3:] if re.fullmatch(r"seed-\d+", parts[-1]) else parts[-1:]))
+
     def recipe(self) -> dict[str, Any]:
         """As the last command saved it."""
         return parsed(self.path / RECIPE_FILE, yaml.safe_load)
@@ -79,6 +86,12 @@ class RunFolder:
         record = {"format": FORMAT, "settings": settings, "figures": figures}
         self.write(f"{stage}/{RECORD_FILE}", json.dumps(record, indent=2) + "\n")
 
+    def write_recipe(self, recipe: dict[str, Any]) -> None:
+        """A stage that has work here keeps its section, also if the new recipe does not define it."""
+        earlier = self.recipe() if (self.path / RECIPE_FILE).is_file() else {}
+        kept = {name: earlier[name] for name in kinds_in(earlier) if name not in recipe and self.record(name)}
+        self.write(RECIPE_FILE, yaml.safe_dump(recipe | kept, sort_keys=False))
+
     def write_summary(self) -> None:
         libraries = ("trl", "transformers", "torch", "accelerate", "datasets", "peft")
         summary = {
@@ -107,6 +120,8 @@ class RunFolder:
             if _shown(before, key) != _shown(settings, key)
         )
         redo = f"delete {folder} and the stages after it"
+        if (folder / BALLOT_FILE).is_file():
+            redo = f"move {folder}, which holds the votes, out of the run and delete the stages after it"
         redo = "`trl_tldr eval` evaluates again" if stage == DEFAULT_EVALUATION else redo
         raise UserError(
             f"The {stage} stage in {self.path} {'finished' if finished else 'has saved work'} with other settings: "

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,10 +41,9 @@ def push_run(
         raise UserError(
             f"{path} has not trained {' or '.join(absent)} stage to its end, so there is no such model to push."
         )
-    recipe, parts = folder.recipe(), path.resolve().parts
-    own_name = re.sub(r"[^\w.]+", "-", "-".join(parts[-3:] if re.fullmatch(r"seed-\d+", parts[-1]) else parts[-1:]))
+    recipe = folder.recipe()
     names = {
-        stage: f"{prefix}-{stage}" if prefix else recipe[stage].get("hub_model_id") or f"{own_name}-{stage}"
+        stage: f"{prefix}-{stage}" if prefix else recipe[stage].get("hub_model_id") or f"{folder.name}-{stage}"
         for stage in stages or trained
     }
     _require_distinct(list(names.values()))
@@ -119,7 +117,7 @@ def stage_card(folder: RunFolder, stage: str, repository: str) -> Card:
         source=repository,
         base_model=base,
         data=sources | {"training_rows": sum(account.get("used", 0) for account in accounts)},
-        recipe=top | {name: recipe[name] for name in ("data", *(one.name for one in earlier))},
+        recipe=top | {"data": recipe["data"]} | {one.name: _public(recipe[one.name]) for one in earlier},
         settings={f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()},
         results=_results(stage, figures, evaluation),
         is_adapter=adapter is not None,
@@ -132,6 +130,11 @@ def stage_card(folder: RunFolder, stage: str, repository: str) -> Card:
             "datasets": [name for key in sources for name in loaded.data.sources(key) if on_hub(name)],
         },
     )
+
+
+def _public(section: dict[str, Any]) -> dict[str, Any]:
+    """A judge's address may be private, or hold a key."""
+    return {key: value for key, value in section.items() if key != "judge_base_url"}
 
 
 def _scoring_file(stage: Stage, adapter: Any) -> str:

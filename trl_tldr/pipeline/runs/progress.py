@@ -10,6 +10,7 @@ from tqdm import tqdm
 from transformers import TrainerCallback
 
 from trl_tldr.pipeline.recipe.loading import Recipe
+from trl_tldr.pipeline.runs.folder import RunFolder
 
 WATCHED = {
     "objective/scores": "score",
@@ -26,7 +27,7 @@ def tracker_name(name: str, recipe: Recipe) -> str:
     """A `run_name` that several stages have, or else the run's folder, is followed by the stage's name."""
     given = [section.get("run_name") for section in recipe.sections.values()]
     own = recipe.sections[name].get("run_name")
-    return str(own) if own and given.count(own) == 1 else f"{own or Path(recipe.output_dir).name}-{name}"
+    return str(own) if own and given.count(own) == 1 else f"{own or RunFolder(Path(recipe.output_dir)).name}-{name}"
 
 
 @contextmanager

@@ -31,18 +31,24 @@ class RunData:
     _chosen: dict[tuple[str, str, str], tuple[Dataset, Account]] = field(default_factory=dict)
 
     def rows(
-        self, stage: Stage, source: str, split: str, limit: int | None = None, unseen_by: list[str] | None = None
+        self,
+        stage: Stage,
+        source: str,
+        split: str,
+        limit: int | None = None,
+        stream: int = 0,
+        unseen_by: list[str] | None = None,
     ) -> tuple[Dataset, Account]:
         """Held-out rows lose the posts that the stage, or the stages `unseen_by`, or those before them train on."""
         if (key := (stage.name, source, split)) not in self._chosen:
             dataset, report = self._load(source, split, self._config(stage, split))
-            if source == "summaries" and not hasattr(stage, "rewards"):
+            if source == "summaries" and not (hasattr(stage, "rewards") or stage.evaluates):
                 dataset = dataset.remove_columns(stage.recipe.data.reward_keys)
             account = report.to_dict()
             if split != "train":
                 dataset, account["posts_in_training"] = self._unseen(dataset, report, unseen_by or [stage.name])
             limit = limit or stage.values.get("max_train_rows" if split == "train" else "max_eval_rows")
-            used, counts = _choose(stage, dataset, limit, f"{split} {source}")
+            used, counts = _choose(stage, dataset, limit, f"{split} {source}", stream)
             self._chosen[key] = used, account | counts
         return self._chosen[key]
 
@@ -98,11 +104,11 @@ class RunData:
         return dataset.select(kept) if shared else dataset, len(shared)
 
 
-def _choose(stage: Stage, dataset: Dataset, limit: int | None, title: str) -> tuple[Dataset, Account]:
+def _choose(stage: Stage, dataset: Dataset, limit: int | None, title: str, stream: int = 0) -> tuple[Dataset, Account]:
     fitting = _within_length(dataset, stage.values.get("max_length"))
     if len(fitting) == 0:
         raise UserError(f"No row of the {title} fits in `{stage.name}.max_length`. Raise it.")
-    used, over = _subset(fitting, limit, stage.recipe.seed), len(dataset) - len(fitting)
+    used, over = _subset(fitting, limit, stage.recipe.seed + stream), len(dataset) - len(fitting)
     if len(used) < len(dataset):
         share = f"{len(used):,} of {len(dataset):,} {title}"
         logger.info("%s uses %s%s.", stage.name, share, f"; {over:,} exceed its `max_length`" if over else "")

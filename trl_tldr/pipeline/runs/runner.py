@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-import yaml
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
@@ -47,7 +46,7 @@ def run(recipe: Recipe, only: str | None = None) -> None:
         prepare_device(recipe, stages, context.pending)
         PartialState().wait_for_everyone()
         if is_main:
-            folder.write(RECIPE_FILE, yaml.safe_dump(resolved_recipe(recipe, stages), sort_keys=False))
+            folder.write_recipe(resolved_recipe(recipe, stages))
             for name in stages:
                 _discard_checkpoints(folder, name)
         PartialState().wait_for_everyone()
@@ -65,13 +64,23 @@ def run(recipe: Recipe, only: str | None = None) -> None:
     logger.info("The figures are in %s and %s.", folder.path / REPORT_FILE, SUMMARY_FILE)
 
 
-def is_unfinished(stages: dict[str, Stage], name: str, folder: RunFolder) -> bool:
-    """Raises if the folder holds work that was done with other settings."""
+def is_unfinished(stages: dict[str, Stage], name: str, folder: RunFolder, is_wanted: bool = True) -> bool:
+    """Raises if the folder holds work that was done with other settings. A stage that is wanted may go on."""
     settings = dependencies(name, stages)
-    if has_raised_budget(stages[name], folder, settings):
+    if is_wanted and has_raised_budget(stages[name], folder, settings):
         return True
     folder.require_same_settings(name, settings)
-    return folder.figures(name) is None
+    if folder.figures(name) is None or not (is_wanted and stages[name].has_new_input(folder)):
+        return folder.figures(name) is None
+    if readers := [
+        other for other in stages if other != name and name in lineage(stages, [other]) and folder.record(other)
+    ]:
+        logger.warning(
+            "%s has new input, which is not read: %s trained on the old. Delete those to use it.",
+            name,
+            ", ".join(readers),
+        )
+    return not readers
 
 
 def _plan(context: Context, wanted: list[str], afresh: bool) -> None:
@@ -83,7 +92,7 @@ def _plan(context: Context, wanted: list[str], afresh: bool) -> None:
     evaluations = [name for name in wanted if name not in makers]
     for name in makers:
         _check_from(name, stages[name].source, folder)
-    unfinished = [name for name in makers if is_unfinished(stages, name, folder)]
+    unfinished = [name for name in makers if is_unfinished(stages, name, folder, name in wanted)]
 
     # Models named by `from` go first, so that an unfit one shows before any training.
     read = lineage(stages, [*wanted, *(makers if evaluations else ())])

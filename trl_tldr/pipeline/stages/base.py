@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from trl_tldr.models.sequences import Sequences
     from trl_tldr.pipeline.planning.work import Costs, Demand, Hardware
     from trl_tldr.pipeline.runs.context import Context
+    from trl_tldr.pipeline.runs.folder import RunFolder
 
 Figures = dict[str, Any]
 
@@ -108,6 +109,10 @@ class Stage:
     def identities(self) -> dict[str, Any]:
         """What else its result depends on, by recipe key. Files go by their content."""
         return {}
+
+    def has_new_input(self, folder: "RunFolder") -> bool:
+        """Whether people have added to its folder since it finished."""
+        return False
 
     def check(self, context: "Context") -> None:
         """Find whatever would stop it, and read its data, before any stage has run."""

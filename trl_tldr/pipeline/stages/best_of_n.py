@@ -1,5 +1,6 @@
 """Sampling several responses and keeping the best, which spends at evaluation what the others spend in training."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -9,9 +10,11 @@ from trl_tldr.audits import best_of_n_kl
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.evaluation.config import LARGEST_POOL, SamplingConfig
 from trl_tldr.evaluation.generation import Answers
+from trl_tldr.kinds import DEFAULT_EVALUATION
 from trl_tldr.models.devices import placed
+from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.stages.base import Figures, Need
+from trl_tldr.pipeline.stages.base import Figures, Need, check_stage
 from trl_tldr.pipeline.stages.scored import ScoredStage
 
 
@@ -51,6 +54,25 @@ class BestOfNStage(ScoredStage):
         best = drawn.select([max(range(first, first + n), key=ranks.__getitem__) for first in range(0, len(drawn), n)])
         kls = context.divergences(policy, baseline, best, config, self.name)
         return Answers(best, kls and [kl + best_of_n_kl(n) for kl in kls])
+
+    def demand(self, hardware: work.Hardware) -> work.Demand:
+        size, frozen = (
+            (config := self._sampling).batch_size,
+            (work.POLICY, work.POLICY, *[work.SCORER] * len(self.rewards)),
+        )
+        return work.Demand((), frozen, size, config.response_length, sampled=(size, size), limits=config)
+
+    def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
+        posts, tokens = (
+            min(work.VALIDATION_ROWS[0], self._sampling.max_eval_rows or math.inf),
+            self.config.n * work.MEAN_SUMMARY,
+        )
+        return posts * ((work.MEAN_PROMPT + tokens) * (1 + len(self.rewards)) * costs.body + tokens * costs.head)
+
+    @property
+    def _sampling(self) -> Any:
+        """It does its work in the evaluation, within that stage's limits."""
+        return check_stage(DEFAULT_EVALUATION, self.recipe).config
 
 
 STAGE = BestOfNStage

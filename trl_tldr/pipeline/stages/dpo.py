@@ -38,6 +38,10 @@ class DPOStage(TrainedStage):
 
     def check_adapters(self, shards_weights: bool) -> None:
         super().check_adapters(shards_weights)
+        if self._own_reference != self.start:
+            raise UserError(
+                f"With `lora`, DPO's reference is the policy that it starts from. Remove `{self.name}.reference`."
+            )
         if self.config.sync_ref_model:
             raise UserError(f"With `lora` the reference stays as it starts. Turn `{self.name}.sync_ref_model` off.")
 
@@ -50,8 +54,7 @@ class DPOStage(TrainedStage):
 
     def train(self, context: Context) -> Figures:
         inputs, data = self.trainer_inputs(context)
-        copies_adapter = self.recipe.lora is not None and self._own_reference == self.start
-        reference = None if copies_adapter else context.policy(self._own_reference)
+        reference = None if self.recipe.lora else context.policy(self._own_reference)  # TRL copies an adapter
         with self.trainer(DPOTrainer, model=context.policy(self.start), ref_model=reference, **inputs) as trainer:
             figures = self.fit(trainer, inputs)
         if PartialState().is_main_process:

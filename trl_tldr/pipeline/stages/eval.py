@@ -77,7 +77,7 @@ class EvalStage(Stage):
         config, baseline = self.config, context.baseline()
         figures: Figures = {"models": context.models(), "baseline": baseline, "policies": {}, "preferences": {}}
         if PartialState().is_main_process:  # an earlier evaluation's rows would pass for this one's
-            for file in row_files(context.folder.path / self.name, context.stages):
+            for file in row_files(context.folder.path / self.name, context.folder.kinds()):
                 file.unlink()
         splits = self._rows(context)
         figures["data"] = {name: account for name, (_, account) in splits.items()}
@@ -148,7 +148,9 @@ class EvalStage(Stage):
         ]
         figures, joined = {}, sum(shown.values(), Sequences([], []))
         scorers = {"scores": map(context.reward_model, context.models("reward model"))}
-        scorers["values"] = map(context.critic, reversed(context.models("policy")))
+        scorers["values"] = map(
+            context.critic, (name for name in context.models("policy")[::-1] if context.stages[name].trains)
+        )
         for key, candidates in scorers.items():
             if (scorer := next((model for model in candidates if model is not None), None)) is not None:
                 scorer = placed(scorer, PartialState().device)
@@ -180,7 +182,7 @@ class EvalStage(Stage):
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
         """Each policy samples, each but the first is compared with it, and each predictor reads the pairs."""
         kinds = [self.recipe.kind_of(name) for name in dict.fromkeys([DEFAULT_START, *self.recipe.stages])]
-        reads = 3 * sum(kind.answers for kind in kinds) - 2
+        reads = 3 * sum(kind.makes == "policy" for kind in kinds) - 2
         scorers = sum(kind.makes == "reward model" for kind in kinds)
         implicit = 2 * sum(kind.answers and kind.predictor is not None for kind in kinds)
         posts, pairs = (min(rows, self.config.max_eval_rows or rows) for rows in work.VALIDATION_ROWS)

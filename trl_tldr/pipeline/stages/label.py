@@ -1,6 +1,7 @@
 """New comparisons: pairs of a policy's responses, decided by a judge, by rewards or by people."""
 
 import logging
+import zlib
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -8,6 +9,7 @@ from typing import Any, ClassVar
 from accelerate import PartialState
 
 from trl_tldr.audits.ballots import key_path, read_ballot, write_ballot
+from trl_tldr.data.pairs import read_verdicts
 from trl_tldr.errors import UserError, Waiting, require_above_zero
 from trl_tldr.evaluation.config import JudgingConfig
 from trl_tldr.evaluation.figures import Row
@@ -16,7 +18,7 @@ from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.folder import BALLOT_FILE, VERDICTS
+from trl_tldr.pipeline.runs.folder import BALLOT_FILE, VERDICTS, RunFolder
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
 from trl_tldr.pipeline.stages.judging import ask_judge, check_judge, judge_identities
 from trl_tldr.pipeline.stages.scored import ScoredStage
@@ -75,14 +77,25 @@ class LabelStage(ScoredStage):
     def identities(self) -> dict[str, Any]:
         return super().identities() | judge_identities(self)
 
+    @property
+    def _stream(self) -> int:
+        """So that two label stages draw other posts and other responses."""
+        return zlib.crc32(self.name.encode())
+
+    def has_new_input(self, folder: RunFolder) -> bool:
+        if not (ballot := folder.path / self.name / BALLOT_FILE).is_file():
+            return False
+        saved = read_verdicts(ballot.with_name(f"{VERDICTS}.jsonl"))
+        return [row["winner"] for row in read_ballot(ballot, key_path(ballot))] != [row["winner"] for row in saved]
+
     def check(self, context: Context) -> None:
         super().check(context)
         self.check_rewards()
         check_judge(self.config.judges, self.config, context.folder.path)
-        context.data.rows(self, "summaries", "train", self.config.pairs)
+        context.data.rows(self, "summaries", "train", self.config.pairs, self._stream)
 
     def run(self, context: Context) -> Figures:
-        posts, data = context.data.rows(self, "summaries", "train", self.config.pairs)
+        posts, data = context.data.rows(self, "summaries", "train", self.config.pairs, self._stream)
         if self.config.ballot:
             verdicts = self._by_people(context, posts)
         elif self.config.judges:
@@ -102,7 +115,7 @@ class LabelStage(ScoredStage):
     def _pairs(self, context: Context, posts: Any) -> tuple[list[Row], list[Row], Sequences]:
         """The pairs, and for each of their responses in turn its post and its tokens."""
         twice = posts.select([post for post in range(len(posts)) for _ in "ab"])
-        drawn = context.answers(context.policy(self.start), twice, self.config, None, self.name).sequences
+        drawn = context.answers(context.policy(self.start), twice, self.config, None, self.name, self._stream).sequences
         context.release_models()
         samples = summary_rows(rows := list(twice), drawn, context.tokenizer)
         pairs = zip(samples[::2], samples[1::2], strict=True)

@@ -1,11 +1,13 @@
 """A policy trained on its own responses: PPO, RLOO, GRPO or online DPO."""
 
 import dataclasses
+import logging
 import math
 from pathlib import Path
 from typing import Any, ClassVar
 
 from trl_tldr.errors import UserError
+from trl_tldr.kinds import DEFAULT_START
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
@@ -16,6 +18,8 @@ from trl_tldr.trainers.online.guard import Guard, GuardLimits, alarms_of, stoppi
 from trl_tldr.trainers.online.roles import require_room_for_adapters
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.trainer import PPOTrainer
+
+logger = logging.getLogger(__name__)
 
 
 class OnlineStage(ScoredStage, TrainedStage):
@@ -44,7 +48,9 @@ class OnlineStage(ScoredStage, TrainedStage):
         return super().training_needs() + self.reward_needs()
 
     def reference(self, stages: dict[str, Stage]) -> str:
-        return self.name if self.source else self.values.get("reference") or stages[self.start].reference(stages)
+        if self.source:  # taken to come from the SFT model that is named beside it
+            return DEFAULT_START if stages[DEFAULT_START].source else self.name
+        return self.values.get("reference") or stages[self.start].reference(stages)
 
     def defaults(self) -> dict[str, Any]:
         return super().defaults() | algorithm_defaults(self.values)
@@ -61,6 +67,8 @@ class OnlineStage(ScoredStage, TrainedStage):
     def train(self, context: Context) -> Figures:
         config, reference, (inputs, data) = self.config, self.reference(context.stages), self.trainer_inputs(context)
         has_other_reference = reference != self.start and (config.needs_reference or self.values.get("reference"))
+        if self.start != DEFAULT_START:
+            logger.info("%s starts from %s, and its KL reference is %s.", self.name, self.start, reference)
         models = {
             "model": context.policy(self.start),
             "ref_model": context.policy(reference) if has_other_reference else None,

@@ -53,6 +53,7 @@ NOT_IN_RECIPES = {
     **dict.fromkeys(("chat_template_path", "dataset_text_field", "dataset_kwargs", "eos_token"), "use `data`"),
     **dict.fromkeys(("batch_size", "local_batch_size", "micro_batch_size", "world_size"), "set `global_batch_size`"),
     **dict.fromkeys(("mini_batch_size", "local_mini_batch_size"), "set `num_mini_batches`"),
+    "implied": "the algorithm fills it in",
     "num_total_batches": "set `total_episodes` or `max_steps`",
 }
 

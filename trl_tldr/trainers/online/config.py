@@ -133,6 +133,7 @@ class OnlineConfig(CommonConfig, _BaseConfig):
     ref_adapter_name: str | None = option(None, "The policy's adapter that serves as the reference.")
 
     # Derived by the trainer
+    implied: dict[str, Any] | str | None = option(None, "Derived: the defaults that the algorithm has filled in.")
     world_size: int = option(None, "Derived: processes.")
     num_total_batches: int = option(None, "Derived: rollouts in the run.")
     micro_batch_size: int = option(None, "Derived: episodes in a micro-batch, over all processes.")
@@ -181,8 +182,8 @@ class OnlineConfig(CommonConfig, _BaseConfig):
 
     @property
     def needs_reference(self) -> bool:
-        guards_kl = self.guard == "stop" or "kl" in str(self.guard_limits)
-        return self.kl_coef > 0 or self.ref_adapter_name is not None or guards_kl
+        reads_kl = self.guard == "stop" or "kl" in f"{self.guard_limits} {self.metric_for_best_model}"
+        return self.kl_coef > 0 or self.ref_adapter_name is not None or reads_kl
 
     @property
     def updates_once(self) -> bool:
@@ -193,6 +194,8 @@ class OnlineConfig(CommonConfig, _BaseConfig):
         if self.advantage_estimator not in ESTIMATORS:
             choices = ", ".join(map(repr, ESTIMATORS))
             raise UserError(f"`advantage_estimator` is {self.advantage_estimator!r}, but must be one of {choices}.")
+        for name, value in self.implied.items() if isinstance(self.implied, dict) else ():
+            setattr(self, name, None if getattr(self, name) == value else getattr(self, name))  # a copy decides anew
         is_dpo = self.loss_type == "dpo"
         title = "Online DPO" if is_dpo else f"`advantage_estimator={self.advantage_estimator!r}`"
         unread = [*(() if self.has_critic else CRITIC_FIELDS), *(CLIPPED_FIELDS if is_dpo else ())]
@@ -205,8 +208,9 @@ class OnlineConfig(CommonConfig, _BaseConfig):
         if self.lam_length_factor is not None and self.is_set("lam"):
             raise UserError("Both `lam` and `lam_length_factor` are set. Set only one of them.")
         self.require_needed("positive_loss_coef", "positive_score")
-        for name, value in algorithm_defaults(vars(self)).items():
-            setattr(self, name, getattr(self, name) if self.is_set(name) else value)
+        self.implied = {name: value for name, value in algorithm_defaults(vars(self)).items() if not self.is_set(name)}
+        for name, value in self.implied.items():
+            setattr(self, name, value)
 
     def _check_controls(self) -> None:
         self.require_positive("length_penalty_limit", "omit_longer_than", "length_reward_target")
