@@ -156,6 +156,20 @@ def test_a_gain_that_comes_from_summaries_without_an_end_is_doubted(original):
     assert any("only +0.20 on the 5 posts where both summaries end" in doubt for doubt in findings(run)[1])
 
 
+def test_a_second_reward_model_that_only_unfinished_summaries_turn_is_quoted_without_them(original):
+    run = read_results(original / "run")
+    run.kinds["gold"], run.evaluation["models"] = run.kinds["reward"], [*run.evaluation["models"], "gold"]
+    run.evaluation["policies"]["ppo"] |= {"score_gain": 1.5, "score_gain_se": 0.1}
+    run.evaluation["policies"].pop("dpo"), run.rows.pop("pairs")
+    for number, (ours, sft) in enumerate(zip(run.rows["samples-ppo"], run.rows["samples-sft"], strict=True)):
+        sft |= {"ended": True, "rewards": {"gold": 0.0}}
+        ours |= {"ended": number > 0, "rewards": {"gold": 0.5 if number else -20.0}}
+
+    [doubt] = [text for text in findings(run)[1] if "gold does not confirm" in text]
+
+    assert "it finds -2.92 (" in doubt and "Where both summaries end it finds +0.50 (" in doubt
+
+
 def test_findings_follow_the_figures(original):
     run = read_results(original / "run")
     ppo = run.evaluation["policies"]["ppo"]

@@ -85,12 +85,14 @@ def gain_charts(run: Results) -> list[Chart]:
     charts: list[Chart] = []
     titles = {"proxy": "Gain against KL", "equal_length": "The same at equal length", "gold": "By the second opinion"}
     for key, title in titles.items():
-        with _drawing(charts, title, "KL to SFT", "gain over SFT", scale=1.3) as axes:
+        with _drawing(charts, title, "KL to SFT, on a square-root scale", "gain over SFT", scale=1.3) as axes:
+            axes.set_xscale("function", functions=(lambda kl: abs(kl) ** 0.5, lambda distance: distance**2))
             for name, curve in run.evaluation.get("overoptimization", {}).get("curves", {}).items():
                 if points := [point for point in curve["points"] if point.get(key, {}).get("interval")]:
                     gains = [{"gain": 0.0, "interval": [0.0, 0.0]}, *(point[key] for point in points)]
                     style = {"label": title_of(name), "color": _colour(run, name)}
                     _with_intervals(axes, [0.0, *(point["kl"] for point in points)], gains, "gain", **style)
+            axes.set_xlim(left=0)
     return charts
 
 

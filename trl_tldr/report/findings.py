@@ -113,7 +113,11 @@ def _by_other_measures(run: Results, policy: str) -> Iterator[Finding]:
         yield True, f"{title}'s ROUGE-L fell from {fall} as its score rose. It may be exploiting the reward model."
     for name in run.reward_models[1:]:
         if (gain := change(ours, theirs, "rewards", name)) and _sign(gain.interval) < 1:
-            yield True, f"The reward model {name} does not confirm {title}'s gain: it finds {signed(*gain)}."
+            doubt = f"The reward model {name} does not confirm {title}'s gain: it finds {signed(*gain)}."
+            ended = [pair for pair in zip(ours, theirs, strict=True) if all(row["ended"] for row in pair)]
+            rest = change([row for row, _ in ended], [row for _, row in ended], "rewards", name)
+            is_decided = rest is not None and _sign(rest.interval) == 1
+            yield True, doubt + (f" Where both summaries end it finds {signed(*rest)}." if rest and is_decided else "")
 
 
 def _leader(run: Results) -> Iterator[Finding]:
