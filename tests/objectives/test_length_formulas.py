@@ -64,4 +64,4 @@ def test_equal_lengths_give_no_correlation_and_no_gradient():
 def test_a_micro_batch_of_omitted_responses_takes_no_share_of_the_loss():
     mask = tensor([[True, True], [False, False]])
 
-    assert token_weights(mask, 1).tolist() == [[0.5, 0.5], [0, 0]]
+    assert token_weights(mask, "micro_batch", 1).tolist() == [[0.5, 0.5], [0, 0]]

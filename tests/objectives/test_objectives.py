@@ -102,7 +102,9 @@ def test_value_loss_takes_the_worse_of_the_plain_and_the_clipped_error():
 def test_token_weights_make_chunks_weigh_the_same():
     mask = tensor([[T, T, T], [T, F, F], [T, T, F]])
 
-    assert_close(token_weights(mask, 2), tensor([[1 / 8, 1 / 8, 1 / 8], [1 / 8, 0, 0], [1 / 4, 1 / 4, 0]]))
+    assert_close(
+        token_weights(mask, "micro_batch", 2), tensor([[1 / 8, 1 / 8, 1 / 8], [1 / 8, 0, 0], [1 / 4, 1 / 4, 0]])
+    )
 
 
 def test_preference_losses():

@@ -1,6 +1,7 @@
 """The eval stage's judge and analyses, and the report, in a real browser."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -173,6 +174,8 @@ def test_a_second_reward_model_that_only_unfinished_summaries_turn_is_quoted_wit
 def test_findings_follow_the_figures(original):
     run = read_results(original / "run")
     ppo = run.evaluation["policies"]["ppo"]
+    for ours, sft in zip(run.rows["samples-ppo"], run.rows["samples-sft"], strict=True):
+        ours["score"] = sft["score"] + 1
 
     def said(**figures):
         ppo.update(figures)
@@ -270,10 +273,10 @@ def test_several_runs_show_seeds_ablations_and_the_published_values(original, br
     assert main(["report", "one", "two", "kl"]) == 0
 
     page = opened(browser, "report.html")
-    baseline, ablation, published = (page.locator("tr").nth(row).inner_text() for row in (1, 2, 3))
-    assert "baseline\t2" in baseline and "0.600 ± 0.141" in baseline and "ppo.kl_coef=0.2\t1" in ablation
-    assert "published (Huang et al. 2024)" in published and "0.628" in published
-    assert page.locator("img[alt='RM accuracy']").count() == 1
+    table = page.locator("table").first.inner_text()
+    baseline, ablation, published = re.split(r"ppo.kl_coef=0.2\t1|published \(Huang et al. 2024\)", table)[:3]
+    assert "baseline\t2" in baseline and "0.600 ± 0.141" in baseline and "0.900" in ablation and "0.628" in published
+    assert page.locator("img[alt='Reward model accuracy']").count() == 1
 
 
 def test_a_run_that_has_only_trained_gets_a_report_and_a_folder_that_is_no_run_an_error(recipe):

@@ -121,7 +121,8 @@ def _find_header(top: list[str], wanted: Collection[str]) -> tuple[int, str]:
     for index, line in enumerate(top):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            known = sum(column_key(cell) in wanted for cell in cells)
+            names = [key for key in map(column_key, cells) if key in wanted]
+            known = len(names) if any(len(name) > 1 for name in names) else 0  # letters alone are likelier votes
             best = max(best, (known, -index, len(cells), delimiter), key=lambda candidate: candidate[:3])
         if best[0] >= 2:
             break
