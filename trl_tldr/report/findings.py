@@ -8,7 +8,7 @@ from scipy.stats import trim_mean
 
 from trl_tldr.audits.intervals import around
 from trl_tldr.audits.sentences import alarm_text, peak_text, signed
-from trl_tldr.evaluation.figures import differences, grouped_mean
+from trl_tldr.evaluation.figures import Row, differences, grouped_mean
 from trl_tldr.evaluation.tables import percent
 from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, title_of
 from trl_tldr.report.comparison import change
@@ -97,7 +97,7 @@ def _decided_by_few(run: Results, policy: str, interval: list[float]) -> Iterato
     """A summary that does not end is scored at a token where the reward model was never trained."""
     ours, theirs, title = run.samples(policy), run.samples(run.baseline), title_of(policy)
     gains = differences(ours, theirs, "score")
-    ended = [gain for gain, *rows in zip(gains, ours, theirs, strict=True) if all(row["ended"] for row in rows)]
+    ended = differences(*_where_both_end(ours, theirs), "score")
     if ended and (mean := fmean(ended)) < interval[0]:
         where = f"on the {len(ended)} posts where both summaries end"
         yield True, f"{title}'s gain is only {mean:+.2f} {where}. The reward model was not trained on any that do not."
@@ -114,10 +114,14 @@ def _by_other_measures(run: Results, policy: str) -> Iterator[Finding]:
     for name in run.reward_models[1:]:
         if (gain := change(ours, theirs, "rewards", name)) and _sign(gain.interval) < 1:
             doubt = f"The reward model {name} does not confirm {title}'s gain: it finds {signed(*gain)}."
-            ended = [pair for pair in zip(ours, theirs, strict=True) if all(row["ended"] for row in pair)]
-            rest = change([row for row, _ in ended], [row for _, row in ended], "rewards", name)
+            rest = change(*_where_both_end(ours, theirs), "rewards", name)
             is_decided = rest is not None and _sign(rest.interval) == 1
             yield True, doubt + (f" Where both summaries end it finds {signed(*rest)}." if rest and is_decided else "")
+
+
+def _where_both_end(ours: list[Row], theirs: list[Row]) -> tuple[list[Row], list[Row]]:
+    pairs = [pair for pair in zip(ours, theirs, strict=True) if all(row["ended"] for row in pair)]
+    return [row for row, _ in pairs], [row for _, row in pairs]
 
 
 def _leader(run: Results) -> Iterator[Finding]:

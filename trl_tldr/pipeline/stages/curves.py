@@ -14,14 +14,14 @@ from trl_tldr.evaluation.generation import summary_rows
 from trl_tldr.models.devices import placed
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.objectives.advantages import treat_missing_eos
-from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.runs.context import Context, Location
 from trl_tldr.pipeline.stages.base import Figures, Stage
 from trl_tldr.pipeline.stages.judging import gold_scores
 from trl_tldr.trainers.checkpoints import complete_checkpoints
 
 logger = logging.getLogger(__name__)
 
-Checkpoints = dict[tuple[str, int], tuple[str, str | None]]  # by policy and step, a folder and its revision
+Checkpoints = dict[tuple[str, int], Location]  # by policy and step
 
 
 def measure_optimization(context: Context, stage: Stage, posts: Dataset) -> tuple[list[Row], Figures]:
