@@ -45,11 +45,9 @@ def test_what_an_engine_saves_loads_without_it(launched, case):
     folder, first, _ = launched
     trainer = build(case, **({"odin": False} if case == "reward-odin" else {}))
 
+    load_weights(getattr(trainer, "policy_model", trainer.model), folder / case)
     if case.startswith("ppo"):
-        load_weights(trainer.policy_model, folder / case)
         load_weights(trainer.value_model, folder / case / "critic")
-    else:
-        load_weights(trainer.model, folder / case)
 
     assert_close(trainer.model.state_dict(), first[case]["weights"], atol=1e-7 * (case == "reward-odin"), rtol=0)
 
