@@ -20,7 +20,7 @@ import torch
 from transformers import PrinterCallback, TrainerCallback, set_seed
 
 from trl_tldr import PPOTrainer, RewardTrainer
-from trl_tldr.evaluation.generation import generate_summaries
+from trl_tldr.evaluation.generation import generate_responses
 from trl_tldr.evaluation.likelihood import kl_to_reference
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
@@ -91,7 +91,7 @@ def policy_figures(context: Context, trainer: PPOTrainer) -> Row:
         tuple(ids) for ids in context.data.rows(context.stages["eval"], "summaries", "validation")[0]["prompt_ids"]
     ]
     policy, cap = trainer.policy_model, config.max_tokens_per_pass
-    summaries = generate_summaries(policy, prompts[: trainer.args.per_device_eval_batch_size], eos, config, 0, None)
+    summaries = generate_responses(policy, prompts[: trainer.args.per_device_eval_batch_size], [eos], config, 0, None)
     ended = [summary[-1] == eos for summary in summaries.completions]
     scores = zip(score_all(trainer.reward_model, summaries, cap), ended, strict=True)
     score = fmean(score if has_ended else trainer.args.missing_eos_score for score, has_ended in scores)

@@ -78,7 +78,6 @@ dpo:
 
 eval:
   temperature: 0.01
-  response_length: 53
   # The paper's judge is a paid service, so it is off. To use it, set OPENAI_API_KEY and add:
   # judge: openai:gpt-3.5-turbo-0125
   # judge_mode: nplus

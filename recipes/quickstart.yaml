@@ -26,6 +26,3 @@ ppo:
 
 dpo:
   global_batch_size: 12
-
-eval:
-  response_length: 32

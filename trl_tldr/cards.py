@@ -37,6 +37,9 @@ class Card:
     score_offset: float = 0.0
     scored_at_eos: bool = True
     prompt: str = "Your prompt."
+    is_chat: bool = False
+    response_length: int = 53
+    has_own_head: bool = False  # transformers has no class for this reward model
     hub_ids: dict[str, Any] = field(default_factory=dict)
     tags: tuple[str, ...] = ()
 
@@ -70,7 +73,10 @@ class Card:
         options = 'dtype="float32"' + (", num_labels=1" if is_reward else "")
         lines = [f"from transformers import {auto}, AutoTokenizer", "", f"name = {self.source!r}"]
         lines.append("tokenizer = AutoTokenizer.from_pretrained(name)")
-        if self.is_adapter:
+        if self.has_own_head:
+            lines[:1] = ["from transformers import AutoTokenizer", "from trl_tldr import load_reward_model"]
+            lines.append("model = load_reward_model(name)")
+        elif self.is_adapter:
             lines.insert(0, "from peft import PeftConfig, PeftModel")
             lines.append("adapter = PeftConfig.from_pretrained(name)")
             lines.append(f"base = {auto}.from_pretrained(")
@@ -79,14 +85,22 @@ class Card:
         else:
             lines.append(f"model = {auto}.from_pretrained(name, {options})")
         lines += ["", f"prompt = {self.prompt!r}"]
-        if is_reward:
-            lines.append(f'text = prompt + " Its completion."{" + tokenizer.eos_token" if self.scored_at_eos else ""}')
+        if self.is_chat:
+            reply = ', {"role": "assistant", "content": "Its response."}' * is_reward
+            lines.append(f'messages = [{{"role": "user", "content": prompt}}{reply}]')
+            options = f'add_generation_prompt={not is_reward}, return_tensors="pt", return_dict=True'
+            lines.append(f"inputs = tokenizer.apply_chat_template(messages, {options})")
+        else:
+            reply = ' + " Its completion."' + " + tokenizer.eos_token" * self.scored_at_eos
+            lines.append(f'inputs = tokenizer(prompt{reply * is_reward}, return_tensors="pt")')
+        if is_reward and self.is_chat and not self.scored_at_eos:
+            lines.append(f"print(model(**inputs).logits.item() - {self.score_offset!r})  # which centres the scores")
+        elif is_reward:
             lines.append("model.config.pad_token_id = None  # so that the last token is the one scored")
             lines.append(f"offset = {self.score_offset!r}  # centres the scores")
-            lines.append('print(model(**tokenizer(text, return_tensors="pt")).logits.item() - offset)')
+            lines.append("print(model(**inputs).logits.item() - offset)")
         else:
-            lines.append('inputs = tokenizer(prompt, return_tensors="pt")')
-            lines.append("output = model.generate(**inputs, max_new_tokens=53, do_sample=False)")
+            lines.append(f"output = model.generate(**inputs, max_new_tokens={self.response_length}, do_sample=False)")
             lines.append("print(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))")
         return "\n".join(lines)
 

@@ -34,6 +34,10 @@ class Kind:
         return self.card is not None
 
     @property
+    def is_online(self) -> bool:
+        return self.clock == "episode"
+
+    @property
     def answers(self) -> bool:
         return self.makes in ("policy", "samples")
 
@@ -53,7 +57,7 @@ KINDS = {
     "sft": Kind(
         "SFT",
         "policy",
-        "fine-tune the base model on reference summaries",
+        "fine-tune the base model on reference responses",
         card="A language model after supervised fine-tuning",
         curves=(("loss", "loss"),),
     ),
@@ -68,7 +72,7 @@ KINDS = {
     "ppo": Kind(
         "PPO",
         "policy",
-        "optimise the SFT model against the reward model",
+        "optimise the policy against the rewards",
         card="A policy trained with {} on its own responses",
         curves=ONLINE_CURVES,
         clock="episode",
@@ -76,11 +80,12 @@ KINDS = {
     "dpo": Kind(
         "DPO",
         "policy",
-        "optimise the SFT model on comparisons directly",
+        "optimise the policy on comparisons directly",
         card="A policy trained with DPO on comparisons",
         curves=(("rewards/accuracies", "accuracy on its batches"),),
         predictor="{}'s implicit reward",
     ),
+    "original": Kind("Original model", "policy"),
     "policy": Kind("Policy", "policy"),
     "best_of_n": Kind("Best-of-n", "samples"),
     "label": Kind("Label", "comparisons"),
@@ -90,6 +95,8 @@ KINDS = {
 # Every recipe has these stages, each of the kind of its name. Other stages refer to two of them by default.
 STANDARD_STAGES = ("sft", "reward", "ppo", "dpo", "eval")
 DEFAULT_START, DEFAULT_REWARD, DEFAULT_EVALUATION = "sft", "reward", "eval"
+RECORD_FILE = "stage.json"  # in the folder of a stage that has started
+ORIGINAL = "original"  # the default start of a run without SFT
 REFERENCES = "reference"  # stands among the policies for the data's own answers
 
 
@@ -102,6 +109,11 @@ def kinds_in(saved_recipe: Mapping[str, Any]) -> dict[str, Kind]:
 def title_of(name: str) -> str:
     """A stage goes by the name that the user gave it."""
     return KINDS[name].title if name in KINDS else "Reference" if name == REFERENCES else name
+
+
+def baseline_title(name: str | None) -> str:
+    """Of the policy that gains are over, as it stands within a sentence."""
+    return "the original model" if name == ORIGINAL else title_of(name or DEFAULT_START)
 
 
 def method_of(kind: Kind, settings: Mapping[str, Any]) -> str:

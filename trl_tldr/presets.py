@@ -28,11 +28,14 @@ REPLACES = {
     "model": "revision",
     "from": "revision",
     "start": "value_init",
+    "rewards": "reward_weights",
 }
 
 
 def overlay(preset: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     lifted = {REPLACES.get(name) for name, value in overrides.items() if value is not None}
+    if overrides.get("from"):  # a model from elsewhere is read where it was trained
+        lifted.add("score_at_eos")
     if overrides.get("advantage_estimator", "gae") != "gae":
         lifted |= {*CRITIC_FIELDS, "whiten_advantages", "loss_average"}
     if overrides.get("loss_type") == "dpo":

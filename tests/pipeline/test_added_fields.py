@@ -13,7 +13,7 @@ from tiny_runs import SAMPLE, rows, stages
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.config import EvalConfig
-from trl_tldr.evaluation.generation import generate_summaries
+from trl_tldr.evaluation.generation import generate_responses
 from trl_tldr.evaluation.judges import judge_pairs, make_judge
 from trl_tldr.models.generation.decoder import Decoder
 from trl_tldr.pipeline.runs.reporting import read_results
@@ -82,7 +82,7 @@ def test_max_cache_tokens_divides_the_sampling_of_ppo_and_of_eval(limit, slots, 
 
     tiny.trained("ppo", settings={"max_steps": 1, "num_ppo_epochs": 1, "max_cache_tokens": limit})
     config = EvalConfig(response_length=2, max_cache_tokens=limit)
-    generate_summaries(tiny.policy(), [(token,) for token in range(2, 10)], tiny.EOS, config, 0, None)
+    generate_responses(tiny.policy(), [(token,) for token in range(2, 10)], [tiny.EOS], config, 0, None)
 
     assert sizes == [slots] * 2
 

@@ -17,7 +17,7 @@ from trl_tldr import Backbone, PPOConfig, PPOTrainer
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import token_values
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.rewards.text import TextReader
+from trl_tldr.rewards.reading import Reader
 
 TWO = {"per_device_train_batch_size": 2, "train_sampling_strategy": "sequential"}
 ROWS = Dataset.from_list([{"prompt": "w4 w5", "answer": "w7"}, {"prompt": "w6", "answer": "w9"}])
@@ -224,7 +224,7 @@ def test_a_response_that_goes_on_with_a_begun_turn_is_one_message_to_a_chat_rewa
 
 
 def test_a_special_token_spelled_out_in_a_text_stays_text():
-    rows = TextReader(classifier("llama"), letters()).encode(["w<e>w"])[0]
+    rows = Reader(classifier("llama"), letters()).encode(["w<e>"], ["w"])[0]
 
     assert rows.prompts[0] + rows.completions[0] == (2, 3, 3, 1)  # these letters have no ids
 

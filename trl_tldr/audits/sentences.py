@@ -147,7 +147,7 @@ def length_text(figures: Figures) -> str:
     lines = []
     if "pairs" in figures:
         rate = percent(figures["longer_wins"], figures["interval"])
-        lines.append(f"The longer summary wins {rate} of {figures['pairs']} pairs. By chosen minus rejected tokens:")
+        lines.append(f"The longer response wins {rate} of {figures['pairs']} pairs. By chosen minus rejected tokens:")
         lines += [f"  up to {row['up_to']:+4}  {row['pairs']:>6} pairs" for row in figures["differences"]]
     for name, found in figures.get("predictors", {}).items():
         within = found["within_prompt"]
@@ -170,8 +170,8 @@ def length_text(figures: Figures) -> str:
 def pool_text(figures: Figures) -> str:
     longest, within = figures["longest_of_n"], figures["within_prompt"]
     return (
-        f"The longest of {longest['n']} SFT samples that ends has {longest['tokens']:.0f} tokens in place of "
-        f"{figures['tokens']:.0f}, and gains {signed(longest['gain'], longest['gain_interval'])}. Among a post's "
+        f"The longest of {longest['n']} samples before RL that ends has {longest['tokens']:.0f} tokens in place of "
+        f"{figures['tokens']:.0f}, and gains {signed(longest['gain'], longest['gain_interval'])}. Among a prompt's "
         f"samples, the score's correlation with length is {signed(within['correlation'], within['interval'])}."
     )
 
@@ -188,7 +188,7 @@ def cartography_text(figures: Figures) -> str:
 
 
 def overoptimization_text(figures: Figures) -> str:
-    lines = [f"Gains over the SFT model, on {figures['posts']} posts."]
+    lines = [f"Gains over the start, on {figures['posts']} prompts."]
     for method, curve in figures["curves"].items():
         lines.append(f"{title_of(method)}:")
         for point in curve["points"]:

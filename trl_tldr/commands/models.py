@@ -1,6 +1,7 @@
-"""`summarize`, `push` and `export`: the commands that take a trained model."""
+"""`generate`, `summarize`, `push` and `export`: the commands that take a trained model."""
 
 import argparse
+import json
 import os
 import sys
 from pathlib import Path
@@ -11,16 +12,25 @@ from trl_tldr.errors import UserError
 
 
 def add_to(commands: Any) -> None:
+    generate = commands.add_parser("generate", help="try a trained model on a prompt, or on a file of prompts")
+    given = generate.add_mutually_exclusive_group()
+    given.add_argument("--prompt", dest="text", help="default: standard input")
+    given.add_argument("--prompts", type=Path, metavar="FILE", help="a data file, or a .txt file with one on each line")
+    generate.add_argument("--output", type=Path, metavar="FILE", help="for `--prompts`; default: standard output")
     summarize = commands.add_parser("summarize", help="try a trained model on a post")
-    summarize.add_argument("model", help="a run folder, one of its stage folders, or any model's folder or Hub id")
-    summarize.add_argument("--post", help="the text; default: standard input")
-    summarize.add_argument("--title")
-    summarize.add_argument("--subreddit")
-    summarize.add_argument("--field", action="append", default=[], metavar="NAME=TEXT", help="a field of your template")
-    summarize.add_argument("--temperature", type=float, default=0.01)
-    summarize.add_argument("--response_length", "--response-length", type=int, default=53)
-    summarize.add_argument("--seed", type=int, default=0)
-    summarize.set_defaults(action=_summarize)
+    summarize.add_argument("--post", dest="text", help="default: standard input")
+    summarize.set_defaults(prompts=None, output=None)
+    for command in (generate, summarize):
+        command.add_argument("model", help="a run folder, one of its stage folders, or any model's folder or Hub id")
+        command.add_argument("--title")
+        command.add_argument("--subreddit")
+        command.add_argument(
+            "--field", action="append", default=[], metavar="NAME=TEXT", help="a field of your template, or `system`"
+        )
+        command.add_argument("--temperature", type=float, default=0.01)
+        command.add_argument("--response_length", "--response-length", type=int, help="default: that of training")
+        command.add_argument("--seed", type=int, default=0)
+        command.set_defaults(action=_generate)
 
     push = commands.add_parser("push", help="upload a run's models to the Hugging Face Hub, each with a model card")
     push.add_argument("run", type=Path, help="a run folder")
@@ -37,22 +47,43 @@ def add_to(commands: Any) -> None:
     export.set_defaults(action=_export)
 
 
-def _summarize(args: argparse.Namespace) -> None:
+def _generate(args: argparse.Namespace) -> None:
     if malformed := [item for item in args.field if "=" not in item]:
         raise UserError(f"`--field {malformed[0]}` must have the form NAME=TEXT.")
     if args.seed < 0:
         raise UserError(f"`--seed` is {args.seed}, but must be at least 0.")
     fields = {name: value for name in ("title", "subreddit") if (value := getattr(args, name)) is not None}
     fields |= dict(item.split("=", 1) for item in args.field)
-    text = args.post if args.post is not None or sys.stdin.isatty() else sys.stdin.read()
-    if not (text or "").strip():
-        raise UserError("There is no post. Give it with `--post TEXT`, or on standard input.")
+    is_post, text = args.command == "summarize", args.text
+    if args.prompts is None:
+        text = text if text is not None or sys.stdin.isatty() else sys.stdin.read()
+        if not (text or "").strip():
+            noun = "post" if is_post else "prompt"
+            raise UserError(f"There is no {noun}. Give it with `--{noun} TEXT`, or on standard input.")
+        if args.output is not None:
+            raise UserError("`--output` is for the responses to `--prompts FILE`.")
+    elif fields:
+        raise UserError("The rows of `--prompts` bring their own fields. Leave out `--field`, `--title` and the like.")
+    elif args.output is not None and (args.output.exists() or args.output.suffix.lower() != ".jsonl"):
+        raise UserError(f"`--output` is {args.output}, but must be a new .jsonl file.")
     load_libraries()
-    from trl_tldr.evaluation.config import SamplingConfig
-    from trl_tldr.pipeline.runs.summarize import summarize
+    from trl_tldr.data.pairs import write_whole
+    from trl_tldr.pipeline.runs.generating import Generator
 
-    config = SamplingConfig(temperature=args.temperature, response_length=args.response_length)
-    print(summarize(args.model, text.strip(), fields, config, args.seed))
+    generator, sampling = Generator.find(args.model, is_post), (args.temperature, args.response_length, args.seed)
+    if args.prompts is None:
+        print(generator.answer([generator.prompt_from(text.strip(), fields)], *sampling)[0]["response"])
+        return
+    rows, prompts = generator.prompts_in(args.prompts.expanduser())
+    answers = zip(rows, generator.answer(prompts, *sampling), strict=True)
+    kept = (
+        {f"given_{name}" if name in answer else name: row[name] for name in row} | answer for row, answer in answers
+    )
+    lines = "".join(json.dumps(row, default=str) + "\n" for row in kept)
+    if args.output is None:
+        print(lines, end="")
+    else:
+        write_whole(args.output.expanduser(), lines)
 
 
 def _push(args: argparse.Namespace) -> None:

@@ -43,7 +43,9 @@ def cached(build: Callable[[], Tokenised], files: list[Path], tokenizer: Any, se
 def _content(files: list[Path]) -> list[tuple[str, bytes]] | None:
     """Not `content_name`, which trusts a file whose size and time it has seen. A pipe can be read only once."""
     try:
-        return [(path.suffix, _digest(path)) for path in files] if all(map(Path.is_file, files)) else None
+        return (
+            [("".join(path.suffixes[-2:]), _digest(path)) for path in files] if all(map(Path.is_file, files)) else None
+        )
     except OSError:
         return None  # the reader says what is wrong
 

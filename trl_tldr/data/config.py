@@ -10,6 +10,7 @@ from trl_tldr.errors import UserError
 Truncation = Literal["paragraph", "token", "drop"]
 
 PROMPT_ROLES = ("prompt", "subreddit", "title", "post", "article")
+SOURCES = ("prompts", "summaries", "comparisons")
 COMPLETION_ROLES = ("completion", "chosen", "rejected")
 TRAINERS_COLUMNS = ("prompt", "completion", "messages", "prompt_ids", "completion_ids", "input_ids", "attention_mask")
 
@@ -19,7 +20,7 @@ class DataConfig:
     """Where the rows are and how they become tokens.
 
     Args:
-        summaries: Posts with reference summaries: a Hub id, a folder with a file or shards per split, one file, or
+        summaries: Prompts with reference responses: a Hub id, a folder with a file or shards per split, one file, or
             `bundled:summaries`.
         comparisons: Preference pairs, likewise, or `bundled:comparisons`, or a judge's verdicts. A list joins several.
         template: Prompt text with `{column}` placeholders. `None` is the paper's template for each row's schema.
@@ -34,6 +35,12 @@ class DataConfig:
         max_comparison_length: The same for either side of a pair.
         validation_fraction: Share of posts held out from a source that has no validation split.
         reward_columns: Further columns of the summaries that are kept, as text, for PPO's reward functions.
+        prompts: For online stages and the evaluation. They need no responses, and reward functions get all their
+            columns. By default, those of the summaries or else of the comparisons.
+        chat: Put text through the chat template too, as a message of the user's. Conversations always are.
+        chat_template: Take the template from this model or .jinja file.
+        system_prompt: For conversations that have none.
+        chat_template_kwargs: Variables for the template. A row's own win.
     """
 
     summaries: str | None = None
@@ -49,6 +56,11 @@ class DataConfig:
     max_comparison_length: int | None = None
     validation_fraction: float = 0.05
     reward_columns: list[str] = field(default_factory=list)
+    prompts: str | None = None
+    chat: bool = False
+    chat_template: str | None = None
+    system_prompt: str | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._check_ranges()
@@ -62,9 +74,13 @@ class DataConfig:
         return cls(**settings | overrides)
 
     def sources(self, name: str) -> list[str]:
-        """Those of `summaries` or of `comparisons`."""
+        """Those of one of `SOURCES`."""
         given = getattr(self, name)
         return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+    @property
+    def prompt_source(self) -> str:
+        return next(filter(self.sources, SOURCES), "prompts")
 
     def column(self, role: str) -> str:
         """The lower-cased name of the column that plays `role`."""
@@ -108,6 +124,10 @@ class DataConfig:
                 raise UserError(f"`columns` maps {role!r} to {column!r}. Give the name of a column.")
         for name in (name for name in self.reward_keys if name in TRAINERS_COLUMNS):
             raise UserError(f"`reward_columns` has {name!r}, a name that PPO uses itself. Rename that column.")
+        if self.reward_columns and self.prompts:
+            raise UserError(
+                "`reward_columns` is for the summaries. Rewards get every column of `prompts`, so remove it."
+            )
         if self.column("chosen") == self.column("rejected"):
             raise UserError(f"`columns` reads chosen and rejected from {self.column('chosen')!r}. Name two columns.")
 

@@ -2,14 +2,18 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.layouts import CHAT
+from trl_tldr.data.chat.template import ChatEncoder, RefusedChatError
 from trl_tldr.data.config import DataConfig
 from trl_tldr.data.report import DataReport
 from trl_tldr.data.schemas import Example
 from trl_tldr.data.templates import Draft
 from trl_tldr.data.tokens import TextEncoder
-from trl_tldr.data.truncation import Prompt, fit_prompts
+from trl_tldr.data.truncation import Prompt, fit_chat, fit_prompts
 from trl_tldr.errors import UserError
 
 if TYPE_CHECKING:
@@ -24,7 +28,7 @@ def text_encoder(config: DataConfig, tokenizer: "PreTrainedTokenizerBase") -> Te
     if special := encoder.find_special(config.template or ""):
         raise UserError(
             f"`template` holds the special token {special}, but prompts are tokenised as plain text. Remove it; "
-            "for a chat format, pass a conversational dataset directly to the trainers."
+            "for a chat format, set `chat: true`."
         )
     return encoder
 
@@ -42,26 +46,30 @@ class RowEncoder:
         config: DataConfig,
         tokenizer: "PreTrainedTokenizerBase",
         roles: Sequence[str],
-        limit_name: str,
+        limit_name: str | None,
         report: DataReport,
     ) -> None:
         if config.append_eos and tokenizer.eos_token_id is None:
             raise UserError("The tokenizer has no EOS token. Use one that has, or set `append_eos: false`.")
         self._config, self._roles, self._limit_name, self._report = config, roles, limit_name, report
-        self._encoder = text_encoder(config, tokenizer)
+        self._tokenizer, self._encoder = tokenizer, text_encoder(config, tokenizer)
         self._eos_ids = [tokenizer.eos_token_id] if config.append_eos else []
         self._prompts: dict[Draft, Prompt | None] = {}
+
+    @cached_property
+    def _template(self) -> ChatEncoder:
+        return ChatEncoder(self._tokenizer)
 
     def encode(self, examples: list[Example]) -> list[dict[str, Any]]:
         self._report.read += len(examples)
         self._attach_prompts([example for example in examples if not example.drop_reason])
         usable = [(e, prompt) for e in examples if not e.drop_reason and (prompt := self._prompts[e.draft])]
         rows = [{"prompt": prompt.text, "prompt_ids": prompt.ids, **example.labels} for example, prompt in usable]
-        for index, role in enumerate(self._roles):
-            texts = [self._spaced(prompt.text, example.completions[index]) for example, prompt in usable]
-            encoded = self._encoder.continuations([prompt.text for _, prompt in usable], texts)
-            for row, text, ids in zip(rows, texts, encoded, strict=True):
-                row |= {role: text, f"{role}_ids": ids + self._eos_ids}
+        answered = [(row, example) for row, (example, _) in zip(rows, usable, strict=True) if example.completions]
+        self._add_texts([(row, example) for row, example in answered if example.draft.chat is None])
+        for row, (example, prompt) in zip(rows, usable, strict=True):
+            if isinstance(prompt.text, Chat):
+                self._add_replies(row, example, prompt.text)
         kept = [row for (example, prompt), row in zip(usable, rows, strict=True) if self._admit(example, prompt, row)]
         _tally(self._report.dropped, (example.drop_reason for example in examples if example.drop_reason))
         return kept
@@ -69,28 +77,64 @@ class RowEncoder:
     def _attach_prompts(self, examples: list[Example]) -> None:
         if len(self._prompts) > REMEMBERED_PROMPTS:
             self._prompts.clear()
-        new = list(dict.fromkeys(example.draft for example in examples if example.draft not in self._prompts))
+        new = list(dict.fromkeys(e.draft for e in examples if e.draft not in self._prompts and e.draft.chat is None))
         for draft, prompt in zip(new, fit_prompts(new, self._config, self._encoder), strict=True):
-            self._prompts[draft] = prompt and prompt._replace(ids=array("i", prompt.ids))  # a ninth of a list's size
+            self._remember(draft, prompt)
         for example in examples:
-            if self._prompts[example.draft] is None:
-                example.drop_reason = "prompt over max_query_length"
+            try:
+                if example.draft not in self._prompts:
+                    self._remember(example.draft, fit_chat(example.draft, self._config, self._encoder, self._template))
+                if self._prompts[example.draft] is None:
+                    example.drop_reason = "prompt over max_query_length"
+            except RefusedChatError as refusal:
+                example.drop_reason = str(refusal)
+
+    def _remember(self, draft: Draft, prompt: Prompt | None) -> None:
+        self._prompts[draft] = prompt and prompt._replace(ids=array("i", prompt.ids))  # a ninth of a list's size
+
+    def _add_texts(self, rows: list[tuple[dict[str, Any], Example]]) -> None:
+        for index, role in enumerate(self._roles):
+            texts = [self._spaced(row["prompt"], example.completions[index]) for row, example in rows]
+            encoded = self._encoder.continuations([row["prompt"] for row, _ in rows], texts)
+            for (row, _), text, ids in zip(rows, texts, encoded, strict=True):
+                row |= {role: text, f"{role}_ids": ids + self._eos_ids}
+
+    def _add_replies(self, row: dict[str, Any], example: Example, chat: Chat) -> None:
+        row[CHAT] = chat.packed()
+        if not example.completions:
+            return
+        try:
+            row["prompt_ids"], replies = self._template.split(chat, example.completions)
+        except RefusedChatError as refusal:
+            example.drop_reason = str(refusal)
+            return
+        if len(replies) == 1 and self._template.stop_tokens.isdisjoint(replies[0]):  # or SFT would not teach to stop
+            replies[0] += [self._template.end_of_turn or self._tokenizer.eos_token_id]
+        for role, text, ids in zip(self._roles, example.completions, replies, strict=True):
+            row |= {role: text, f"{role}_ids": ids}
 
     def _spaced(self, prompt: str, completion: str) -> str:
         touching = prompt[-1:].strip() and completion[:1].strip()
         return " " + completion if self._config.leading_space and touching else completion
 
     def _admit(self, example: Example, prompt: Prompt, row: dict[str, Any]) -> bool:
-        limit = getattr(self._config, self._limit_name)
-        lengths = [len(row[f"{role}_ids"]) for role in self._roles]
+        if example.drop_reason:
+            return False
+        limit, roles = (
+            self._limit_name and getattr(self._config, self._limit_name),
+            [*filter(row.__contains__, self._roles)],
+        )
+        lengths = [len(row[f"{role}_ids"]) for role in roles]
         if not all(lengths):
             example.drop_reason = "empty completion"
-        elif limit is not None and max(lengths) > limit:
+        elif limit and max(lengths) > limit:
             example.drop_reason = f"completion over {self._limit_name}"
         if example.drop_reason:
             return False
-        if any(self._encoder.find_special(row[name]) for name in ("prompt", *self._roles)):
+        if any(self._encoder.find_special(row[name]) for name in ("prompt", *roles)):
             example.notes.add("special token as text")
+        if prompt.lost_turns:
+            example.notes.add("oldest turns removed")
         report = self._report
         report.kept += 1
         report.shortened += prompt.shortened

@@ -1,17 +1,21 @@
 """Rows from one JSONL, JSON, CSV, TSV or Parquet file, each with its place for error messages."""
 
 import csv
+import gzip
 import json
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
+from zlib import error as ZlibError
 
 from trl_tldr.errors import UserError
 
 Rows = Iterator[tuple[str, Any]]
 
 EXTENSIONS = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+TABLES = (".csv", ".tsv")
+EVERY_COLUMN = "*"  # among the wanted ones
 MAX_ROW_CHARACTERS = 5_000_000
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it."
 _DELIMITERS = ",;\t|"
@@ -22,6 +26,17 @@ def column_key(name: object) -> str:
     return str(name).strip().lower()
 
 
+def format_of(path: Path) -> str | None:
+    """The extension, without a `.gz` after it, if it is one that can be read."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return suffix if suffix in EXTENSIONS else None
+
+
+def require_format(path: Path) -> None:
+    if format_of(path) is None:
+        raise UserError(f"{path} has an unknown extension. Save it as one of {', '.join(EXTENSIONS)}.")
+
+
 def require_columns(raw: Any) -> None:
     if not isinstance(raw, dict):
         raise UserError(f"the row is {raw!r:.40}, but it must be an object of named columns.")
@@ -29,17 +44,21 @@ def require_columns(raw: Any) -> None:
 
 def read_file(path: Path, wanted: Collection[str]) -> Rows:
     """`wanted` holds the column keys of interest: they find a table's header and spare decoding other columns."""
-    suffix = path.suffix.lower()
+    suffix, opened = format_of(path), gzip.open if path.suffix.lower() == ".gz" else open
     try:
         if suffix == ".parquet":
             yield from _read_parquet(path, wanted)
             return
-        with path.open(encoding="utf-8-sig") as file:
-            yield from _read_table(path, file, wanted) if suffix in (".csv", ".tsv") else _read_json(path, file)
+        with opened(path, "rt", encoding="utf-8-sig") as file:
+            yield from _read_table(path, file, wanted) if suffix in TABLES else _read_json(path, file)
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
-    except OSError as error:
+    except (OSError, EOFError, ZlibError) as error:
         raise UserError(f"{path} cannot be read: {error}.") from None
+
+
+def decoded(columns: list[str], wanted: Collection[str]) -> list[str]:
+    return [name for name in columns if column_key(name) in wanted or EVERY_COLUMN in wanted] or columns[:1]
 
 
 def read_batches(name: str, columns: list[str], batches: Iterable[Any]) -> Rows:
@@ -56,8 +75,7 @@ def _read_parquet(path: Path, wanted: Collection[str]) -> Rows:
     try:
         with pq.ParquetFile(path) as file:
             columns = file.schema_arrow.names
-            used = [name for name in columns if column_key(name) in wanted]
-            yield from read_batches(str(path), columns, file.iter_batches(1000, columns=used or columns[:1]))
+            yield from read_batches(str(path), columns, file.iter_batches(1000, columns=decoded(columns, wanted)))
     except pa.ArrowException as error:
         raise UserError(f"{path} is not a readable Parquet file ({error}). Export or download it again.") from None
 

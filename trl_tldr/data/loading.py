@@ -1,20 +1,25 @@
 """The public loaders: a source's split as a tokenised dataset, with its report."""
 
 import hashlib
+import json
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from trl_tldr.data.config import DataConfig
+from trl_tldr.data.chat.layouts import CHAT
+from trl_tldr.data.chat.template import ChatEncoder, borrow_template
+from trl_tldr.data.config import SOURCES, DataConfig
 from trl_tldr.data.encoding import RowEncoder, text_encoder
+from trl_tldr.data.files import EVERY_COLUMN, TABLES, format_of
 from trl_tldr.data.report import DataReport, LengthStats, format_counts
 from trl_tldr.data.schemas import TEXT_LABELS, Example, RowParser, wanted_columns
 from trl_tldr.data.sources import NEWS_SPLIT, Reader, open_source
-from trl_tldr.data.truncation import fit_prompts
+from trl_tldr.data.truncation import Prompt, fit_chat, fit_prompts
 from trl_tldr.errors import UserError
 
 if TYPE_CHECKING:
@@ -25,20 +30,23 @@ if TYPE_CHECKING:
 Split = Literal["train", "validation", "validation_cnndm"]
 
 POST = "_post"  # a column that names a row's post by its whole text, however that was cut
+COLUMNS = "_columns"  # of a row of `prompts`, as JSON, since their types may differ from row to row
 
+_LITERAL = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d{1,17})?|true|false", re.ASCII | re.IGNORECASE)
 _BATCH_ROWS = 1000
 # Taken on import: after an edit, the files no longer hold the code that runs.
-_CODE = [hashlib.sha256(path.read_bytes()).digest() for path in sorted(Path(__file__).parent.glob("[!.]*.py"))]
+_CODE = [hashlib.sha256(path.read_bytes()).digest() for path in sorted(Path(__file__).parent.rglob("[!.]*.py"))]
 
 
 class _Kind(NamedTuple):
     source_name: str
-    limit_name: str
+    limit_name: str | None
     roles: tuple[str, ...]
     parse: Callable[[RowParser, Any], Example]
 
 
 _SUMMARIES = _Kind("summaries", "max_summary_length", ("completion",), RowParser.summary)
+_PROMPTS = _Kind("prompts", None, ("completion",), RowParser.prompt)
 _COMPARISONS = _Kind("comparisons", "max_comparison_length", ("chosen", "rejected"), RowParser.comparison)
 
 
@@ -62,7 +70,7 @@ def load_comparisons(
 
 
 def has_news_split(config: DataConfig) -> bool:
-    return any(NEWS_SPLIT in open_source(source, ()) for source in config.sources("comparisons"))
+    return any(NEWS_SPLIT in open_source(source, (), "comparisons") for source in config.sources("comparisons"))
 
 
 def read_comparisons(config: DataConfig, split: Split) -> tuple[list[dict[str, Any]], DataReport]:
@@ -84,43 +92,56 @@ def read_comparisons(config: DataConfig, split: Split) -> tuple[list[dict[str, A
 
 
 def encode_prompt(
-    config: DataConfig, tokenizer: "PreTrainedTokenizerBase", fields: dict[str, str]
+    config: DataConfig, tokenizer: "PreTrainedTokenizerBase", fields: dict[str, Any]
 ) -> tuple[list[int], bool]:
     """The ids that the loaders would give one post, and whether it was shortened."""
     try:
-        example = RowParser(config, tokenizer.eos_token).prompt(fields)
+        prompt = build_prompt(config, tokenizer, fields)
     except UserError as error:
         raise UserError(f"Cannot build the prompt: {error}") from None
+    return list(prompt.ids), prompt.shortened
+
+
+def build_prompt(config: DataConfig, tokenizer: "PreTrainedTokenizerBase", row: Any) -> Prompt:
+    borrow_template(tokenizer, config.chat_template)
+    example, encoder = RowParser(config, tokenizer.eos_token).prompt(row), text_encoder(config, tokenizer)
     if example.drop_reason:
-        raise UserError("The post is empty. Give some text.")
-    [prompt] = fit_prompts([example.draft], config, text_encoder(config, tokenizer))
+        raise UserError(f"The prompt cannot be used ({example.drop_reason}). Give some text.")
+    if example.draft.chat is None:
+        [prompt] = fit_prompts([example.draft], config, encoder)
+    else:
+        prompt = fit_chat(example.draft, config, encoder, ChatEncoder(tokenizer))
     if prompt is None:
         raise UserError(
             f"The prompt does not fit `max_query_length` ({config.max_query_length}) with "
             f"`truncation: {config.truncation}`. Raise the limit or shorten the text."
         )
-    return list(prompt.ids), prompt.shortened
+    return prompt
 
 
 def load_with_posts(
     name: str, config: DataConfig, tokenizer: "PreTrainedTokenizerBase", split: str
 ) -> tuple["Dataset", DataReport]:
-    """The `summaries` or the `comparisons`, with the column `POST`."""
+    """One of `SOURCES`, with the column `POST`."""
     from datasets import Dataset
 
     from trl_tldr.data.cache import cached
 
-    kind, source = {"summaries": _SUMMARIES, "comparisons": _COMPARISONS}[name], ", ".join(config.sources(name))
+    kind = next(kind for kind in (_PROMPTS, _SUMMARIES, _COMPARISONS) if kind.source_name == name)
+    source = ", ".join(config.sources(name))
+    borrow_template(tokenizer, config.chat_template)
     if not config.sources(name):
         raise UserError(f"`data.{name}` is not set. Give a file, a folder or a Hub id.")
     if split not in ("train", "validation", NEWS_SPLIT) or not (readers := _open_split(kind, config, split)):
         raise UserError(f"The split is {split!r}. Choose train or validation.")
     report = DataReport(source, split)
     examples = _examples(kind, config, RowParser(config, tokenizer.eos_token), report, readers)
-    fields = vars(config) | {"summaries": None, "comparisons": None}  # a source counts by its content
+    fields = vars(config) | dict.fromkeys(SOURCES)  # a source counts by its content
     settings = (_CODE, kind.source_name, split, [(len(reader.files), is_own) for reader, is_own in readers], fields)
-    build = partial(_tokenise, kind, config, tokenizer, examples, report)
     files = [file for reader, _ in readers for file in reader.files] if all(r.files for r, _ in readers) else []
+    if kind is _PROMPTS:
+        examples = _with_columns(examples, in_table=any(format_of(file) in TABLES for file in files))
+    build = partial(_tokenise, kind, config, tokenizer, examples, report)
     table, report = cached(build, files, tokenizer, settings) if _CODE else build()
     # Without a fingerprint, `datasets` copies the whole table to hash it.
     return Dataset(table, fingerprint=uuid.uuid4().hex), replace(report, source=source)
@@ -142,7 +163,12 @@ def _tokenise(
     if not report.kept:
         raise UserError(f"{report.source} has no {report.split} rows left: {_why_empty(config, report)}")
     table = pa.Table.from_batches([batch for batch in batches if batch.num_rows])
-    for name in ("prompt", *kind.roles):
+    unanswered = table["completion"].null_count if kind is _PROMPTS else 0
+    if 0 < unanswered < len(table):
+        report.notes["no reference, so none is used"] = unanswered
+    table = table.drop_columns(["completion", "completion_ids"] if unanswered else [])
+    table = table.drop_columns([CHAT] if table[CHAT].null_count == len(table) else [])
+    for name in (name for name in ("prompt", *kind.roles) if name in table.column_names):
         chunks = table[f"{name}_ids"].chunks
         report.lengths[name] = LengthStats.of([n for chunk in chunks for n in chunk.value_lengths().to_pylist()])
     return table, report
@@ -150,7 +176,8 @@ def _tokenise(
 
 def _open_split(kind: _Kind, config: DataConfig, split: str) -> list[tuple[Reader, bool]]:
     """For each source, where the split's rows are, and whether it sets its validation rows apart itself."""
-    opened = (open_source(source, wanted_columns(config)) for source in config.sources(kind.source_name))
+    wanted = wanted_columns(config).union([EVERY_COLUMN] if kind is _PROMPTS else [])
+    opened = (open_source(source, wanted, kind.source_name) for source in config.sources(kind.source_name))
     if split == NEWS_SPLIT:
         return [(readers[split], True) for readers in opened if split in readers]
     return [(readers[split], True) if "validation" in readers else (readers["train"], False) for readers in opened]
@@ -175,6 +202,18 @@ def _examples(
     report.held_out = None if all(has_validation for _, has_validation in readers) else held_out
 
 
+def _with_columns(examples: Iterator[Example], in_table: bool) -> Iterator[Example]:
+    """A table has only text. A column of it becomes numbers if that loses nothing, which it would of `007`."""
+    texts: set[str] = set()
+    if in_table:
+        examples, again = tee(examples)
+        texts = {name for e in again for name, cell in e.columns.items() if cell and not _LITERAL.fullmatch(cell)}
+    for example in examples:
+        typed = {n: json.loads(c.lower() or "null") for n, c in example.columns.items() if in_table and n not in texts}
+        example.labels[COLUMNS] = json.dumps(example.columns | typed, default=str)
+        yield example
+
+
 def _side(post: bytes, validation_fraction: float) -> Split:
     """Depends on the uncut prompt alone, so not on the file, the row order, the tokenizer or the length limit."""
     position = int.from_bytes(post[:6], "big") / 2**48
@@ -189,8 +228,8 @@ def _schema(kind: _Kind, config: DataConfig) -> "pa.Schema":
     if kind is _COMPARISONS:
         types |= dict.fromkeys(TEXT_LABELS, pa.string()) | {"confidence": pa.int32()}
     else:
-        types |= dict.fromkeys(config.reward_keys, pa.string())
-    return pa.schema(types | {POST: pa.string()})
+        types |= dict.fromkeys([COLUMNS] if kind is _PROMPTS else config.reward_keys, pa.string())
+    return pa.schema(types | {POST: pa.string(), CHAT: pa.string()})
 
 
 def _why_empty(config: DataConfig, report: DataReport) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from trl_tldr.data.files import EXTENSIONS, column_key, read_file, require_columns
+from trl_tldr.data.chat.conversation import OPTIONS, TOOLS, Chat, chat_or_text
+from trl_tldr.data.files import column_key, read_file, require_columns, require_format
 from trl_tldr.errors import UserError
 
 Row = dict[str, Any]
@@ -20,10 +21,9 @@ def read_rows(path: str | Path, required: Collection[str], optional: Collection[
     path, known = Path(path).expanduser(), {*required, *optional}
     if not path.is_file():
         raise UserError(f"{path} is not a file.")
-    if path.suffix.lower() not in EXTENSIONS:
-        raise UserError(f"{path} has an unknown extension. Save it as one of {', '.join(EXTENSIONS)}.")
+    require_format(path)
     rows = []
-    for place, raw in read_file(path, known):
+    for place, raw in read_file(path, {*known, TOOLS, OPTIONS}):
         try:
             rows.append(_checked(raw, required, known))
         except UserError as error:
@@ -40,7 +40,8 @@ def _checked(raw: Any, required: Collection[str], known: Collection[str]) -> Row
         raise UserError("two columns have one name but for case or spaces. Rename one.")
     if missing := [name for name in required if name not in row]:
         raise UserError(f"no column {missing[0]!r}; the row has {str(list(row))[1:-1]:.300}.")
-    for name in (name for name in known if name in row):
+    row = chat_or_text(row) if "prompt" in known else row
+    for name in (name for name in known if name in row and not isinstance(row[name], Chat)):
         if name in ("winner", "vote"):
             row[name] = read_winner(row[name])
         elif name == "orders":
@@ -85,4 +86,5 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
-    write_whole(path, "".join(json.dumps(row, default=str) + "\n" for row in rows))
+    spelled = (row | row["prompt"].columns() if isinstance(row.get("prompt"), Chat) else row for row in rows)
+    write_whole(path, "".join(json.dumps(row, default=str) + "\n" for row in spelled))

@@ -1,9 +1,11 @@
 """From a row of any supported schema to one `Example`. Messages here leave naming the row to the caller."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from trl_tldr.data.chat import layouts
+from trl_tldr.data.chat.conversation import Chat, messages_in
 from trl_tldr.data.config import COMPLETION_ROLES, PROMPT_ROLES, DataConfig
 from trl_tldr.data.files import MAX_ROW_CHARACTERS, TOO_LARGE, column_key, require_columns
 from trl_tldr.data.pairs import read_winner
@@ -12,10 +14,10 @@ from trl_tldr.errors import UserError
 
 TEXT_LABELS = ("batch", "split", "chosen_policy", "rejected_policy")
 # In order of preference: the authors' preprocessed rows hold the raw columns as well as their own.
-_PROMPT_COLUMNS = ("prompt", "post", "article", "query")
-_SUMMARY_COLUMNS = ("completion", "summary", "reference_response")
+_PROMPT_COLUMNS = layouts.TEXT_PROMPTS
+_REFERENCE_COLUMNS = ("completion", "summary", "reference_response", "response", "output")
+_SUMMARY_COLUMNS = (*_REFERENCE_COLUMNS, "answer")  # among prompts, `answer` is what a reward checks against
 _OPENAI_COLUMNS = ("info", "summaries", "choice", "extra", "confidence")
-_CHAT_COLUMNS = ("messages", "conversations")  # read only to refuse them by name
 _VERDICT_COLUMNS = ("a", "b", "winner")
 _PAPER_EOS, _PAPER_PAD = "<|endoftext|>", "[PAD]"
 
@@ -27,12 +29,13 @@ class Example:
     labels: dict[str, Any] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
     drop_reason: str | None = None
+    columns: dict[str, Any] = field(default_factory=dict)  # for reward functions
 
 
 def wanted_columns(config: DataConfig) -> frozenset[str]:
     mapped = [config.column(role) for role in (*config.prompt_fields(), *COMPLETION_ROLES)]
     return frozenset([*mapped, *config.reward_keys]).union(
-        PROMPT_ROLES, _PROMPT_COLUMNS, _SUMMARY_COLUMNS, _OPENAI_COLUMNS, _CHAT_COLUMNS, _VERDICT_COLUMNS, TEXT_LABELS
+        PROMPT_ROLES, layouts.COLUMNS, _SUMMARY_COLUMNS, _OPENAI_COLUMNS, _VERDICT_COLUMNS, TEXT_LABELS
     )
 
 
@@ -42,26 +45,49 @@ class RowParser:
         self._wanted = wanted_columns(config)
         self._eos_token = eos_token or _PAPER_EOS
 
-    def prompt(self, fields: dict[str, str]) -> Example:
-        """A prompt alone, whose fields go by their roles or by the user's column names."""
-        row = self._flatten(fields)
-        return self._example({self._config.column(key): value for key, value in row.items()} | row)
+    def prompt(self, raw: Any) -> Example:
+        """A row that needs no response, and whose fields go by their roles or by the user's column names."""
+        row = self._flatten(raw)
+        row = {self._config.column(key): value for key, value in row.items()} | row
+        cell = self._response_cell(row, _REFERENCE_COLUMNS)
+        if (example := self._dialogue(row, [cell])) is None and cell is None and "chosen" in row:
+            example = self._dialogue(row, [row["chosen"]])
+            example = example and replace(example, completions=[""])
+        example = example or replace(self._example(row), completions=[_text(cell, "completion")])
+        example.completions = [text for text in self._cleaned(example, row) if text.strip()]
+        example.columns = {str(name).strip(): value for name, value in raw.items() if str(name).strip()}
+        return example
 
     def summary(self, raw: Any) -> Example:
         row = self._flatten(raw)
-        example = self._example(row)
-        mapped = "completion" in self._config.columns
-        column = _first_filled(row, [self._config.column("completion")] if mapped else _SUMMARY_COLUMNS, "completion")
+        if (example := self._dialogue(row, [self._response_cell(row, _SUMMARY_COLUMNS)])) is None:
+            example = self._example(row)
+            column = _first_filled(row, self._response_columns(_SUMMARY_COLUMNS), "completion")
+            example.completions = [_text(row[column], column)]
         for name in self._config.reward_keys:
             if name not in row:
                 raise UserError(f"no column {name!r}, which `reward_columns` names.")
             example.labels[name] = _text(row[name], name)
-        return self._complete(example, row, [_text(row[column], column)])
+        return self._complete(example, row, example.completions)
+
+    def _response_columns(self, usual: Sequence[str]) -> Sequence[str]:
+        return [self._config.column("completion")] if "completion" in self._config.columns else usual
+
+    def _response_cell(self, row: dict[str, Any], usual: Sequence[str]) -> Any:
+        columns = self._response_columns(usual)
+        if "completion" not in self._config.columns and row.keys().isdisjoint(columns):
+            return None
+        return row[_first_filled(row, columns, "completion")]
 
     def comparison(self, raw: Any) -> Example:
         row = self._flatten(raw)
         if row.keys() >= {"prompt", *_VERDICT_COLUMNS} and self._config.column("chosen") not in row:
             return self._verdict(row)
+        sides = [self._config.column(role) for role in ("chosen", "rejected")]
+        if row.keys() >= {*sides} and (found := self._dialogue(row, ["" if row[s] is None else row[s] for s in sides])):
+            return self._complete(self._labelled(found, row), row, found.completions)
+        if not row.keys() >= {*sides} and self._dialogue(row, [next(filter(None, map(row.get, sides)), None)]):
+            _first_filled(row, [side for side in sides if side not in row][:1], "chosen")
         example = self._example(row)
         mapped = "chosen" in self._config.columns or "rejected" in self._config.columns
         is_raw = isinstance(row.get("summaries"), list) or ("summaries" in row and "chosen" not in row)
@@ -76,19 +102,24 @@ class RowParser:
         else:
             texts = [self._value(row, "chosen"), self._value(row, "rejected")]
             was_judged = "query" in row and all(texts)
+        # OpenAI's labellers really judged some blank samples; elsewhere a blank cell is missing data.
+        return self._complete(self._labelled(example, row), row, texts, keep_one_blank=was_judged)
+
+    def _labelled(self, example: Example, row: dict[str, Any]) -> Example:
         example.labels = {name: None if _is_blank(row.get(name)) else str(row[name]) for name in TEXT_LABELS}
         example.labels["confidence"] = _confidence(row, example.notes)
-        # OpenAI's labellers really judged some blank samples; elsewhere a blank cell is missing data.
-        return self._complete(example, row, texts, keep_one_blank=was_judged)
+        return example
 
     def _verdict(self, row: dict[str, Any]) -> Example:
         """A judge's or a voter's row. Its prompt is the one that was shown, so no template applies."""
-        prompt, winner = _text(row["prompt"], "prompt"), read_winner(row["winner"])
-        if not prompt.strip():
-            return Example(Draft(("", ""), ""), drop_reason="empty prompt")
+        messages, winner = messages_in(row["prompt"]), read_winner(row["winner"])
+        if messages:
+            example = self._in_chat(layouts.chat_in(row, messages))
+        else:
+            example = self._as_configured(_plain(_text(row["prompt"], "prompt")), row)
         if winner not in ("a", "b"):
-            return Example(split_ready_made(prompt), drop_reason="tie" if winner else "no verdict")
-        example = Example(split_ready_made(prompt), labels=dict.fromkeys((*TEXT_LABELS, "confidence")))
+            example.drop_reason = example.drop_reason or ("tie" if winner else "no verdict")
+        example.labels = dict.fromkeys((*TEXT_LABELS, "confidence"))
         texts = [_text(row[side], side) for side in ("ab" if winner == "a" else "ba")]
         return self._complete(example, row, texts, keep_one_blank=True)
 
@@ -110,7 +141,45 @@ class RowParser:
         column = _first_filled(row, [self._config.column(role)], role)
         return _text(row[column], column)
 
+    def _dialogue(self, row: dict[str, Any], answers: list[Any]) -> Example | None:
+        config = self._config
+        if config.template is not None or config.columns.keys() & {"post", "article"}:
+            return None
+        if "prompt" in config.columns:
+            row = row | {"prompt": row[_first_filled(row, [config.column("prompt")], "prompt")]}
+        if (dialogue := layouts.read_dialogue(row, answers, config.chat)) is None:
+            return None
+        self._cut_field(["prompt"])
+        example = self._in_chat(dialogue.prompt)
+        example.completions = [_text(response, "completion") for response in dialogue.responses]
+        example.drop_reason = dialogue.drop_reason or example.drop_reason
+        return example
+
+    def _in_chat(self, chat: Chat, last: Draft | None = None) -> Example:
+        """`last` is the draft of the user's last message."""
+        config, asked = self._config, [chat.messages[at]["content"] for at in chat.turns_of("user")]
+        if not "".join(asked).strip():
+            return _plain("")
+        if not config.append_eos:
+            raise UserError("a conversation ends as its template says, so `append_eos` must be true.")
+        messages = layouts.chat_in({"system": config.system_prompt}, chat.messages).messages
+        packed = _text(Chat(messages, chat.tools, config.chat_template_kwargs | chat.options).packed(), "prompt")
+        return Example(replace(last or split_ready_made(asked[-1]), chat=packed))
+
+    def _as_configured(self, example: Example, row: dict[str, Any]) -> Example:
+        """Plain text, or with `chat` a message of the user's."""
+        config = self._config
+        if example.drop_reason is None and config.chat:
+            chat = layouts.chat_in(row, Chat.of(example.draft.render()).messages)
+            example.draft = self._in_chat(chat, example.draft).draft
+        elif example.drop_reason is None and (config.system_prompt or config.chat_template_kwargs):
+            raise UserError("the row is plain text, so `system_prompt` and `chat_template_kwargs` need `chat: true`.")
+        return example
+
     def _example(self, row: dict[str, Any]) -> Example:
+        return self._as_configured(self._text_example(row), row)
+
+    def _text_example(self, row: dict[str, Any]) -> Example:
         config = self._config
         if config.template is not None:
             values = {name: self._value(row, name) for name in template_fields(config.template)}
@@ -139,10 +208,9 @@ class RowParser:
     def _ready_made(self, prompt: str, is_preprocessed: bool) -> Example:
         if is_preprocessed:
             prompt = prompt.replace(_PAPER_PAD, "").strip()
-        if not prompt.strip():
-            return Example(Draft(("", ""), ""), drop_reason="empty prompt")
-        self._cut_field(["prompt"])
-        return Example(split_ready_made(prompt))
+        if prompt.strip():
+            self._cut_field(["prompt"])
+        return _plain(prompt)
 
     def _cut_field(self, fields: list[str]) -> str | None:
         name = self._config.cut_field()
@@ -152,12 +220,16 @@ class RowParser:
             )
         return name
 
+    def _cleaned(self, example: Example, row: dict[str, Any]) -> list[str]:
+        texts = example.completions
+        if "query" in row and example.draft.chat is None:
+            texts = [text.replace(_PAPER_PAD, "").removesuffix(_PAPER_EOS) for text in texts]
+        return texts if example.draft.chat else [text.removesuffix(self._eos_token) for text in texts]
+
     def _complete(
         self, example: Example, row: dict[str, Any], texts: list[str], keep_one_blank: bool = False
     ) -> Example:
-        if "query" in row:
-            texts = [text.replace(_PAPER_PAD, "").removesuffix(_PAPER_EOS) for text in texts]
-        example.completions = [text.removesuffix(self._eos_token) for text in texts]
+        example.completions = self._cleaned(replace(example, completions=texts), row)
         blanks = sum(not text.strip() for text in example.completions)
         if blanks > keep_one_blank:
             example.drop_reason = example.drop_reason or "empty completion"
@@ -168,6 +240,14 @@ class RowParser:
         return example
 
 
+def _plain(prompt: str) -> Example:
+    return (
+        Example(split_ready_made(prompt))
+        if prompt.strip()
+        else Example(Draft(("", ""), ""), drop_reason="empty prompt")
+    )
+
+
 def _is_blank(value: Any) -> bool:
     return value is None or value != value or (isinstance(value, str) and not value.strip())  # NaN != NaN
 
@@ -175,8 +255,6 @@ def _is_blank(value: Any) -> bool:
 def _first_filled(row: dict[str, Any], columns: Sequence[str], role: str) -> str:
     present = [column for column in columns if column in row]
     if not present:
-        if chat := next((name for name, value in row.items() if _is_chat(value)), None):
-            raise _conversational(chat)
         raise UserError(
             f"no column {' or '.join(map(repr, columns))}; the row has {str(list(row))[1:-1]:.300}. "
             f"Name yours in the recipe with `data.columns: {{{role}: NAME}}`, or check `data.template`."
@@ -184,25 +262,12 @@ def _first_filled(row: dict[str, Any], columns: Sequence[str], role: str) -> str
     return next((column for column in present if not _is_blank(row[column])), present[0])
 
 
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(m, dict) and ("role" in m or "from" in m) for m in value[:1])
-
-
-def _conversational(column: str) -> UserError:
-    return UserError(
-        f"{column!r} holds chat messages, and a recipe reads plain text. Pass conversational datasets directly to "
-        "trl_tldr.SFTTrainer, RewardTrainer or DPOTrainer."
-    )
-
-
 def _text(value: Any, column: str) -> str:
     if value is None or value != value:
         return ""
-    if _is_chat(value):
-        raise _conversational(column)
     if isinstance(value, list | dict | bytes | bool):
         raise UserError(f"{column!r} holds the {type(value).__name__} {value!r:.60}. Store it as text.")
-    text = str(value)
+    text = value if isinstance(value, str) else str(value)
     if len(text) > MAX_ROW_CHARACTERS:
         raise UserError(TOO_LARGE)
     try:

@@ -7,14 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trl_tldr.data.files import EXTENSIONS, Rows, column_key, read_batches, read_file
+from trl_tldr.data.files import EXTENSIONS, Rows, decoded, format_of, read_batches, read_file, require_format
 from trl_tldr.errors import UserError
 
 NEWS_SPLIT = "validation_cnndm"  # in the authors' comparisons
 _BUNDLED = {f"bundled:{name}": Path(__file__).parent / "sample" / name for name in ("summaries", "comparisons")}
 _SPLIT_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), NEWS_SPLIT: (NEWS_SPLIT,)}
-_SPLIT_FILE = re.compile(r"(?P<split>[a-z]+(?:_cnndm)?)(?:[-_.]?\d+(?:-of-(?P<shards>\d+))?(?:-[0-9a-f]+)?)?")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_SPLIT_FILE = re.compile(r"(?P<split>[a-z]+(?:_[a-z]+)?)(?:[-_.]?\d+(?:-of-(?P<shards>\d+))?(?:-[0-9a-f]+)?)?")
+_HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?::(?P<name>[\w.-]+))?(?:@(?P<revision>[\w./-]+))?", re.ASCII)
+# UltraFeedback and UltraChat have splits for each use, such as train_prefs and test_prefs.
+_USES = {"summaries": ("sft",), "comparisons": ("prefs",), "prompts": ("gen", "prefs", "sft")}
 
 
 class Reader(NamedTuple):
@@ -22,17 +24,30 @@ class Reader(NamedTuple):
     files: list[Path]  # that hold the rows; none for a Hub dataset that is only in memory
 
 
-def check_source(source: str) -> None:
+def check_source(source: str, use: str = "summaries") -> None:
     """Raise `UserError` for a source that cannot work, without opening a file or the network."""
-    source_files(source)
+    source_files(source, use)
 
 
-def open_source(source: str, wanted: Collection[str]) -> dict[str, Reader]:
-    """A row reader for `train`, and for each other split that the source has."""
-    files = source_files(source)
+def hub_id(source: str) -> str:
+    """Without its config name and revision."""
+    return match["id"] if (match := _HUB_ID.fullmatch(source)) else source
+
+
+def open_source(source: str, wanted: Collection[str], use: str) -> dict[str, Reader]:
+    """A row reader for `train`, and for each other split that the source has. `use` is its field in `DataConfig`."""
+    files = source_files(source, use)
     if files is None:
-        return _open_hub(source, wanted)
+        return _open_hub(source, wanted, use)
     return {split: Reader(partial(_read_files, paths, wanted), paths) for split, paths in files.items()}
+
+
+def _split_names(present: Collection[str], use: str) -> dict[str, tuple[str, ...]]:
+    """The names that each split may have, in a source that has these."""
+    if "train" not in present and (end := next((end for end in _USES[use] if f"train_{end}" in present), None)):
+        return {"train": (f"train_{end}",), "validation": (f"test_{end}",)}
+    has_only_test = use == "prompts" and not any(name in present for name in _SPLIT_NAMES["validation"])
+    return _SPLIT_NAMES | ({"validation": ("test",)} if has_only_test else {})
 
 
 def _read_files(paths: list[Path], wanted: Collection[str]) -> Rows:
@@ -40,31 +55,33 @@ def _read_files(paths: list[Path], wanted: Collection[str]) -> Rows:
         yield from read_file(path, wanted)
 
 
-def source_files(source: str) -> dict[str, list[Path]] | None:
+def source_files(source: str, use: str) -> dict[str, list[Path]] | None:
     """The files of each split, or `None` for what can only be a Hub id."""
     if not source.strip():
         raise UserError("The data source is empty. Give a file, a folder or a Hub id.")
     if source.startswith("bundled:") and source not in _BUNDLED:
         raise UserError(f"There is no sample {source!r}. Choose from {', '.join(_BUNDLED)}.")
     path = _BUNDLED.get(source) or Path(os.path.expanduser(source))
-    readable = path.suffix.lower() in EXTENSIONS
     if os.path.isdir(path):
-        return _folder_files(path)
+        return _folder_files(path, use)
     if os.path.exists(path):
-        if not readable:
-            raise UserError(f"{path} has an unknown extension. Save it as one of {', '.join(EXTENSIONS)}.")
+        require_format(path)
         return {"train": [path]}
-    if readable or not _HUB_ID.fullmatch(source):
+    if format_of(path) or not _HUB_ID.fullmatch(source):
         raise UserError(
             f"The data source {source!r} does not exist (looked for {path.absolute()}). "
-            "Give a file, a folder, or a Hub id of the form org/name."
+            "Give a file, a folder, or a Hub id of the form org/name, org/name:config or org/name@revision."
         )
     return None
 
 
-def _folder_files(folder: Path) -> dict[str, list[Path]]:
-    paths = sorted(path for path in [*folder.glob("*"), *folder.glob("data/*")] if path.suffix.lower() in EXTENSIONS)
-    files = {split: found for split, names in _SPLIT_NAMES.items() if (found := _split_files(paths, names))}
+def _folder_files(folder: Path, use: str) -> dict[str, list[Path]]:
+    paths = sorted(filter(format_of, [*folder.glob("*"), *folder.glob("data/*")]))
+    named = {
+        path: m for path in paths if (m := _SPLIT_FILE.fullmatch(Path(path.name.lower().removesuffix(".gz")).stem))
+    }
+    splits = _split_names({match["split"] for match in named.values()}, use)
+    files = {split: found for split, names in splits.items() if (found := _split_files(named, names))}
     if "train" not in files:
         held = ", ".join(path.name for path in paths[:10]) or f"no {', '.join(EXTENSIONS)} file"
         raise UserError(
@@ -74,10 +91,10 @@ def _folder_files(folder: Path) -> dict[str, list[Path]]:
     return files
 
 
-def _split_files(paths: list[Path], names: tuple[str, ...]) -> list[Path]:
-    found = {path: m for path in paths if (m := _SPLIT_FILE.fullmatch(path.stem.lower())) and m["split"] in names}
+def _split_files(named: dict[Path, re.Match[str]], names: tuple[str, ...]) -> list[Path]:
+    found = {path: match for path, match in named.items() if match["split"] in names}
     listing = ", ".join(map(str, found))
-    series = {(path.parent, path.suffix, m["split"], m["shards"], m[0] == m["split"]) for path, m in found.items()}
+    series = {(path.parent, format_of(path), m["split"], m["shards"], m[0] == m["split"]) for path, m in found.items()}
     if len(series) > 1:
         raise UserError(f"The {names[0]} split is there more than once: {listing}. Keep one file or set of shards.")
     for match in found.values():
@@ -86,19 +103,21 @@ def _split_files(paths: list[Path], names: tuple[str, ...]) -> list[Path]:
     return list(found)
 
 
-def _open_hub(source: str, wanted: Collection[str]) -> dict[str, Reader]:
+def _open_hub(source: str, wanted: Collection[str], use: str) -> dict[str, Reader]:
     import datasets
 
+    parts = _HUB_ID.fullmatch(source).groupdict()  # type: ignore[union-attr]
     try:
-        splits = datasets.load_dataset(source)
+        splits = datasets.load_dataset(parts.pop("id"), **{key: part for key, part in parts.items() if part})
     except Exception as error:  # network, access and format failures share no base class
         raise UserError(
             f"{source!r} is not a local path (looked for {Path(source).absolute()}), and loading it as a Hub "
             f"dataset failed: {error}. Check the path, or the id and your access to the Hub."
         ) from error
-    if "train" not in splits:
+    known = _split_names(splits, use)
+    names = {split: next((name for name in names if name in splits), None) for split, names in known.items()}
+    if names["train"] is None:
         raise UserError(f"The Hub dataset {source!r} has no train split, only {', '.join(splits)}. Choose another.")
-    names = {split: next((name for name in names if name in splits), None) for split, names in _SPLIT_NAMES.items()}
     return {split: _hub_reader(f"{source} ({name})", splits[name], wanted) for split, name in names.items() if name}
 
 
@@ -108,5 +127,5 @@ def _hub_reader(name: str, dataset: Any, wanted: Collection[str]) -> Reader:
 
 def _read_hub(name: str, dataset: Any, wanted: Collection[str]) -> Rows:
     columns = dataset.column_names
-    used = dataset.select_columns([column for column in columns if column_key(column) in wanted] or columns[:1])
+    used = dataset.select_columns(decoded(columns, wanted))
     return read_batches(name, columns, used.with_format("arrow").iter(1000))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from string import Formatter
 
+from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.errors import UserError
 
 # Keyed by the field that holds the text. The paper's news template ends in a newline, which its code strips for
@@ -23,13 +24,22 @@ _CUE_WINDOW = 200
 
 @dataclass(frozen=True)
 class Draft:
-    """A prompt before truncation: `text` stands between each two pieces of `frame`."""
+    """A prompt before truncation: `text` stands between each two pieces of `frame`.
+
+    With a `chat`, which is packed, they make the user's last message in it.
+    """
 
     frame: tuple[str, ...]
     text: str
+    chat: str | None = None
 
     def render(self, end: int | None = None) -> str:
-        return self.text[:end].join(self.frame)
+        text = self.text[:end].join(self.frame)
+        if self.chat is None:
+            return text
+        chat = Chat.unpack(self.chat)
+        chat.messages[chat.turns_of("user")[-1]]["content"] = text
+        return chat.with_messages(chat.messages)
 
 
 @cache

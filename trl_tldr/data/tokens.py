@@ -1,22 +1,30 @@
-"""The only caller of the tokenizer."""
+"""The token ids of plain text."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from trl_tldr.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+Item = TypeVar("Item")
+
 # How much of a prompt's end is enough to fix the tokens of what follows it.
 _CONTEXT_CHARACTERS = 32
+
+
+def common_prefix(first: Sequence[Item], *others: Sequence[Item]) -> Sequence[Item]:
+    columns = enumerate(zip(first, *others, strict=False))
+    differences = (at for at, column in columns if column.count(column[0]) < len(column))
+    return first[: next(differences, min(map(len, others)))]
 
 
 class TextEncoder:
     """Tokenises users' text as text: a string such as `<|endoftext|>` never becomes the special id."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", keeps_special_tokens: bool = False) -> None:
+        self._tokenizer, self._splits_special_tokens = tokenizer, not keeps_special_tokens
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special_strings = sorted({*tokenizer.all_special_tokens, *added})
         self._special_initials = {string[0] for string in self._special_strings if string}
@@ -64,7 +72,7 @@ class TextEncoder:
         return self._tokenizer(
             list(texts),
             add_special_tokens=False,
-            split_special_tokens=True,
+            split_special_tokens=self._splits_special_tokens,
             return_attention_mask=False,
             verbose=False,
             **options,

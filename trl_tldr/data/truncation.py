@@ -1,11 +1,14 @@
 """Fitting prompts to `max_query_length`."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.config import DataConfig
 from trl_tldr.data.templates import Draft
 from trl_tldr.data.tokens import TextEncoder
@@ -22,6 +25,7 @@ class Prompt(NamedTuple):
     text: str
     ids: Sequence[int]
     shortened: bool
+    lost_turns: bool = False
 
 
 def fit_prompts(drafts: Sequence[Draft], config: DataConfig, encoder: TextEncoder) -> list[Prompt | None]:
@@ -30,15 +34,28 @@ def fit_prompts(drafts: Sequence[Draft], config: DataConfig, encoder: TextEncode
     short = {draft: draft.render() for draft in drafts if len(draft.text) <= _CHARACTERS_PER_TOKEN * limit}
     encoded = zip(short.items(), encoder.prompts(list(short.values())), strict=True)
     whole = {draft: Prompt(text, ids, False) for (draft, text), ids in encoded if len(ids) <= limit}
-    return [whole.get(draft) or _fit(draft, config, encoder) for draft in drafts]
+    return [
+        whole.get(draft) or _fit(draft, config, encoder, lambda text: encoder.prompts([text])[0]) for draft in drafts
+    ]
 
 
-def _fit(draft: Draft, config: DataConfig, encoder: TextEncoder) -> Prompt | None:
+def fit_chat(draft: Draft, config: DataConfig, encoder: TextEncoder, template: ChatEncoder) -> Prompt | None:
+    """The oldest turns go first, but never the system prompt. Only then is the user's last message cut."""
+    chat, limit = Chat.unpack(str(draft.chat)), config.max_query_length
+    if len(draft.text) <= _CHARACTERS_PER_TOKEN * limit and len(ids := template.prompt(chat)) <= limit:
+        return Prompt(chat, ids, False)
+    earlier = range(0 if config.truncation == "drop" else len(chat.turns_of("user")) - 1)
+    lost = bisect_left(earlier, True, key=lambda number: len(template.prompt(chat.from_turn(number))) <= limit)
+    prompt = _fit(replace(draft, chat=chat.from_turn(lost).packed()), config, encoder, template.prompt)
+    return prompt and prompt._replace(shortened=prompt.shortened or lost > 0, lost_turns=lost > 0)
+
+
+def _fit(draft: Draft, config: DataConfig, encoder: TextEncoder, encode: Callable[[Any], list[int]]) -> Prompt | None:
     limit, size = config.max_query_length, len(draft.text)
 
     @cache
     def ids_up_to(end: int) -> list[int]:
-        return encoder.prompts([draft.render(end)])[0]
+        return encode(draft.render(end))
 
     def excess(end: int) -> int:
         return len(ids_up_to(end)) - limit

@@ -43,9 +43,9 @@ def policy_figures(rows: Sequence[Row], sft_rows: Sequence[Row] | None) -> dict[
             figures |= estimate(name, [row[name] for row in rows], rows)
     figures["eos_rate"] = statistics.fmean(row["ended"] for row in rows)
     if "rewards" in rows[0]:
-        figures["rewards"] = {
-            name: statistics.fmean(row["rewards"][name] for row in rows) for name in rows[0]["rewards"]
-        }
+        given = {name: [row["rewards"][name] for row in rows] for name in rows[0]["rewards"]}
+        known = {name: [value for value in values if value is not None] for name, values in given.items()}
+        figures["rewards"] = {name: statistics.fmean(values) if values else None for name, values in known.items()}
     if sft_rows is not None and "score" in rows[0]:
         figures |= estimate("score_gain", differences(rows, sft_rows, "score"), rows)
     return figures

@@ -1,5 +1,6 @@
 """What a model is, and what it is made of."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -15,6 +16,8 @@ from transformers import PreTrainedModel
 from trl_tldr.errors import UserError
 
 Answer = TypeVar("Answer")
+
+ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 def once_per_model(question: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
@@ -40,7 +43,10 @@ def bare(model: nn.Module) -> Any:
 def backbone(model: nn.Module) -> Any:
     """The model without its head."""
     inner = bare(model)
-    return getattr(inner, getattr(inner, "base_model_prefix", ""), inner)
+    body = getattr(inner, getattr(inner, "base_model_prefix", ""), inner)
+    if body is inner and hasattr(inner, "lm_head"):  # Llama 4's prefix is that of its multimodal checkpoints
+        return next((child for child in inner.children() if isinstance(child, PreTrainedModel)), inner)
+    return body.decoder if type(body).__name__.endswith("DecoderWrapper") else body
 
 
 def computes_in(model: nn.Module) -> tuple[torch.device, torch.dtype]:
@@ -52,13 +58,39 @@ def computes_in(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 def require_positions(model: nn.Module, length: int) -> None:
     """Past its table of learned positions, a model fails with a bare index error."""
-    body = backbone(model)
-    limit = getattr(getattr(body, "config", None), "max_position_embeddings", None)
-    if limit is not None and length > limit and sum(isinstance(module, nn.Embedding) for module in body.modules()) > 1:
+    body, fix = backbone(model), "Lower `data.max_query_length`, `max_length` or `response_length`."
+    if length > (limit := positions_of(body)) and sum(isinstance(part, nn.Embedding) for part in body.modules()) > 1:
         raise UserError(
             f"A prompt with its completion has {length} tokens, but {type(body).__name__} has only {limit} positions. "
-            "Lower `data.max_query_length`, `max_length` or `response_length`."
+            + fix
         )
+    if hasattr(body, "config"):
+        require_steady_rope(body.config, length)
+
+
+def require_steady_rope(config: Any, length: int) -> None:
+    """Past its original length, such a model's outputs depend on the longest text in the batch."""
+    text = config.get_text_config()
+    ropes = getattr(text, "rope_parameters", None) or {}
+    for rope in (rope for rope in (ropes, *ropes.values()) if isinstance(rope, dict)):
+        limit = {"dynamic": getattr(text, "max_position_embeddings", None), "longrope": rope.get(ORIGINAL_LENGTH)}
+        if length > (limit.get(kind := rope.get("rope_type", "")) or math.inf):
+            raise UserError(
+                f"A prompt with its completion can have {length} tokens, but this {config.model_type} model's {kind} "
+                f"RoPE is not supported past {limit[kind]}. Lower `data.max_query_length` or `response_length`."
+            )
+
+
+def setting_of(model: Any, name: str) -> Any:
+    """Of its text config. None if it has none, or if that differs from layer to layer."""
+    try:
+        return getattr(model.config.get_text_config(), name)
+    except Exception:  # transformers has an error of its own for the latter
+        return None
+
+
+def positions_of(model: nn.Module) -> float:
+    return max(setting_of(bare(model), "max_position_embeddings") or 0, 0) or math.inf
 
 
 def first_position(model: nn.Module) -> int:
@@ -77,7 +109,8 @@ def is_decoder(model: nn.Module) -> bool:
     inner = bare(model)
     if getattr(getattr(inner, "config", None), "is_encoder_decoder", False):
         return False
-    return all(getattr(module, "is_causal", True) for module in inner.modules())
+    text = getattr(backbone(inner), "language_model", inner)  # without an image encoder
+    return all(getattr(module, "is_causal", True) for module in text.modules())
 
 
 def reads_last_token(scorer: nn.Module) -> bool:

@@ -1,6 +1,5 @@
 """Scoring whole datasets with a reward model, and centring it."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from statistics import fmean
@@ -14,7 +13,7 @@ from trl_tldr.models.inspection import bare, evaluation_mode
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sequences import Sequences
 
-logger = logging.getLogger(__name__)
+READS_CHATS = "trained_on_chats"  # a key in a reward model's config.json
 
 
 def progress_bar(title: str | None, total: int) -> tqdm:
@@ -42,25 +41,11 @@ def score_all(scorer: nn.Module, sequences: Sequences, max_tokens: int | None, t
     return measure_all(partial(scores, scorer), scorer, sequences, max_tokens, title)
 
 
-def may_score_before_eos(scorer: nn.Module, eos_token_id: int | None) -> bool:
-    """Whether a model trained elsewhere pads with EOS. transformers, and so TRL, then scores the token before it."""
-    config = getattr(bare(scorer), "config", None)
-    return getattr(config, "pad_token_id", -1) == eos_token_id and not hasattr(config, SCORE_SKIPS)
-
-
 def follow_transformers_scoring(scorer: nn.Module, eos_token_id: int) -> None:
-    if may_score_before_eos(scorer, eos_token_id):
-        setattr(bare(scorer).config, SCORE_SKIPS, eos_token_id)
-
-
-def warn_if_scored_token_is_unknown(scorer: nn.Module, eos_token_id: int | None) -> None:
-    if may_score_before_eos(scorer, eos_token_id):
-        logger.warning(
-            "The reward model pads with EOS, and will be read at EOS. If TRL's RewardTrainer trained it that way, it "
-            "learned to score the token before: set its `config.%s = %s`, or in a recipe `reward.score_at_eos: false`.",
-            SCORE_SKIPS,
-            eos_token_id,
-        )
+    """If a model pads with EOS, transformers and so TRL score the token before. Ours record which they trained."""
+    config = getattr(bare(scorer), "config", None)
+    if config is not None and not hasattr(config, SCORE_SKIPS) and getattr(config, "pad_token_id", -1) == eos_token_id:
+        setattr(config, SCORE_SKIPS, eos_token_id)
 
 
 def center_scores(scorer: nn.Module, references: Sequences, max_tokens: int | None, title: str | None = None) -> float:

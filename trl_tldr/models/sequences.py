@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trl_tldr.data.tokens import common_prefix
+
 Tokens = tuple[int, ...]
 
 
@@ -73,11 +75,6 @@ def unpad(values: Tensor, attention_mask: Tensor) -> list[Tokens]:
     """The entries of each (batch, time) row that the mask keeps, whichever side it was padded on."""
     rows, kept = values.cpu().numpy(), attention_mask.bool().cpu().numpy()
     return [tuple(row[keep].tolist()) for row, keep in zip(rows, kept, strict=True)]
-
-
-def common_prefix(first: Sequence[int], second: Sequence[int]) -> Sequence[int]:
-    differences = (at for at, (ours, theirs) in enumerate(zip(first, second, strict=False)) if ours != theirs)
-    return first[: next(differences, len(second))]
 
 
 def split_pairs(chosen: Sequence[Tokens], rejected: Sequence[Tokens]) -> Sequences:

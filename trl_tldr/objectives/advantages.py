@@ -9,11 +9,17 @@ def value_mask(mask: Tensor) -> Tensor:
     return (torch.arange(mask.shape[1], device=mask.device) <= mask.sum(1, keepdim=True)) & mask[:, :1]
 
 
-def treat_missing_eos(scores: Tensor, ended: Tensor, penalty: float | None, replacement: float | None) -> Tensor:
-    """Replace, or lower by `penalty`, the (batch,) scores of responses that did not end."""
-    if replacement is not None:
-        return torch.where(ended, scores, replacement)
-    return torch.where(ended, scores, scores - (penalty or 0.0))
+def treat_missing_eos(
+    scores: Tensor, ended: Tensor, penalty: float | None, replacement: float | None, is_centred: bool
+) -> Tensor:
+    """Replace, or lower by `penalty`, the (batch,) scores of responses that did not end. NaN is no score.
+
+    A replacement means something only beside centred scores. Beside others, it stays below every response that ends.
+    """
+    if replacement is None:
+        return torch.where(ended, scores, scores - (penalty or 0.0))
+    lowest = (scores[ended] if ended.any() else scores).nan_to_num(torch.inf).min().item()
+    return torch.where(ended, scores, replacement if is_centred or replacement < lowest else lowest - 1)
 
 
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor, estimator: str) -> Tensor:

@@ -18,6 +18,18 @@ def policy_loss(log_ratio: Tensor, advantages: Tensor, clip: float, clip_high: f
     return ClippedLoss(torch.max(plain, clipped), clipped > plain)
 
 
+def importance_weights(log_ratio: Tensor, mode: str, low: float, high: float) -> Tensor:
+    """(batch, time) from the policy's minus the sampler's log-probabilities, which are zero on padding.
+
+    Args:
+        mode: `token` or `sequence`, and then `_truncate` to clip a ratio to its bounds or `_mask` to zero it there.
+    """
+    ratio = (log_ratio.sum(1, keepdim=True).expand_as(log_ratio) if mode.startswith("sequence") else log_ratio).exp()
+    return (
+        ratio.clamp(low, high) if mode.endswith("truncate") else torch.where(ratio.clamp(low, high) == ratio, ratio, 0)
+    )
+
+
 def kl_loss(logprobs: Tensor, ref_logprobs: Tensor, log_ratio: Tensor) -> Tensor:
     """The k3 estimate of KL(policy ‖ reference), times the probability ratio, without which its gradient is biased."""
     gap = ref_logprobs - logprobs

@@ -85,7 +85,7 @@ def gain_charts(run: Results) -> list[Chart]:
     charts: list[Chart] = []
     titles = {"proxy": "Gain against KL", "equal_length": "The same at equal length", "gold": "By the second opinion"}
     for key, title in titles.items():
-        with _drawing(charts, title, "KL to SFT, on a square-root scale", "gain over SFT", scale=1.3) as axes:
+        with _drawing(charts, title, f"KL to {run.origin}, on a square-root scale", "gain", scale=1.3) as axes:
             axes.set_xscale("function", functions=(lambda kl: abs(kl) ** 0.5, lambda distance: distance**2))
             for name, curve in run.evaluation.get("overoptimization", {}).get("curves", {}).items():
                 if points := [point for point in curve["points"] if point.get(key, {}).get("interval")]:
@@ -98,23 +98,23 @@ def gain_charts(run: Results) -> list[Chart]:
 
 def length_charts(run: Results) -> list[Chart]:
     charts: list[Chart] = []
-    with _drawing(charts, "Win rate by length", "ln(characters / the reference's)") as axes:
+    with _drawing(charts, "Win rate by length", "ln(characters / the other side's)") as axes:
         for name, rate in run.evaluation.get("judge", {}).get("policies", {}).items():
             if bins := rate["bins"]:
                 edges = [row["log_ratio"] for row in bins]
                 _with_intervals(axes, edges, bins, "win_rate", label=title_of(name), color=_colour(run, name))
         axes.set_ylim(0, 1)
-    with _drawing(charts, "Lengths of the summaries", "tokens", "summaries") as axes:
+    with _drawing(charts, "Lengths of the responses", "tokens", "responses") as axes:
         lengths = {title_of(name): [row["tokens"] for row in run.samples(name)] for name in run.policies}
         _histograms(axes, lengths, [_colour(run, name) for name in run.policies])
-    with _drawing(charts, "Lengths in the comparisons", "tokens", "summaries") as axes:
+    with _drawing(charts, "Lengths in the comparisons", "tokens", "responses") as axes:
         sides = {
             name: [row["tokens"][at] for row in run.rows.get("pairs", ())]
             for at, name in enumerate(("chosen", "rejected"))
         }
         _histograms(axes, sides, (BLUE, ORANGE))
     for name, gain in run.length.get("policies", {}).items():
-        with _drawing(charts, f"Score by length: SFT to {title_of(name)}", "tokens", "mean score") as axes:
+        with _drawing(charts, f"Score by length: {run.origin} to {title_of(name)}", "tokens", "mean score") as axes:
             _arrows(axes, gain, _colour(run, str(run.baseline)), _colour(run, name))
     return charts
 
@@ -176,11 +176,11 @@ def cartography_charts(margins: Sequence[Row]) -> list[Chart]:
     return charts
 
 
-def overoptimization_charts(figures: dict[str, Any]) -> list[Chart]:
+def overoptimization_charts(figures: dict[str, Any], origin: str) -> list[Chart]:
     charts: list[Chart] = []
     for method, curve in figures.get("curves", {}).items():
-        with _drawing(charts, title_of(method), "square root of KL to SFT", "gain over SFT") as axes:
-            for name, label, colour in (("proxy", "reward model", PINK), ("gold", "second opinion", GREEN)):
+        with _drawing(charts, title_of(method), f"square root of KL to {origin}", "gain") as axes:
+            for name, label, colour in (("proxy", "score", PINK), ("gold", "second opinion", GREEN)):
                 if points := [point for point in curve["points"] if point.get(name, {}).get("interval")]:
                     distances = [max(point["kl"], 0) ** 0.5 for point in points]
                     _with_intervals(axes, distances, [p[name] for p in points], "gain", label=label, color=colour)
@@ -211,7 +211,7 @@ def scaling_charts(groups: Sequence[Row]) -> list[Chart]:
                 axes.errorbar(
                     *zip(*line, strict=True), marker="o", markersize=4, linewidth=1, label=f"here: {variant[-34:]}"
                 )
-            if measured and (published := PAPER.get(name)):
+            if any(group["is_papers_task"] for group in measured) and (published := PAPER.get(name)):
                 axes.plot(
                     PAPER_SIZES, published, "ks--", markersize=3, linewidth=0.8, label="published (Huang et al. 2024)"
                 )

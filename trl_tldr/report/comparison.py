@@ -1,14 +1,16 @@
-"""A run's policies side by side: one table of them all, and their differences post by post."""
+"""A run's policies side by side: one table of them all, and their differences prompt by prompt."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import getitem
 from pathlib import PurePath
 from typing import NamedTuple
 
 from trl_tldr.audits.intervals import around
 from trl_tldr.audits.sentences import signed
 from trl_tldr.evaluation.figures import Row, differences, grouped_mean, posts_of
-from trl_tldr.evaluation.tables import percent
-from trl_tldr.kinds import DEFAULT_START, KINDS, REFERENCES, method_of, title_of
+from trl_tldr.evaluation.tables import gain_text, percent, reward_text
+from trl_tldr.kinds import DEFAULT_START, KINDS, ORIGINAL, REFERENCES, method_of, title_of
 from trl_tldr.report.results import Results
 
 
@@ -26,7 +28,13 @@ def change(rows: Sequence[Row], others: Sequence[Row], *keys: str) -> Change | N
     """The paired difference in the figure that these keys lead to, if both sides have it."""
     if not (rows and others and keys[0] in rows[0] and keys[0] in others[0]):
         return None
-    mean, error = grouped_mean(differences(rows, others, *keys), posts_of(rows))
+    known = [
+        pair for pair in zip(rows, others, strict=True) if None not in (reduce(getitem, keys, row) for row in pair)
+    ]  # type: ignore[arg-type]
+    if not known:
+        return None
+    ours, theirs = zip(*known, strict=True)
+    mean, error = grouped_mean(differences(ours, theirs, *keys), posts_of(ours))
     return Change(mean, around(mean, error))
 
 
@@ -52,10 +60,14 @@ def _cells(run: Results, name: str) -> dict[str, str]:
         "Policy": title_of(name),
         "Is": description(run, name),
         "Score": number(figures.get("score"), ".2f"),
-        "Gain over SFT": gain("score"),
+        f"Gain over {run.origin}": gain("score"),
         "At equal length": signed(equal["non_length_gain"], equal["interval"]) if equal else "",
-        **{f"Gain by {title_of(reward)}": gain("rewards", reward) for reward in run.reward_models[1:]},
-        "KL to SFT": number(figures.get("kl"), ".1f"),
+        **{
+            f"Gain by {title_of(reward)}": gain("rewards", reward)
+            for reward in run.reward_models
+            if reward != run.scorer
+        },
+        f"KL to {run.origin}": number(figures.get("kl"), ".1f"),
         "ROUGE-L": number(figures.get("rougeL"), ".3f"),
         "Tokens": number(figures.get("tokens"), ".1f"),
         "End": percent(figures["eos_rate"]),
@@ -68,6 +80,29 @@ def _cells(run: Results, name: str) -> dict[str, str]:
     }
 
 
+def reward_tables(run: Results) -> dict[str, Table]:
+    """Each reward before and after, unless the main table says it all."""
+    if run.rewards == run.reward_models:
+        return {}
+    tables = {}
+    for reward in run.rewards:
+        rows = [{"Policy": title_of(name)} | _reward_cells(run, own, reward) for name, own in run.policies.items()]
+        columns = [*dict.fromkeys(key for row in rows for key in row)]
+        tables[title_of(reward)] = Table(columns, [[row.get(column, "") for column in columns] for row in rows])
+    return tables
+
+
+def _reward_cells(run: Results, policy: Row, reward: str) -> dict[str, str]:
+    figures, is_rate = policy["by_reward"][reward], reward in run.evaluation["right_or_wrong"]
+    cells = {"Right" if is_rate else "Mean": reward_text(figures["mean"], figures["interval"], is_rate)}
+    if "gain" in figures:
+        cells[f"Gain over {run.origin}"] = gain_text(figures, is_rate)
+    cells |= {
+        f"pass@{row['k']}": percent(row["rate"], row["interval"]) for row in policy.get("pass_at", {}).get(reward, ())
+    }
+    return cells | ({"Not scored": str(figures["unscored"])} if figures["unscored"] else {})
+
+
 def description(run: Results, name: str) -> str:
     """Where a policy comes from."""
     if name == REFERENCES:
@@ -75,9 +110,9 @@ def description(run: Results, name: str) -> str:
     keys, kind = run.recipe.get(name, {}), run.kinds[name]
     if source := keys.get("from"):
         return model_name(source)
-    if kind is KINDS[DEFAULT_START] and not keys.get("start"):
+    if name == ORIGINAL or (kind is KINDS[DEFAULT_START] and not keys.get("start")):
         return model_name(run.recipe.get("model") or "")
-    start = keys.get("start") or DEFAULT_START
+    start = keys.get("start") or run.baseline or DEFAULT_START
     return f"{method_of(kind, keys)} from {start}" if kind.trains else run.stages[name].get("description", kind.title)
 
 
@@ -87,7 +122,7 @@ def model_name(source: str) -> str:
 
 
 def difference_table(run: Results, *keys: str) -> Table:
-    """Each policy's figure minus that of each before it. Those against the SFT model are in the main table."""
+    """Each policy's figure minus that of each before it. Those against the start are in the main table."""
     names = [name for name in run.policies if name not in (REFERENCES, run.baseline)]
     cells = [
         [change(run.samples(name), run.samples(other), *keys) for other in names[:at]] for at, name in enumerate(names)

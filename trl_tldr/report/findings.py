@@ -9,7 +9,7 @@ from scipy.stats import trim_mean
 from trl_tldr.audits.intervals import around
 from trl_tldr.audits.sentences import alarm_text, peak_text, signed
 from trl_tldr.evaluation.figures import Row, differences, grouped_mean
-from trl_tldr.evaluation.tables import percent
+from trl_tldr.evaluation.tables import gain_text, opponent_of, percent, reward_text
 from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, title_of
 from trl_tldr.report.comparison import change
 from trl_tldr.report.results import Results
@@ -24,15 +24,28 @@ Finding = tuple[bool, str]  # whether it is a doubt, and the sentence
 
 def findings(run: Results) -> tuple[list[str], list[str]]:
     """What the figures show, and what looks wrong."""
-    found = [*_sft(run), *_reward_models(run), *_labels(run), *_policies(run), *_leader(run), *_left_out(run)]
+    found = [
+        *_sft(run),
+        *_reward_models(run),
+        *_labels(run),
+        *_rewards(run),
+        *_policies(run),
+        *_leader(run),
+        *_left_out(run),
+    ]
     found += [*_guard(run), *_second_opinion(run)]
-    found += _judge(run.evaluation.get("judge"))
+    found += _judge(run.evaluation.get("judge"), run.origin)
     for other in run.further:
-        found += [(doubt, f"In {other.evaluated_in}: {text}") for doubt, text in _judge(other.evaluation.get("judge"))]
+        found += [
+            (doubt, f"In {other.evaluated_in}: {text}")
+            for doubt, text in _judge(other.evaluation.get("judge"), run.origin)
+        ]
     if not run.evaluation:
         found.append((True, "The eval stage has not finished, so only training is shown."))
-    elif run.evaluation["policies"] and not any("judge" in one.evaluation for one in (run, *run.further)):
-        found.append((True, "No judge was asked, so nothing here shows that anyone would prefer these summaries."))
+    elif run.policies and not any(
+        one.evaluation.get(key) for one in (run, *run.further) for key in ("judge", "right_or_wrong")
+    ):
+        found.append((True, "No judge was asked, so nothing here shows that anyone would prefer these responses."))
     return [text for is_doubt, text in found if not is_doubt], [text for is_doubt, text in found if is_doubt]
 
 
@@ -41,7 +54,7 @@ def _sft(run: Results) -> Iterator[Finding]:
         if "summary_loss_after" in stage:
             before, after = stage["summary_loss_before"], stage["summary_loss_after"]
             fall = f"from {before:.2f} to {after:.2f} nats a token"
-            yield after >= before, f"{title_of(name)} took the loss on validation summaries {fall}."
+            yield after >= before, f"{title_of(name)} took the loss on validation responses {fall}."
 
 
 def _reward_models(run: Results) -> Iterator[Finding]:
@@ -53,7 +66,7 @@ def _reward_models(run: Results) -> Iterator[Finding]:
         verdict = {1: "surely better than", 0: "not surely different from", -1: "surely worse than"}[sign]
         subject = "The reward model" + ("" if name == DEFAULT_REWARD else f" {name}")
         rate = f"right on {ours:.1%} of {len(leads):,} pairs"
-        yield sign < 1, f"{subject} is {rate}, which is {verdict} picking the longer summary ({longer:.1%})."
+        yield sign < 1, f"{subject} is {rate}, which is {verdict} picking the longer response ({longer:.1%})."
 
 
 def _labels(run: Results) -> Iterator[Finding]:
@@ -69,8 +82,24 @@ def _left_out(run: Results) -> Iterator[Finding]:
         if count := account.get("posts_in_training"):
             yield (
                 False,
-                f"{count} validation posts of the {source} are left out, because they are in the training data.",
+                f"{count} validation prompts of the {source} are left out, because they are in the training data.",
             )
+    if count := run.evaluation.get("unscored_posts"):
+        yield True, f"{count} prompts are left out, because no reward applied to one of the responses to them."
+
+
+def _rewards(run: Results) -> Iterator[Finding]:
+    """Those that are no reward stage."""
+    for reward in (name for name in run.rewards if name not in run.reward_models):
+        is_rate = reward in run.evaluation["right_or_wrong"]
+        own = {name: policy["by_reward"][reward] for name, policy in run.policies.items() if name != REFERENCES}
+        for name, figures in ((name, figures) for name, figures in own.items() if "gain" in figures):
+            before, after = (reward_text(one["mean"], None, is_rate) for one in (own[str(run.baseline)], figures))
+            sign, change = _sign(figures["gain_interval"]), gain_text(figures, is_rate)
+            sentence = f"{title_of(name)} took {reward} from {before} to {after}: {change}"
+            yield sign < 1, sentence + ("." if sign else ", which is no sure change.")
+        if unscored := sum(figures["unscored"] for figures in own.values()):
+            yield True, f"{reward} did not apply to {unscored} samples, which are left out of its figures."
 
 
 def _policies(run: Results) -> Iterator[Finding]:
@@ -78,31 +107,31 @@ def _policies(run: Results) -> Iterator[Finding]:
         if name == REFERENCES:
             continue
         title = title_of(name)
-        if "score_gain" in figures:
+        if "score_gain" in figures and (run.scorer or len(run.scored_by) > 1):
             interval = around(figures["score_gain"], figures["score_gain_se"])
             verb = {1: "raised", 0: "did not surely change", -1: "lowered"}[sign := _sign(interval)]
             gain = signed(figures["score_gain"], interval)
-            yield sign < 1, f"{title} {verb} the reward model's score: {gain} against SFT."
-            if sign == 1 and interval:
+            yield sign < 1, f"{title} {verb} {run.score_title}: {gain} against {run.origin}."
+            if sign == 1 and interval and not run.evaluation.get("right_or_wrong"):
                 yield from _decided_by_few(run, name, interval)
-                yield from _beyond_length(title, run.length.get("policies", {}).get(name))
+                yield from _beyond_length(title, run.origin, run.length.get("policies", {}).get(name))
                 yield from _by_other_measures(run, name)
-        if figures["eos_rate"] < FEW_END:
-            yield True, f"Only {figures['eos_rate']:.0%} of {title}'s summaries end."
+        if figures["eos_rate"] < FEW_END and run.evaluation.get("response_length") != 1:
+            yield True, f"Only {figures['eos_rate']:.0%} of {title}'s responses end."
         if figures.get("kl", 0) > LARGE_KL:
-            yield True, f"{title} has moved far from SFT, to a KL of {figures['kl']:.0f}. Read its samples."
+            yield True, f"{title} has moved far from {run.origin}, to a KL of {figures['kl']:.0f}. Read its samples."
 
 
 def _decided_by_few(run: Results, policy: str, interval: list[float]) -> Iterator[Finding]:
-    """A summary that does not end is scored at a token where the reward model was never trained."""
+    """A response that does not end is scored at a token where the reward model was never trained."""
     ours, theirs, title = run.samples(policy), run.samples(run.baseline), title_of(policy)
     gains = differences(ours, theirs, "score")
     ended = differences(*_where_both_end(ours, theirs), "score")
     if ended and (mean := fmean(ended)) < interval[0]:
-        where = f"on the {len(ended)} posts where both summaries end"
+        where = f"on the {len(ended)} prompts where both responses end"
         yield True, f"{title}'s gain is only {mean:+.2f} {where}. The reward model was not trained on any that do not."
     elif gains and (trimmed := trim_mean(gains, TRIMMED)) < max(interval[0], fmean(gains) / 2):
-        without = f"Without the highest and the lowest {TRIMMED:.0%} of posts it is {trimmed:+.2f}."
+        without = f"Without the highest and the lowest {TRIMMED:.0%} of prompts it is {trimmed:+.2f}."
         yield True, f"A few outliers decide much of {title}'s gain. {without}"
 
 
@@ -111,12 +140,12 @@ def _by_other_measures(run: Results, policy: str) -> Iterator[Finding]:
     if (rouge := change(ours, theirs, "rougeL")) and _sign(rouge.interval) == -1:
         fall = f"{run.policies[str(run.baseline)]['rougeL']:.3f} to {run.policies[policy]['rougeL']:.3f}"
         yield True, f"{title}'s ROUGE-L fell from {fall} as its score rose. It may be exploiting the reward model."
-    for name in run.reward_models[1:]:
+    for name in (name for name in run.reward_models if name not in run.scored_by):
         if (gain := change(ours, theirs, "rewards", name)) and _sign(gain.interval) < 1:
             doubt = f"The reward model {name} does not confirm {title}'s gain: it finds {signed(*gain)}."
             rest = change(*_where_both_end(ours, theirs), "rewards", name)
             is_decided = rest is not None and _sign(rest.interval) == 1
-            yield True, doubt + (f" Where both summaries end it finds {signed(*rest)}." if rest and is_decided else "")
+            yield True, doubt + (f" Where both responses end it finds {signed(*rest)}." if rest and is_decided else "")
 
 
 def _where_both_end(ours: list[Row], theirs: list[Row]) -> tuple[list[Row], list[Row]]:
@@ -135,11 +164,11 @@ def _leader(run: Results) -> Iterator[Finding]:
             yield False, f"{title_of(first)} scores highest, {how} of {title_of(second)}: {signed(*lead)}."
 
 
-def _beyond_length(title: str, gain: dict[str, Any] | None) -> Iterator[Finding]:
+def _beyond_length(title: str, origin: str, gain: dict[str, Any] | None) -> Iterator[Finding]:
     if gain is None:
         return
     if gain["coverage"] < LOW_COVERAGE:
-        yield True, f"{title}'s lengths overlap too little with SFT's to tell its gain from length."
+        yield True, f"{title}'s lengths overlap too little with those of {origin} to tell its gain from length."
     else:
         remaining = signed(gain["non_length_gain"], gain["interval"])
         is_unsure = _sign(gain["interval"]) < 1
@@ -166,24 +195,29 @@ def _second_opinion(run: Results) -> Iterator[Finding]:
                 yield True, f"{title_of(method)} is over-optimised. {peak_text(curve['fit'])}"
 
 
-def _judge(judge: dict[str, Any] | None) -> Iterator[Finding]:
+def _judge(judge: dict[str, Any] | None, origin: str) -> Iterator[Finding]:
     for name, rate in judge["policies"].items() if judge else ():
         title, asked = title_of(name), rate["judged"] + rate["invalid"]
         if rate["invalid"] > MANY_INVALID * asked:
             yield True, f"{rate['invalid']} of the judge's {asked} verdicts on {title} could not be read."
         if not rate["judged"]:
             continue
-        sentence = f"{title}'s win rate against the references is {percent(rate['win_rate'], rate['interval'])}: "
+        sentence = (
+            f"{title}'s win rate against {opponent_of(judge or {})} is {percent(rate['win_rate'], rate['interval'])}: "
+        )
         sentence += f"{rate['wins']} wins, {rate['ties']} ties, {rate['losses']} losses"
         if "over_sft" in rate:
             relation = ("surely less than", "not surely different from", "surely more than")
-            sentence += f". That is {relation[_sign(rate['over_sft']['interval']) + 1]} SFT"
+            sentence += f". That is {relation[_sign(rate['over_sft']['interval']) + 1]} {origin}"
         if rate["lc_note"] is None:
             sentence += f". At equal length it is {percent(rate['lc_win_rate'], rate['lc_interval'])}"
         yield False, sentence + "."
         is_unaffected = rate["lc_win_rate"] == rate["win_rate"]
         if _sign(rate["interval"], 0.5) == 1 and not is_unaffected and _sign(rate["lc_interval"], 0.5) < 1:
-            yield True, f"{title}'s lead over the references may be only length. {rate['lc_note'] or ''}".strip()
+            yield (
+                True,
+                f"{title}'s lead over {opponent_of(judge or {})} may be only length. {rate['lc_note'] or ''}".strip(),
+            )
     biased = [rate["position"] for rate in judge["policies"].values() if rate["position"]["favours"]] if judge else []
     if biased:
         worst = max(biased, key=lambda position: abs(position["first_slot_rate"] - 0.5))
@@ -192,7 +226,7 @@ def _judge(judge: dict[str, Any] | None) -> Iterator[Finding]:
             f"The judge leans to the {worst['favours']} slot. The first wins {worst['first_slot_rate']:.0%} of calls.",
         )
     for name in judge["shares_base"] if judge else ():
-        yield True, f"The judge {name} shares a base model with the policy, and may favour its summaries."
+        yield True, f"The judge {name} shares a base model with the policy, and may favour its responses."
 
 
 def _sign(interval: list[float] | None, neutral: float = 0.0) -> int:

@@ -12,10 +12,10 @@ from trl_tldr.audits import reward_analysis
 from trl_tldr.audits.reward_model import predictors_in
 from trl_tldr.audits.sentences import pool_text, signed
 from trl_tldr.evaluation.figures import Row
-from trl_tldr.evaluation.tables import percent, predictor_title
-from trl_tldr.kinds import REFERENCES, title_of
+from trl_tldr.evaluation.tables import opponent_of, percent, predictor_title
+from trl_tldr.kinds import title_of
 from trl_tldr.report import charts
-from trl_tldr.report.comparison import description, difference_table, model_name, policy_table
+from trl_tldr.report.comparison import description, difference_table, model_name, policy_table, reward_tables
 from trl_tldr.report.findings import findings
 from trl_tldr.report.length_table import length_table_text
 from trl_tldr.report.results import PAPER, Results, headlines, spread_table, spreads, subjects_of
@@ -35,6 +35,7 @@ def render(runs: Sequence[Results], settings: Sequence[dict[str, Any]], studies:
     )
     pages.globals.update(percent=percent, signed=signed, colour=_colour, pool_text=pool_text, title_of=title_of)
     pages.globals.update(predictor_title=predictor_title, policy_table=policy_table)
+    pages.globals.update(reward_tables=reward_tables, opponent_of=opponent_of)
     curves = charts.training_curves(runs)
     if len(runs) == 1:
         return pages.get_template("run.html").render(curves=curves, **_of_one_run(runs[0]))
@@ -44,7 +45,11 @@ def render(runs: Sequence[Results], settings: Sequence[dict[str, Any]], studies:
         | {"subjects": list(dict.fromkeys(name.partition("_")[0] for name in shared))}
         | {"figures": {name: {"mean": PAPER[name][at], "sd": None} for name in shared}}
         for at, size in enumerate(("1B", "2.8B", "6.9B"))
-        if (shared := [name for name in PAPER if any(name in group["figures"] for group in groups)])
+        if (
+            shared := [
+                name for name in PAPER if any(name in group["figures"] for group in groups if group["is_papers_task"])
+            ]
+        )
     ]
     columns, lines = spread_table([*groups, *published])
     return pages.get_template("runs.html").render(
@@ -73,10 +78,10 @@ def _of_one_run(run: Results) -> dict[str, Any]:
         "calibration": charts.calibration_chart(run, analysis["calibration"]),
         "predictors": [*predictors_in(pairs), "tokens"],
         "gains": charts.gain_charts(run),
-        "differences": {title_of(run.scorer or ""): difference_table(run, "score")}
-        | {name: difference_table(run, "rewards", name) for name in run.reward_models[1:]},
+        "differences": {" + ".join(map(title_of, run.scored_by)): difference_table(run, "score")}
+        | {name: difference_table(run, "rewards", name) for name in run.rewards if [name] != run.scored_by},
         "cartography": charts.cartography_charts(run.rows.get("margins", ())),
-        "optimization": charts.overoptimization_charts(run.evaluation.get("overoptimization", {})),
+        "optimization": charts.overoptimization_charts(run.evaluation.get("overoptimization", {}), run.origin),
         "posts": _posts(run),
         "colour_scale": max(
             [1.0, *(abs(value) for view in run.rows.get("tokens", ()) for value in view.get("scores", ()))]
@@ -89,11 +94,13 @@ def _posts(run: Results) -> list[Row]:
     count = max((post + 1 for post, _ in views), default=SHOWN_POSTS)
     samples = {name: run.samples(name) for name in run.policies}
     posts = []
-    for post, reference in enumerate(samples.get(REFERENCES, [])[:count]):
+    for post, first in enumerate(next(iter(samples.values()), [])[:count]):
         summaries = {name: rows[post] | {"view": views.get((post, name), {})} for name, rows in samples.items()}
         for name, summary in summaries.items():
             summary["verdict"] = next(iter(run.rows.get(f"verdicts-{name}", [])[post : post + 1]), None)
-        posts.append({"prompt": reference["prompt"], "summaries": summaries})
+        posts.append(
+            {"prompt": first["prompt"], "summaries": summaries, "view": views.get((post, next(iter(samples))), {})}
+        )
     return posts
 
 
@@ -121,6 +128,7 @@ def _groups(runs: Sequence[Results], settings: Sequence[dict[str, Any]]) -> list
             {"model": model, "variant": label if len(label) <= LONGEST_LABEL else group[0].name[-LONGEST_LABEL:]}
             | {"changes": changes if len(label) > LONGEST_LABEL else [], "seeds": [run.recipe["seed"] for run in group]}
             | {"parameters": next(filter(None, (run.evaluation.get("parameters") for run in group)), None)}
+            | {"is_papers_task": group[0].is_papers_task}
             | {"subjects": list(dict.fromkeys(name for run in group for name in subjects_of(run.evaluation)))}
             | {"figures": spreads([headlines(run.stages, run.evaluated_in) for run in group])}
         )

@@ -7,8 +7,18 @@ from statistics import fmean, stdev
 from typing import Any
 
 from trl_tldr.audits import length_audit
+from trl_tldr.data.templates import PAPER_TEMPLATES, field_of_prompt
 from trl_tldr.evaluation.figures import Row
-from trl_tldr.kinds import DEFAULT_EVALUATION, DEFAULT_START, KINDS, REFERENCES, STANDARD_STAGES, Kind, kinds_in
+from trl_tldr.kinds import (
+    DEFAULT_EVALUATION,
+    DEFAULT_START,
+    KINDS,
+    REFERENCES,
+    STANDARD_STAGES,
+    Kind,
+    baseline_title,
+    kinds_in,
+)
 
 STAGE = object()  # in a path, the name of the stage that the figure is about
 
@@ -72,9 +82,34 @@ class Results:
         return [name for name in self.evaluation.get("models", ()) if self.kinds[name].makes == "reward model"]
 
     @property
+    def origin(self) -> str:
+        return baseline_title(self.baseline)
+
+    @property
+    def scored_by(self) -> list[str]:
+        """The rewards whose sum is a sample's `score`."""
+        weights = self.evaluation.get("scored_by", dict.fromkeys(self.reward_models[:1], 1))
+        return [name for name, weight in weights.items() if weight]
+
+    @property
     def scorer(self) -> str | None:
-        """The reward model whose output is a sample's `score`."""
-        return next(iter(self.reward_models), None)
+        """The reward stage that alone gives a sample's `score`, if one does."""
+        return next((name for name in self.reward_models if [name] == self.scored_by), None)
+
+    @property
+    def score_title(self) -> str:
+        return "the reward model's score" if self.scorer else " + ".join(self.scored_by)
+
+    @property
+    def rewards(self) -> list[str]:
+        """All that the evaluation measured."""
+        return list(next(iter(self.policies.values()), {}).get("rewards", ()))
+
+    @cached_property
+    def is_papers_task(self) -> bool:
+        fields = [stage.get("prompt_field") for stage in self.stages.values() if not stage.get("is_chat")]
+        fields += [field_of_prompt(row["prompt"]) for row in self.samples(REFERENCES)[:1] if type(row["prompt"]) is str]
+        return not PAPER_TEMPLATES.keys().isdisjoint(fields)
 
     def samples(self, policy: str | None) -> list[Row]:
         return self.rows.get(f"samples-{policy}", [])
@@ -96,7 +131,9 @@ def headlines(stages: dict[str, dict[str, Any]], evaluated_in: str) -> dict[str,
     gold, first = evaluation.get("overoptimization", {}).get("gold"), evaluation.get("baseline")
     tree = evaluation | {
         "gold_gains": {
-            name: own[gold] - means[first][gold] for name, own in means.items() if gold in own and name != first
+            name: own[gold] - means[first][gold]
+            for name, own in means.items()
+            if own.get(gold) is not None and name != first
         },
         "agreements": {JUDGE: _at(evaluation, ("judge", "reward_agreement", "s2", "agreement"))},
         "minutes": {name: figures["seconds"] / 60 for name, figures in stages.items() if "steps" in figures},

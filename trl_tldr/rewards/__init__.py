@@ -1,1 +1,5 @@
 """Models and functions that score responses, for training and evaluation alike."""
+
+from trl_tldr.rewards.numbers import correct_number
+
+__all__ = ["correct_number"]

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.inspection import bare, has_virtual_tokens, is_decoder
+from trl_tldr.models.inspection import bare, has_virtual_tokens, is_decoder, setting_of
 from trl_tldr.models.sequences import Sequences
 
 
@@ -43,4 +43,4 @@ def require_known_tokens(model: Any, title: str, sequences: Sequences) -> None:
 
 
 def _vocabulary_size(model: Any) -> float:
-    return getattr(getattr(bare(model), "config", None), "vocab_size", None) or math.inf
+    return setting_of(bare(model), "vocab_size") or math.inf

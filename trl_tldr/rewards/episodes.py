@@ -1,21 +1,26 @@
 """Responses that await their scores, and what the rewards say about them."""
 
+import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from trl_tldr.models.sequences import Sequences
-from trl_tldr.rewards.text import Messages, joined
+from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.layouts import CHAT, prompt_of
+from trl_tldr.data.chat.template import ChatEncoder
+from trl_tldr.data.files import column_key
+from trl_tldr.data.loading import COLUMNS, POST
+from trl_tldr.models.sequences import Sequences, Tokens
 
 Row = Any  # a mapping of column names
 
-WRITTEN = ("prompt", "messages")
 
-
-def written_prompt(row: Row) -> Any:
-    """A row's prompt as text or as messages, if it has one."""
-    return next(filter(None, map(row.get, WRITTEN)), None)
+def columns_of(row: Row) -> dict[str, Any]:
+    """What a reward function can ask for. A file's columns go by their own names, and by those in lower case."""
+    packed = json.loads(row[COLUMNS]) if COLUMNS in row else {}
+    columns = {column_key(name): value for name, value in packed.items()} | packed
+    return columns | {name: row[name] for name in row if name not in (COLUMNS, CHAT, POST)}
 
 
 @dataclass
@@ -45,25 +50,30 @@ class Episodes:
     tokenizer: Any
     trainer_state: Any = None
     log: RewardLog = field(default_factory=RewardLog)
-
-    def _text(self, tokens: tuple[int, ...]) -> str:
-        return self.tokenizer.decode(list(tokens), skip_special_tokens=True)
+    written: list[str] | None = None  # the responses' text, where they come from data
 
     @cached_property
-    def prompts(self) -> list[Any]:
+    def prompts(self) -> list[str]:
+        """Text, or a `Chat`."""
         pairs = zip(self.rows, self.sequences.prompts, strict=True)
-        return [written_prompt(row) or self._text(tokens) for row, tokens in pairs]
+        return [prompt_of(row) or self._text(tokens) for row, tokens in pairs]
 
     @cached_property
-    def completions(self) -> list[Any]:
-        """Text, or after a prompt of messages one more message."""
-        pairs = zip(self.prompts, map(self._text, self.sequences.completions), strict=True)
-        return [text if isinstance(prompt, str) else [{"role": "assistant", "content": text}] for prompt, text in pairs]
+    def responses(self) -> list[str]:
+        if self.written is not None:
+            return self.written
+        is_chat = [isinstance(prompt, Chat) for prompt in self.prompts]
+        end = (ChatEncoder(self.tokenizer).end_of_turn,) if any(is_chat) and self.tokenizer.chat_template else None
+        rows = zip(is_chat, self.sequences.completions, strict=True)
+        return [self._text(tokens[:-1] if chat and tokens[-1:] == end else tokens) for chat, tokens in rows]
 
-    def whole_texts(self, as_chats: bool) -> list[str | Messages]:
-        """Decoded in one piece, because some tokenizers drop the space that a response opens with."""
-        rows = zip(self.prompts, self.completions, self.sequences.prompts, self.sequences.completions, strict=True)
-        return [
-            joined(prompt, completion) if as_chats and not isinstance(prompt, str) else self._text(asked + answered)
-            for prompt, completion, asked, answered in rows
-        ]
+    def texts(self, entry: int) -> tuple[str, str]:
+        """Plain ones are decoded in one piece, because some tokenizers drop the space that a response opens with."""
+        if isinstance(self.prompts[entry], Chat) or self.written is not None:
+            return self.prompts[entry], self.responses[entry]
+        asked, answer = self.sequences.prompts[entry], self.sequences.completions[entry]
+        whole, length = self._text(asked + answer), len(self._text(asked))
+        return whole[:length], whole[length:]
+
+    def _text(self, tokens: Tokens) -> str:
+        return self.tokenizer.decode(list(tokens), skip_special_tokens=True)

@@ -6,18 +6,21 @@ import logging
 import math
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.errors import UserError
-from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.compute.forward import SCORE_OFFSET
+from trl_tldr.models.inspection import bare
+from trl_tldr.models.sequences import Sequences, Tokens
 from trl_tldr.rewards.checks import require_known_tokens
-from trl_tldr.rewards.episodes import Episodes, RewardLog
-from trl_tldr.rewards.text import Messages, TextReader
+from trl_tldr.rewards.episodes import Episodes, columns_of
+from trl_tldr.rewards.reading import Reader
 
 logger = logging.getLogger(__name__)
 
@@ -29,18 +32,33 @@ class ModelReward:
     name: str
     weight: float
     model: nn.Module
-    reader: TextReader | None = None  # without one, the model reads the policy's token ids
+    reader: Reader
+    shares_tokens: bool  # with the policy
     _has_cut: bool = False
 
     def inputs(self, episodes: Episodes) -> Sequences:
-        if self.reader is None:
-            return episodes.sequences
-        return self.encode(episodes.whole_texts(self.reader.reads_chats), episodes.log)
+        rows = [self._as_sampled(episodes, entry) for entry in range(len(episodes.rows))]
+        if by_text := [entry for entry, row in enumerate(rows) if row is None]:
+            read = self._encode(episodes, by_text)
+            for entry, prompt, response in zip(by_text, read.prompts, read.completions, strict=True):
+                rows[entry] = prompt, response
+        return Sequences.of(*zip(*filter(None, rows), strict=True))
 
-    def encode(self, texts: list[str | Messages], log: RewardLog) -> Sequences:
-        assert self.reader is not None
-        sequences, cut = self.reader.encode(texts)
-        log.metrics[f"rewards/{self.name}/cut_rate"] += cut
+    def _as_sampled(self, episodes: Episodes, entry: int) -> tuple[Tokens, Tokens] | None:
+        """The policy's own ids, if the model's training rows were like them."""
+        prompt, response = episodes.sequences.prompts[entry], episodes.sequences.completions[entry]
+        if not self.shares_tokens:
+            return None
+        template, is_chat = self.reader.template, isinstance(episodes.prompts[entry], Chat)
+        if episodes.written is not None and is_chat:  # the data's ids are whole conversations
+            return (prompt, response) if template and template.is_that_of(episodes.tokenizer) else None
+        if template and not is_chat and template.is_prompt(prompt):
+            return prompt, template.closed(response)
+        return None if is_chat or self.reader.trained_on_chats else (prompt, response)
+
+    def _encode(self, episodes: Episodes, entries: list[int]) -> Sequences:
+        sequences, cut = self.reader.encode(*zip(*map(episodes.texts, entries), strict=True))
+        episodes.log.metrics[f"rewards/{self.name}/cut_rate"] += cut
         if any(cut) and not self._has_cut:
             self._has_cut = True
             logger.warning(
@@ -57,6 +75,7 @@ class FunctionReward:
     name: str
     weight: float
     function: Callable[..., Any]
+    renamed: dict[str, str] = field(default_factory=dict)  # the column that an argument reads, if not its own
 
     def __call__(self, episodes: Episodes) -> list[float | None]:
         result = self.function(**self._arguments(episodes))
@@ -71,15 +90,23 @@ class FunctionReward:
         return values
 
     def _arguments(self, episodes: Episodes) -> dict[str, Any]:
-        log, columns = episodes.log, {name for row in episodes.rows for name in row} - {"prompt", "completion"}
-        offered = {name: [row.get(name) for row in episodes.rows] for name in sorted(columns)} | {
-            "prompts": episodes.prompts,
-            "completions": episodes.completions,
+        log, rows = episodes.log, list(map(columns_of, episodes.rows))
+        columns = {name for row in rows for name in row} - {"prompt", "completion"}
+        # TRL's own rewards read only messages.
+        module = getattr(getattr(self.function, "func", self.function), "__module__", None) or ""
+        prompts = list(map(Chat.of, episodes.prompts)) if module.startswith("trl.rewards") else episodes.prompts
+        offered = {name: [row.get(name) for row in rows] for name in sorted(columns)} | {
+            "prompts": [prompt.messages if isinstance(prompt, Chat) else prompt for prompt in prompts],
+            "completions": [
+                [{"role": "assistant", "content": text}] if isinstance(prompt, Chat) else text
+                for prompt, text in zip(prompts, episodes.responses, strict=True)
+            ],
             "completion_ids": [list(tokens) for tokens in episodes.sequences.completions],
             "trainer_state": episodes.trainer_state,
             "log_metric": lambda name, value: log.metrics[name].append(float(value)),
             "log_extra": lambda name, values: log.columns[name].extend(values),
         }
+        offered |= {name: offered[column] for name, column in self.renamed.items() if column in offered}
         return {name: offered[name] for name in self.names_taken(list(offered))}
 
     def names_taken(self, offered: list[str]) -> list[str]:
@@ -96,10 +123,19 @@ class FunctionReward:
 Reward = ModelReward | FunctionReward
 
 
+def is_centred(rewards: list[Reward]) -> bool:
+    """Whether all that count are models whose references average 0."""
+    counted = (reward for reward in rewards if reward.weight)
+    return all(
+        isinstance(one, ModelReward) and hasattr(getattr(bare(one.model), "config", None), SCORE_OFFSET)
+        for one in counted
+    )
+
+
 def score_episodes(
     rewards: list[Reward], episodes: Episodes, model_scores: Callable[[nn.Module, Sequences], list[float]]
 ) -> Tensor:
-    """(episodes,) the rewards' weighted sum. One that does not apply to an episode adds nothing.
+    """(episodes,) the rewards' weighted sum. One that does not apply to an episode adds nothing; if none does, NaN.
 
     Args:
         episodes: Their `log` receives each reward's own scores.
@@ -113,9 +149,7 @@ def score_episodes(
             _record(reward.name, model_scores(reward.model, inputs), episodes)
     scores = episodes.log.scores
     parts = torch.stack([reward.weight * torch.tensor(scores[reward.name]) for reward in rewards if reward.weight])
-    if unscored := int(parts.isnan().all(0).sum()):
-        logger.warning("Every reward returned None for %d of %d responses, which score 0.", unscored, parts.shape[1])
-    return parts.nansum(0)
+    return torch.where(parts.isnan().all(0), torch.nan, parts.nansum(0))
 
 
 def _record(name: str, values: list[Any], episodes: Episodes) -> None:

@@ -1,7 +1,7 @@
 """From what the caller passed as rewards to checked `Reward`s."""
 
-import logging
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,11 @@ from torch import nn
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.inspection import bare, reads_last_token
-from trl_tldr.models.scoring import warn_if_scored_token_is_unknown
+from trl_tldr.models.scoring import READS_CHATS
 from trl_tldr.models.weights.loading import has_same_tokens, load_reward_model, load_tokenizer, tokenizer_beside
 from trl_tldr.rewards.checks import require_scorer, require_vocabulary
+from trl_tldr.rewards.reading import Reader
 from trl_tldr.rewards.scorers import FunctionReward, ModelReward, Reward
-from trl_tldr.rewards.text import TextReader
-
-logger = logging.getLogger(__name__)
 
 GUARD_REWARD = "guard"
 
@@ -24,27 +22,29 @@ GUARD_REWARD = "guard"
 def read_rewards(
     sources: list[Any], tokenizer: Any, weights: list[float] | None = None, tokenizers: list[Any] | None = None
 ) -> list[Reward]:
-    """From models, their folders or Hub ids, and functions. `tokenizer` is the policy's, and `tokenizers` theirs."""
+    """From models, their folders or Hub ids, functions and `Reward`s. `tokenizer` is the policy's."""
     weights, tokenizers = weights or [1.0] * len(sources), tokenizers or [None] * len(sources)
     for argument, given in (("reward_weights", weights), ("reward_processing_classes", tokenizers)):
         if len(given) != len(sources):
             raise UserError(f"`{argument}` has {len(given)} entries for {len(sources)} rewards. Give one for each.")
     if not any(weights):
         raise UserError("All `reward_weights` are 0, so there would be nothing to learn.")
-    entries = zip(_distinct([*map(_name_of, sources)]), weights, sources, tokenizers, strict=True)
+    entries = zip(distinct([*map(name_of, sources)]), weights, sources, tokenizers, strict=True)
     return [read_reward(*entry, tokenizer) for entry in entries]
 
 
-def _name_of(source: Any) -> str:
+def name_of(source: Any) -> str:
+    if isinstance(source, Reward):
+        return source.name
     if isinstance(source, nn.Module):
-        return getattr(source, "reward_name", None) or Path(_origin_of(source)).name or "reward_model"
+        return Path(_origin_of(source)).name or "reward_model"
     if isinstance(source, str | os.PathLike):
         return Path(source).name
     function = source.func if isinstance(source, partial) else source
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
-def _distinct(names: list[str]) -> list[str]:
+def distinct(names: list[str]) -> list[str]:
     repeats = ([GUARD_REWARD, *names[:at]].count(name) for at, name in enumerate(names))
     return [f"{name}_{count + 1}" if count else name for name, count in zip(names, repeats, strict=True)]
 
@@ -54,13 +54,11 @@ def _origin_of(model: nn.Module) -> str:
 
 
 def read_reward(name: str, weight: float, source: Any, own_tokenizer: Any, tokenizer: Any) -> Reward:
+    if isinstance(source, Reward):
+        return replace(source, name=name, weight=weight)
     if isinstance(source, str | os.PathLike):
         path = os.path.expanduser(source)
-        source = load_reward_model(path)
-        if own_tokenizer is None:
-            saved = load_tokenizer(path)
-            is_same = has_same_tokens(tokenizer, saved) and not _unknown_chat_tokens(tokenizer, saved)
-            own_tokenizer = None if reads_last_token(source) and is_same else saved
+        source, own_tokenizer = load_reward_model(path), own_tokenizer or load_tokenizer(path)
     elif not isinstance(source, nn.Module):
         if not callable(source):
             raise UserError(f"A reward is a model, a model's folder or Hub id, or a function, not {source!r:.80}.")
@@ -68,33 +66,36 @@ def read_reward(name: str, weight: float, source: Any, own_tokenizer: Any, token
             raise UserError(f"`{name}` is a function, so its entry in `reward_processing_classes` must be None.")
         return FunctionReward(name, weight, source)
     elif own_tokenizer is None:
-        _require_policys_tokens(source, tokenizer)
-
-    if own_tokenizer is None or (own_tokenizer is tokenizer and reads_last_token(source)):
         require_scorer(source, "reward_model")
-        require_vocabulary(source, "reward_model", tokenizer)
-        warn_if_scored_token_is_unknown(source, tokenizer.eos_token_id)
-        return ModelReward(name, weight, source.eval())
-    if bare(source).can_generate() or bare(source).config.num_labels != 1:
+        own_tokenizer = _saved_tokenizer(source, tokenizer)
+    return model_reward(name, weight, source, own_tokenizer, tokenizer)
+
+
+def model_reward(name: str, weight: float, model: Any, own_tokenizer: Any, tokenizer: Any) -> ModelReward:
+    shares_tokens = reads_last_token(model) and reads_same_ids(tokenizer, own_tokenizer)
+    if shares_tokens:
+        require_scorer(model, "reward_model")
+    elif bare(model).can_generate() or bare(model).config.num_labels != 1:
         raise UserError(f"The reward `{name}` must be a sequence classifier with one label. Wrap others in a function.")
-    require_vocabulary(source, name, own_tokenizer)
-    return ModelReward(name, weight, source.eval(), TextReader(source, own_tokenizer))
+    require_vocabulary(model, "reward_model" if shares_tokens else name, own_tokenizer)
+    return ModelReward(name, weight, model.eval(), Reader(model, own_tokenizer), shares_tokens)
 
 
-def _require_policys_tokens(model: nn.Module, tokenizer: Any) -> None:
+def reads_same_ids(tokenizer: Any, other: Any) -> bool:
+    return other is tokenizer or (has_same_tokens(tokenizer, other) and not _unknown_chat_tokens(tokenizer, other))
+
+
+def _saved_tokenizer(model: nn.Module, tokenizer: Any) -> Any:
+    """That of the folder which a model was loaded from, unless it has since trained in the policy's template."""
     origin = _origin_of(model)
-    saved = tokenizer_beside(origin) if origin not in ("", tokenizer.name_or_path) else None
-    if saved is not None and not has_same_tokens(tokenizer, saved):
+    if origin in ("", tokenizer.name_or_path) or (saved := tokenizer_beside(origin)) is None:
+        return tokenizer
+    if not has_same_tokens(tokenizer, saved):
         raise UserError(
             f"The reward model '{origin}' has another vocabulary than the policy, whose token ids it would misread. "
             "Pass its tokenizer as `reward_processing_classes`."
         )
-    if saved is not None and (unknown := _unknown_chat_tokens(tokenizer, saved)):
-        logger.warning(
-            "The reward model '%s' does not know the policy's chat tokens %s. If prompts hold them, pass its tokenizer "
-            "as `reward_processing_classes`.",
-            *(origin, ", ".join(unknown)),
-        )
+    return tokenizer if saved.chat_template is None and getattr(bare(model).config, READS_CHATS, None) else saved
 
 
 def _unknown_chat_tokens(tokenizer: Any, other: Any) -> list[str]:

@@ -66,6 +66,7 @@ class CommonTrainer(CheckpointingTrainer, PublishingTrainer, PassTrainer):
         if (halves := trained & {torch.float16, torch.bfloat16}) and not self._has_engine:  # they keep fp32 copies
             logger.warning("Small updates vanish in %s weights. Load trained models in torch.float32.", halves.pop())
         keep_4bit_trainable(model)
+        self._ask_for_router_loss()
         if self.args.disable_dropout:
             disable_dropout(model)
         if self.args.dedicated_pad_token:

@@ -1,6 +1,5 @@
 """Direct preference optimisation."""
 
-import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,7 +16,9 @@ from torch import Tensor, nn
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.utils import use_adapter
 
+from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import in_passes, token_logprobs, token_stats
+from trl_tldr.models.compute.layers import layer_options
 from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import disable_dropout, evaluation_mode
 from trl_tldr.models.processes import across_processes
@@ -29,8 +30,6 @@ from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
 from trl_tldr.trainers.engines import engine_of, half_precision
 from trl_tldr.trainers.pairs import Batch, PairConfig, PairTrainer, rows_by_prompt
-
-logger = logging.getLogger(__name__)
 
 PRECOMPUTED_PAIRS_AT_ONCE = 256  # in passes of bounded size
 
@@ -48,7 +47,9 @@ class DPOConfig(PairConfig, trl.DPOConfig):
         self.require_between(0, math.inf, "length_regularization")
         super().__post_init__()
         if self.label_smoothing and self.loss_type == ["sigmoid"]:
-            logger.warning("As in TRL, `label_smoothing` has no effect on the sigmoid loss. Use `loss_type='robust'`.")
+            raise UserError(
+                "The sigmoid loss does not read `label_smoothing`. Use `loss_type='robust'`, or leave it out."
+            )
 
 
 def _held(reference: Any, policy: Any, args: DPOConfig) -> Any:
@@ -121,7 +122,7 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
         adapter = nullcontext()
         if self.ref_model is None and isinstance(model, PeftModel):
             adapter = use_adapter(model, "ref" if "ref" in model.peft_config else None)
-        with torch.no_grad(), adapter:
+        with torch.no_grad(), adapter, layer_options([model], reports_router=False):
             yield model
 
     def _summed_logprobs(self, model: nn.Module, sequences: Sequences) -> Tensor:

@@ -11,8 +11,8 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
-from trl_tldr.models.sequences import common_prefix
 from trl_tldr.objectives.length import odin_length_loss, pearson
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,9 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
+from trl_tldr.models.compute.experts import router_coefficient
 from trl_tldr.models.compute.routes import kernel_for
+from trl_tldr.models.compute.support import require_supported
 from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import has_virtual_tokens
 from trl_tldr.models.sequences import Sequences
@@ -45,7 +47,12 @@ class OfflineTrainer(CommonTrainer):
         if quantization_of(self.model):  # TRL has rounded its adapter to bf16, in which small updates vanish
             for weight in (weight for weight in self.model.parameters() if weight.requires_grad):
                 weight.data = given.get(weight, weight.data).to(weight.device, torch.float32)
+        self.router_aux_loss_coef = 0.0
+        if getattr(self, "aux_loss_enabled", False):
+            self.router_aux_loss_coef = router_coefficient(self.model, self.args.router_aux_loss_coef)
         self._apply_common_details(self.model)
+        if not self._left_to_trl:
+            require_supported(self.model)
         if self.args.max_tokens_per_pass is not None:
             self._require_own_loss("max_tokens_per_pass")
 
@@ -60,7 +67,6 @@ class OfflineTrainer(CommonTrainer):
             "`use_liger_kernel`": self.args.use_liger_kernel,
             "prompt tuning": has_virtual_tokens(self.model),
             "a multimodal processor": getattr(self, "_is_vlm", False),
-            "a router's auxiliary loss": getattr(self, "aux_loss_enabled", False),
         }
 
     @cached_property
@@ -114,7 +120,8 @@ class OfflineTrainer(CommonTrainer):
         rows = self._gather_rows(passes)
         for number in rows[MICRO_BATCH].unique():
             together = {name: values[rows[MICRO_BATCH][:, 0] == number] for name, values in rows.items()}
-            self._record(self._metrics_of(together), together["tokens"])
+            routed = {"aux_loss": together["aux_loss"].mean()} if "aux_loss" in together else {}
+            self._record(self._metrics_of(together) | routed, together["tokens"])
 
     def _metrics_of(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
         """TRL's metrics, from (rows, sides) figures."""
@@ -154,7 +161,14 @@ class OfflineTrainer(CommonTrainer):
         """What keeps the step's gradient, for a pass with this share of the rows that a process has on average."""
         return share * self.current_gradient_accumulation_steps  # `Trainer` divides by that
 
-    def _finish_pass(self, loss: Tensor, figures: dict[str, Tensor], batch: Batch) -> Tensor:
+    def _router_share(self, batch: Batch) -> float:
+        return 1.0
+
+    def _finish_pass(self, loss: Tensor, figures: dict[str, Tensor], batch: Batch, routed: list[Tensor]) -> Tensor:
+        """`routed` holds the router's auxiliary loss, if there is one."""
+        for router_loss in routed:
+            loss = loss + self.router_aux_loss_coef * self._router_share(batch) * router_loss
+            figures = figures | {"aux_loss": router_loss.expand(len(batch["input_ids"]))}
         figures = {name: values.detach() for name, values in figures.items()}
         figures["tokens"] = batch["attention_mask"].sum(1)
         numbers = batch.get(MICRO_BATCH, torch.zeros(self._count_rows(batch)))

@@ -10,9 +10,11 @@ import torch
 from datasets import Dataset
 from torch import Tensor, nn
 
+from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
+from trl_tldr.models.compute.experts import router_losses
 from trl_tldr.models.compute.passes import both_sides, passes_for
-from trl_tldr.models.sequences import common_prefix
+from trl_tldr.trainers.chats import PAIR, as_trl_reads
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.offline import Batch, OfflineTrainer
 from trl_tldr.trainers.pair_controls import controlled
@@ -81,6 +83,7 @@ class PairTrainer(OfflineTrainer):
         return super()._prepare_dataset(dataset, processing_class, args, dataset_name)
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        dataset = as_trl_reads(dataset, processing_class, PAIR)
         prepare = partial(self._tokenized, processing_class=processing_class, args=args, dataset_name=dataset_name)
         if dataset_name != "train" or not (
             args.truncates_by_confidence or args.balance_lengths or args.random_pair_share
@@ -107,9 +110,9 @@ class PairTrainer(OfflineTrainer):
         return select_pairs(batch, list(range(min(count, self._count_rows(batch)))))
 
     def _own_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        with self.accelerator.autocast():
+        with self.accelerator.autocast(), router_losses(model) as routed:
             loss, figures = self._pair_loss(model, batch)
-        return self._finish_pass(loss, figures, batch), figures
+        return self._finish_pass(loss, figures, batch, routed), figures
 
     def _metrics_of(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
         return self._pair_metrics(*({name: both[:, side] for name, both in rows.items()} for side in (0, 1)))

@@ -11,7 +11,7 @@ from torch import nn
 from trl_tldr.errors import is_out_of_memory
 from trl_tldr.models.compute.attention import without_cudnn
 from trl_tldr.models.compute.budget import release_memory, tokens_that_fit, within_memory
-from trl_tldr.models.compute.layers import layer_options, layers_of
+from trl_tldr.models.compute.layers import layer_options, layers_of, options_of
 from trl_tldr.models.compute.passes import largest_pass
 from trl_tldr.models.inspection import backbone
 from trl_tldr.models.sequences import Sequences
@@ -39,6 +39,8 @@ def why_layers_cannot_compile(args: Any, model: nn.Module | None = None) -> str 
 
 
 class PassTrainer(EngineTrainer):
+    router_aux_loss_coef = 0.0
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._speed, self._must_checkpoint = Speedometer(), False
         super().__init__(*args, **kwargs)
@@ -54,6 +56,9 @@ class PassTrainer(EngineTrainer):
     @property
     def _runs_own_passes(self) -> bool:
         return True
+
+    def _ask_for_router_loss(self) -> None:
+        options_of(self._trained_models[0]).balances_experts = self.router_aux_loss_coef > 0
 
     def create_accelerator_and_postprocess(self) -> None:
         """accelerate would compile the whole model, and again for every new size of a pass."""

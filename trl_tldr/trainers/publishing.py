@@ -12,9 +12,11 @@ from trl.trainer.base_trainer import _BaseTrainer
 from trl_tldr.cards import Card, on_hub
 from trl_tldr.models.compute.forward import SCORE_SKIPS, score_offset
 from trl_tldr.models.inspection import bare
+from trl_tldr.models.scoring import READS_CHATS
 from trl_tldr.models.weights.quantization import quantization_of
+from trl_tldr.models.weights.score_heads import OWN_HEAD
 
-NOT_ON_CARDS = ("hub_", "push_to_hub", "output_dir", "logging_dir", "run_name", "model_init_kwargs")
+NOT_ON_CARDS = ("hub_", "push_to_hub", "output_dir", "logging_dir", "run_name", "model_init_kwargs", "vllm_server_")
 
 
 class _Secret(str):
@@ -58,6 +60,8 @@ class PublishingTrainer(_BaseTrainer):
             quantization=quantization_of(model),
             score_offset=score_offset(model),
             scored_at_eos=getattr(bare(model).config, SCORE_SKIPS, None) is None,
+            is_chat=bool(getattr(bare(model).config, READS_CHATS, None)),
+            has_own_head=getattr(bare(model).config, OWN_HEAD, False),
             hub_ids={"base_model": on_hub(base), "datasets": on_hub(dataset_name)},
             tags=(tags,) if isinstance(tags, str) else tuple(tags or ()),
         )

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from trl_tldr.data.chat.layouts import read_dialogue
+from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.rewards.text import joined
+from trl_tldr.rewards.episodes import Episodes
 
 
 def reference_sequences(dataset: Any, tokenizer: Any) -> Sequences:
@@ -19,20 +21,25 @@ def reference_sequences(dataset: Any, tokenizer: Any) -> Sequences:
             f"`reference_dataset` has the columns {', '.join(sorted(columns))}, but needs `prompt` and `completion`, "
             "or `prompt_ids` and `completion_ids`."
         )
-    return Sequences.cut(
-        [_tokenize(joined(row["prompt"], row["completion"]), tokenizer) for row in dataset], [1] * len(dataset)
-    )
+    template = ChatEncoder(tokenizer) if not isinstance(dataset[0]["prompt"], str) else None
+    return Sequences.cut([_tokenize(row, tokenizer, template) for row in dataset], [1] * len(dataset))
 
 
-def reference_texts(dataset: Any, references: Sequences, tokenizer: Any, as_chats: bool) -> list[Any]:
-    """The same references for a reward model that has another tokenizer."""
-    if as_chats and isinstance(dataset[0].get("prompt"), list):
-        return [joined(row["prompt"], row["completion"]) for row in dataset]
-    rows = zip(references.prompts, references.completions, strict=True)
-    return [tokenizer.decode([*prompt, *completion], skip_special_tokens=True) for prompt, completion in rows]
+def reference_episodes(dataset: Any, tokenizer: Any) -> Episodes:
+    """The same references, for a reward model that may have another tokenizer or template."""
+    sequences, rows = reference_sequences(dataset, tokenizer), list(dataset)
+    written = list(map(_response, rows)) if "completion" in rows[0] else None
+    return Episodes(sequences, rows, tokenizer, written=written)
 
 
-def _tokenize(whole: Any, tokenizer: Any) -> tuple[int, ...]:
-    if not isinstance(whole, str):
-        return tuple(tokenizer.apply_chat_template(whole, return_dict=True)["input_ids"])
-    return tuple(tokenizer(whole.removesuffix(tokenizer.eos_token) + tokenizer.eos_token)["input_ids"])
+def _response(row: Any) -> str:
+    dialogue = None if isinstance(row["completion"], str) else read_dialogue(row, [row["completion"]])
+    return dialogue.responses[0] if dialogue else row["completion"]
+
+
+def _tokenize(row: Any, tokenizer: Any, template: ChatEncoder | None) -> tuple[int, ...]:
+    if template is not None and (dialogue := read_dialogue(row, [row["completion"]])) is not None:
+        shared, [reply] = template.split(dialogue.prompt, dialogue.responses)
+        return (*shared, *reply)
+    text = (row["prompt"] + row["completion"]).removesuffix(tokenizer.eos_token)
+    return tuple(tokenizer(text + tokenizer.eos_token)["input_ids"])

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 import torch
 import trl
 from torch import Tensor, nn
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, set_seed
 from transformers.modeling_outputs import SequenceClassifierOutput
 from trl.trainer.reward_trainer import DataCollatorForPreference
 
@@ -16,13 +17,20 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS, score_offset, scores
 from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import bare, reads_last_token
-from trl_tldr.models.scoring import center_scores
+from trl_tldr.models.scoring import READS_CHATS, center_scores
 from trl_tldr.models.sequences import Sequences, split_pairs, unpad
-from trl_tldr.models.weights.loading import save_adapter_scoring
+from trl_tldr.models.weights.loading import (
+    adapter_config,
+    config_of,
+    lacks_classifier,
+    load_reward_model,
+    save_adapter_scoring,
+)
 from trl_tldr.models.weights.sharding import is_sharded, unshard
 from trl_tldr.models.weights.two_heads import add_length_head, drop_length_head, two_heads_of, without_length_head
 from trl_tldr.objectives.preferences import preference_loss
 from trl_tldr.trainers import odin
+from trl_tldr.trainers.chats import is_conversational
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
 from trl_tldr.trainers.margins import MarginRecord
@@ -78,7 +86,10 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
     _default_collator = DataCollatorForPreference
 
     def __init__(self, model: Any, args: Any = None, *others: Any, reference_dataset: Any = None, **named: Any) -> None:
-        super().__init__(model, as_config(RewardConfig, args, model, "Reward"), *others, **named)
+        self._trains_on_chats: bool | None = None
+        args = as_config(RewardConfig, args, model, "Reward")
+        super().__init__(_with_any_head(model, args), args, *others, **named)
+        setattr(bare(self.model).config, READS_CHATS, self._trains_on_chats)
         self._choose_scored_token()
         if self.args.head_init == "scaled_normal":
             self._initialise_head()
@@ -138,6 +149,8 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         return Sequences.cut([tuple(ids) for ids in self.train_dataset["chosen_ids"]], [1] * len(self.train_dataset))
 
     def _tokenized(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        if dataset_name == "train":
+            self._trains_on_chats = _holds_chats(next(iter(dataset), {}), processing_class)
         if args.odin:
             dataset = dataset.map(odin.prompt_length, fn_kwargs={"tokenizer": processing_class})
         if {"prompt_ids", "chosen_ids", "rejected_ids"} <= set(dataset.column_names or ()):
@@ -246,6 +259,25 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
             save_adapter_scoring(self.model, output_dir or self.args.output_dir)
             if self.args.record_margins:
                 self.margins.write(output_dir or self.args.output_dir)
+
+
+def _with_any_head(model: Any, args: RewardConfig) -> Any:
+    """TRL can load only those architectures for which transformers has a classifier."""
+    if not isinstance(model, str) or args.model_init_kwargs or getattr(args, "trust_remote_code", False):
+        return model
+    if adapter_config(model) or type(config := config_of(model)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return model
+    set_seed(args.seed)
+    return load_reward_model(model, new_head=lacks_classifier(config))
+
+
+def _holds_chats(row: dict[str, Any], tokenizer: Any) -> bool | None:
+    """None if it cannot be told, as of bare token ids or of text that was put through a template beforehand."""
+    if is_conversational(row):
+        return True
+    texts = [row[name] for name in ("prompt", "chosen") if isinstance(row.get(name), str)]
+    markers = set(tokenizer.all_special_tokens) - {tokenizer.eos_token}
+    return False if texts and not any(marker in text for marker in markers for text in texts) else None
 
 
 def _join_tokens(row: dict[str, Any]) -> dict[str, list[int]]:

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -10,11 +11,17 @@ from datasets import Dataset
 from torch import Tensor, nn
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
+from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.layouts import prompt_of
+from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.errors import UserError
+from trl_tldr.models.compute.experts import router_losses
 from trl_tldr.models.compute.forward import token_stats
+from trl_tldr.models.compute.layers import overriding
 from trl_tldr.models.compute.passes import passes_for
 from trl_tldr.models.devices import send
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right, unpad
+from trl_tldr.trainers.chats import COMPLETION, as_trl_reads
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.offline import MICRO_BATCH, Batch, OfflineTrainer
@@ -60,7 +67,11 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
     _default_collator = DataCollatorForLanguageModeling
 
     def __init__(self, model: Any, args: Any = None, *others: Any, **named: Any) -> None:
-        super().__init__(model, as_config(SFTConfig, args, model, "SFT"), *others, **named)
+        args = as_config(SFTConfig, args, model, "SFT")
+        self._masks_turns = args.assistant_only_loss
+        has_ids = "prompt_ids" in (getattr(named.get("train_dataset"), "column_names", None) or ())
+        with overriding(args, assistant_only_loss=self._masks_turns and not has_ids):  # TRL would want messages
+            super().__init__(model, args, *others, **named)
         if self.args.loss_average == "sequence":
             self._require_own_loss("loss_average")
         if self._regroups and not self._can_regroup:
@@ -80,9 +91,14 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
     ) -> Any:
-        if {"prompt_ids", "completion_ids"} <= set(dataset.column_names or ()):
-            dataset = dataset.map(_join_tokens, remove_columns=dataset.column_names, desc="Joining tokens")
-            self.completion_only_loss = args.completion_only_loss is not False
+        if formatting_func is None:
+            dataset = as_trl_reads(dataset, processing_class, COMPLETION)
+        if {"prompt_ids", "completion_ids"} <= (columns := set(dataset.column_names or ())):
+            template = ChatEncoder(processing_class) if self._masks_turns else None
+            join = partial(_join_tokens, template)
+            dataset = dataset.map(join, remove_columns=dataset.column_names, desc="Joining tokens")
+            by_default = "messages" not in columns or "completion" in columns  # as in TRL
+            self.completion_only_loss = self._masks_turns or (by_default and args.completion_only_loss is not False)
         prepare = super()._prepare_dataset
         if packing or args.max_length is None:
             return prepare(dataset, processing_class, args, packing, formatting_func, dataset_name)
@@ -112,7 +128,7 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
 
         sequences, labels = _labelled_part(*_rows_and_labels([inputs]))
         mask = labels != IGNORED
-        with self.accelerator.autocast():
+        with self.accelerator.autocast(), router_losses(model) as routed:
             stats = token_stats(model, sequences, mask, multiple_of=self.args.pad_to_multiple_of, labels=labels)
         losses, counts = -stats.logprobs.sum(1), send(mask.sum(1), stats.logprobs.device)
         items = counts.sum().clamp(min=1)
@@ -125,7 +141,7 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
             loss = loss * self.accelerator.num_processes  # the items of all processes were counted, and DDP averages
 
         figures = {"entropy": stats.entropy.sum(1), "mean_token_accuracy": stats.is_top1.sum(1), "counts": counts}
-        loss = self._finish_pass(loss, figures, inputs)
+        loss = self._finish_pass(loss, figures, inputs, routed)
         return (loss, {}) if return_outputs else loss
 
     def _metrics_of(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -138,6 +154,11 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
     def _loss_weight(self, share: float) -> float:
         is_divided_by_whole_step = self.model_accepts_loss_kwargs
         return 1.0 if is_divided_by_whole_step else super()._loss_weight(share)
+
+    def _router_share(self, batch: Batch) -> float:
+        if not (self.model_accepts_loss_kwargs and self.model.training):
+            return 1.0
+        return self._count_rows(batch) / (self._train_batch_size * self.current_gradient_accumulation_steps)
 
     def _sequences(self, batch: Batch) -> Sequences:
         return _labelled_part(*_rows_and_labels([batch]))[0]
@@ -155,9 +176,15 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         ]
 
 
-def _join_tokens(row: dict[str, Any]) -> dict[str, list[int]]:
+def _join_tokens(template: ChatEncoder | None, row: dict[str, Any]) -> dict[str, list[int]]:
+    """With a `template`, the loss covers the assistant's earlier turns too."""
     prompt, completion = row["prompt_ids"], row["completion_ids"]
-    return {"input_ids": prompt + completion, "completion_mask": [0] * len(prompt) + [1] * len(completion)}
+    mask = [0] * len(prompt)
+    if template is not None:
+        if not isinstance(chat := prompt_of(row), Chat):
+            raise UserError("`assistant_only_loss` needs conversations. For plain text, use `completion_only_loss`.")
+        mask = template.assistant_mask(chat, prompt)
+    return {"input_ids": prompt + completion, "completion_mask": mask + [1] * len(completion)}
 
 
 def _rows_and_labels(batches: list[Batch]) -> list[list[Tokens]]:

@@ -46,6 +46,9 @@ class LanguageModel:
     def identity(self) -> Any:
         return self.name
 
+    def require_ready(self) -> None:
+        """Raise `UserError` for what would stop it and can be found without asking it."""
+
     def count_tokens(self, request: Request) -> int:
         return sum(map(len, request.turns)) // CHARACTERS_PER_TOKEN
 

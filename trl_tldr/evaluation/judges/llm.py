@@ -73,7 +73,7 @@ class LLMJudge(ComposedJudge):
                 return Opinion(None, f"The judge's own answer is {own.problem or 'empty'}.")
             texts["reference"] = own.text
         if self.grades:
-            (one, reply), (two, other) = (self._grade(ledger, texts | {"a": answer}) for answer in (first, second))
+            (one, reply), (two, other) = (self.grade(ledger, texts | {"a": answer}) for answer in (first, second))
             return Opinion(
                 None if one is None or two is None else by_score(one, two, TIED_GRADES), f"{reply}\n\n{other}"
             )
@@ -113,7 +113,7 @@ class LLMJudge(ComposedJudge):
             turns += [f"{reasons}\n{verdict}" if self._explains else verdict]
         return turns
 
-    def _grade(self, ledger: Ledger, texts: dict[str, str]) -> tuple[float | None, str]:
+    def grade(self, ledger: Ledger, texts: dict[str, str]) -> tuple[float | None, str]:
         answer = self._ask(ledger, (prompts.fill(self._question, **texts),), "[[", tuple(f"{n}]]" for n in GRADES))
         if answer.problem:
             return None, f"{answer.text} [{answer.problem}]".lstrip()

@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from accelerate import PartialState
 
+from trl_tldr.data.tokens import common_prefix
 from trl_tldr.evaluation.judges.base import ComposedJudge, Opinion, by_score
 from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
 from trl_tldr.evaluation.judges.ledger import Ledger
-from trl_tldr.evaluation.rescoring import answered, positions_of, scored_tokens
 from trl_tldr.fingerprints import model_identity
 from trl_tldr.models.compute.forward import scores, token_logprobs
 from trl_tldr.models.devices import has_native_bf16, placed
 from trl_tldr.models.generation.native import NativeSampler
-from trl_tldr.models.generation.sampler import draw_noise
-from trl_tldr.models.inspection import evaluation_mode
-from trl_tldr.models.sequences import Sequences, Tokens, common_prefix
+from trl_tldr.models.generation.sampler import draw_noise, end_tokens
+from trl_tldr.models.inspection import evaluation_mode, positions_of
+from trl_tldr.models.sequences import Sequences, Tokens
 from trl_tldr.models.weights.loading import load_policy, load_reward_model, load_tokenizer
+from trl_tldr.rewards.reading import Reader
 
 
 class _Loaded:
@@ -58,6 +59,9 @@ class LocalModel(_Loaded, LanguageModel):
     def sampler(self) -> NativeSampler:
         return NativeSampler(self.model, batch_size=1)
 
+    def require_ready(self) -> None:
+        self.tokenizer  # noqa: B018
+
     def text_of(self, request: Request) -> str:
         if self.tokenizer.chat_template is None:
             return (self.tokenizer.bos_token or "") + "".join(f"{turn}\n\n" for turn in request.turns)
@@ -95,15 +99,14 @@ class LocalModel(_Loaded, LanguageModel):
             return Answer(written, logprobs.cpu().double().softmax(0).tolist())
 
     def _write(self, start: str, request: Request) -> tuple[str, bool]:
-        ends = self.model.generation_config.eos_token_id
-        stops = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
+        stops = end_tokens(self.model.generation_config.eos_token_id, self.tokenizer)
         prompt, temperature = self.encode(start), 1.0 if request.temperature is None else request.temperature
         [(tokens, _)] = self.sampler.sample([prompt], draw_noise(1, request.max_tokens, prompt), temperature, stops)
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True), tokens[-1] in stops
 
 
 class RewardJudge(_Loaded, ComposedJudge):
-    """Scores the prompt, a space, the stripped answer and EOS. Equal scores tie."""
+    """Scores each answer as the model read its training rows. Equal scores tie."""
 
     @property
     def name(self) -> str:
@@ -113,6 +116,10 @@ class RewardJudge(_Loaded, ComposedJudge):
     def model(self) -> Any:
         return self._load(load_reward_model, half=False)
 
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.model, self.tokenizer)
+
     def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
         rewards = [self._reward(ledger, prompt, answer) for answer in (first, second)]
         if rewards[0] is None or rewards[1] is None:
@@ -120,14 +127,14 @@ class RewardJudge(_Loaded, ComposedJudge):
         return Opinion(by_score(rewards[0], rewards[1]), f"{rewards[0]:.4f} against {rewards[1]:.4f}")
 
     def _reward(self, ledger: Ledger, prompt: str, answer: str) -> float | None:
-        text = answered(prompt, answer)
-        tokens = scored_tokens(self.tokenizer, text)
+        with self._lock:
+            sequences, [is_cut] = self.reader.encode([prompt], [self.reader.spaced(prompt, answer)])
+        tokens = sequences.prompts[0] + sequences.completions[0]
 
         @torch.no_grad()
         def score() -> dict[str, float | None]:
             with self._lock:
-                fits = len(tokens) <= positions_of(self.model)
-                value = scores(self.model, Sequences.cut([tokens], [1])) if fits else None
+                value = None if is_cut else scores(self.model, sequences)
             return {"score": None if value is None or value.isnan() else value.item()}
 
-        return ledger.once(["reward", self.identity, text], score, lambda: (len(tokens), 0)).get("score")
+        return ledger.once(["reward", self.identity, tokens], score, lambda: (len(tokens), 0)).get("score")

@@ -33,12 +33,12 @@ class ServedModel(LanguageModel):
         )
         self._limit_name = "max_tokens"
 
-    def require_key(self) -> None:
+    def require_ready(self) -> None:
         if self._lacks_key:
             raise UserError(f"{self.name} needs the {KEY_VARIABLE} environment variable, or another server's base URL.")
 
     def respond(self, request: Request) -> Answer:
-        self.require_key()
+        self.require_ready()
         for _ in range(self.retries + 1):
             try:
                 return self._read(self._call(request), request)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trl_tldr.models.compute.layers import layers_of
-from trl_tldr.models.inspection import once_per_model
+from trl_tldr.models.inspection import once_per_model, setting_of
 
 ACTIVATIONS_PER_LINEAR_WIDTH = 1.7  # norms, rotations and gathered keys, beside the linear layers' inputs and outputs
 
@@ -73,5 +73,4 @@ def bytes_per_token(body: Any, dtype: torch.dtype) -> tuple[float, float]:
 
 def _size(body: Any, name: str) -> int:
     """0 where a model does not say: a reward model may be any module with a backbone and a `score`."""
-    config = body.config.get_text_config() if hasattr(body, "config") else None
-    return size if isinstance(size := getattr(config, name, None), int) else 0
+    return size if isinstance(size := setting_of(body, name), int) else 0

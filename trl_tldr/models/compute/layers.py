@@ -4,7 +4,7 @@ All of it is put in place for the pass and taken away after it, so a model is ne
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +23,8 @@ from trl_tldr.models.inspection import backbone, once_per_model
 class LayerOptions:
     compiler: Compiler | None = None
     keeps_activations: bool = False  # although checkpointing is turned on, because they fit
+    balances_experts: bool = False  # the trainer adds the router's auxiliary loss
+    reports_router: bool = False  # in the pass at hand
 
 
 _OPTIONS: WeakKeyDictionary[nn.Module, LayerOptions] = WeakKeyDictionary()
@@ -82,7 +84,7 @@ def running_layers(body: Any, packed: bool, plain_layer: nn.Module | None = None
             return forward(*args, **kwargs)
         return layer._gradient_checkpointing_func(partial(within_pass, _once, layer, forward, **kwargs), *args)
 
-    with _attention_of(body, packed), ExitStack() as changes:
+    with _attention_of(body, packed), routing(body, options.reports_router), ExitStack() as changes:
         for layer in layers_of(body):
             checkpoints = layer.gradient_checkpointing and layer.training and has_gradient
             if checkpoints or compiler is not None:
@@ -92,6 +94,14 @@ def running_layers(body: Any, packed: bool, plain_layer: nn.Module | None = None
         for wrapper in wrappers:
             changes.enter_context(overriding(wrapper, checkpoint_fn=partial(wrapper.checkpoint_fn, within_pass)))
         yield
+
+
+def routing(body: Any, reports: bool = False) -> AbstractContextManager[None]:
+    """A checkpoint may ask for its router's logits in every pass. They can be joined only in a plain, whole one."""
+    config = body.config.get_text_config() if hasattr(body, "config") else None
+    return (
+        overriding(config, output_router_logits=reports) if hasattr(config, "output_router_logits") else nullcontext()
+    )
 
 
 @contextmanager

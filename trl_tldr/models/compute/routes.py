@@ -17,7 +17,7 @@ from trl_tldr.models.compute.attention import KEYWORD, Form, attending
 from trl_tldr.models.compute.blocks import additive, by_blocks, by_matrices
 from trl_tldr.models.compute.checks import Mismatch, is_trusted, noise_like, require_same, shake
 from trl_tldr.models.compute.flash import by_flash, why_no_flash
-from trl_tldr.models.compute.layers import layer_options, running_layers
+from trl_tldr.models.compute.layers import layer_options, options_of, running_layers
 from trl_tldr.models.compute.layout import Kernel, lay_out, packing_of
 from trl_tldr.models.compute.shortcuts import probing, running_for
 from trl_tldr.models.inspection import (
@@ -80,6 +80,8 @@ def why_not_packed(model: nn.Module) -> str | None:
         raise UserError(f"{PACK_VARIABLE} is {choice!r}, but must be 1, 0 or unset.")
     if choice == "0":
         return f"{PACK_VARIABLE} is 0"
+    if (options := options_of(body)).reports_router or (options.balances_experts and body.training):
+        return "the router's auxiliary loss is taken over whole rows, unless `router_aux_loss_coef` is 0"
     if (reason := unfit_architecture(body)) is not None or not body.training:
         return reason
     if has_dropout(body):

@@ -1,4 +1,4 @@
-"""The loop that grows responses, and its plain form, which any model can run."""
+"""The loop that grows responses, and its plain forms."""
 
 import inspect
 from collections import deque
@@ -10,11 +10,14 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from trl_tldr.models.compute.costs import DONE, operations_per_token
+from trl_tldr.models.compute.forward import logits_at
+from trl_tldr.models.compute.layers import routing
+from trl_tldr.models.compute.layout import lay_out
 from trl_tldr.models.compute.routes import unfit_architecture
 from trl_tldr.models.devices import send
 from trl_tldr.models.generation.drafts import Drafts
 from trl_tldr.models.inspection import backbone, first_position
-from trl_tldr.models.sequences import Tokens, pad_right
+from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 
 # Finding out which responses have ended makes the host wait for a GPU. In between, those that have stand still.
 CPU_STEPS_PER_LOOK = 1
@@ -63,6 +66,25 @@ class Decoder:
         self.entries.copy_(send(pad_right([growing], self.size, self.drafts.idle)[0], self.device))
 
 
+class UncachedDecoder(Decoder):
+    """Reads each text whole again for every token. That is slow, but right for any causal model."""
+
+    def admit(self) -> None:
+        if not self.growing:
+            self._seat([self.waiting.popleft() for _ in range(min(self.size, len(self.waiting)))])
+            self.step(0)
+
+    def step(self, longest: int) -> None:
+        responses = self.drafts.responses()
+        texts = Sequences(list(self.prompts), [response.tokens for response in responses]).select(self.growing)
+        layout = lay_out(texts, None, self.device)
+        self.logits = logits_at(self.model, layout, layout.places[:, -1])
+        self.drafts.draw(self.entries[: len(self.growing)], self.logits)
+
+    def keep(self, kept: list[bool]) -> None:
+        self._seat([entry for entry, is_kept in zip(self.growing, kept, strict=True) if is_kept])
+
+
 class PaddedDecoder(Decoder):
     """A left-padded row for each response, in whatever cache the model makes. A batch ends before the next begins."""
 
@@ -101,8 +123,9 @@ class PaddedDecoder(Decoder):
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :] + first_position(self.model)
         optional = {"position_ids": positions, "logits_to_keep": 1, cache_name: self.cache}
         inputs = {name: value for name, value in optional.items() if name in accepted}
-        output = self.model(input_ids=tokens, attention_mask=mask, use_cache=True, **inputs)
+        with routing(self.model):
+            output = self.model(input_ids=tokens, attention_mask=mask, use_cache=True, **inputs)
         self.cache, self.logits = output[cache_name], output.logits[:, -1]
         self.drafts.draw(self.entries[: len(self.growing)], self.logits)
         DONE.tokens += tokens.numel()
-        DONE.operations += tokens.numel() * operations_per_token(self.model.base_model)
+        DONE.operations += tokens.numel() * operations_per_token(backbone(self.model))

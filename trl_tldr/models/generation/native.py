@@ -18,7 +18,7 @@ from trl_tldr.models.compute.layout import lay_out
 from trl_tldr.models.compute.passes import largest_pass
 from trl_tldr.models.compute.routes import PROBE, calls_of, kernel_for, probe_tokens
 from trl_tldr.models.generation.cache import new_cache
-from trl_tldr.models.generation.decoder import Decoder, PaddedDecoder
+from trl_tldr.models.generation.decoder import Decoder, PaddedDecoder, UncachedDecoder
 from trl_tldr.models.generation.drafts import Drafts
 from trl_tldr.models.generation.graphs import GraphCapture
 from trl_tldr.models.generation.quantized import ready_for_steps
@@ -31,14 +31,16 @@ CPU_CACHE_TOKENS = 20_000  # about 35 posts with their responses; a larger cache
 CACHE_SHARE = 0.75  # of the usable memory. The rest is for reading prompts, and for a step's logits
 
 SLOTS, FLASH_SLOTS, GRAPH = "decoding in slots", "decoding by flash attention", "CUDA graph"
+OWN_CACHE = "decoding in the model's own cache"
 
 
 class Way(NamedTuple):
-    """Which fast paths a decoder takes. Each builds on the slots."""
+    """Which fast paths a decoder takes. The second and third build on the slots, and the last replaces them."""
 
     slots: bool = False
     flash: bool = False
     graph: bool = False
+    own_cache: bool = True
 
 
 class NativeSampler:
@@ -74,7 +76,7 @@ class NativeSampler:
 
         def sample_within(cache_tokens: int) -> list[Response]:
             drafts = Drafts(noise, temperature, stop_tokens, computes_in(self.model)[0])
-            decoder = self.decoder(self.way(), prompts, drafts, cache_tokens)
+            decoder = self.decoder(way, prompts, drafts, cache_tokens)
             with ready_for_steps(self.model):
                 decoder.run(progress)
             return drafts.responses()
@@ -82,8 +84,8 @@ class NativeSampler:
         # In training mode, checkpointing turns a KV cache off. accelerate's `forward` would choose its own precision.
         own_forward = vars(self.model).get("_original_forward", self.model.forward)
         with evaluation_mode(self.model), without_cudnn(), overriding(self.model, forward=own_forward):
-            wanted = extent_for(prompts, noise.shape[1], self.batch_size, math.inf)
-            tokens = min(wanted.tokens if self.way().slots else wanted.slots * one_response, self._cache_limit())
+            way, wanted = self.way(), extent_for(prompts, noise.shape[1], self.batch_size, math.inf)
+            tokens = min(wanted.tokens if way.slots else wanted.slots * one_response, self._cache_limit(way))
             return within_memory(self.model, "the KV cache", int(tokens), one_response, sample_within)
 
     def weights_changed(self) -> None:
@@ -93,7 +95,7 @@ class NativeSampler:
         """Each fast path that applies here, and has passed its check."""
         way, kernel, setting = Way(), kernel_for(self.model), computes_in(self.model)
         applies = {SLOTS: kernel is not None, FLASH_SLOTS: kernel is by_flash, GRAPH: setting[0].type == "cuda"}
-        for field, (path, does) in zip(Way._fields, applies.items(), strict=True):
+        for field, (path, does) in zip(Way._fields, applies.items(), strict=False):
             further = way._replace(**{field: True})
             if (
                 does
@@ -101,12 +103,14 @@ class NativeSampler:
                 and is_trusted(backbone(self.model), path, setting, partial(self._check, further))
             ):
                 way = further
-        return way
+        if way.slots or is_trusted(backbone(self.model), OWN_CACHE, setting, partial(self._check, way)):
+            return way
+        return Way(own_cache=False)
 
     def decoder(self, way: Way, prompts: Sequence[Tokens], drafts: Drafts, cache_tokens: float) -> Decoder:
         if not way.slots:
             rows = min(self.batch_size, len(prompts), cache_tokens // (max(map(len, prompts)) + drafts.limit))
-            return PaddedDecoder(self.model, prompts, drafts, max(int(rows), 1))
+            return (PaddedDecoder if way.own_cache else UncachedDecoder)(self.model, prompts, drafts, max(int(rows), 1))
         extent = extent_for(prompts, drafts.limit, self.batch_size, cache_tokens)
         cache = new_cache(calls_of(backbone(self.model)), extent, way.flash, *computes_in(self.model))
         wanted = largest_pass(self.model, Sequences(list(prompts), [()] * len(prompts)), self.max_tokens)
@@ -119,9 +123,9 @@ class NativeSampler:
     def _capture(self) -> GraphCapture:
         return GraphCapture(computes_in(self.model)[0])
 
-    def _cache_limit(self) -> float:
+    def _cache_limit(self, way: Way) -> float:
         (device, dtype), config = computes_in(self.model), self.model.config.get_text_config()
-        if self.way().slots:
+        if way.slots:
             widths = sum(
                 call.key_heads * (call.key_width + call.value_width) for call in calls_of(backbone(self.model))
             )

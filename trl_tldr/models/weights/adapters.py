@@ -14,7 +14,8 @@ from trl_tldr.models.allocator import return_freed_memory
 from trl_tldr.models.devices import placed
 from trl_tldr.models.weights.loading import adapter_config, attach_adapter, explained, load_policy, load_reward_model
 from trl_tldr.models.weights.quantization import Quantization
-from trl_tldr.models.weights.roles import copy_sharing, scorer_over
+from trl_tldr.models.weights.roles import copy_sharing
+from trl_tldr.models.weights.score_heads import scorer_over
 
 logger = logging.getLogger(__name__)
 

@@ -16,17 +16,20 @@ from safetensors.torch import load_model, save_file, save_model
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoConfig,
     AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedModel,
 )
 
 from trl_tldr.errors import UserError
+from trl_tldr.kinds import RECORD_FILE
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.inspection import bare
+from trl_tldr.models.scoring import READS_CHATS
 from trl_tldr.models.weights import paper_format
 from trl_tldr.models.weights.quantization import Quantization, loading_options, set_up_layers
+from trl_tldr.models.weights.score_heads import OWN_HEAD, needs_own_head, saved_class, scorer_over
 from trl_tldr.models.weights.sharding import loading_whole
 
 logger = logging.getLogger(__name__)
@@ -106,7 +109,12 @@ def load_reward_model(
     with explained(source):
         paper_config = paper_format.classifier_config(source, revision)
     if paper_config is None:
-        model, missing = _load(AutoModelForSequenceClassification, source, revision, quantization, dtype, num_labels=1)
+        config = config_of(source, revision)
+        if new_head and lacks_classifier(config):
+            scorer = scorer_over(load_policy(source, revision, quantization=quantization, dtype=dtype))
+            scorer.score.to(dtype)
+            return scorer
+        model, missing = _load(saved_class(config), source, revision, quantization, dtype, num_labels=1)
     else:
         model, missing = _load_paper_reward_model(source, revision, quantization, dtype, paper_config)
     if untrained := [name for name in missing if not (new_head and name.startswith("score."))]:
@@ -115,10 +123,31 @@ def load_reward_model(
             f"'{source}' is not a trained reward model: it has no fitting weights for {names}. "
             "Give a sequence classifier with one label."
         )
+    if not hasattr(model.config, READS_CHATS) and Path(source, RECORD_FILE).is_file():
+        setattr(model.config, READS_CHATS, False)  # a run that did not record it could read only plain text
     # Left mapped from its file, the head's one row may be unaligned, and a CPU then rounds unlike it did in training.
     for weight in model.score.parameters() if hasattr(model, "score") else ():
         weight.data = weight.data.clone()
     return model
+
+
+def config_of(source: str, revision: str | None = None) -> Any:
+    with explained(source):
+        return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
+
+
+def saved_end_tokens(source: str, revision: str | None = None) -> Any:
+    """The `eos_token_id` in the generation config of a model that is loaded from there."""
+    with explained(source):
+        saved = paper_format.read_json(source, revision, "generation_config.json")
+        saved = saved or paper_format.read_json(source, revision, "config.json") or {}
+    return saved.get("eos_token_id", saved.get("text_config", {}).get("eos_token_id"))
+
+
+def lacks_classifier(config: Any) -> bool:
+    """Whether this is the config of a language model that transformers cannot load under a score head."""
+    is_classifier = "SequenceClassification" in str(config.architectures)
+    return not is_classifier and needs_own_head(config)
 
 
 def _load_paper_reward_model(
@@ -145,7 +174,8 @@ def attach_adapter(base: Any, source: str, revision: str | None = None, trainabl
     if config.task_type == "CAUSAL_LM" and not base.can_generate():  # under a new head
         config.task_type = None
     with explained(source):
-        base.config.update(paper_format.read_json(source, revision, ADAPTER_SCORING_FILE) or {})
+        if (scoring := paper_format.read_json(source, revision, ADAPTER_SCORING_FILE)) is not None:
+            base.config.update(({READS_CHATS: False} if Path(source, RECORD_FILE).is_file() else {}) | scoring)
         config.base_model_name_or_path = base.name_or_path
         try:
             return PeftModel.from_pretrained(base, source, config=config, revision=revision, is_trainable=trainable)
@@ -163,7 +193,9 @@ def merged(model: Any) -> Any:
 def save_adapter_scoring(model: nn.Module, folder: str | Path) -> None:
     config = bare(model).config
     if isinstance(model, PeftModel) and hasattr(bare(model), "score"):
-        names = (name for name in (SCORE_OFFSET, SCORE_SKIPS, "pad_token_id") if hasattr(config, name))
+        names = (
+            name for name in (SCORE_OFFSET, SCORE_SKIPS, READS_CHATS, OWN_HEAD, "pad_token_id") if hasattr(config, name)
+        )
         (Path(folder) / ADAPTER_SCORING_FILE).write_text(json.dumps({name: getattr(config, name) for name in names}))
 
 

@@ -11,6 +11,7 @@ from transformers import AutoConfig
 from transformers.utils import cached_file
 
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
+from trl_tldr.models.scoring import READS_CHATS
 
 BODY, HEAD = "lm_backbone.", "scalar_head."
 
@@ -32,6 +33,7 @@ def classifier_config(source: str, revision: str | None) -> Any:
         "_name_or_path": source,
         SCORE_OFFSET: float(saved.get("bias", 0)),
         SCORE_SKIPS: None,
+        READS_CHATS: False,
     }
     config = AutoConfig.for_model(**saved["base_config"] | ours)
     config.num_labels = 1

@@ -7,20 +7,11 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import nn
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
-from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 
-from trl_tldr.errors import UserError
 from trl_tldr.models.devices import was_placed_on_loading
 from trl_tldr.models.inspection import backbone, bare
-from trl_tldr.models.weights.sharding import loading_whole
-
-# What transformers, peft and accelerate read to learn how a model was loaded.
-LOADING_NOTES = (
-    *("name_or_path", "loaded_revision", "hf_device_map", "hf_quantizer", "quantization_method"),
-    *("is_quantized", "is_loaded_in_8bit", "is_loaded_in_4bit"),
-)
+from trl_tldr.models.weights.score_heads import scorer_over
 
 
 def frozen_reference(policy: nn.Module, adapter: str | None = None, share: bool = True) -> nn.Module:
@@ -69,37 +60,10 @@ def critic_from_reward_model(reward_model: nn.Module) -> nn.Module:
 
 def critic_from_policy(policy: nn.Module) -> nn.Module:
     """A copy of the policy's backbone under a head that starts at zero."""
-    critic = _new_scorer(copy.deepcopy(bare(policy).config), backbone(policy))
-    backbone(critic).load_state_dict(backbone(policy).state_dict())
-    nn.init.zeros_(critic.score.weight)
+    with torch.random.fork_rng([]):
+        critic = scorer_over(copy_sharing(bare(policy), shared=[])).requires_grad_(True)
+    nn.init.zeros_(critic.score.to(next(critic.parameters()).dtype).weight)
     return critic
-
-
-def scorer_over(language_model: Any) -> Any:
-    """The language model's own backbone under an untrained scalar head."""
-    config, body = language_model.config, backbone(language_model)
-    with torch.device("meta"):
-        scorer = _new_scorer(config, body)
-    if {name for name, _ in scorer.named_children()} != {scorer.base_model_prefix, "score"}:
-        raise UserError(f"{type(scorer).__name__} is more than a backbone and a `score` head, so it cannot share one.")
-    setattr(scorer, scorer.base_model_prefix, body)
-    scorer.config, scorer.score = config, nn.Linear(scorer.score.in_features, 1, bias=False, device=body.device)
-    nn.init.normal_(scorer.score.weight, std=getattr(config, "initializer_range", 0.02))
-    vars(scorer).update({name: value for name, value in vars(language_model).items() if name in LOADING_NOTES})
-    return scorer.eval()
-
-
-def _new_scorer(config: Any, body: Any) -> Any:
-    """transformers has no classifier for some decoders, such as Granite and Cohere. They get its generic one."""
-    config.num_labels = 1
-    with loading_whole():
-        if type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-            return AutoModelForSequenceClassification.from_config(config)
-        family: Any = next(base for base in type(body).__mro__ if base.__name__.endswith("PreTrainedModel"))
-        name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
-        members = {"base_model_prefix": family.base_model_prefix, "__module__": family.__module__}
-        scorer_class: Any = type(name, (GenericForSequenceClassification, family), members)
-        return scorer_class._from_config(config)
 
 
 def share_backbone(model: nn.Module, owner: nn.Module) -> bool:

@@ -10,6 +10,8 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+from trl_tldr.models.inspection import backbone as body_of
+from trl_tldr.models.inspection import setting_of
 from trl_tldr.models.weights import paper_format
 from trl_tldr.models.weights.loading import adapter_config, explained
 from trl_tldr.models.weights.sharding import loading_whole
@@ -63,15 +65,15 @@ def shape_of(source: str, revision: str | None = None) -> Shape:
     stored_bytes = (config.dtype or torch.float32).itemsize
     with explained(source), loading_whole(), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    text, head, backbone = config.get_text_config(), model.get_output_embeddings(), model.base_model.num_parameters()
+    text, head, backbone = config.get_text_config(), model.get_output_embeddings(), body_of(model).num_parameters()
     heads = getattr(text, "num_attention_heads", 1)
-    head_width = getattr(text, "head_dim", None) or head.in_features // heads
-    linears = (item for item in model.base_model.named_modules() if isinstance(item[1], nn.Linear | Conv1D))
+    head_width = setting_of(model, "head_dim") or head.in_features // heads
+    linears = (item for item in body_of(model).named_modules() if isinstance(item[1], nn.Linear | Conv1D))
     return Shape(
         width=head.in_features,
         layers=text.num_hidden_layers,
         vocabulary=head.out_features,
-        key_width=head_width * (getattr(text, "num_key_value_heads", None) or heads),
+        key_width=head_width * (setting_of(model, "num_key_value_heads") or heads),
         linears={name: tuple(layer.weight.shape) for name, layer in linears},
         backbone=backbone,
         own_head=model.num_parameters() - backbone,

@@ -3,19 +3,22 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from trl_tldr.data import DataConfig
 from trl_tldr.errors import UserError
-from trl_tldr.kinds import KINDS, STANDARD_STAGES, Kind
+from trl_tldr.kinds import DEFAULT_START, KINDS, STANDARD_STAGES, Kind
 from trl_tldr.pipeline.recipe.fields import Typed, checked, field_types, require_known
 from trl_tldr.pipeline.recipe.files import find_recipe, read_layers
 from trl_tldr.pipeline.recipe.lora import QUANTIZATION, LoraSettings, merged_lora, plain_quantization
+from trl_tldr.pipeline.recipe.rewards import ENTRIES
 from trl_tldr.pipeline.recipe.sections import Sections
 from trl_tldr.presets import overlay
 
 RECIPE_FILE = "recipe.yaml"  # in a run folder
-NO_MODEL = "`model` is not set. Name the base model that SFT starts from."
+NO_MODEL = "`model` is not set. Name the model that training starts from."
+SAMPLING = {"response_length": int, "stop_token_id": int | None, "stop_token_ids": list[int] | None}
 TOP_LEVEL = {
     "model": str | None,
     "revision": str | None,
@@ -23,6 +26,8 @@ TOP_LEVEL = {
     "seed": int,
     "stages": list[str],
     "quantization": QUANTIZATION,
+    "rewards": ENTRIES,
+    "reward_weights": list[float] | None,
 }
 
 
@@ -39,9 +44,26 @@ class Recipe:
     sections: dict[str, dict[str, Any]]  # of every stage that it defines, listed in `stages` or not
     lora: LoraSettings | None = None
     quantization: QUANTIZATION = None
+    rewards: ENTRIES = None
+    reward_weights: list[float] | None = None
+    start: str = DEFAULT_START  # of the stages that name none
 
     def kind_of(self, stage: str) -> Kind:
         return KINDS[self.sections[stage].get("kind", stage)]
+
+    def online_sections(self) -> list[dict[str, Any]]:
+        """How long a response is and what ends it, in the online stages that are listed or, if none is, in all."""
+        names = [name for name in self.sections if self.kind_of(name).is_online]
+        return [
+            checked({key: value for key, value in self.sections[name].items() if key in SAMPLING}, SAMPLING, name)
+            for name in [name for name in names if name in self.stages] or names
+        ]
+
+    @property
+    def response_length(self) -> int | None:
+        return max(
+            (keys["response_length"] for keys in self.online_sections() if "response_length" in keys), default=None
+        )
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -77,6 +99,10 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     top["stages"] = list(dict.fromkeys(top["stages"]))
     data = DataConfig(**checked(_with_listed_files(sections.keys["data"]), field_types(DataConfig), "data"))
     has_lora = lora is not None or top["quantization"] is not None  # quantised weights train only through an adapter
+    if top.get("reward_weights") and len(top["reward_weights"]) != len(top.get("rewards") or ()):
+        raise UserError("`reward_weights` needs one entry for each of the top-level `rewards`.")
+    if top["model"] is not None:
+        top["start"] = sections.settle_start(top["stages"], Path(top["output_dir"]).expanduser())
     return Recipe(**top, data=data, sections=sections.finished(), lora=LoraSettings(**lora or {}) if has_lora else None)
 
 

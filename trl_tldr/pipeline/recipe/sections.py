@@ -3,10 +3,11 @@
 import re
 from collections.abc import Collection, Iterator
 from itertools import combinations
+from pathlib import Path
 from typing import Any
 
 from trl_tldr.errors import UserError
-from trl_tldr.kinds import KINDS, REFERENCES, STANDARD_STAGES
+from trl_tldr.kinds import DEFAULT_START, KINDS, ORIGINAL, RECORD_FILE, REFERENCES, STANDARD_STAGES
 from trl_tldr.pipeline.recipe.fields import checked, require_known
 from trl_tldr.presets import overlay
 
@@ -53,11 +54,25 @@ class Sections:
     def finished(self) -> dict[str, Section]:
         """Each stage's section, the evaluations last. It states its kind, unless that is its name."""
         sections = {}
-        for name in sorted(self.kinds, key=lambda name: KINDS[self.kinds[name]].makes == "figures"):
+        for name in sorted(self.kinds, key=lambda name: (name != ORIGINAL, KINDS[self.kinds[name]].makes == "figures")):
             keys = {key: value for key, value in self.keys[name].items() if key != "kind"}
             labels = {"labels": earlier} if (earlier := self._labels_before(name)) else {}
             sections[name] = ({} if name in KINDS else {"kind": self.kinds[name]}) | labels | keys
         return sections
+
+    def settle_start(self, listed: Collection[str], run: Path) -> str:
+        """The default `start`: the SFT stage, or in a run that has none the recipe's `model`, which becomes a stage."""
+        present = [
+            name
+            for name in self.kinds
+            if name in listed or self.keys[name].get("from") or (run / name / RECORD_FILE).is_file()
+        ]
+        if tuned := [name for name in present if self.kinds[name] == DEFAULT_START]:
+            return tuned[0]
+        own = (self.keys[name] for name in present if self.kinds[name] != "policy" and self.kinds[name] != "eval")
+        if any(not keys.get("from") for keys in own):
+            self._declare(ORIGINAL, None)
+        return ORIGINAL if ORIGINAL in self.kinds else DEFAULT_START
 
     def _trained(self) -> Iterator[str]:
         return (name for name in self.keys if name != "data" and KINDS[self.kinds.get(name, name)].trains)

@@ -1,42 +1,50 @@
 """What a stage works with: the run's one tokenizer, its data, and the models of earlier stages."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import release_memory
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig, set_seed
+from transformers import AutoModelForCausalLM, set_seed
 
-from trl_tldr.data.loading import POST
+from trl_tldr.data.chat.template import borrow_template
 from trl_tldr.data.pairs import Row, write_rows
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import SamplingConfig
-from trl_tldr.evaluation.generation import Answers, generate_summaries
+from trl_tldr.evaluation.generation import Answers, generate_responses, run_stop_tokens, sample_rows
 from trl_tldr.evaluation.likelihood import kl_to_reference
-from trl_tldr.kinds import DEFAULT_START, Product
-from trl_tldr.models.compute.forward import SCORE_OFFSET
+from trl_tldr.kinds import DEFAULT_START, ORIGINAL, Product
+from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.devices import placed
-from trl_tldr.models.scoring import follow_transformers_scoring, score_all
+from trl_tldr.models.inspection import bare, require_steady_rope
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.models.weights.adapters import Backbone
-from trl_tldr.models.weights.loading import load_policy, load_reward_model, load_tokenizer, merged, require_same_tokens
+from trl_tldr.models.weights.adapters import Backbone, base_of
+from trl_tldr.models.weights.loading import (
+    config_of,
+    explained,
+    load_policy,
+    load_reward_model,
+    load_tokenizer,
+    merged,
+    require_same_tokens,
+    saved_end_tokens,
+    tokenizer_beside,
+)
+from trl_tldr.models.weights.score_heads import scorer_over
+from trl_tldr.models.weights.sharding import loading_whole
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
 from trl_tldr.pipeline.runs.folder import RunFolder
 from trl_tldr.pipeline.runs.rows import RunData
 from trl_tldr.pipeline.stages.base import Stage
-from trl_tldr.rewards.episodes import Episodes
-from trl_tldr.rewards.scorers import ModelReward, score_episodes
-from trl_tldr.rewards.sources import read_rewards
+from trl_tldr.rewards.scorers import ModelReward
+from trl_tldr.rewards.sources import model_reward, reads_same_ids
 from trl_tldr.trainers.engines import half_precision
 from trl_tldr.trainers.online.critic import CRITIC_FOLDER
-
-logger = logging.getLogger(__name__)
 
 Location = tuple[str, str | None]  # a folder or Hub id, and its revision
 
@@ -48,7 +56,7 @@ def base_model(recipe: Recipe, stages: dict[str, Stage]) -> Location:
     given = sorted((stage for stage in stages.values() if stage.source), key=lambda stage: not stage.kind.answers)
     if not given:
         raise UserError(NO_MODEL)
-    return str(given[0].source), given[0].values.get("revision")
+    return str(given[0].source), given[0].revision
 
 
 @dataclass
@@ -58,6 +66,7 @@ class Context:
     folder: RunFolder
     pending: list[str] = field(default_factory=list)  # the stages that this command runs, in order
     _backbone: Backbone | None = None
+    _has_new_tokens: bool = False  # from a borrowed template
     _frozen_dtype: torch.dtype = torch.float32
 
     @cached_property
@@ -66,7 +75,34 @@ class Context:
         tokenizer = load_tokenizer(*base_model(self.recipe, self.stages))
         if tokenizer.eos_token_id is None:
             raise UserError(f"The tokenizer of '{tokenizer.name_or_path}' has no EOS token, so nothing could end.")
+        size = len(tokenizer)
+        borrow_template(tokenizer, self.recipe.data.chat_template)
+        self._has_new_tokens = len(tokenizer) > size
+        if self._has_new_tokens and (self.recipe.lora or self.recipe.start == ORIGINAL):
+            raise UserError(
+                f"The template of '{self.recipe.data.chat_template}' has control tokens that the model lacks. They need "
+                "an sft stage without `lora` to learn them. Or borrow from a chat model of the same family."
+            )
         return tokenizer
+
+    @cached_property
+    def stop_tokens(self) -> set[int]:
+        """Those of training."""
+        own = saved_end_tokens(*base_of(*base_model(self.recipe, self.stages)))
+        return run_stop_tokens(own, self.tokenizer, self.recipe.online_sections())
+
+    def check_model(self) -> None:
+        """Refuse an architecture that a later stage could not take, before an earlier one trains. Reads no weights."""
+        stages = [self.stages[name] for name in self.pending if self.stages[name].trains]
+        if not any(stage.needs for stage in stages):
+            return
+        source, revision = base_of(*base_model(self.recipe, self.stages))
+        config = config_of(source, revision)
+        for stage in stages:
+            require_steady_rope(config, stage.longest_text(self))
+        if any(stage.kind.makes == "reward model" or getattr(stage.config, "has_critic", False) for stage in stages):
+            with explained(source), loading_whole(), torch.device("meta"), torch.random.fork_rng([]):
+                scorer_over(AutoModelForCausalLM.from_config(config, trust_remote_code=False))
 
     @cached_property
     def data(self) -> RunData:
@@ -74,7 +110,7 @@ class Context:
 
     def location(self, name: str) -> Location:
         source = self.stages[name].source
-        return (source, self.stages[name].values.get("revision")) if source else (str(self.folder.path / name), None)
+        return (source, self.stages[name].revision) if source else (str(self.folder.path / name), None)
 
     def require_runs_tokens(self, name: str) -> None:
         require_same_tokens(self.tokenizer, *self.location(name))
@@ -89,8 +125,9 @@ class Context:
         return [name for name, stage in self.stages.items() if stage.kind.makes in wanted and self.has_result(name)]
 
     def baseline(self) -> str | None:
-        """The policy that gains and KL are measured from: the run's first SFT model."""
-        return next((name for name in self.models() if self.stages[name].kind_name == DEFAULT_START), None)
+        """The policy that gains and KL are measured from: the run's first SFT model, or else its `model`."""
+        kinds = (DEFAULT_START, ORIGINAL)
+        return next((name for kind in kinds for name in self.models() if self.stages[name].kind_name == kind), None)
 
     @contextmanager
     def working_on(self, stage: Stage) -> Iterator[None]:
@@ -125,9 +162,14 @@ class Context:
         return self.policy_in(*self.location(name))
 
     def policy_in(self, source: Any, revision: str | None = None) -> Any:
-        return (
-            merged(load_policy(source, revision)) if self.recipe.lora is None else self._shared.policy(source, revision)
-        )
+        if self.recipe.lora is not None:
+            return self._shared.policy(source, revision)
+        policy = merged(load_policy(source, revision))
+        if self.recipe.data.chat_template is not None:
+            if len(self.tokenizer) > policy.get_input_embeddings().num_embeddings and self._has_new_tokens:
+                policy.resize_token_embeddings(len(self.tokenizer))
+            policy.generation_config.eos_token_id = sorted(self.stop_tokens)  # for whoever loads the trained model
+        return policy
 
     def new_reward_model(self, start: str) -> Any:
         """One to train: a policy under a new head, or a reward model as it is."""
@@ -135,19 +177,22 @@ class Context:
         model = load(*self.location(start), new_head=self.stages[start].kind.answers)
         return merged(model) if self.recipe.lora is None else model
 
-    def reward_model(self, name: str, beside_policy: bool = False) -> Any:
-        stage = self.stages[name]
-        if self.recipe.lora is not None and (beside_policy or not stage.source):
+    def reward(self, name: str, beside_policy: bool = False) -> ModelReward:
+        """A reward stage's model, with how it reads."""
+        stage, figures = self.stages[name], self.folder.figures(name) or {}
+        tokenizer = (stage.source and tokenizer_beside(*self.location(name))) or self.tokenizer
+        can_share = beside_policy and reads_same_ids(self.tokenizer, tokenizer)
+        if self.recipe.lora is not None and (can_share or not stage.source):
             model = self._shared.reward_model(*self.location(name))
         else:
             model = load_reward_model(*self.location(name), **self.frozen_options)
         # A `from` model is never written to, so what the run has decided about it is applied on each load.
-        if stage.source and not stage.config.score_at_eos:
-            follow_transformers_scoring(model, self.tokenizer.eos_token_id)
-        model.reward_name, figures = name, self.folder.figures(name) or {}
-        if SCORE_OFFSET in figures and not hasattr(model.config, SCORE_OFFSET):
-            setattr(model.config, SCORE_OFFSET, figures[SCORE_OFFSET])
-        return model
+        config = bare(model).config
+        if stage.source and stage.config.score_at_eos and not hasattr(config, SCORE_SKIPS):
+            setattr(config, SCORE_SKIPS, None)
+        if SCORE_OFFSET in figures and not hasattr(config, SCORE_OFFSET):
+            setattr(config, SCORE_OFFSET, figures[SCORE_OFFSET])
+        return model_reward(name, 1.0, model, tokenizer, self.tokenizer)
 
     def critic(self, name: str) -> Any:
         """The one that was trained with a policy, if there is one."""
@@ -155,19 +200,15 @@ class Context:
             return None
         if self.recipe.lora is not None:
             return self._shared.reward_model(str(folder))
-        is_adapter = not (folder / "config.json").is_file()
-        if is_adapter or type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-            return merged(load_reward_model(str(folder)))
-        logger.warning("The critic of %s is not used, because transformers has no class that loads it.", name)
-        return None
+        return merged(load_reward_model(str(folder)))
 
     def answers(
         self, policy: Any, posts: Any, config: SamplingConfig, baseline: Any, title: str, stream: int = 0
     ) -> Answers:
         """A response to each post. Calls with the same `stream` draw the same random numbers."""
         policy, prompts = placed(policy, PartialState().device), list(map(tuple, posts["prompt_ids"]))
-        eos, seed = self.tokenizer.eos_token_id, self.recipe.seed + stream
-        drawn = generate_summaries(policy, prompts, eos, config, seed, f"Sampling {title}")
+        seed = self.recipe.seed + stream
+        drawn = generate_responses(policy, prompts, self.stop_tokens, config, seed, f"Sampling {title}")
         return Answers(drawn, self.divergences(policy, baseline, drawn, config, title))
 
     def divergences(self, policy: Any, baseline: Any, drawn: Sequences, config: Any, title: str) -> list[float] | None:
@@ -176,15 +217,8 @@ class Context:
         cap = config.max_tokens_per_pass
         return kl_to_reference(policy, baseline, drawn, config.kl_temperature, cap, f"KL of {title}")
 
-    def scores(
-        self, sources: list[Any], weights: Any, rows: Sequence[Row], drawn: Sequences, cap: int | None, title: str
-    ) -> list[float]:
-        """The weighted sum of these rewards for each response, as training takes it."""
-        rewards = read_rewards(sources, self.tokenizer, weights)
-        for reward in (reward for reward in rewards if isinstance(reward, ModelReward)):
-            reward.model = placed(reward.model, PartialState().device)
-        episodes = Episodes(drawn, [{key: row[key] for key in row if key != POST} for row in rows], self.tokenizer)
-        return score_episodes(rewards, episodes, partial(score_all, max_tokens=cap, title=title)).tolist()
+    def sample_rows(self, posts: Any, drawn: Sequences) -> list[Row]:
+        return sample_rows(posts, drawn, self.tokenizer, self.stop_tokens)
 
     def save_rows(self, stage: Stage, name: str, rows: list[Row]) -> None:
         if PartialState().is_main_process:

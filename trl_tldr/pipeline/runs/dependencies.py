@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+from pathlib import Path
 from typing import Any
 
 from trl_tldr.data import DataConfig
+from trl_tldr.data.config import SOURCES
 from trl_tldr.data.sources import source_files
 from trl_tldr.fingerprints import content_name, model_identity
 from trl_tldr.pipeline.recipe.fields import field_defaults
@@ -18,6 +20,7 @@ HARMLESS = (
     *("local_rollout_forward_batch_size", "max_tokens_per_pass", "batch_size"),
     *("max_cache_tokens", "offload_frozen_models", "record_margins", "guard"),
     *("judge_base_url", "judge_workers", "judge_retries", "judge_timeout", "min_votes"),
+    *("vllm_server_", "vllm_group_port", "vllm_gpu_memory_utilization", "vllm_enable_sleep_mode"),
 )
 
 
@@ -28,12 +31,15 @@ def dependencies(name: str, stages: dict[str, Stage]) -> dict[str, Any]:
     """
     stage, recipe = stages[name], stages[name].recipe
     if stage.source:
-        values = {key: stage.values.get(key) for key in ("revision", "center_rewards", "score_at_eos")}
-        settings = _off_default(name, values | {"from": model_identity(stage.source)}, stage.defaults())
+        values = {key: stage.values.get(key) for key in ("center_rewards", "score_at_eos") if key in stage.values}
+        values |= {"revision": stage.revision, "from": model_identity(stage.source)}
+        settings = _off_default(name, values, stage.defaults())
     else:
         settings = _off_default(name, _decisive_values(stage), stage.defaults()) | {"seed": recipe.seed}
         if stage.values.get("seed", recipe.seed) != recipe.seed:
             settings[f"{name}.seed"] = stage.values["seed"]
+        if (length := getattr(stage.config, "response_length", None)) != stage.defaults().get("response_length"):
+            settings[f"{name}.response_length"] = length  # which may be that of training
         settings |= stage.identities()
     for need in stage.needs:
         settings |= dependencies(need.stage, stages)
@@ -41,13 +47,16 @@ def dependencies(name: str, stages: dict[str, Stage]) -> dict[str, Any]:
         settings["quantization"] = recipe.quantization
     if recipe.lora is not None and stage.trains:
         settings |= {"lora": True} | _off_default("lora", vars(recipe.lora), field_defaults(type(recipe.lora)))
-    if sources := ("summaries", "comparisons") if stage.evaluates else stage.datasets:
+    if sources := SOURCES if stage.evaluates else stage.datasets:
         data = dataclasses.asdict(recipe.data)
         del data["reward_columns"]  # a function's own code says which it reads
-        for source, limit in (("summaries", "max_summary_length"), ("comparisons", "max_comparison_length")):
-            names = list(map(_data_identity, recipe.data.sources(source))) if source in sources else []
+        for source in SOURCES:
+            names = [_data_identity(one, source) for one in recipe.data.sources(source) if source in sources]
             data[source] = names if len(names) > 1 else next(iter(names), None)
+        for source, limit in (("summaries", "max_summary_length"), ("comparisons", "max_comparison_length")):
             data[limit] = data[limit] if source in sources else None
+        if (template := recipe.data.chat_template) and Path(template).is_file():
+            data["chat_template"] = content_name([Path(template)], whole=True)
         settings |= _off_default("data", data, field_defaults(DataConfig))
     return json.loads(json.dumps(settings))
 
@@ -69,7 +78,7 @@ def _off_default(section: str, values: dict[str, Any], defaults: dict[str, Any])
     return {f"{section}.{key}": value for key, value in values.items() if value != defaults.get(key)}
 
 
-def _data_identity(source: str) -> str:
+def _data_identity(source: str, use: str) -> str:
     """A Hub id as it is; local files by their content, so that they can move but not change."""
-    files = source_files(source)
+    files = source_files(source, use)
     return source if files is None else content_name([path for paths in files.values() for path in paths], whole=True)

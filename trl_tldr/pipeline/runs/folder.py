@@ -15,18 +15,18 @@ from filelock import FileLock, Timeout
 from trl_tldr import __version__
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import UserError
-from trl_tldr.kinds import DEFAULT_EVALUATION, REFERENCES, Kind, kinds_in
+from trl_tldr.kinds import DEFAULT_EVALUATION, RECORD_FILE, REFERENCES, Kind, kinds_in
 from trl_tldr.pipeline.recipe.loading import RECIPE_FILE
 
 FORMAT = 1
 SUMMARY_FILE = "summary.json"
-RECORD_FILE = "stage.json"
+CALLS_FILE = "calls.jsonl"  # to a judge
 VERDICTS, BALLOT_FILE = "verdicts", "ballot.csv"  # of a label stage
 
 
 def row_files(folder: Path, stages: Iterable[str]) -> list[Path]:
     """Those that an evaluation has written. Any other file there is the judge's calls, or the user's."""
-    names = [f"{rows}-{name}" for rows in ("samples", "verdicts") for name in (REFERENCES, *stages)]
+    names = [f"{rows}-{name}" for rows in ("samples", "verdicts", "attempts") for name in (REFERENCES, *stages)]
     names += ["pairs", "pairs-cnndm", "tokens", "pool", "checkpoints", "verdicts-longest", "verdicts-gold"]
     return [file for name in dict.fromkeys(names) if (file := folder / f"{name}.jsonl").is_file()]
 

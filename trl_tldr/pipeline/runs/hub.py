@@ -11,19 +11,26 @@ from huggingface_hub import HfApi
 
 from trl_tldr.audits.cartography import MARGINS_FILE
 from trl_tldr.cards import Card, on_hub
+from trl_tldr.data.config import SOURCES
+from trl_tldr.data.sources import hub_id
 from trl_tldr.data.templates import PAPER_TEMPLATES
 from trl_tldr.errors import UserError
+from trl_tldr.kinds import RECORD_FILE
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.weights.loading import ADAPTER_SCORING_FILE, adapter_config
+from trl_tldr.models.weights.score_heads import OWN_HEAD
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import RECIPE_FILE, load_recipe
-from trl_tldr.pipeline.runs.folder import RECORD_FILE, RunFolder
+from trl_tldr.pipeline.recipe.rewards import without_addresses
+from trl_tldr.pipeline.runs.folder import CALLS_FILE, RunFolder
 from trl_tldr.pipeline.stages.base import Stage, class_of, lineage
 
 logger = logging.getLogger(__name__)
 
 # What only training reads. Some of it names local paths.
 STAYS_LOCAL = ["checkpoint-*", "*/*", ".*", RECORD_FILE, "training_args.bin", "trainer_state.json", MARGINS_FILE]
+STAYS_LOCAL += [CALLS_FILE]
+ADDRESSES = ("judge_base_url", "vllm_server_base_url", "vllm_server_host")
 EXAMPLE = {"subreddit": "cats", "title": "Noise", "post": "My cat sings all night.", "article": "An article."}
 
 
@@ -106,10 +113,14 @@ def stage_card(folder: RunFolder, stage: str, repository: str) -> Card:
     adapter = adapter_config(str(folder.path / stage))
     scoring = json.loads((folder.path / stage / _scoring_file(stages[stage], adapter)).read_text(encoding="utf-8"))
     base = adapter.base_model_name_or_path if adapter else earlier[0].source or recipe["model"]
-    sources = {name: recipe["data"][name] for name in ("summaries", "comparisons") if recipe["data"][name]}
+    sources = {name: recipe["data"][name] for name in SOURCES if recipe["data"].get(name)}
     sections = {"data": recipe["data"]} | {one.kind_name: one.defaults() | one.values for one in earlier if one.trains}
     accounts = [figures["data"].get("train", {}), *figures["data"].get("labels", {}).values()]
-    top = {key: recipe[key] for key in ("model", "revision", "seed", "lora", "quantization") if recipe.get(key)}
+    top = {
+        key: recipe[key]
+        for key in ("model", "revision", "seed", "lora", "quantization", "rewards", "reward_weights")
+        if recipe.get(key)
+    }
     evaluation = next(map(folder.figures, folder.evaluations()), None) or {}
     template = recipe["data"]["template"] is None and PAPER_TEMPLATES.get(figures.get("prompt_field", ""))
     return Card(
@@ -117,7 +128,7 @@ def stage_card(folder: RunFolder, stage: str, repository: str) -> Card:
         source=repository,
         base_model=base,
         data=sources | {"training_rows": sum(account.get("used", 0) for account in accounts)},
-        recipe=top | {"data": recipe["data"]} | {one.name: _public(recipe[one.name]) for one in earlier},
+        recipe=_public(top) | {"data": recipe["data"]} | {one.name: _public(recipe[one.name]) for one in earlier},
         settings={f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()},
         results=_results(stage, figures, evaluation),
         is_adapter=adapter is not None,
@@ -125,16 +136,20 @@ def stage_card(folder: RunFolder, stage: str, repository: str) -> Card:
         score_offset=scoring.get(SCORE_OFFSET, 0.0),
         scored_at_eos=scoring.get(SCORE_SKIPS) is None,
         prompt=template.format(**EXAMPLE) if template else recipe["data"]["template"] or Card.prompt,
+        is_chat=figures.get("is_chat", False),
+        response_length=loaded.response_length or Card.response_length,
+        has_own_head=scoring.get(OWN_HEAD, False),
         hub_ids={
             "base_model": on_hub(base),
-            "datasets": [name for key in sources for name in loaded.data.sources(key) if on_hub(name)],
+            "datasets": [*filter(on_hub, (hub_id(name) for key in sources for name in loaded.data.sources(key)))],
         },
     )
 
 
 def _public(section: dict[str, Any]) -> dict[str, Any]:
     """A judge's address may be private, or hold a key."""
-    return {key: value for key, value in section.items() if key != "judge_base_url"}
+    kept = {key: value for key, value in section.items() if key not in ADDRESSES}
+    return kept | ({"rewards": without_addresses(kept["rewards"])} if kept.get("rewards") else {})
 
 
 def _scoring_file(stage: Stage, adapter: Any) -> str:

@@ -23,6 +23,8 @@ def pairs_from(source: Path, against: Path | None = None) -> list[Row]:
             )
         return read_pairs(source)
     ours = _samples(source)
+    if against is None and "reference" not in ours[0]:
+        raise UserError(f"The prompts of {source} have no references. Name another policy with `--against`.")
     others = _samples(against) if against else []
     key = "post_id" if all("post_id" in row for row in (*ours, *others)) else "prompt"  # older runs have no ids
     theirs = {row[key]: row["summary"] for row in others}
@@ -32,10 +34,10 @@ def pairs_from(source: Path, against: Path | None = None) -> list[Row]:
     ]
     shared = [row for row in rows if row["b"] is not None]
     if not shared:
-        raise UserError(f"{source} and {against} were evaluated on no common post.")
+        raise UserError(f"{source} and {against} were evaluated on no common prompt.")
     if len(shared) < len(rows):
         logger.warning(
-            "%d of %d posts are left out, because %s has no summary of them.",
+            "%d of %d prompts are left out, because %s has no response to them.",
             len(rows) - len(shared),
             len(rows),
             against,
@@ -49,7 +51,7 @@ def _samples(policy: Path) -> list[Row]:
     files = (run.path / name / f"samples-{policy.resolve().name}.jsonl" for name in evaluations)
     if (file := next(filter(Path.is_file, files), None)) is None:
         raise UserError(f"{policy} is not a policy of a run that has been evaluated. Name one like runs/mine/ppo.")
-    return read_rows(file, ("prompt", "summary", "reference"))
+    return read_rows(file, ("prompt", "summary"), ("reference",))
 
 
 def human_votes(source: str, split: str, holds_out: bool = True) -> list[Row]:

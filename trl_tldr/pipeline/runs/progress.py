@@ -1,8 +1,6 @@
 """Watching a stage: its run in a tracker, and a progress bar with a few figures. trainer_state.json has them all."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +28,9 @@ def tracker_name(name: str, recipe: Recipe) -> str:
     return str(own) if own and given.count(own) == 1 else f"{own or RunFolder(Path(recipe.output_dir)).name}-{name}"
 
 
-@contextmanager
-def own_tracker_run(config: Any) -> Iterator[None]:
-    """`Trainer` leaves a W&B run open, and the next stage would log into it."""
-    try:
-        yield
-    finally:
-        if "wandb" in config.report_to and (wandb := sys.modules.get("wandb")) is not None:
-            wandb.finish(exit_code=int(sys.exc_info()[0] is not None))
+def _watched(logs: dict[str, Any]) -> dict[str, float]:
+    rewards = {found[1]: value for name, value in logs.items() if (found := re.fullmatch("rewards/(.+)/mean", name))}
+    return rewards | {short: logs[name] for name, short in WATCHED.items() if name in logs}
 
 
 class StageProgress(TrainerCallback):
@@ -53,13 +46,12 @@ class StageProgress(TrainerCallback):
         self.bar.update()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if figures := {short: logs[name] for name, short in WATCHED.items() if name in logs}:
+        if figures := _watched(logs):
             self.bar.set_postfix(figures)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **_: Any) -> None:
-        figures = (
-            f"{short} {metrics[key]:.3g}" for name, short in WATCHED.items() if (key := f"eval_{name}") in metrics
-        )
+        logs = {name.removeprefix("eval_"): value for name, value in metrics.items()}
+        figures = (f"{short} {value:.3g}" for short, value in _watched(logs).items())
         if state.is_world_process_zero:
             tqdm.write(f"{self.title} validation at step {state.global_step}: {', '.join(figures)}")
 

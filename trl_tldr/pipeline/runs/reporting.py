@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trl_tldr.audits.cartography import MARGINS_FILE
+from trl_tldr.data.chat.conversation import chat_or_text
 from trl_tldr.data.pairs import Row, write_whole
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_EVALUATION, DEFAULT_REWARD
@@ -49,7 +50,7 @@ def read_results(path: Path, name: str | None = None) -> Results:
 
 
 def _rows_in(text: str) -> list[Row]:
-    return [json.loads(line) for line in text.split("\n") if line.strip()]
+    return [chat_or_text(json.loads(line)) for line in text.split("\n") if line.strip()]
 
 
 def write_report(paths: Sequence[Path], output: Path, sweeps: Sequence[Path] = ()) -> None:

@@ -8,6 +8,9 @@ from typing import Any
 from datasets import Dataset, concatenate_datasets
 
 from trl_tldr.data import DataConfig, DataReport
+from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.layouts import CHAT
+from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.loading import POST, load_with_posts
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
@@ -28,7 +31,7 @@ class RunData:
     folder: RunFolder
     tokenizer: Any
     _loaded: dict[tuple[str, str, str], tuple[Dataset, DataReport]] = field(default_factory=dict)
-    _chosen: dict[tuple[str, str, str], tuple[Dataset, Account]] = field(default_factory=dict)
+    _chosen: dict[tuple[str, str, str, bool], tuple[Dataset, Account]] = field(default_factory=dict)
 
     def rows(
         self,
@@ -38,30 +41,52 @@ class RunData:
         limit: int | None = None,
         stream: int = 0,
         unseen_by: list[str] | None = None,
+        as_prompts: bool = False,
     ) -> tuple[Dataset, Account]:
         """Held-out rows lose the posts that the stage, or the stages `unseen_by`, or those before them train on."""
-        if (key := (stage.name, source, split)) not in self._chosen:
+        if (key := (stage.name, source, split, as_prompts)) not in self._chosen:
             dataset, report = self._load(source, split, self._config(stage, split))
-            if source == "summaries" and not (hasattr(stage, "rewards") or stage.evaluates):
-                dataset = dataset.remove_columns(stage.recipe.data.reward_keys)
             account = report.to_dict()
+            if source == "summaries" and not as_prompts:
+                dataset = dataset.remove_columns(stage.recipe.data.reward_keys)
+            elif source == "comparisons" and as_prompts:
+                firsts = sorted({post: row for row, post in reversed([*enumerate(dataset[POST])])}.values())
+                kept = [name for name in ("prompt", "prompt_ids", CHAT, POST) if name in dataset.column_names]
+                dataset, account["repeated_prompts"] = (
+                    dataset.select_columns(kept).select(firsts),
+                    len(dataset) - len(firsts),
+                )
             if split != "train":
                 dataset, account["posts_in_training"] = self._unseen(dataset, report, unseen_by or [stage.name])
             limit = limit or stage.values.get("max_train_rows" if split == "train" else "max_eval_rows")
             used, counts = _choose(stage, dataset, limit, f"{split} {source}", stream)
-            self._chosen[key] = used, account | counts
+            self._chosen[key] = self._to_answer(used) if as_prompts else used, account | counts
         return self._chosen[key]
 
-    def for_training(self, stage: Stage, source: str) -> tuple[Dataset, Dataset | None, Account]:
+    def prompts(self, stage: Stage, split: str, *limit_and_stream: Any, **options: Any) -> tuple[Dataset, Account]:
+        """Those that a policy answers."""
+        return self.rows(stage, stage.recipe.data.prompt_source, split, *limit_and_stream, **options, as_prompts=True)
+
+    def _to_answer(self, rows: Dataset) -> Dataset:
+        """A template may open the assistant's turn otherwise than it opened the turn of a row's own response."""
+        if CHAT not in rows.column_names:
+            return rows
+        template, own = ChatEncoder(self.tokenizer), zip(rows[CHAT], rows["prompt_ids"], strict=True)
+        opened = [template.prompt(Chat.unpack(chat)) if chat else ids for chat, ids in own]
+        return rows.remove_columns("prompt_ids").flatten_indices(keep_in_memory=True).add_column("prompt_ids", opened)
+
+    def for_training(self, stage: Stage, source: str, as_prompts: bool) -> tuple[Dataset, Dataset | None, Account]:
         """The training rows, with all those that the stage's `labels` decided, and the validation rows if any."""
         parts, validation, accounts = [], None, dict[str, Any]()
         if source in stage.datasets:
-            train, accounts["train"] = self.rows(stage, source, "train")
-            validation, accounts["validation"] = self.rows(stage, source, "validation")
+            train, accounts["train"] = self.rows(stage, source, "train", as_prompts=as_prompts)
+            validation, accounts["validation"] = self.rows(stage, source, "validation", as_prompts=as_prompts)
             parts.append(train)
         for name in stage.values.get("labels") or ():
             file = str(self.folder.path / name / f"{VERDICTS}.jsonl")
-            config = replace(stage.recipe.data, comparisons=file, columns={}, template=None, truncate_column=None)
+            config = replace(
+                stage.recipe.data, comparisons=file, prompts=None, columns={}, template=None, truncate_column=None
+            )
             pairs, report = self._load(source, "train", replace(config, validation_fraction=0))
             pairs, counts = _choose(stage, pairs, None, f"pairs of {name}")
             accounts.setdefault("labels", {})[name] = report.to_dict() | counts
@@ -93,12 +118,12 @@ class RunData:
         kept, shared = [row for row, post in enumerate(posts) if post not in trained], trained.intersection(posts)
         if not kept:
             logger.warning(
-                "All %s posts of %s are trained on, so figures on them flatter.", report.split, report.source
+                "All %s prompts of %s are trained on, so figures on them flatter.", report.split, report.source
             )
             return dataset, 0
         if shared:
             logger.warning(
-                "%d %s posts of %s are also in the training data, and are left out of %s's figures.",
+                "%d %s prompts of %s are also in the training data, and are left out of %s's figures.",
                 *(len(shared), report.split, report.source, names[0] if len(names) == 1 else "the evaluation"),
             )
         return dataset.select(kept) if shared else dataset, len(shared)

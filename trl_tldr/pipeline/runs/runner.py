@@ -10,6 +10,7 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from trl_tldr.data import check_source
+from trl_tldr.data.config import SOURCES
 from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.evaluation.tables import print_evaluation
 from trl_tldr.models.devices import peak_bytes, reset_peak
@@ -39,6 +40,7 @@ def run(recipe: Recipe, only: str | None = None) -> None:
     _plan(context, wanted, afresh=only is not None)
     for name in context.pending:
         stages[name].check(context)
+    context.check_model()
     with folder.locked() if is_main else nullcontext():
         pushed = [stages[name] for name in wanted if stages[name].repository]
         if is_main:
@@ -86,8 +88,9 @@ def is_unfinished(stages: dict[str, Stage], name: str, folder: RunFolder, is_wan
 def _plan(context: Context, wanted: list[str], afresh: bool) -> None:
     """Put the stages left to do in `context.pending`. Raises if the recipe or the folder does not allow them."""
     recipe, stages, folder = context.recipe, context.stages, context.folder
-    for source in (*recipe.data.sources("summaries"), *recipe.data.sources("comparisons")):
-        check_source(source)
+    for use in SOURCES:
+        for source in recipe.data.sources(use):
+            check_source(source, use)
     makers = [name for name in stages if not stages[name].evaluates]
     evaluations = [name for name in wanted if name not in makers]
     for name in makers:
@@ -111,12 +114,14 @@ def _plan(context: Context, wanted: list[str], afresh: bool) -> None:
 def _require_inputs(stage: Stage, context: Context, unfinished: list[str]) -> None:
     for need in (need for need in stage.needs if need.stage in unfinished and need.stage not in context.pending):
         instead = f", or name a model with `--{need.stage}.from`" if context.stages[need.stage].kind.trains else ""
+        instead += ", or name other `rewards`" if need.key == "rewards" else ""
         raise UserError(
             f"{stage.name} needs the result of {need.stage}, and {context.folder.path} has none. Run the {need.stage} "
             f"stage first{instead}."
         )
     for source in (source for source in stage.datasets if not context.recipe.data.sources(source)):
-        raise UserError(f"{stage.name} needs `data.{source}`: a Hub id, a folder or a file.")
+        others = " or `data.summaries`" if source == "prompts" else ""
+        raise UserError(f"{stage.name} needs `data.{source}`{others}: a Hub id, a folder or a file.")
 
 
 def _check_from(name: str, source: str | None, folder: RunFolder) -> None:

@@ -10,17 +10,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from trl_tldr.errors import UserError
-from trl_tldr.kinds import DEFAULT_START, Kind, Product
+from trl_tldr.kinds import Kind, Product
 from trl_tldr.pipeline.recipe.fields import checked, field_defaults, field_types
 from trl_tldr.pipeline.recipe.loading import Recipe
 
 if TYPE_CHECKING:
     from trl_tldr.evaluation.config import SamplingConfig
     from trl_tldr.evaluation.generation import Answers
-    from trl_tldr.models.sequences import Sequences
     from trl_tldr.pipeline.planning.work import Costs, Demand, Hardware
     from trl_tldr.pipeline.runs.context import Context
     from trl_tldr.pipeline.runs.folder import RunFolder
+    from trl_tldr.rewards.episodes import Episodes
 
 Figures = dict[str, Any]
 
@@ -46,7 +46,10 @@ class Stage:
     @classmethod
     def build(cls, name: str, recipe: Recipe) -> "Stage":
         values = checked(recipe.sections[name], field_types(cls.CONFIG) | cls.KEYS | {"kind": str}, name)
-        return cls(name, recipe, values, cls.CONFIG(**cls.config_fields(values)))
+        fields = cls.config_fields(values)
+        if recipe.response_length and "response_length" in field_types(cls.CONFIG):  # that of training
+            fields.setdefault("response_length", recipe.response_length)
+        return cls(name, recipe, values, cls.CONFIG(**fields))
 
     @classmethod
     def config_fields(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -71,12 +74,16 @@ class Stage:
         return source and os.path.expanduser(source)
 
     @property
+    def revision(self) -> str | None:
+        return self.values.get("revision")
+
+    @property
     def trains(self) -> bool:
         return self.kind.trains and not self.source
 
     @property
     def start(self) -> str:
-        return self.values.get("start") or DEFAULT_START
+        return self.values.get("start") or self.recipe.start
 
     @property
     def needs(self) -> list[Need]:
@@ -116,8 +123,12 @@ class Stage:
 
     def check(self, context: "Context") -> None:
         """Find whatever would stop it, and read its data, before any stage has run."""
-        for name in (need.stage for need in self.needs if context.stages[need.stage].source):
+        for name in (need.stage for need in self.needs if need.key != "rewards" and context.stages[need.stage].source):
             context.require_runs_tokens(name)
+
+    def longest_text(self, context: "Context") -> int:
+        """The most tokens that a prompt with its response can have in training."""
+        return 0
 
     def run(self, context: "Context") -> Figures:
         raise NotImplementedError
@@ -126,7 +137,7 @@ class Stage:
         """A policy's response to each post, and its KL to the `baseline` model if there is one."""
         return context.answers(context.policy(self.name), posts, config, baseline, self.name)
 
-    def rewards_for(self, context: "Context", pairs: "Sequences", cap: int | None) -> list[float] | None:
+    def rewards_for(self, context: "Context", pairs: "Episodes", cap: int | None) -> list[float] | None:
         """Its reward for each response, if its kind is a `predictor` and the run has the models for it."""
         return None
 
@@ -188,6 +199,7 @@ def lineage(stages: dict[str, Stage], names: Iterable[str]) -> list[str]:
 def resolved_recipe(recipe: Recipe, stages: dict[str, Stage]) -> dict[str, Any]:
     """A recipe that extends nothing and gives this same run."""
     top = {name: getattr(recipe, name) for name in ("model", "revision", "output_dir", "seed", "stages")}
+    top |= {name: value for name in ("rewards", "reward_weights") if (value := getattr(recipe, name))}
     if recipe.lora is not None:
         top |= {"lora": dataclasses.asdict(recipe.lora), "quantization": recipe.quantization}
     sections = {name: dict(stage.values) for name, stage in stages.items()}

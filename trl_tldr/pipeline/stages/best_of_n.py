@@ -13,6 +13,7 @@ from trl_tldr.evaluation.generation import Answers
 from trl_tldr.kinds import DEFAULT_EVALUATION
 from trl_tldr.models.devices import placed
 from trl_tldr.pipeline.planning import work
+from trl_tldr.pipeline.recipe.rewards import ENTRIES
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Need, check_stage
 from trl_tldr.pipeline.stages.scored import ScoredStage
@@ -31,7 +32,7 @@ class BestOfNConfig:
 
 class BestOfNStage(ScoredStage):
     CONFIG = BestOfNConfig
-    KEYS: ClassVar = {"start": str | None, "rewards": list[str] | None, "reward_weights": list[float] | None}
+    KEYS: ClassVar = {"start": str | None, "rewards": ENTRIES, "reward_weights": list[float] | None}
 
     @property
     def needs(self) -> list[Need]:
@@ -39,7 +40,7 @@ class BestOfNStage(ScoredStage):
 
     def check(self, context: Context) -> None:
         super().check(context)
-        self.check_rewards()
+        self.check_rewards(context, context.data.prompts(self, "validation", 1)[0][0])
 
     def run(self, context: Context) -> Figures:
         return vars(self.config) | {"description": f"best of {self.config.n} from {self.start}"}

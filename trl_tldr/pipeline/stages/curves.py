@@ -1,4 +1,4 @@
-"""The evaluation's samples for gain against KL: a pool from the SFT model, and some from each policy's checkpoints."""
+"""The evaluation's further samples: a pool from the start and some from each checkpoint, for gain against KL and pass@k."""
 
 import logging
 from dataclasses import replace
@@ -9,34 +9,45 @@ from accelerate import PartialState
 from datasets import Dataset
 
 from trl_tldr.audits import overoptimization
+from trl_tldr.audits.rewards import pass_at_k
 from trl_tldr.evaluation.figures import Row
-from trl_tldr.evaluation.generation import summary_rows
+from trl_tldr.models.compute.forward import SCORE_OFFSET
 from trl_tldr.models.devices import placed
-from trl_tldr.models.sequences import Sequences
 from trl_tldr.objectives.advantages import treat_missing_eos
 from trl_tldr.pipeline.runs.context import Context, Location
-from trl_tldr.pipeline.stages.base import Figures, Stage
+from trl_tldr.pipeline.stages.base import Figures
 from trl_tldr.pipeline.stages.judging import gold_scores
+from trl_tldr.pipeline.stages.measures import Measures
+from trl_tldr.rewards.episodes import Episodes
 from trl_tldr.trainers.checkpoints import complete_checkpoints
 
 logger = logging.getLogger(__name__)
 
+FOREIGN = "has_own_tokenizer"
 Checkpoints = dict[tuple[str, int], Location]  # by policy and step
 
 
-def measure_optimization(context: Context, stage: Stage, posts: Dataset) -> tuple[list[Row], Figures]:
+def measure_optimization(measures: Measures, posts: Dataset) -> tuple[list[Row], Figures]:
     """The pool's rows, and the figures. Saves the rows."""
-    config, (checkpoints, sharded) = stage.config, _checkpoints(context)
-    rows, sequences = _sample(context, stage, posts.take(min(config.pool_posts, len(posts))), checkpoints)
+    context, stage, config = measures.context, measures.stage, measures.stage.config
+    checkpoints, sharded = _checkpoints(context)
+    first = placed(context.policy(str(context.baseline())), PartialState().device)
+    rows, parts = _draw(measures, posts, first, config.pool_size, None, "the pool")
+    for (name, step), location in checkpoints.items():
+        more, part = _draw(measures, posts, context.policy_in(*location), 1, first, f"{name} at step {step}")
+        rows, parts = rows + [row | {"policy": name, "step": step} for row in more], parts + part
+    del first
+    measures.only([*measures.weights, *filter(None, [config.gold_stage])]).add_to(rows, parts)
+    unscored = {row["post"] for row in rows if row["score"] is None}
+    if not (rows := [row for row in rows if row["post"] not in unscored]):
+        return [], {}
 
-    def scores_by(name: str) -> list[float]:
-        model, cap = context.reward_model(name), config.max_tokens_per_pass
-        return context.scores([model], None, rows, sequences, cap, f"Scoring the pool by {name}")
-
-    scores = scores_by(context.models("reward model")[0])
-    columns: dict[str, list[Any]] = {"score": scores, "proxy": _as_in_training(context, scores, rows)}
+    is_centred = all(
+        name in context.stages and SCORE_OFFSET in context.folder.finished()[name] for name in measures.weights
+    )
+    columns: dict[str, list[Any]] = {"proxy": _as_in_training(context, [r["score"] for r in rows], rows, is_centred)}
     if config.gold_stage:
-        columns["gold"] = _as_in_training(context, scores_by(config.gold_stage), rows)
+        columns["gold"] = _as_in_training(context, [row["rewards"][config.gold_stage] for row in rows], rows, True)
     elif config.gold:
         context.release_models()
         columns["gold"] = gold_scores(context, stage, rows)
@@ -46,15 +57,30 @@ def measure_optimization(context: Context, stage: Stage, posts: Dataset) -> tupl
     context.save_rows(stage, "pool", pool)
     if trained:
         context.save_rows(stage, "checkpoints", trained)
-    return pool, overoptimization(pool, trained) | {"gold": config.gold, "sharded_checkpoints": sharded}
+    counts = {"sharded_checkpoints": sharded, "unscored_posts": len(unscored)}
+    return pool, overoptimization(pool, trained) | {"gold": config.gold} | counts
 
 
-def _as_in_training(context: Context, scores: list[float], rows: list[Row]) -> list[float]:
+def measure_passes(measures: Measures, posts: Dataset, pool: list[Row]) -> dict[str, Figures]:
+    """Each policy's pass@k by these rewards, which are right or wrong. Saves the rows."""
+    context, names, figures = measures.context, [entry.name for entry in measures.entries], {}
+    for policy in (name for name in context.models("policy") if not context.folder.finished()[name].get(FOREIGN)):
+        rows = pool if policy == context.baseline() and pool and {*names} <= pool[0]["rewards"].keys() else []
+        if not rows:
+            rows, parts = _draw(measures, posts, context.policy(policy), measures.stage.config.pool_size, None, policy)
+            measures.add_to(rows, parts)
+        context.save_rows(measures.stage, f"attempts-{policy}", rows)
+        figures[policy] = {name: pass_at_k(rows, name) for name in names}
+    return figures
+
+
+def _as_in_training(context: Context, scores: list[float], rows: list[Row], is_centred: bool) -> list[float]:
     """With a missing EOS treated as the run's first online stage treats it."""
     configs = (context.stages[name].config for name in (*context.models(), *context.stages))
     online = next(config for config in configs if hasattr(config, "missing_eos_score"))
     ended = torch.tensor([row["ended"] for row in rows])
-    return treat_missing_eos(torch.tensor(scores), ended, online.missing_eos_penalty, online.missing_eos_score).tolist()
+    treatment = online.missing_eos_penalty, online.missing_eos_score, is_centred
+    return treat_missing_eos(torch.tensor(scores), ended, *treatment).tolist()
 
 
 def _checkpoints(context: Context) -> tuple[Checkpoints, int]:
@@ -63,7 +89,7 @@ def _checkpoints(context: Context) -> tuple[Checkpoints, int]:
     sharded = 0
     for name in context.models("policy"):
         figures = context.folder.figures(name) or {}
-        if name == context.baseline() or figures.get("has_own_tokenizer"):
+        if name == context.baseline() or figures.get(FOREIGN):
             continue
         saved = dict(complete_checkpoints(context.folder.path / name))
         whole: dict[int, Any] = {
@@ -77,19 +103,13 @@ def _checkpoints(context: Context) -> tuple[Checkpoints, int]:
     return found, sharded
 
 
-def _sample(context: Context, stage: Stage, posts: Dataset, checkpoints: Checkpoints) -> tuple[list[Row], Sequences]:
-    config = replace(stage.config, temperature=stage.config.kl_temperature)  # near-greedy samples would all be alike
-    first = placed(context.policy(str(context.baseline())), PartialState().device)
-
-    def draw(policy: Any, each: int, baseline: Any, title: str) -> tuple[list[Row], Sequences]:
-        numbers = [number for number in range(len(posts)) for _ in range(each)]
-        drawn, kls = context.answers(policy, repeated := posts.select(numbers), config, baseline, title, stream=1)
-        rows = summary_rows(list(repeated), drawn, context.tokenizer)
-        return [{"post": numbers[at]} | row | ({"kl": kls[at]} if kls else {}) for at, row in enumerate(rows)], drawn
-
-    rows, sequences = draw(first, config.pool_size or 1, None, "the pool")
-    for (name, step), location in checkpoints.items():
-        more, drawn = draw(context.policy_in(*location), 1, first, f"{name} at step {step}")
-        rows += [row | {"policy": name, "step": step} for row in more]
-        sequences += drawn
-    return rows, sequences
+def _draw(
+    measures: Measures, posts: Dataset, policy: Any, each: int, baseline: Any, title: str
+) -> tuple[list[Row], list[Episodes]]:
+    context, config = measures.context, measures.stage.config
+    config = replace(config, temperature=config.kl_temperature)  # near-greedy samples would all be alike
+    numbers = [number for number in range(min(config.pool_posts, len(posts))) for _ in range(each)]
+    drawn, kls = context.answers(policy, repeated := posts.select(numbers), config, baseline, title, stream=1)
+    rows = context.sample_rows(asked := list(repeated), drawn)
+    rows = [{"post": numbers[at]} | row | ({"kl": kls[at]} if kls else {}) for at, row in enumerate(rows)]
+    return rows, [Episodes(drawn, asked, context.tokenizer)]

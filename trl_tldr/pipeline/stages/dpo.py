@@ -9,11 +9,11 @@ from accelerate import PartialState
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import completion_logprobs
 from trl_tldr.models.devices import placed
-from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Stage
 from trl_tldr.pipeline.stages.trained import TrainedStage
+from trl_tldr.rewards.episodes import Episodes
 from trl_tldr.trainers.dpo import DPOConfig, DPOTrainer
 
 
@@ -61,11 +61,13 @@ class DPOStage(TrainedStage):
             shutil.rmtree(Path(self.config.output_dir, "ref"), ignore_errors=True)  # that copy
         return figures | {"data": data}
 
-    def rewards_for(self, context: Context, pairs: Sequences, cap: int | None) -> list[float] | None:
+    def rewards_for(self, context: Context, pairs: Episodes, cap: int | None) -> list[float] | None:
         if not context.has_result(self._own_reference):
             return None
         ours, reference = (
-            completion_logprobs(placed(context.policy(name), PartialState().device), pairs, cap, f"Pairs under {name}")
+            completion_logprobs(
+                placed(context.policy(name), PartialState().device), pairs.sequences, cap, f"Pairs under {name}"
+            )
             for name in (self.name, self._own_reference)
         )
         return [self.config.beta * (own - other) for own, other in zip(ours, reference, strict=True)]

@@ -1,5 +1,6 @@
 """The evaluation: sample from each policy, measure, and save the rows behind every figure."""
 
+import logging
 import time
 from typing import Any
 
@@ -7,71 +8,100 @@ from accelerate import PartialState
 from datasets import Dataset
 
 from trl_tldr.audits import length_audit
-from trl_tldr.audits.reward_model import padding_gap, predictors_in
+from trl_tldr.audits.reward_model import predictors_in
+from trl_tldr.audits.rewards import reward_figures, right_or_wrong
+from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.layouts import CHAT, prompt_of
+from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.loading import POST, has_news_split
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.figures import Row, accuracy, policy_figures, rouge
-from trl_tldr.evaluation.generation import Answers, summary_rows
+from trl_tldr.evaluation.generation import Answers
 from trl_tldr.evaluation.judges.settings import listed
-from trl_tldr.evaluation.token_views import outputs_by_token, padding_gaps, token_texts
-from trl_tldr.kinds import DEFAULT_START, REFERENCES
+from trl_tldr.kinds import REFERENCES
 from trl_tldr.models.devices import placed
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.folder import row_files
-from trl_tldr.pipeline.stages.base import Figures, Stage
-from trl_tldr.pipeline.stages.curves import measure_optimization
+from trl_tldr.pipeline.stages.base import Figures
+from trl_tldr.pipeline.stages.curves import measure_optimization, measure_passes
 from trl_tldr.pipeline.stages.judging import check_judge, judge_identities, judge_samples
+from trl_tldr.pipeline.stages.measures import Measures
+from trl_tldr.pipeline.stages.scored import ScoredStage
+from trl_tldr.pipeline.stages.views import save_token_views, send_to_trackers
+from trl_tldr.rewards.episodes import Episodes
+
+logger = logging.getLogger(__name__)
 
 
-class EvalStage(Stage):
-    """It covers every model that the run has. Gains are over the SFT model, and scores by the first reward model."""
+class EvalStage(ScoredStage):
+    """It covers every model that the run has, and every reward. Gains are over the policy that the others start from."""
 
     CONFIG = EvalConfig
 
+    @property
+    def listed_rewards(self) -> list[Any]:
+        return self.recipe.rewards or []
+
     def identities(self) -> dict[str, Any]:
-        return judge_identities(self)
+        return super().identities() | judge_identities(self)
 
-    def _sources(self, context: Context) -> list[str]:
+    def _rows(self, context: Context) -> dict[str, tuple[Dataset, Figures]]:
         """The data on which the run's models can be evaluated, as far as the recipe names it."""
-        kinds = [context.stages[name].kind for name in context.models()]
-        wanted = {"summaries": any(kind.answers for kind in kinds), "comparisons": any(k.predictor for k in kinds)}
-        return [source for source, is_wanted in wanted.items() if is_wanted and getattr(self.recipe.data, source)]
-
-    def _splits(self, context: Context) -> dict[str, tuple[str, str]]:
-        splits = {source: (source, "validation") for source in self._sources(context)}
-        if "comparisons" in splits and self.config.cnndm_query_length and has_news_split(self.recipe.data):
-            splits["cnndm"] = "comparisons", NEWS_SPLIT
+        data, models, splits = self.recipe.data, context.models(), {}
+        kinds = [context.stages[name].kind for name in models]
+        if any(kind.answers for kind in kinds) and data.sources(data.prompt_source):
+            splits[self._prompts] = context.data.prompts(self, "validation", unseen_by=models)
+        if any(kind.predictor for kind in kinds) and data.comparisons:
+            splits["comparisons"] = context.data.rows(self, "comparisons", "validation", unseen_by=models)
+            if self.config.cnndm_query_length and has_news_split(data):
+                splits["cnndm"] = context.data.rows(self, "comparisons", NEWS_SPLIT, unseen_by=models)
         return splits
 
+    @property
+    def _prompts(self) -> str:
+        return "summaries" if self.recipe.data.prompt_source == "summaries" else "prompts"
+
     def check(self, context: Context) -> None:
-        config, sources = self.config, self._sources(context)
-        if not sources:
+        config, splits = self.config, self._rows(context)
+        if not splits:
             raise UserError(
                 f"There is nothing to evaluate: {context.folder.path} has no model for which `data` is set."
             )
-        if config.judges and "summaries" not in sources:
+        for name in (need.stage for need in self.reward_needs() if need.stage not in context.models("reward model")):
+            raise UserError(f"`rewards` names {name}, which is no reward stage that {context.folder.path} has or runs.")
+        first, measures = splits[self._prompts][0][0] if self._prompts in splits else {}, Measures.of(context, self)
+        has_opponent = "completion" in first or (context.baseline() and len(context.models("policy", "samples")) > 1)
+        if config.judges and not (first and has_opponent):
             raise UserError(
-                f"`{self.name}.judge` compares a policy's summaries, so it needs a policy and `data.summaries`."
+                f"`{self.name}.judge` compares a policy's responses with references, or with those of the model that "
+                "it started from. The run needs a policy, prompts, and one of the two."
             )
-        if config.gold and not (context.baseline() and context.models("reward model") and "summaries" in sources):
-            raise UserError(f"`{self.name}.gold` needs the sft and reward models, and `data.summaries`.")
-        if config.gold_stage not in (None, *context.models("reward model")[1:]):
+        if config.gold and not (context.baseline() and measures.weights and first):
+            raise UserError(f"`{self.name}.gold` needs the model that policies start from, a reward, and prompts.")
+        if config.gold_stage not in (
+            None,
+            *(name for name in context.models("reward model") if name not in measures.weights),
+        ):
             raise UserError(
                 f"`{self.name}.gold` is {config.gold!r}, but must be a further stage of the kind reward that the run "
                 "trains, or a judge: openai:MODEL, hf:MODEL or reward:PATH."
             )
+        if (
+            config.gold
+            and not config.gold_stage
+            and not config.gold.startswith("reward:")
+            and "completion" not in first
+        ):
+            raise UserError(f"A judge in `{self.name}.gold` needs references. Name a reward model instead.")
         for judges in (config.judges, [] if config.gold_stage else listed(config.gold)):
             check_judge(judges, config, context.folder.path)
-        self._rows(context)
-
-    def _rows(self, context: Context) -> dict[str, tuple[Dataset, Figures]]:
-        splits, models = self._splits(context), context.models()
-        return {name: context.data.rows(self, *split, unseen_by=models) for name, split in splits.items()}
+        if first:
+            self.check_rewards(context, first, [entry for entry in measures.entries if entry not in self.rewards])
 
     def run(self, context: Context) -> Figures:
         config, baseline = self.config, context.baseline()
@@ -83,16 +113,9 @@ class EvalStage(Stage):
         figures["data"] = {name: account for name, (_, account) in splits.items()}
         samples: dict[str, list[Row]] = {}
         rows: dict[str, list[Row]] = {"pairs": [], "pool": []}
-        if "summaries" in splits:
-            samples, further = self._samples(context, posts := splits["summaries"][0])
-            figures |= {"posts": len(posts), "temperature": config.temperature} | further
-            for name, own in samples.items():
-                context.save_rows(self, f"samples-{name}", rows.setdefault(f"samples-{name}", own))
-                figures["policies"][name] = policy_figures(
-                    own, None if name == baseline else samples.get(str(baseline))
-                )
-            if config.pool_size and baseline and context.models("reward model"):
-                rows["pool"], figures["overoptimization"] = measure_optimization(context, self, posts)
+        if self._prompts in splits:
+            samples, rows["pool"], further = self._policies(Measures.of(context, self), splits[self._prompts][0])
+            figures, rows = figures | further, rows | {f"samples-{name}": own for name, own in samples.items()}
         if "comparisons" in splits:
             rows["pairs"] = self._pair_rows(context, splits["comparisons"][0], "pairs")
             figures["preferences"], figures["pairs"] = _accuracies(rows["pairs"]), len(rows["pairs"])
@@ -102,30 +125,56 @@ class EvalStage(Stage):
         if config.judges:
             context.release_models()
             figures["judge"] = judge_samples(context, self, samples, rows["pool"])
+        send_to_trackers(context, self, figures, samples)
         return figures
 
-    def _samples(self, context: Context, posts: Dataset) -> tuple[dict[str, list[Row]], Figures]:
+    def _policies(self, measures: Measures, posts: Dataset) -> tuple[dict[str, list[Row]], list[Row], Figures]:
+        """Each policy's rows, which it saves too, the pool's, and the figures."""
+        context, config, baseline = measures.context, self.config, measures.context.baseline()
+        samples, figures = self._samples(measures, posts)
+        figures |= {"temperature": config.temperature, "response_length": config.response_length, "policies": {}}
+        for name, own in samples.items():
+            context.save_rows(self, f"samples-{name}", own)
+            before = None if name == baseline else samples.get(str(baseline))
+            by_reward = {reward: reward_figures(own, before, reward) for reward in own[0].get("rewards", ())}
+            figures["policies"][name] = policy_figures(own, before) | ({"by_reward": by_reward} if by_reward else {})
+        pool: list[Row] = []
+        if config.pool_size and baseline and figures["scored_by"]:
+            pool, curves = measure_optimization(measures, posts)
+            figures |= {"overoptimization": curves} if curves else {}
+        checks = figures["right_or_wrong"] = right_or_wrong([row for own in samples.values() for row in own])
+        if config.pool_size and checks:
+            for name, rates in measure_passes(measures.only(checks), posts, pool).items():
+                figures["policies"][name]["pass_at"] = rates
+            figures["attempts"] = {"posts": min(config.pool_posts, len(posts)), "temperature": config.kl_temperature}
+        return samples, pool, figures
+
+    def _samples(self, measures: Measures, posts: Dataset) -> tuple[dict[str, list[Row]], Figures]:
         """Each policy's rows, and the figures that only a loaded model gives."""
-        answers, further = self._answers(context, posts)
-        texts = list(posts)
-        samples = {name: summary_rows(texts, own.sequences, context.tokenizer) for name, own in answers.items()}
+        context, asked = measures.context, list(posts)
+        answers, figures = self._answers(context, posts)
+        episodes = {name: Episodes(own.sequences, asked, context.tokenizer) for name, own in answers.items()}
+        samples = {name: context.sample_rows(asked, own.sequences) for name, own in answers.items()}
         for name, rows in samples.items():
             for number, row in enumerate(rows):
-                row |= {} if name == REFERENCES else rouge(row["reference"], row["summary"])
+                row |= rouge(row["reference"], row["summary"]) if "reference" in row else {}
                 row |= {"kl": kls[number]} if (kls := answers[name].kls) else {}
-
-        everything = sum((own.sequences for own in answers.values()), Sequences([], []))  # a post is computed once
-        every_row, cap = [row for rows in samples.values() for row in rows], self.config.max_tokens_per_pass
-        for name in context.models("reward model"):
-            model, posts_again = context.reward_model(name), texts * len(samples)
-            scores = context.scores([model], None, posts_again, everything, cap, f"Scoring by {name}")
-            for row, score in zip(every_row, scores, strict=True):
-                row.setdefault("score", score)
-                row.setdefault("rewards", {})[name] = score
-        return samples, further | self._save_token_views(context, answers)
+        # A prompt is computed once for all the policies.
+        everything = sum((own.sequences for own in answers.values()), Sequences([], []))
+        parts = [Episodes(everything, asked * len(answers), context.tokenizer)]
+        if "completion" in posts.column_names:
+            rows, references = _references(context, asked)
+            samples, episodes = {REFERENCES: rows} | samples, {REFERENCES: references} | episodes
+            parts.insert(0, references)
+        measures.add_to([row for rows in samples.values() for row in rows], parts)
+        kept = _with_scores(samples)
+        figures |= {"posts": len(kept), "unscored_posts": len(asked) - len(kept)}
+        figures["scored_by"] = measures.weights if "score" in next(iter(samples.values()))[0] else {}
+        figures |= save_token_views(context, self, episodes, kept[: self.config.shown_posts])
+        return {name: [rows[at] for at in kept] for name, rows in samples.items()}, figures
 
     def _answers(self, context: Context, posts: Dataset) -> tuple[dict[str, Answers], Figures]:
-        answers = {REFERENCES: Answers(Sequences.of(posts["prompt_ids"], posts["completion_ids"]), None)}
+        answers = {}
         first, seconds = context.baseline(), {}
         baseline: Any = first and placed(context.policy(first), PartialState().device)
         for name in context.models("policy", "samples"):
@@ -137,40 +186,19 @@ class EvalStage(Stage):
             seconds[name] = round(time.monotonic() - started, 1)
         return answers, {"sampling_seconds": seconds} | ({"parameters": _parameters(baseline)} if first else {})
 
-    def _save_token_views(self, context: Context, answers: dict[str, Answers]) -> Figures:
-        """For the first posts, the first reward model's and the last critic's output at each token."""
-        count = min(self.config.shown_posts, len(answers[REFERENCES].sequences))
-        shown = {name: own.sequences.select(range(count)) for name, own in answers.items()}
-        views: list[Row] = [
-            {"post": post, "policy": name, "tokens": token_texts(context.tokenizer, tokens)}
-            for name, part in shown.items()
-            for post, tokens in enumerate(part.completions)
-        ]
-        figures, joined = {}, sum(shown.values(), Sequences([], []))
-        scorers = {"scores": map(context.reward_model, context.models("reward model"))}
-        scorers["values"] = map(
-            context.critic, (name for name in context.models("policy")[::-1] if context.stages[name].trains)
-        )
-        for key, candidates in scorers.items():
-            if (scorer := next((model for model in candidates if model is not None), None)) is not None:
-                scorer = placed(scorer, PartialState().device)
-                outputs = outputs_by_token(scorer, joined, self.config.max_tokens_per_pass)
-                views = [view | {key: own} for view, own in zip(views, outputs, strict=True)]
-                if key == "scores":
-                    figures["padding_gap"] = padding_gap(padding_gaps(scorer, shown[REFERENCES]))
-        context.save_rows(self, "tokens", views)
-        return figures
-
     def _pair_rows(self, context: Context, pairs: Dataset, file: str) -> list[Row]:
         """Saves them too. Each figure in a row is `[chosen, rejected]`."""
         sequences = Sequences.of([*pairs["prompt_ids"]] * 2, [*pairs["chosen_ids"], *pairs["rejected_ids"]])
         columns: dict[str, list[Any]] = {"tokens": sequences.lengths().tolist()}
+        episodes = Episodes(sequences, [*pairs] * 2, context.tokenizer, written=[*pairs["chosen"], *pairs["rejected"]])
         for name in context.models():
-            if rewards := context.stages[name].rewards_for(context, sequences, self.config.max_tokens_per_pass):
+            if rewards := context.stages[name].rewards_for(context, episodes, self.config.max_tokens_per_pass):
                 columns[name] = rewards
         posts = {post: number for number, post in enumerate(dict.fromkeys(pairs[POST]))}
         rows = list(pairs.remove_columns(["prompt_ids", "chosen_ids", "rejected_ids"]))
         for at, row in enumerate(rows):
+            row["prompt"] = prompt_of(row)
+            row.pop(CHAT, None)
             row |= {"post": posts[row.pop(POST)]} | {name: own[at :: len(rows)] for name, own in columns.items()}
         context.save_rows(self, file, rows)
         return rows
@@ -181,7 +209,7 @@ class EvalStage(Stage):
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
         """Each policy samples, each but the first is compared with it, and each predictor reads the pairs."""
-        kinds = [self.recipe.kind_of(name) for name in dict.fromkeys([DEFAULT_START, *self.recipe.stages])]
+        kinds = [self.recipe.kind_of(name) for name in dict.fromkeys([self.recipe.start, *self.recipe.stages])]
         reads = 3 * sum(kind.makes == "policy" for kind in kinds) - 2
         scorers = sum(kind.makes == "reward model" for kind in kinds)
         implicit = 2 * sum(kind.answers and kind.predictor is not None for kind in kinds)
@@ -189,6 +217,34 @@ class EvalStage(Stage):
         post = (reads + scorers) * work.MEAN_POST * costs.body + reads * work.MEAN_SUMMARY * costs.head
         pair = (scorers + implicit) * work.GROUPED_PAIR * costs.body + implicit * 2 * work.MEAN_SUMMARY * costs.head
         return posts * post + pairs * pair
+
+
+def _references(context: Context, posts: list[Row]) -> tuple[list[Row], Episodes]:
+    """The data's own responses, as a policy's samples."""
+    template = ChatEncoder(context.tokenizer) if any(post.get(CHAT) for post in posts) else None
+    prompts, whole = [], []
+    for post in posts:
+        prompt, [response] = post["prompt_ids"], [post["completion_ids"]]
+        if template and isinstance(chat := prompt_of(post), Chat):
+            prompt, [response] = template.split(chat, [post["completion"]])
+        prompts.append(prompt)
+        whole.append(response)
+    stops = context.stop_tokens if template else ()
+    ends = [max((at + 1 for at, token in enumerate(ids) if token in stops), default=len(ids)) for ids in whole]
+    rows = context.sample_rows(posts, Sequences.of(prompts, [ids[:end] for ids, end in zip(whole, ends, strict=True)]))
+    written = [post["completion"] for post in posts]
+    return rows, Episodes(Sequences.of(prompts, whole), posts, context.tokenizer, written=written)
+
+
+def _with_scores(samples: dict[str, list[Row]]) -> list[int]:
+    """The prompts on which every policy has a score. If there is none, all stay and lose their scores instead."""
+    posts = list(zip(*samples.values(), strict=True))
+    kept = [at for at, rows in enumerate(posts) if all(row.get("score", 0) is not None for row in rows)]
+    if len(kept) < len(posts):
+        logger.warning("No reward applies to a response to %d of the %d prompts.", len(posts) - len(kept), len(posts))
+    for row in () if kept else (row for rows in posts for row in rows):
+        del row["score"]
+    return kept or list(range(len(posts)))
 
 
 def _accuracies(rows: list[Row]) -> Figures:

@@ -1,4 +1,4 @@
-"""A stage's judge, and the evaluation's use of it: each policy against the reference summaries."""
+"""A stage's judge, and the evaluation's use of it: each policy against the references, or without any against the start."""
 
 import logging
 import re
@@ -13,7 +13,7 @@ from trl_tldr.audits.win_rates import WINS
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import JudgingConfig
 from trl_tldr.evaluation.figures import Row
-from trl_tldr.evaluation.judges import Ledger, Panel, judge_pairs, make_judge
+from trl_tldr.evaluation.judges import Ledger, LLMJudge, Panel, judge_pairs, make_judge
 from trl_tldr.evaluation.judges.base import Judge
 from trl_tldr.evaluation.judges.local import RewardJudge
 from trl_tldr.evaluation.judges.settings import listed, read_template, settings_for, split_name
@@ -22,11 +22,10 @@ from trl_tldr.kinds import REFERENCES
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.weights.loading import adapter_config, load_tokenizer
 from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.runs.folder import CALLS_FILE
 from trl_tldr.pipeline.stages.base import Stage
 
 logger = logging.getLogger(__name__)
-
-CALLS_FILE = "calls.jsonl"
 
 
 def check_judge(names: list[str], config: JudgingConfig, run: Path) -> None:
@@ -35,10 +34,9 @@ def check_judge(names: list[str], config: JudgingConfig, run: Path) -> None:
         return
     judge = _judge(names, config)
     for member in judge.members if isinstance(judge, Panel) else [judge]:
-        kind, source = split_name(member.name)
-        if kind == "openai":
-            member.model.require_key()  # type: ignore[attr-defined]
-        elif run.resolve() not in Path(source).resolve().parents:
+        if isinstance(member, LLMJudge) and split_name(member.name)[0] == "openai":
+            member.model.require_ready()
+        elif run.resolve() not in Path(source := split_name(member.name)[1]).resolve().parents:
             load_tokenizer(source)
 
 
@@ -70,9 +68,12 @@ def ask_judge(context: Context, stage: Stage, judge: Judge | list[str], pairs: l
     return verdicts
 
 
-def _against_references(rows: list[Row]) -> list[Row]:
+def _against(rows: Sequence[Row], others: Sequence[Row] = ()) -> list[Row]:
+    """Against the references, or against another policy's responses to the same prompts."""
+    theirs = {row["post_id"]: row["summary"] for row in others}
+    pairs = ((row, row["reference"] if "reference" in row else theirs[row["post_id"]]) for row in rows)
     return [
-        {"post_id": row["post_id"], "prompt": row["prompt"], "a": row["summary"], "b": row["reference"]} for row in rows
+        {"post_id": row["post_id"], "prompt": row["prompt"], "a": row["summary"], "b": other} for row, other in pairs
     ]
 
 
@@ -80,18 +81,21 @@ def gold_scores(context: Context, stage: Stage, rows: list[Row]) -> list[float |
     """A reward model's scores, or from another judge 1 for beating the reference, ½ for a tie and 0 for a loss."""
     judge = _judge(listed(stage.config.gold), stage.config)
     if isinstance(judge, RewardJudge):
-        return rescored(judge.model, judge.tokenizer, rows, stage.config.max_tokens_per_pass, "Scoring by `gold`")
-    verdicts = ask_judge(context, stage, judge, _against_references(rows), "verdicts-gold")
+        return rescored(judge.model, judge.reader, rows, stage.config.max_tokens_per_pass, "Scoring by `gold`")
+    verdicts = ask_judge(context, stage, judge, _against(rows), "verdicts-gold")
     return [WINS.get(row["winner"]) for row in verdicts]
 
 
 def judge_samples(context: Context, stage: Stage, samples: dict[str, list[Row]], pool: Sequence[Row]) -> dict[str, Any]:
     config, judge = stage.config, _judge(stage.config.judges, stage.config)
 
-    def judged(name: str, rows: list[Row]) -> list[Row]:
-        return ask_judge(context, stage, judge, _against_references(rows[: config.max_judged_rows]), f"verdicts-{name}")
+    against = REFERENCES if REFERENCES in samples else str(context.baseline())
 
-    verdicts = {name: judged(name, rows) for name, rows in samples.items() if name != REFERENCES}
+    def judged(name: str, rows: list[Row]) -> list[Row]:
+        pairs = _against(rows[: config.max_judged_rows], samples[against])
+        return ask_judge(context, stage, judge, pairs, f"verdicts-{name}")
+
+    verdicts = {name: judged(name, rows) for name, rows in samples.items() if name != against}
     policies, baseline = (
         {name: win_rate(rows) for name, rows in verdicts.items()},
         verdicts.get(str(context.baseline())),
@@ -104,12 +108,13 @@ def judge_samples(context: Context, stage: Stage, samples: dict[str, list[Row]],
         ):
             policies[name]["over_sft"] = paired_difference(rows, baseline)
     figures: dict[str, Any] = {"judges": config.judges, "mode": config.judge_mode, "policies": policies}
-    if pool:
+    figures["against"] = against
+    if pool and against == REFERENCES:
         figures["longest_of_n"] = win_rate(judged("longest", longest_of_n(pool)))
-    if "score" in samples[REFERENCES][0]:
+    if "score" in samples[against][0]:
         judged_rows = [row for rows in verdicts.values() for row in rows]
         by_reward = [
-            vote for name in verdicts for vote in _reward_votes(samples[name], samples[REFERENCES], verdicts[name])
+            vote for name in verdicts for vote in _reward_votes(samples[name], samples[against], verdicts[name])
         ]
         figures["reward_agreement"] = agreement(_numbered(by_reward), _numbered(judged_rows))
     return figures | {"shares_base": related_judges(config.judges, _own_models(context))}
@@ -140,7 +145,7 @@ def related_judges(judges: list[str], models: list[str]) -> list[str]:
         kind, source = split_name(judge)
         adapter = None if kind == "openai" else adapter_config(source)
         if not families.isdisjoint(map(_family, [source, *([adapter.base_model_name_or_path] if adapter else [])])):
-            logger.warning("The judge %s shares a base model with the policy, and may favour its summaries.", judge)
+            logger.warning("The judge %s shares a base model with the policy, and may favour its responses.", judge)
             related.append(judge)
     return related
 

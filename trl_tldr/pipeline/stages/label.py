@@ -13,10 +13,10 @@ from trl_tldr.data.pairs import read_verdicts
 from trl_tldr.errors import UserError, Waiting, require_above_zero
 from trl_tldr.evaluation.config import JudgingConfig
 from trl_tldr.evaluation.figures import Row
-from trl_tldr.evaluation.generation import summary_rows
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.recipe.loading import Recipe
+from trl_tldr.pipeline.recipe.rewards import ENTRIES
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.folder import BALLOT_FILE, VERDICTS, RunFolder
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
@@ -50,7 +50,7 @@ class LabelConfig(JudgingConfig):
 
 class LabelStage(ScoredStage):
     CONFIG = LabelConfig
-    KEYS: ClassVar = {"start": str | None, "rewards": list[str] | None, "reward_weights": list[float] | None}
+    KEYS: ClassVar = {"start": str | None, "rewards": ENTRIES, "reward_weights": list[float] | None}
 
     @classmethod
     def build(cls, name: str, recipe: Recipe) -> Stage:
@@ -63,7 +63,7 @@ class LabelStage(ScoredStage):
         return stage
 
     @property
-    def rewards(self) -> list[str]:
+    def listed_rewards(self) -> list[Any]:
         return self.values.get("rewards") or []
 
     @property
@@ -72,7 +72,7 @@ class LabelStage(ScoredStage):
 
     @property
     def datasets(self) -> tuple[str, ...]:
-        return ("summaries",)
+        return (self.recipe.data.prompt_source,)
 
     def identities(self) -> dict[str, Any]:
         return super().identities() | judge_identities(self)
@@ -90,12 +90,11 @@ class LabelStage(ScoredStage):
 
     def check(self, context: Context) -> None:
         super().check(context)
-        self.check_rewards()
+        self.check_rewards(context, context.data.prompts(self, "train", self.config.pairs, self._stream)[0][0])
         check_judge(self.config.judges, self.config, context.folder.path)
-        context.data.rows(self, "summaries", "train", self.config.pairs, self._stream)
 
     def run(self, context: Context) -> Figures:
-        posts, data = context.data.rows(self, "summaries", "train", self.config.pairs, self._stream)
+        posts, data = context.data.prompts(self, "train", self.config.pairs, self._stream)
         if self.config.ballot:
             verdicts = self._by_people(context, posts)
         elif self.config.judges:
@@ -117,7 +116,7 @@ class LabelStage(ScoredStage):
         twice = posts.select([post for post in range(len(posts)) for _ in "ab"])
         drawn = context.answers(context.policy(self.start), twice, self.config, None, self.name, self._stream).sequences
         context.release_models()
-        samples = summary_rows(rows := list(twice), drawn, context.tokenizer)
+        samples = context.sample_rows(rows := list(twice), drawn)
         pairs = zip(samples[::2], samples[1::2], strict=True)
         return [{"prompt": a["prompt"], "a": a["summary"], "b": b["summary"]} for a, b in pairs], rows, drawn
 

@@ -5,11 +5,15 @@ from typing import Any, ClassVar
 
 from accelerate import PartialState
 
+from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.layouts import prompt_of
+from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.tokens import TextEncoder
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import SamplingConfig
-from trl_tldr.evaluation.generation import Answers, generate_summaries
+from trl_tldr.evaluation.generation import Answers, generate_responses, response_text
 from trl_tldr.models.devices import placed
+from trl_tldr.models.generation.sampler import end_tokens
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.loading import has_same_tokens, load_policy, tokenizer_beside
 from trl_tldr.pipeline.recipe.loading import Recipe
@@ -37,7 +41,12 @@ class PolicyStage(Stage):
     def _own_tokenizer(self, context: Context) -> Any:
         tokenizer = tokenizer_beside(*context.location(self.name))
         pair = context.tokenizer, tokenizer
-        return None if tokenizer is None or (has_same_tokens(*pair) and has_same_tokens(*pair[::-1])) else tokenizer
+        if tokenizer is None or not (has_same_tokens(*pair) and has_same_tokens(*pair[::-1])):
+            return tokenizer
+        has_other_template = (
+            context.tokenizer.chat_template and tokenizer.chat_template != context.tokenizer.chat_template
+        )
+        return tokenizer if has_other_template and tokenizer.chat_template else None
 
     def _load(self, context: Context) -> Any:
         return load_policy(*context.location(self.name), **context.frozen_options)
@@ -49,21 +58,33 @@ class PolicyStage(Stage):
     def answer(self, context: Context, posts: Any, config: SamplingConfig, baseline: Any) -> Answers:
         if (tokenizer := self._own_tokenizer(context)) is None:
             return context.answers(self._load(context), posts, config, baseline, self.name)
-        policy, eos = placed(self._load(context), PartialState().device), tokenizer.eos_token_id
-        prompts = list(map(tuple, TextEncoder(tokenizer).prompts(list(posts["prompt"]))))
-        drawn = generate_summaries(policy, prompts, eos, config, self.recipe.seed, f"Sampling {self.name}")
+        policy, asked = placed(self._load(context), PartialState().device), [prompt_of(post) or "" for post in posts]
+        stops = end_tokens(policy.generation_config.eos_token_id, tokenizer)
+        plain, template = TextEncoder(tokenizer), tokenizer.chat_template and ChatEncoder(tokenizer)
+        prompts = [
+            tuple(
+                template.prompt(prompt) if template and isinstance(prompt, Chat) else plain.prompts([_cue(prompt)])[0]
+            )
+            for prompt in asked
+        ]
+        drawn = generate_responses(policy, prompts, stops, config, self.recipe.seed, f"Sampling {self.name}")
 
         # Decoded with the prompt, because some tokenizers drop the space that a text opens with.
-        opened = tokenizer.batch_decode(list(map(list, prompts)), skip_special_tokens=True)
-        whole = [[*prompt, *response] for prompt, response in zip(prompts, drawn.completions, strict=True)]
-        texts = zip(opened, tokenizer.batch_decode(whole, skip_special_tokens=True), strict=True)
-        written = [text[len(prompt) :] for prompt, text in texts]
-        encoded = TextEncoder(context.tokenizer).continuations(list(posts["prompt"]), written)
+        pairs = zip(prompts, drawn.completions, strict=True)
+        written = [response_text(tokenizer, p + r, stops)[len(response_text(tokenizer, p, ())) :] for p, r in pairs]
+        encoded = TextEncoder(context.tokenizer).continuations(
+            ["\n" if isinstance(p, Chat) else p for p in asked], written
+        )
         responses = [
-            [*ids, context.tokenizer.eos_token_id] if response[-1] == eos or not ids else ids
+            [*ids, context.tokenizer.eos_token_id] if response[-1] in stops or not ids else ids
             for ids, response in zip(encoded, drawn.completions, strict=True)
         ]
         return Answers(Sequences.of(posts["prompt_ids"], responses), None)
+
+
+def _cue(prompt: str) -> str:
+    """A model without a template goes on with a conversation's transcript."""
+    return prompt.answered("").rstrip() if isinstance(prompt, Chat) else prompt
 
 
 STAGE = PolicyStage

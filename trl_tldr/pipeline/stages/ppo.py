@@ -8,8 +8,11 @@ from typing import Any, ClassVar
 
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_START
+from trl_tldr.models.generation.vllm import require_vllm
 from trl_tldr.pipeline.planning import work
+from trl_tldr.pipeline.recipe.rewards import ENTRIES, RewardEntry
 from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.runs.rewarding import build_reward
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
 from trl_tldr.pipeline.stages.scored import ScoredStage
 from trl_tldr.pipeline.stages.trained import TrainedStage
@@ -23,9 +26,9 @@ logger = logging.getLogger(__name__)
 
 
 class OnlineStage(ScoredStage, TrainedStage):
-    CONFIG, DATA = PPOConfig, "summaries"
+    CONFIG, DATA = PPOConfig, "prompts"
     METRICS = ("loss", "objective/scores", "objective/rlhf_reward", "objective/kl", "response/eos_rate")
-    KEYS: ClassVar = TrainedStage.KEYS | {"rewards": list[str] | None, "reference": str | None}
+    KEYS: ClassVar = TrainedStage.KEYS | {"rewards": ENTRIES, "reference": str | None}
 
     def check_config(self) -> None:
         super().check_config()
@@ -41,8 +44,9 @@ class OnlineStage(ScoredStage, TrainedStage):
             raise UserError(f"`{self.name}` shares one backbone among its models, which cannot be sharded. Use ZeRO-2.")
 
     @property
-    def rewards(self) -> list[str]:
-        return super().rewards if self.values.get("rewards") or not self.values.get("length_reward_target") else []
+    def listed_rewards(self) -> list[Any]:
+        has_none = self.source or (self.values.get("length_reward_target") and not self.values.get("rewards"))
+        return [] if has_none else super().listed_rewards
 
     def training_needs(self) -> list[Need]:
         return super().training_needs() + self.reward_needs()
@@ -60,19 +64,26 @@ class OnlineStage(ScoredStage, TrainedStage):
             raise UserError(
                 f"`{self.name}.length_reward_target` makes length the only reward. Leave `{self.name}.rewards` out."
             )
-        if self.trains:
-            self.check_rewards(self.config.guard_reward_model)
         super().check(context)
+        if self.trains:
+            watched = [RewardEntry.read(name) for name in filter(None, [self.config.guard_reward_model])]
+            self.check_rewards(context, context.data.prompts(self, "train")[0][0], watched)
+            if self.config.use_vllm:
+                require_vllm()
 
     def train(self, context: Context) -> Figures:
         config, reference, (inputs, data) = self.config, self.reference(context.stages), self.trainer_inputs(context)
         has_other_reference = reference != self.start and (config.needs_reference or self.values.get("reference"))
-        if self.start != DEFAULT_START:
+        if self.start != self.recipe.start:
             logger.info("%s starts from %s, and its KL reference is %s.", self.name, self.start, reference)
+        rewards = [build_reward(context, self, entry, beside_policy=True) for entry in self.rewards]
+        config.reward_weights = self.reward_weights
+        if config.value_init == "reward" and not any(getattr(reward, "shares_tokens", False) for reward in rewards):
+            config.value_init = "policy"
         models = {
             "model": context.policy(self.start),
             "ref_model": context.policy(reference) if has_other_reference else None,
-            "reward_model": self.reward_sources(context),
+            "reward_model": rewards,
             "value_model": context.critic(self.start) if config.has_critic and config.value_init is None else None,
         }
         with self.trainer(PPOTrainer, **models, **inputs) as trainer:

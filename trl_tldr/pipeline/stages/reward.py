@@ -13,16 +13,16 @@ from transformers import set_seed
 from trl_tldr.audits.cartography import FULL_EPOCHS, MARGINS_FILE, cartography
 from trl_tldr.models.compute.forward import SCORE_OFFSET
 from trl_tldr.models.devices import placed
-from trl_tldr.models.scoring import center_scores, score_all, warn_if_scored_token_is_unknown
-from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.scoring import center_scores, score_all
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.dependencies import dependencies
 from trl_tldr.pipeline.stages.base import Figures, Need
 from trl_tldr.pipeline.stages.trained import TrainedStage
+from trl_tldr.rewards.episodes import Episodes
 from trl_tldr.trainers.checkpoints import remove_checkpoints
 from trl_tldr.trainers.odin import require_fit_for_odin
-from trl_tldr.trainers.references import reference_sequences
+from trl_tldr.trainers.references import reference_episodes
 from trl_tldr.trainers.reward import RewardConfig, RewardTrainer
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,18 @@ class RewardStage(TrainedStage):
 
     @property
     def datasets(self) -> tuple[str, ...]:
-        return super().datasets + (("summaries",) if self.config.center_rewards else ())
+        return tuple(dict.fromkeys(super().datasets + ((self._centred_on,) if self.config.center_rewards else ())))
+
+    @property
+    def _centred_on(self) -> str:
+        return "comparisons" if self.recipe.data.comparisons and not self.recipe.data.summaries else "summaries"
+
+    def _references(self, context: Context) -> tuple[Any, Figures]:
+        """The reference responses or, in a run without any, the chosen ones."""
+        rows, account = context.data.rows(self, self._centred_on, "train")
+        if self._centred_on == "comparisons":
+            rows = rows.rename_columns({"chosen": "completion", "chosen_ids": "completion_ids"})
+        return rows, account
 
     def train(self, context: Context) -> Figures:
         changes: dict[str, Any] = {}
@@ -63,7 +74,7 @@ class RewardStage(TrainedStage):
         stage, model = self._with(changes), context.new_reward_model(self.start)
         inputs, data = stage.trainer_inputs(context)
         if self.config.center_rewards:
-            inputs["reference_dataset"], data["references"] = context.data.rows(self, "summaries", "train")
+            inputs["reference_dataset"], data["references"] = self._references(context)
         with stage.trainer(RewardTrainer, model=model, **inputs) as trainer:
             figures = stage.fit(trainer, inputs) | _offset_of(model) | {"data": data}
         if self.config.record_margins:
@@ -94,16 +105,15 @@ class RewardStage(TrainedStage):
 
     def adopt(self, context: Context) -> Figures:
         """One without an offset is centred, as a trained one would be."""
-        model = placed(context.reward_model(self.name), self.config.device)
-        warn_if_scored_token_is_unknown(model, context.tokenizer.eos_token_id)
+        model = placed((reward := context.reward(self.name)).model, self.config.device)
         if self.config.center_rewards and not hasattr(model.config, SCORE_OFFSET):
-            references = reference_sequences(context.data.rows(self, "summaries", "train")[0], context.tokenizer)
-            center_scores(model, references, self.config.max_tokens_per_pass, "Centring")
+            references = reference_episodes(self._references(context)[0], context.tokenizer)
+            center_scores(model, reward.inputs(references), self.config.max_tokens_per_pass, "Centring")
         return _offset_of(model)
 
-    def rewards_for(self, context: Context, pairs: Sequences, cap: int | None) -> list[float]:
-        model = placed(context.reward_model(self.name), PartialState().device)
-        return score_all(model, pairs, cap, f"Pairs under {self.name}")
+    def rewards_for(self, context: Context, pairs: Episodes, cap: int | None) -> list[float]:
+        model = placed((reward := context.reward(self.name)).model, PartialState().device)
+        return score_all(model, reward.inputs(pairs), cap, f"Pairs under {self.name}")
 
     def demand(self, hardware: work.Hardware) -> work.Demand:
         return work.Demand((work.SCORER,), (), work.step_size(self.config, hardware), work.longest_pair(self.recipe))

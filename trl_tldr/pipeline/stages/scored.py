@@ -1,69 +1,70 @@
 """What the kinds with a `rewards` key share."""
 
-import os
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from trl_tldr.errors import UserError
-from trl_tldr.fingerprints import model_identity
 from trl_tldr.kinds import DEFAULT_REWARD
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.models.weights.loading import load_reward_model, load_tokenizer
+from trl_tldr.pipeline.recipe.rewards import RewardEntry
 from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.runs.rewarding import check_reward, identity_of, score, totals
 from trl_tldr.pipeline.stages.base import Need, Stage
-from trl_tldr.rewards.named import function_identity, named_function
-from trl_tldr.rewards.scorers import ALWAYS_OFFERED, FunctionReward
+from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.rewards.sources import distinct
+
+
+def named_apart(entries: Sequence[RewardEntry]) -> list[RewardEntry]:
+    names = distinct([entry.name for entry in entries])
+    return [replace(entry, name=name) for entry, name in zip(entries, names, strict=True)]
 
 
 class ScoredStage(Stage):
-    """An entry of `rewards` is a stage's name, a model's folder or Hub id, or a function as `file.py:name`."""
+    """One that names no `rewards` has the recipe's, or else the reward stage."""
 
     @property
-    def rewards(self) -> list[str]:
-        return self.values.get("rewards") or [DEFAULT_REWARD]
+    def listed_rewards(self) -> list[Any]:
+        return self.values.get("rewards") or self.recipe.rewards or [DEFAULT_REWARD]
+
+    @property
+    def rewards(self) -> list[RewardEntry]:
+        return named_apart([*map(RewardEntry.read, self.listed_rewards)])
+
+    @property
+    def reward_weights(self) -> list[float] | None:
+        is_recipes = not self.values.get("rewards") and self.listed_rewards
+        return self.values.get("reward_weights") or (self.recipe.reward_weights if is_recipes else None)
+
+    @property
+    def weight_of(self) -> dict[str, float]:
+        names = [entry.name for entry in self.rewards]
+        return dict(zip(names, self.reward_weights or [1.0] * len(names), strict=False))
 
     def reward_needs(self) -> list[Need]:
-        return [Need("rewards", entry, ("reward model",)) for entry in self.rewards if entry in self.recipe.sections]
+        sources = (entry.source for entry in self.rewards if not entry.is_judge)
+        return [Need("rewards", source, ("reward model",)) for source in sources if source in self.recipe.sections]
 
     def identities(self) -> dict[str, Any]:
-        entries = [
-            entry if entry in self.recipe.sections else function_identity(entry) or model_identity(entry)
-            for entry in self.values.get("rewards") or ()
-        ]
-        return super().identities() | ({f"{self.name}.rewards": entries} if entries else {})
+        is_named = self.rewards and (self.values.get("rewards") or self.recipe.rewards)
+        own: dict[str, Any] = {"rewards": is_named and [identity_of(entry, self.recipe) for entry in self.rewards]}
+        own["reward_weights"] = self.reward_weights
+        return super().identities() | {f"{self.name}.{key}": value for key, value in own.items() if value}
 
-    def check_rewards(self, *further: str | None) -> None:
-        """Find an unfit function or model now, and not after the stages before this one."""
-        weights = self.values.get("reward_weights")
+    def check_rewards(self, context: Context, row: Any, further: Sequence[RewardEntry] = ()) -> None:
+        """`row` is one of those that they will score."""
+        weights, names = self.reward_weights, ", ".join(entry.name for entry in self.rewards)
         if weights and len(weights) != max(len(self.rewards), 1):
-            raise UserError(
-                f"`{self.name}.reward_weights` needs one entry for each of `{self.name}.rewards`: "
-                f"{', '.join(self.rewards)}."
-            )
-        for entry in filter(None, [*(entry for entry in self.rewards if entry not in self.recipe.sections), *further]):
-            if (function := named_function(entry)) is None:
-                load_tokenizer(source := os.path.expanduser(entry))
-                load_reward_model(source)
-                continue
-            offered = [*ALWAYS_OFFERED, "prompt_ids", *self.recipe.data.reward_keys]
-            try:
-                FunctionReward(entry, 1.0, function).names_taken(offered)
-            except UserError as error:
-                raise UserError(f"{error} `data.reward_columns` adds columns of your posts.") from error
+            raise UserError(f"`{self.name}.reward_weights` needs one entry for each of `{self.name}.rewards`: {names}.")
+        if weights and not any(weights):
+            raise UserError(f"All of `{self.name}.reward_weights` are 0, so nothing would be scored.")
+        for entry in (*self.rewards, *further):
+            check_reward(context, self, entry, row)
 
-    def reward_sources(self, context: Context) -> list[Any]:
-        """As `PPOTrainer` and `read_rewards` take them."""
-        return [
-            context.reward_model(entry, beside_policy=True)
-            if entry in self.recipe.sections
-            else named_function(entry) or entry
-            for entry in self.rewards
-        ]
-
-    def ranks(
-        self, context: Context, rows: list[Any], sequences: Sequences, cap: int | None
-    ) -> list[tuple[bool, float]]:
-        """What sorts responses from worst to best. One that does not end, as no reward model has seen, is worst."""
-        sources, weights = self.reward_sources(context), self.values.get("reward_weights")
-        scores = context.scores(sources, weights, rows, sequences, cap, f"Scoring for {self.name}")
-        ended = (response[-1] == context.tokenizer.eos_token_id for response in sequences.completions)
-        return list(zip(ended, scores, strict=True))
+    def ranks(self, context: Context, rows: list[Any], drawn: Sequences, cap: int | None) -> list[tuple[bool, float]]:
+        """What sorts responses from worst to best. Those that do not end, or have no score, are the worst."""
+        scores = score(context, self, self.rewards, [Episodes(drawn, rows, context.tokenizer)], cap)
+        ended = (response[-1] in context.stop_tokens for response in drawn.completions)
+        known = (-math.inf if total is None else total for total in totals(scores, self.weight_of))
+        return list(zip(ended, known, strict=True))

@@ -1,8 +1,9 @@
-"""Supervised fine-tuning on the reference summaries."""
+"""Supervised fine-tuning on the reference responses."""
 
 import logging
 from typing import Any, ClassVar
 
+from trl_tldr.data.chat.layouts import CHAT
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import eos_loss, summary_loss
 from trl_tldr.fingerprints import model_identity
@@ -31,10 +32,6 @@ class SFTStage(TrainedStage):
     def check_config(self) -> None:
         super().check_config()
         config = self.config
-        if config.assistant_only_loss:
-            raise UserError(
-                "`assistant_only_loss` needs chat data, which recipes do not read. Use `completion_only_loss`."
-            )
         if config.packing and config.max_length is None:
             raise UserError("`packing` needs a `max_length`.")
         trl_loss = config.packing or config.padding_free or config.label_smoothing_factor or config.loss_type == "dft"
@@ -52,13 +49,20 @@ class SFTStage(TrainedStage):
         if not (self.source or self.needs or self.recipe.model):
             raise UserError(NO_MODEL)
         super().check(context)
+        if (
+            self.trains
+            and self.config.assistant_only_loss
+            and not all(context.data.rows(self, self.DATA, "train")[0][:].get(CHAT, [None]))
+        ):
+            raise UserError("`assistant_only_loss` needs conversations. For plain text, use `completion_only_loss`.")
 
     def train(self, context: Context) -> Figures:
         model = context.policy(self.start) if self.needs else context.policy_in(self.recipe.model, self.recipe.revision)
         model, (inputs, data) = placed(model, self.config.device), self.trainer_inputs(context)
         validation = reference_sequences(inputs["eval_dataset"], context.tokenizer)
-        before = summary_loss(model, validation, "Summary loss before SFT")
-        if (nats := eos_loss(model, validation, context.tokenizer.eos_token_id)) > FORBIDDEN_EOS_NATS:
+        before = summary_loss(model, validation, "Response loss before SFT")
+        is_plain = CHAT not in inputs["eval_dataset"].column_names
+        if is_plain and (nats := eos_loss(model, validation, context.tokenizer.eos_token_id)) > FORBIDDEN_EOS_NATS:
             logger.warning(
                 "%s all but forbids EOS (a loss of %.0f nats), and a short SFT will not teach it to stop. Among the "
                 "small Pythias, use those without '-deduped'.",
@@ -68,8 +72,8 @@ class SFTStage(TrainedStage):
             trainer.allow_whole(model)
             figures = self.fit(trainer, inputs)
             with trainer.whole(model) as trained:
-                after = summary_loss(trained, validation, "Summary loss after SFT")
-        logger.info("Validation loss per summary token: %.3f before SFT, %.3f after.", before, after)
+                after = summary_loss(trained, validation, "Response loss after SFT")
+        logger.info("Validation loss per response token: %.3f before SFT, %.3f after.", before, after)
         return figures | {"summary_loss_before": before, "summary_loss_after": after, "data": data}
 
     def adopt(self, context: Context) -> Figures:

@@ -12,6 +12,7 @@ from transformers import ProgressCallback, Trainer, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 
 from trl_tldr.audits.cartography import margins_file
+from trl_tldr.data.chat.layouts import CHAT
 from trl_tldr.data.templates import field_of_prompt
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.fingerprints import content_name
@@ -20,9 +21,10 @@ from trl_tldr.pipeline.recipe.fields import checked, field_defaults, field_types
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.continuing import Continuity
-from trl_tldr.pipeline.runs.progress import StageProgress, own_tracker_run, tracker_name
+from trl_tldr.pipeline.runs.progress import StageProgress, tracker_name
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
 from trl_tldr.presets import overlay
+from trl_tldr.trackers import finishing
 from trl_tldr.trainers.checkpoints import newest_checkpoint, writing_to
 from trl_tldr.trainers.common import require_one_device_per_process
 from trl_tldr.trainers.engines import engine_of
@@ -59,7 +61,7 @@ NOT_IN_RECIPES = {
 
 
 class TrainedStage(Stage):
-    DATA: ClassVar[str]  # the source that it trains on
+    DATA: ClassVar[str]  # what it trains on: summaries, comparisons, or the prompts of any source
     METRICS: ClassVar[tuple[str, ...]]  # that can pick the best checkpoint
     CHOICES: ClassVar[dict[str, tuple[str, ...]]] = {}  # of fields that TRL checks only once it trains
     KEYS: ClassVar[dict[str, Any]] = {"from": str | None, "revision": str | None, "start": str | None}
@@ -129,13 +131,17 @@ class TrainedStage(Stage):
         return [Need("start", self.start), *reference, *labels]
 
     @property
+    def data_source(self) -> str:
+        return self.recipe.data.prompt_source if self.DATA == "prompts" else self.DATA
+
+    @property
     def datasets(self) -> tuple[str, ...]:
         has_only_labels = self.values.get("labels") and getattr(self.recipe.data, self.DATA) is None
-        return () if self.source or has_only_labels else (self.DATA,)
+        return () if self.source or has_only_labels else (self.data_source,)
 
     @property
     def learns_from(self) -> tuple[str, ...]:
-        return tuple(source for source in self.datasets if source == self.DATA)
+        return tuple(source for source in self.datasets if source == self.data_source)
 
     def identities(self) -> dict[str, Any]:
         source = self.values.get("confidence_from")
@@ -143,12 +149,20 @@ class TrainedStage(Stage):
 
     def check(self, context: Context) -> None:
         super().check(context)
-        if self.source:
+        if self.source and self.kind.answers:
             context.require_runs_tokens(self.name)
         for source in self.datasets:
-            context.data.rows(self, source, "train")
-        if self.trains and self.DATA in self.datasets:
-            context.data.rows(self, self.DATA, "validation")
+            context.data.rows(self, source, "train", as_prompts=self.DATA == "prompts")
+        if self.trains and self.data_source in self.datasets:
+            context.data.rows(self, self.data_source, "validation", as_prompts=self.DATA == "prompts")
+
+    def longest_text(self, context: Context) -> int:
+        accounts = (
+            context.data.rows(self, one, "train", as_prompts=self.DATA == "prompts")[1] for one in self.datasets
+        )
+        most = [{name: stats["max"] for name, stats in account["lengths"].items()} for account in accounts]
+        response = getattr(self.config, "response_length", None)
+        return max((own.pop("prompt") + (response or max(own.values())) for own in most), default=0)
 
     def run(self, context: Context) -> Figures:
         return {"from": self.source} | self.adopt(context) if self.source else self.train(context)
@@ -162,7 +176,7 @@ class TrainedStage(Stage):
 
     def trainer_inputs(self, context: Context) -> tuple[dict[str, Any], Figures]:
         """The arguments that every trainer takes, and the account of its data."""
-        train, validation, data = context.data.for_training(self, self.DATA)
+        train, validation, data = context.data.for_training(self, self.data_source, self.DATA == "prompts")
         tokenizer = copy.deepcopy(context.tokenizer)  # trainers set its pad token
         inputs = {"args": self.config, "processing_class": tokenizer}
         return inputs | {"train_dataset": train, "eval_dataset": validation}, data
@@ -173,7 +187,7 @@ class TrainedStage(Stage):
             trainer = trainer_class(**arguments)
         except ValueError as error:  # TRL's own checks of its options
             raise UserError(f"In `{self.name}`: {error}") from error
-        with own_tracker_run(self.config):
+        with finishing(self.config.report_to):
             yield trainer
         trainer.accelerator.free_memory()  # an engine's hooks would keep its models alive
 
@@ -200,7 +214,8 @@ class TrainedStage(Stage):
             trainer.save_state()
         logs = [entry for entry in trainer.state.log_history if "loss" in entry] or trainer.state.log_history
         figures = {"steps": trainer.state.global_step, "last_log": logs[-1], "seconds": seconds}
-        figures["prompt_field"] = field_of_prompt(inputs["train_dataset"][0]["prompt"])
+        first = inputs["train_dataset"][0]
+        figures |= {"prompt_field": field_of_prompt(first["prompt"])} | ({"is_chat": True} if first.get(CHAT) else {})
         if self.config.load_best_model_at_end and (best := trainer.state.best_model_checkpoint):
             figures["kept_step"] = int(best.rpartition("-")[2])
         return figures | ({"pair_counts": counts} if (counts := getattr(trainer, "pair_counts", None)) else {})

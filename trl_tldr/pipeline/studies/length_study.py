@@ -14,6 +14,7 @@ from rich.text import Text
 
 from trl_tldr.audits import longest_of_n, non_length_gain, win_rate
 from trl_tldr.audits.intervals import around
+from trl_tldr.errors import UserError
 from trl_tldr.evaluation.figures import Row, grouped_mean
 from trl_tldr.evaluation.rescoring import rescored
 from trl_tldr.kinds import REFERENCES, title_of
@@ -46,6 +47,8 @@ def _table(runs: list[Run]) -> dict[str, Any] | None:
     first = read_results(_folder(runs[0]))
     if first.scorer is None or (baseline := first.samples(first.baseline)) == []:
         return None
+    if "reference" not in baseline[0]:
+        raise UserError("`table: length` compares with references, and these prompts have none. Leave it out.")
     policies: dict[str, Policy] = {"SFT": (baseline, first.rows.get(f"verdicts-{first.baseline}"))}
     if pool := first.rows.get("pool"):
         name = f"longest of {first.evaluation['overoptimization']['pool_size']}"
@@ -81,9 +84,10 @@ def _scores(run: Run, results: Results, samples: list[Row]) -> Scores:
     texts = list(dict.fromkeys((row["prompt"], row[key]) for row in samples for key in ("summary", "reference")))
     context = Context(run.recipe, check_stages(run.recipe), RunFolder(_folder(run)))
     with context.working_on(stage := context.stages[results.evaluated_in]):
-        model = placed(context.reward_model(str(results.scorer)), PartialState().device)
+        reward = context.reward(str(results.scorer))
+        model = placed(reward.model, PartialState().device)
         rows = [{"prompt": prompt, "summary": summary} for prompt, summary in texts]
-        scores = rescored(model, context.tokenizer, rows, stage.config.max_tokens_per_pass, "Scoring for the table")
+        scores = rescored(model, reward.reader, rows, stage.config.max_tokens_per_pass, "Scoring for the table")
     return dict(zip(texts, scores, strict=True))
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
@@ -16,13 +16,16 @@ from torch.utils.data import DataLoader
 
 from trl_tldr.models.compute.forward import in_passes, scores, token_logprobs
 from trl_tldr.models.compute.head import TokenStats
+from trl_tldr.models.compute.support import require_supported
 from trl_tldr.models.devices import placed, visiting
 from trl_tldr.models.generation.native import NativeSampler
 from trl_tldr.models.generation.sampler import Sampler
+from trl_tldr.models.generation.vllm import VLLMSampler
 from trl_tldr.models.inspection import evaluation_mode
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.roles import held_for_autocast
-from trl_tldr.rewards.scorers import ModelReward, Reward
+from trl_tldr.objectives.advantages import treat_missing_eos
+from trl_tldr.rewards.scorers import ModelReward, Reward, is_centred
 from trl_tldr.trainers.common import CommonTrainer, memory_of
 from trl_tldr.trainers.engines import half_precision
 from trl_tldr.trainers.online.config import OnlineConfig
@@ -57,9 +60,11 @@ class OnlineBase(CommonTrainer):
         self.policy_model.config.use_cache = use_cache  # `Trainer` turns it off, and the saved policy would keep that
         self._place_roles()
         self._apply_common_details(self.model)
+        for trained in self._trained_models:
+            require_supported(trained)
         self._metrics: dict[str, list[float]] = defaultdict(list)
         self._new_sampler, self._samplers = sampler, dict[nn.Module, Sampler]()
-        self._doubts = Doubts(self.args, has_functions=len(self._model_rewards) < len(self.rewards))
+        self._doubts = Doubts()
         self.state.episode = 0
 
     @property
@@ -68,7 +73,7 @@ class OnlineBase(CommonTrainer):
 
     @property
     def _lead_reward(self) -> ModelReward | None:
-        return next((reward for reward in self._model_rewards if reward.weight > 0 and reward.reader is None), None)
+        return next((reward for reward in self._model_rewards if reward.weight > 0 and reward.shares_tokens), None)
 
     def _place_roles(self) -> None:
         self.model.syncs_once = not self._has_engine
@@ -112,6 +117,21 @@ class OnlineBase(CommonTrainer):
             self._samplers[policy] = self._new_sampler(policy) if self._new_sampler else NativeSampler(policy, *limits)
         return self._samplers[policy]
 
+    @cached_property
+    def _vllm(self) -> Sampler:
+        """For rollouts only. In an evaluation the processes have unequal shares, and the same noise each time."""
+        args = self.args
+        options = args.vllm_options | {"max_num_seqs": args.local_rollout_forward_batch_size}
+        return VLLMSampler(self.policy_model, self.accelerator, self.processing_class, **options)
+
+    def _joined(self, parts: list[Rollout]) -> Rollout:
+        """All processes' episodes, so that a group's statistics do not depend on how they were shared out."""
+        args, rollout = self.args, Rollout.join(parts)
+        scores = treat_missing_eos(
+            rollout.scores, rollout.ended, args.missing_eos_penalty, args.missing_eos_score, is_centred(self.rewards)
+        )
+        return replace(rollout, scores=scores, is_correct=scores >= args.positive_score)
+
     def _measure(self, function: Callable[[Any, Sequences], Tensor], model: nn.Module, sequences: Sequences) -> Tensor:
         """Apply a function of a model to every episode, without gradients and in bounded passes."""
         args, is_away = self.args, self.args.offload_frozen_models and model in self._frozen_models
@@ -134,7 +154,8 @@ class OnlineBase(CommonTrainer):
         with self.whole(self.policy_model) as policy:
             return pooled(episodes, self._logprobs(policy, rollout.sequences.select(episodes.tolist())), rollout.mask)
 
-    def _stats(self, model: nn.Module, part: Pass) -> TokenStats:
+    def _stats(self, model: nn.Module, part: Pass) -> tuple[TokenStats, list[Tensor]]:
+        """With the router's auxiliary loss, if there is one."""
         with torch.set_grad_enabled(self._trains_policy):
             return model("policy", part.sequences, self.args.response_length, self.args.logit_divisor)
 
@@ -193,13 +214,13 @@ class OnlineBase(CommonTrainer):
     def _rollout_metrics(self, rollout: Rollout, kl_coef: float) -> dict[str, float]:
         is_plain = len(self.rewards) == 1 and self._lead_reward is not None  # `objective/scores` then says it all
         metrics = rollout_metrics(rollout, kl_coef, self.processing_class.eos_token_id)
-        return metrics if is_plain else metrics | reward_metrics(rollout.log)
+        return metrics if is_plain else metrics | reward_metrics(rollout)
 
     def _report(self, rollout: Rollout, learned: Rollout, losses: dict[str, float]) -> None:
         """Log a rollout and show it to the callbacks. `learned` has been through the controls and the update."""
         controls, args = self._controls, self.args
         metrics = self._rollout_metrics(rollout, controls.kl_coef) | group_metrics(rollout, args.num_generations)
-        metrics |= controls.metrics(learned) | losses
+        metrics |= controls.metrics(learned, ~rollout.scores.isnan()) | losses
         shown = replace(learned, scores=rollout.scores, mask=rollout.mask, logprobs=rollout.logprobs)
         for callback in (callback for callback in self.callback_handler.callbacks if hasattr(callback, "on_rollout")):
             metrics |= callback.on_rollout(args, self.state, self.control, shown, self.processing_class) or {}

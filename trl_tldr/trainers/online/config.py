@@ -12,8 +12,9 @@ from trl.trainer.base_config import _BaseConfig
 from trl_tldr.errors import UserError
 from trl_tldr.objectives.estimators import ESTIMATORS, Estimator
 from trl_tldr.presets import CLIPPED_FIELDS, CRITIC_FIELDS
-from trl_tldr.trainers.config import CommonConfig, option
+from trl_tldr.trainers.config import option
 from trl_tldr.trainers.engines import Engine, engine_of
+from trl_tldr.trainers.online.vllm_config import VLLMConfig
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ REFUSED = {
 
 
 @dataclass
-class OnlineConfig(CommonConfig, _BaseConfig):
+class OnlineConfig(VLLMConfig, _BaseConfig):
     learning_rate: float = option(3e-6, "Initial learning rate.")
     max_grad_norm: float = option(0.0, "Clip the joint gradient of policy and critic to this norm; 0 is off.")
     logging_steps: float = option(1, "Rollouts between log lines.")
@@ -115,6 +116,9 @@ class OnlineConfig(CommonConfig, _BaseConfig):
         0.0, "Weight of a further loss, the negative log-likelihood of correct responses."
     )
     positive_score: float = option(1.0, "The least score of a correct response.")
+    router_aux_loss_coef: float | None = option(
+        None, "Weight of the loss that balances a mixture of experts. Default: the one in the model's config."
+    )
     disable_dropout: bool = option(True, "Turn off every dropout in the policy and the critic.")
     value_init: Literal["reward", "policy", None] = option(
         None, "Start the critic as the reward model, or as the policy under a zero head. Default: `value_model`."
@@ -147,7 +151,7 @@ class OnlineConfig(CommonConfig, _BaseConfig):
         self.require_positive("max_cache_tokens")
         self.require_positive("num_mini_batches", "local_rollout_forward_batch_size", "max_tokens_per_pass")
         self.require_between(0, 1, "gamma", "lam", "critic_lam")
-        self.require_between(0, math.inf, "cliprange_high", "positive_loss_coef")
+        self.require_between(0, math.inf, "cliprange_high", "positive_loss_coef", "router_aux_loss_coef")
         self.require_positive("lam_length_factor")
         self.require_between(0, math.inf, "temperature", "kl_coef", "cliprange", "cliprange_value", "vf_coef")
         self.require_between(0, math.inf, "critic_learning_rate", "critic_warmup_steps", "num_sample_generations")
@@ -167,6 +171,7 @@ class OnlineConfig(CommonConfig, _BaseConfig):
             raise UserError("PPO's `train_sampling_strategy` must be 'random' or 'sequential'.")
         super().__post_init__()
         self.world_size = self.process_count
+        self._check_vllm(self.temperature, has_ratio=self.loss_type == "clipped")
         if self.accelerator_config.split_batches or self.accelerator_config.dispatch_batches:
             raise UserError("PPO does not support accelerate's `split_batches` or `dispatch_batches`.")
         if (engine := engine_of(self)) is not None:

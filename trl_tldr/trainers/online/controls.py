@@ -26,13 +26,16 @@ class Controls:
         return self.memory.get("kl_coef", self.args.kl_coef)
 
     def apply(self, rollout: Rollout) -> Rollout:
-        """The rollout to learn from. An omitted response keeps its row, under an empty mask."""
-        lengths, mask = rollout.sequences.lengths(), rollout.mask
+        """The rollout to learn from. A response that is omitted or has no score keeps its row, under an empty mask."""
+        lengths, scored = rollout.sequences.lengths(), ~rollout.scores.isnan()
+        mask, scores = rollout.mask & scored[:, None], rollout.scores.nan_to_num()
+        if scored.any():
+            scores[scored] = self._shaped(scores[scored], lengths[scored])
         if self.args.omit_longer_than is not None:
             mask = mask & (lengths <= self.args.omit_longer_than)[:, None]
             if not mask.any():
                 logger.warning("Every response is longer than `omit_longer_than`, so this rollout teaches nothing.")
-        return replace(rollout, scores=self._shaped(rollout.scores, lengths), mask=mask)
+        return replace(rollout, scores=scores, mask=mask)
 
     def _shaped(self, scores: Tensor, lengths: Tensor) -> Tensor:
         args = self.args
@@ -45,14 +48,15 @@ class Controls:
             scores = with_length_penalty(scores, lengths, args.length_penalty_limit, spread)
         return scaled_scores(scores, mean, spread) if args.reward_scaling else scores
 
-    def metrics(self, controlled: Rollout) -> dict[str, float]:
+    def metrics(self, controlled: Rollout, scored: Tensor) -> dict[str, float]:
         """What the controls that are on did to this rollout."""
         args = self.args
-        metrics = {"objective/rlhf_reward": controlled.scores.mean().item() - self.kl_coef * controlled.mean_kl}
+        score = controlled.scores[scored].mean().nan_to_num().item()
+        metrics = {"objective/rlhf_reward": score - self.kl_coef * controlled.mean_kl}
         if args.kl_target is not None:
             metrics["objective/kl_coef"] = self.kl_coef
         if args.omit_longer_than is not None:
-            metrics["response/omitted_rate"] = 1 - controlled.mask[:, 0].float().mean().item()
+            metrics["response/omitted_rate"] = (scored & ~controlled.mask[:, 0]).float().mean().item()
         return metrics
 
     def follow_kl(self, kl: float) -> None:

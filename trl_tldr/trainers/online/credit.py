@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trl_tldr.objectives.advantages import generalized_advantages, length_adaptive_lambda, token_rewards, whiten
 from trl_tldr.objectives.estimators import Outcomes
+from trl_tldr.objectives.ppo import importance_weights
 from trl_tldr.objectives.preferences import best_against_worst, implicit_rewards
 from trl_tldr.trainers.online.config import OnlineConfig
 from trl_tldr.trainers.online.rollout import Rollout
@@ -20,6 +21,9 @@ def with_advantages(rollout: Rollout, kl_coef: float, args: OnlineConfig) -> Rol
     advantages = args.estimator.advantages(outcomes)
     if args.whiten_advantages:
         advantages = _whiten(advantages, mask, args, keep_mean=False)
+    if (gap := rollout.sampler_gap) is not None and args.vllm_importance_sampling_correction:
+        # The clipped loss is linear in a weight that is not negative, so it can go into the advantage.
+        advantages = advantages * importance_weights(gap, args.vllm_importance_sampling_mode, *args.importance_bounds)
     returns = None if rollout.values is None else critic_targets(rewards, values, mask.sum(1), args)
     return replace(rollout, rewards=rewards, advantages=torch.where(mask, advantages, 0.0), returns=returns)
 

@@ -8,9 +8,9 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from trl_tldr.models.generation.sampler import Response, draw_noise
+from trl_tldr.models.generation.sampler import Response, Sampler, draw_noise
 from trl_tldr.models.sequences import Sequences, Tokens
-from trl_tldr.objectives.advantages import kl_estimate, treat_missing_eos
+from trl_tldr.objectives.advantages import kl_estimate
 from trl_tldr.objectives.ppo import kl_loss, policy_loss
 from trl_tldr.rewards.episodes import Episodes, Row
 from trl_tldr.rewards.scorers import score_episodes
@@ -33,10 +33,11 @@ class OnlineTrainer(CriticTrainer):
 
         with self.whole(self.policy_model) as policy:
             with self._speed.phase("sample"):
-                responses = self._sample(policy, prompts, noises.chunk(args.world_size)[args.process_index])
+                sampler = self._vllm if args.use_vllm else self._sampler_of(policy)
+                responses = self._sample(sampler, prompts, noises.chunk(args.world_size)[args.process_index])
             with self._speed.phase("score"):
-                own = self._score(policy, prompts, responses, rows)
-        rollout = Rollout.join(gather_object([own]))  # so that a group's statistics do not depend on the processes
+                own = self._score(policy, prompts, responses, rows, is_elsewhere=args.use_vllm)
+        rollout = self._joined(gather_object([own]))
         with self._speed.phase("update"):
             learned, losses = self._update(model, self._controls.apply(rollout))
         self._report(rollout, learned, losses)
@@ -44,26 +45,31 @@ class OnlineTrainer(CriticTrainer):
             args.device
         )
 
-    def _sample(self, policy: nn.Module, prompts: list[Tokens], noise: Tensor, divisor: float = 0.0) -> list[Response]:
-        sampler = self._sampler_of(policy)
+    def _sample(self, sampler: Sampler, prompts: list[Tokens], noise: Tensor, divisor: float = 0.0) -> list[Response]:
         with self.accelerator.autocast():
             responses = sampler.sample(prompts, noise, divisor or self.args.logit_divisor, self.stop_tokens)
         sampler.weights_changed()  # they will have, before the next rollout
         return responses
 
-    def _score(self, policy: nn.Module, prompts: list[Tokens], responses: list[Response], rows: list[Row]) -> Rollout:
+    def _score(
+        self,
+        policy: nn.Module,
+        prompts: list[Tokens],
+        responses: list[Response],
+        rows: list[Row],
+        is_elsewhere: bool = False,
+    ) -> Rollout:
+        """`is_elsewhere` says that another engine sampled, whose log-probabilities are not quite the policy's."""
         args, sequences = self.args, Sequences(prompts, [response.tokens for response in responses])
         mask, end_tokens = sequences.mask(args.response_length), {*self.stop_tokens, self.processing_class.eos_token_id}
-        if args.updates_once and all(response.logprobs for response in responses):
-            logprobs = by_time([response.logprobs for response in responses], mask)
-        else:
-            logprobs = self._logprobs(policy, sequences)
+        drawn = by_time([r.logprobs for r in responses], mask) if all(r.logprobs for r in responses) else None
+        are_drawn_enough = args.updates_once and not is_elsewhere
+        logprobs = drawn if drawn is not None and are_drawn_enough else self._logprobs(policy, sequences)
         ref_logprobs = None if self.ref_model is None else self._logprobs(self.ref_model, sequences)
 
         episodes = Episodes(sequences, rows, self.processing_class, self.state)
         ended = torch.tensor([not end_tokens.isdisjoint(response) for response in sequences.completions])
         scores = score_episodes(self.rewards, episodes, self._model_scores)
-        scores = treat_missing_eos(scores, ended, args.missing_eos_penalty, args.missing_eos_score)
         return Rollout(
             sequences=sequences,
             mask=mask,
@@ -72,7 +78,7 @@ class OnlineTrainer(CriticTrainer):
             kl=None if ref_logprobs is None else kl_estimate(logprobs, ref_logprobs, mask, args.kl_estimator),
             scores=scores,
             ended=ended,
-            is_correct=scores >= args.positive_score,
+            sampler_logprobs=drawn if is_elsewhere else None,
             log=episodes.log,
         )
 
@@ -106,12 +112,18 @@ class OnlineTrainer(CriticTrainer):
             rollout = with_advantages(rollout, self._controls.kl_coef, self.args)
 
         seen = []
-        for part in self._in_step(model, passes, lambda: self._stats(model, passes[-1]).logprobs, self._trains_policy):
-            stats = self._stats(model, part)
+        for part in self._in_step(
+            model, passes, lambda: self._stats(model, passes[-1])[0].logprobs, self._trains_policy
+        ):
+            stats, router_losses = self._stats(model, part)
             seen.append(stats.logprobs.detach())
             # Until a weight moves, the ratio is 1. In bf16 or int8, log-probabilities batched otherwise would differ.
             old = seen[-1] if is_unmoved or self.args.loss_type == "dpo" else part.rows_of(rollout.logprobs)
             loss = self._policy_loss(stats.logprobs, old, stats.entropy, part, rollout, metrics)
+            for router_loss in router_losses:
+                share = router_loss * len(part.episodes) / sum(len(other.episodes) for other in passes)
+                loss = loss + self.router_aux_loss_coef * share
+                metrics.add({"aux_loss": share})
             if self._trains_policy:
                 self._backward(loss)
         if is_unmoved:

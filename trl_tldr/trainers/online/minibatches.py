@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trl_tldr.models.compute.layers import options_of
 from trl_tldr.models.compute.passes import passes_for
 from trl_tldr.models.compute.routes import kernel_for
 from trl_tldr.models.devices import send
@@ -47,7 +48,8 @@ def training_passes(
     # Episodes that weigh nothing are not computed. DDP still needs one pass from each process.
     weighed = minibatch.weights["policy"].any(1).nonzero()[:, 0].tolist() or [0]
     sequences, passes = rollout.sequences.select(minibatch.episodes[weighed].tolist()), []
-    keeps_to_micro_batches = args.num_generations == 1 and not all(map(kernel_for, models))
+    is_grouped = args.num_generations > 1 and not options_of(models[0]).balances_experts
+    keeps_to_micro_batches = not is_grouped and not all(map(kernel_for, models))
     most = args.per_device_train_batch_size if keeps_to_micro_batches else len(sequences)
     for numbers in passes_for(models, sequences, tokens, max_entries=most):
         rows = [weighed[number] for number in numbers]
@@ -76,6 +78,7 @@ def minibatches(rollout: Rollout, args: OnlineConfig, step: int) -> Iterator[Min
 
 def _losses(rollout: Rollout, args: OnlineConfig) -> dict[str, tuple[Tensor, str]]:
     """The tokens that each loss covers, and how it averages over them."""
+    assert rollout.is_correct is not None
     mask, average = rollout.mask, str(args.loss_average)
     if args.loss_type == "dpo":
         scores = torch.where(mask[:, 0], rollout.scores, torch.nan).view(-1, args.num_generations)

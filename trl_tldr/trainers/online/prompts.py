@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -9,10 +10,14 @@ from datasets import Dataset
 from torch import Tensor, as_tensor
 from torch.utils.data import IterableDataset
 
+from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.layouts import prompt_of
+from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Tokens, pad_right, unpad
-from trl_tldr.rewards.episodes import WRITTEN, Row, written_prompt
+from trl_tldr.rewards.episodes import Row
 
+WRITTEN = ("prompt", "messages")
 TOKENISED = ("input_ids", "prompt_ids")
 
 
@@ -44,22 +49,23 @@ class PromptCollator:
         return ids[max(text[0] - self.bos_pads, 0) : text[-1] + 1] if text else ids[:1]
 
     def _tokenized(self, row: Row) -> list[int]:
-        if self.tokenizer is None or row.keys().isdisjoint(WRITTEN):
+        prompt = prompt_of(row)
+        if self.tokenizer is None or (prompt is None and row.keys().isdisjoint(WRITTEN)):
             raise UserError(
                 "PPO reads prompts from `input_ids`, `prompt_ids`, `prompt` or `messages`, but the columns are "
                 f"{', '.join(row)}. Rename one."
             )
-        if not (prompt := written_prompt(row)):
+        if not prompt:
             raise UserError(f"A prompt is empty, in the row {row!r:.200}. Filter such rows out.")
-        if isinstance(prompt, str):
-            return self.tokenizer(prompt)["input_ids"]
-        if self.tokenizer.chat_template is None:
-            raise UserError("The prompts are messages, but the tokenizer has no chat template. Use a chat model's.")
-        is_begun = prompt[-1]["role"] == "assistant"
-        if is_begun and not row.get("prompt"):
-            raise UserError("`messages` ends with the assistant's answer. Put the turns before it in `prompt`.")
-        options = {"add_generation_prompt": not is_begun, "continue_final_message": is_begun}
-        return self.tokenizer.apply_chat_template(prompt, return_dict=True, **options)["input_ids"]
+        return self._template.prompt(prompt) if isinstance(prompt, Chat) else self.tokenizer(prompt)["input_ids"]
+
+    @cached_property
+    def _template(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer)
+
+
+def holds_chats(dataset: Any) -> bool:
+    return isinstance(prompt_of(as_row(next(iter(dataset)) if is_streamed(dataset) else dataset[0])), Chat)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
@@ -15,14 +16,22 @@ from rich.text import Text
 from torch import Tensor
 from transformers import TrainerCallback
 
-from trl_tldr.rewards.episodes import RewardLog
+from trl_tldr.data.pairs import write_rows
+from trl_tldr.trackers import log_table
 from trl_tldr.trainers.online.rollout import Rollout
+
+SAMPLES_FOLDER = "samples"
 
 
 def rollout_metrics(rollout: Rollout, kl_coef: float, eos_token_id: int | None) -> dict[str, float]:
-    kl, score = rollout.mean_kl, rollout.scores.mean().item()
+    kl, score = rollout.mean_kl, rollout.mean_score
     return {
         **({} if rollout.kl is None else {"objective/kl": kl}),
+        **(
+            {}
+            if (gap := rollout.sampler_gap) is None
+            else {"sampling/logprob_gap": gap[rollout.mask].abs().mean().item()}
+        ),
         "objective/entropy": -rollout.logprobs.sum(1).mean().item(),
         "objective/non_score_reward": -kl_coef * kl,
         "objective/rlhf_reward": score - kl_coef * kl,
@@ -40,10 +49,11 @@ def group_metrics(rollout: Rollout, group_size: int) -> dict[str, float]:
     return {"objective/equal_scores_rate": (lowest == highest).float().mean().item()}
 
 
-def reward_metrics(log: RewardLog) -> dict[str, float]:
+def reward_metrics(rollout: Rollout) -> dict[str, float]:
     """Each reward before its weight, over the episodes to which it applied, and what the rewards logged themselves."""
-    metrics = {name: fmean(values) for name, values in log.metrics.items()}
-    for name, scores in log.scores.items():
+    metrics = {name: fmean(values) for name, values in rollout.log.metrics.items()}
+    metrics["rewards/unscored_rate"] = rollout.scores.isnan().float().mean().item()
+    for name, scores in rollout.log.scores.items():
         if given := [score for score in scores if not math.isnan(score)]:
             metrics[f"rewards/{name}/mean"] = fmean(given)
             metrics[f"rewards/{name}/std"] = stdev(given) if len(given) > 1 else 0.0
@@ -101,19 +111,13 @@ class EpisodeClock(TrainerCallback):
             control.should_save |= args.save_strategy == "epoch"
 
 
-def show_samples(samples: pd.DataFrame, report_to: list[str]) -> None:
-    """Print five rows, long prompts abridged, and send all rows whole to the trackers that take tables."""
+def show_samples(samples: pd.DataFrame, args: Any, step: int, callbacks: list[Any]) -> None:
+    """Print five rows, long prompts abridged. All rows go whole to the trackers and to the output folder."""
     table = Table(*map(escape, samples.columns), show_lines=True)  # a "[/b]" in a name or a post is not markup
     for query, response, score, *extras in samples.head(5).itertuples(index=False):
         excerpt = query if len(query) <= 240 else f"{query[:160]} [...] {query[-70:]}"
         table.add_row(Text(excerpt), Text(response), f"{score:.3f}", *(Text(str(extra)) for extra in extras))
     Console().print(table)
-    if "wandb" in report_to:
-        import wandb
-
-        if wandb.run is not None:
-            wandb.log({"completions": wandb.Table(dataframe=samples)})
-    if "comet_ml" in report_to:
-        from trl.trainer.utils import log_table_to_comet_experiment
-
-        log_table_to_comet_experiment(name="completions.csv", table=samples)
+    write_rows(Path(args.output_dir, SAMPLES_FOLDER, f"step-{step}.jsonl"), samples.to_dict("records"))
+    writer = next(filter(None, (getattr(callback, "tb_writer", None) for callback in callbacks)), None)
+    log_table(args.report_to, "completions", samples, step, writer)

@@ -8,6 +8,7 @@ from peft import PeftModel, get_peft_model
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
+from trl_tldr.models.compute.experts import router_losses
 from trl_tldr.models.compute.forward import SCORE_OFFSET, score_offset, token_stats, token_values
 from trl_tldr.models.inspection import bare, has_virtual_tokens
 from trl_tldr.models.sequences import Sequences
@@ -32,13 +33,14 @@ class PolicyAndCritic(nn.Module):
         self.syncs_once = True  # as DDP does, in a step's last backward pass. An engine syncs in each
 
     def forward(self, role: Literal["policy", "critic"], sequences: Sequences, width: int, divisor: float = 1.0) -> Any:
-        """The policy's `TokenStats`, or the critic's values. It takes no tensor, which DDP would move to the GPU."""
+        """The policy's `TokenStats` and router losses, or the critic's values. DDP would move a tensor argument."""
         if role == "critic":
             return response_values(self.value_model, sequences, width)
-        stats = token_stats(self.policy, sequences, sequences.mask(width), divisor)
-        if self.value_model is None or not self.syncs_once:
-            return stats
-        return stats._replace(logprobs=_AlsoReaching.apply(stats.logprobs, *self.value_model.parameters()))
+        with router_losses(self.policy) as losses:
+            stats = token_stats(self.policy, sequences, sequences.mask(width), divisor)
+        if self.value_model is not None and self.syncs_once:
+            stats = stats._replace(logprobs=_AlsoReaching.apply(stats.logprobs, *self.value_model.parameters()))
+        return stats, losses
 
     # `Trainer` calls one of these two, depending on its version.
     def activation_checkpointing_enable(self, **options: Any) -> None:

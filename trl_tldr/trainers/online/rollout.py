@@ -23,9 +23,10 @@ class Rollout:
     logprobs: Tensor  # (episodes, time) under the policy that sampled them
     ref_logprobs: Tensor | None  # (episodes, time), if there is a reference
     kl: Tensor | None  # (episodes, time) estimated against it
-    scores: Tensor  # (episodes,) after a missing EOS has been treated
+    scores: Tensor  # (episodes,) after a missing EOS has been treated. NaN where no reward applied
     ended: Tensor  # (episodes,)
-    is_correct: Tensor  # (episodes,) for the positive-example loss
+    sampler_logprobs: Tensor | None = None  # (episodes, time) by a sampler in another engine
+    is_correct: Tensor | None = None  # (episodes,) for the positive-example loss
     log: RewardLog = field(default_factory=RewardLog)
 
     # The update fills in these (episodes, time) tensors, the last two only with a critic.
@@ -37,6 +38,15 @@ class Rollout:
     @property
     def value_mask(self) -> Tensor:
         return value_mask(self.mask)
+
+    @property
+    def sampler_gap(self) -> Tensor | None:
+        """(episodes, time) the policy's log-probabilities minus another engine's, and zero where that gave none."""
+        return None if self.sampler_logprobs is None else (self.logprobs - self.sampler_logprobs).nan_to_num(0.0)
+
+    @property
+    def mean_score(self) -> float:
+        return self.scores.nanmean().nan_to_num().item()
 
     @property
     def mean_kl(self) -> float:

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.errors import UserError
+from trl_tldr.models.generation.sampler import end_tokens
 from trl_tldr.objectives.length import length_only_reward
 from trl_tldr.rewards.scorers import Reward
 from trl_tldr.rewards.sources import GUARD_REWARD, read_reward, read_rewards
@@ -32,14 +34,16 @@ def derive_sizes(args: PPOConfig, dataset: Any) -> int:
     return args.num_total_batches * args.batch_size if is_streamed(dataset) else len(dataset) * args.num_generations
 
 
-def stop_tokens(args: PPOConfig, tokenizer: Any, model: Any) -> frozenset[int]:
+def stop_tokens(args: PPOConfig, tokenizer: Any, model: Any, is_chat: bool) -> frozenset[int]:
+    """A turn of a chat always ends where its template says."""
     given: set[Any] = {args.stop_token_id, *(args.stop_token_ids or ())} - {None}
     for token in given:
         if not 0 <= token < len(tokenizer):
             raise UserError(f"A stop token is {token}, but the tokenizer has {len(tokenizer)} ids.")
-    if args.stop_token == "eos":  # a chat model lists its end of turn beside EOS
-        own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-        given |= {tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])}
+    if args.stop_token == "eos" or (is_chat and not given):
+        given |= end_tokens(getattr(getattr(model, "generation_config", None), "eos_token_id", None), tokenizer)
+    elif is_chat and tokenizer.chat_template is not None:
+        given.add(ChatEncoder(tokenizer).end_of_turn)
     return frozenset(token for token in given if token is not None)
 
 

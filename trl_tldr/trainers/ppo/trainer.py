@@ -1,6 +1,5 @@
 """`PPOTrainer`: TRL 1.12's arguments, attributes and methods."""
 
-import logging
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,30 +11,34 @@ import pandas as pd
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.compute.forward import SCORE_OFFSET
+from trl_tldr.models.compute.experts import router_coefficient
 from trl_tldr.models.devices import visiting, was_placed_on_loading
 from trl_tldr.models.generation.sampler import Sampler, draw_noise
-from trl_tldr.models.inspection import bare
+from trl_tldr.models.generation.vllm import require_vllm
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.scoring import center_scores
 from trl_tldr.models.weights.loading import load_policy, load_reward_model
 from trl_tldr.models.weights.quantization import keep_4bit_trainable
 from trl_tldr.models.weights.sharding import unshard
 from trl_tldr.rewards.checks import require_vocabulary
-from trl_tldr.rewards.episodes import RewardLog
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.online import roles
 from trl_tldr.trainers.online.loop import OnlineTrainer
-from trl_tldr.trainers.online.prompts import PromptCollator, as_row, is_streamed, read_prompts, require_prompts
+from trl_tldr.trainers.online.prompts import (
+    PromptCollator,
+    as_row,
+    holds_chats,
+    is_streamed,
+    read_prompts,
+    require_prompts,
+)
 from trl_tldr.trainers.online.reporting import EpisodeClock, show_samples
 from trl_tldr.trainers.online.rollout import Rollout
 from trl_tldr.trainers.passes import why_layers_cannot_compile
 from trl_tldr.trainers.ppo import checks
 from trl_tldr.trainers.ppo.config import PPOConfig
-from trl_tldr.trainers.references import reference_sequences, reference_texts
+from trl_tldr.trainers.references import reference_episodes
 from trl_tldr.trainers.samplers import EpisodeStream
-
-logger = logging.getLogger(__name__)
 
 SAMPLE_TABLE_TEMPERATURE = 0.01
 
@@ -94,11 +97,16 @@ class PPOTrainer(OnlineTrainer):
         model, ref_model = (load_policy(given) if isinstance(given, str) else given for given in (model, ref_model))
         value_model = load_reward_model(value_model) if isinstance(value_model, str) else value_model
         args = as_config(PPOConfig, args, model, "PPO")
+        if args.use_vllm:
+            if sampler is not None:
+                raise UserError("Both `use_vllm` and `sampler` choose the sampler. Give only one.")
+            require_vllm()
         collator = data_collator or PromptCollator.for_tokenizer(processing_class)
         require_prompts(train_dataset, "train_dataset", collator)
         episodes_per_epoch = checks.derive_sizes(args, train_dataset)
         self.stop_token_id = processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id
-        self.stop_tokens = checks.stop_tokens(args, processing_class, model)
+        self.stop_tokens = checks.stop_tokens(args, processing_class, model, holds_chats(train_dataset))
+        self.router_aux_loss_coef = router_coefficient(model, args.router_aux_loss_coef)
         self.rewards = checks.rewards(reward_model, reward_funcs, reward_processing_classes, args, processing_class)
         checks.check_critic(args, optimizers[0], value_model, self.reward_model)
         callbacks = checks.with_guard(callbacks or [], args, self.rewards)
@@ -154,23 +162,11 @@ class PPOTrainer(OnlineTrainer):
         if reference_dataset is not None:
             if not self._model_rewards:
                 raise UserError("`reference_dataset` centres reward models, and there is none. Leave it out.")
-            references = reference_sequences(reference_dataset, tokenizer)
+            references = reference_episodes(reference_dataset, tokenizer)
             title = None if args.disable_tqdm else "Centring"
             for reward in self._model_rewards:
-                inputs = references
-                if reward.reader is not None:
-                    texts = reference_texts(reference_dataset, references, tokenizer, reward.reader.reads_chats)
-                    inputs = reward.encode(texts, RewardLog())
                 with nullcontext() if was_placed_on_loading(reward.model) else visiting(reward.model, args.device):
-                    center_scores(reward.model, inputs, args.max_tokens_per_pass, title)
-        elif args.missing_eos_score is not None and any(
-            reward.weight and not hasattr(bare(reward.model).config, SCORE_OFFSET) for reward in self._model_rewards
-        ):
-            logger.warning(
-                "The reward model has not been centred, so a `missing_eos_score` of %s may be no penalty at all. Pass "
-                "`reference_dataset` to centre it.",
-                args.missing_eos_score,
-            )
+                    center_scores(reward.model, reward.inputs(references), args.max_tokens_per_pass, title)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         tables, step = self.args.num_sample_generations, self.state.global_step
@@ -190,13 +186,13 @@ class PPOTrainer(OnlineTrainer):
 
         def answer(policy: nn.Module, rows: range) -> list[Rollout]:
             prompts = read_prompts(dataset, rows, self.data_collator, self.processing_class.pad_token_id)
-            responses = self._sample(policy, prompts, noise[rows.start : rows.stop], temperature)
+            responses = self._sample(self._sampler_of(policy), prompts, noise[rows.start : rows.stop], temperature)
             if temperature != self.args.logit_divisor:  # KL is taken at the temperature of training
                 responses = [response._replace(logprobs=()) for response in responses]
             return [self._score(policy, prompts, responses, [as_row(dataset[row]) for row in rows])]
 
         with self.whole(self.policy_model) as policy:
-            return Rollout.join(across_processes(partial(answer, policy), count))
+            return self._joined(across_processes(partial(answer, policy), count))
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
@@ -230,4 +226,4 @@ class PPOTrainer(OnlineTrainer):
                 "score": rollout.scores.tolist(),
             }
             samples |= {name: pd.Series(values) for name, values in rollout.log.columns.items()}
-            show_samples(pd.DataFrame(samples), self.args.report_to)
+            show_samples(pd.DataFrame(samples), self.args, self.state.global_step, self.callback_handler.callbacks)

@@ -1,0 +1,38 @@
+"""A judge's grade as a reward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.errors import RunStopped, UserError
+from trl_tldr.evaluation.judges.judging import call_all
+from trl_tldr.evaluation.judges.ledger import CallFailedError, Ledger
+from trl_tldr.evaluation.judges.llm import LLMJudge
+
+
+class JudgeGrade:
+    """A reward function: the grade, from 1 to 10, or None where the judge's reply cannot be read.
+
+    ```python
+    reward = JudgeGrade(make_judge("openai:MODEL", JudgeSettings(mode="single")), Ledger("calls.jsonl"))
+    ```
+    """
+
+    def __init__(self, judge: Any, ledger: Ledger | None = None) -> None:
+        if not isinstance(judge, LLMJudge) or judge.mode != "single":
+            raise UserError("A judge that is a reward must be one language model, in the mode `single`.")
+        self.judge, self.ledger = judge, ledger or Ledger()
+
+    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float | None]:
+        def grade(episode: tuple[Any, Any]) -> float | None:
+            prompt, reply = episode
+            texts = episode if isinstance(prompt, str) else (Chat(prompt), reply[-1]["content"])
+            return self.judge.grade(self.ledger, dict(zip(("prompt", "a"), texts, strict=True)))[0]
+
+        grades = call_all(grade, list(zip(prompts, completions, strict=True)), self.judge.workers)
+        for failure in (grade for grade in grades if isinstance(grade, CallFailedError)):
+            raise RunStopped(
+                f"The judge {self.judge.name} gave no grade: {failure} Its other answers and earlier checkpoints are "
+                "saved, and the same command goes on."
+            )
+        return grades  # type: ignore[return-value]

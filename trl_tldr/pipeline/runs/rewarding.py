@@ -1,0 +1,127 @@
+"""From a recipe's `rewards` to scores, in the same way for training, best-of-n, labelling and the evaluation."""
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from accelerate import PartialState
+from transformers import TrainerState
+
+from trl_tldr.data.pairs import Row
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.judges import JudgeSettings, Ledger, make_judge
+from trl_tldr.evaluation.judges.grades import JudgeGrade
+from trl_tldr.evaluation.judges.settings import read_template
+from trl_tldr.fingerprints import model_identity
+from trl_tldr.models.devices import placed
+from trl_tldr.models.scoring import score_all
+from trl_tldr.models.sequences import Sequences
+from trl_tldr.pipeline.recipe.fields import checked, field_types
+from trl_tldr.pipeline.recipe.loading import Recipe
+from trl_tldr.pipeline.recipe.rewards import RewardEntry
+from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.runs.folder import CALLS_FILE
+from trl_tldr.pipeline.stages.base import Stage
+from trl_tldr.rewards.episodes import Episodes, columns_of
+from trl_tldr.rewards.named import function_identity, named_function
+from trl_tldr.rewards.scorers import ALWAYS_OFFERED, FunctionReward, ModelReward, Reward, score_episodes
+from trl_tldr.rewards.sources import read_reward
+from trl_tldr.trainers.checkpoints import STATE_FILE
+
+Scores = dict[str, list[float | None]]  # by the reward's name. None where it does not apply
+HARMLESS_FOR_JUDGES = ("base_url", "workers", "retries", "timeout")
+
+
+def identity_of(entry: RewardEntry, recipe: Recipe) -> Any:
+    """What decides its scores. Files go by their content."""
+    args = {key: value for key, value in entry.args.items() if not (entry.is_judge and key in HARMLESS_FOR_JUDGES)}
+    if entry.is_judge:
+        args |= {"template": read_template(args["template"])} if args.get("template") else {}
+    is_named = entry.is_judge or entry.source in recipe.sections
+    source = entry.source if is_named else function_identity(entry.source) or model_identity(entry.source)
+    return [source, args, entry.columns] if args or entry.columns else source
+
+
+def build_reward(context: Context, stage: Stage, entry: RewardEntry, beside_policy: bool = False) -> Reward:
+    function = None if entry.is_judge or entry.source in context.stages else named_function(entry.source)
+    if (entry.columns and function is None) or (entry.args and function is None and not entry.is_judge):
+        raise UserError(f"The reward `{entry.name}` is no function, so it takes no `columns`. A model takes no `args`.")
+    if entry.is_judge:
+        settings = JudgeSettings(**checked({"mode": "single"} | entry.args, field_types(JudgeSettings), "rewards.args"))
+        ledger = Ledger(context.folder.path / stage.name / CALLS_FILE)
+        return FunctionReward(entry.name, 1.0, JudgeGrade(make_judge([entry.source], settings), ledger))
+    if function is not None:
+        return FunctionReward(entry.name, 1.0, _with_arguments(function, entry), entry.columns)
+    if entry.source in context.stages:
+        return replace(context.reward(entry.source, beside_policy), name=entry.name)
+    return read_reward(entry.name, 1.0, os.path.expanduser(entry.source), None, context.tokenizer)
+
+
+def _with_arguments(function: Callable[..., Any], entry: RewardEntry) -> Callable[..., Any]:
+    """One that reads no response, as TRL's `get_...` do not, is called to make the reward."""
+    signature = inspect.signature(function)
+    kinds = {parameter.kind for parameter in signature.parameters.values()}
+    reads = inspect.Parameter.VAR_KEYWORD in kinds or not signature.parameters.keys().isdisjoint(ALWAYS_OFFERED)
+    try:
+        if reads or not (entry.args or entry.source.startswith("trl.")):
+            signature.bind_partial(**entry.args)
+            return partial(function, **entry.args) if entry.args else function
+        return function(**entry.args)
+    except (TypeError, ValueError, ImportError) as error:
+        raise UserError(f"The reward `{entry.name}` cannot be made with the `args` {entry.args}: {error}") from error
+
+
+def check_reward(context: Context, stage: Stage, entry: RewardEntry, row: Row) -> None:
+    """Find an unfit function, judge or model now, and not after the stages before this one."""
+    if entry.source in context.stages and not (entry.args or entry.columns):
+        return
+    if not isinstance(reward := build_reward(context, stage, entry), FunctionReward):
+        return
+    if isinstance(reward.function, JudgeGrade):
+        reward.function.judge.model.require_ready()
+    columns = [*columns_of(row).keys() - {"prompt", "completion", "completion_ids"}]
+    for column in (column for column in entry.columns.values() if column not in columns):
+        raise UserError(f"The reward `{entry.name}` is to read {column!r}, but the columns are {', '.join(columns)}.")
+    try:
+        reward.names_taken([*ALWAYS_OFFERED, *sorted(columns), *entry.columns])
+    except UserError as error:
+        hint = "Its `columns` can rename one" if context.recipe.data.prompts else "`data.reward_columns` adds columns"
+        raise UserError(f"{error} {hint}.") from error
+    if entry.source.startswith("trl."):  # some need a further package, and say so only when they are called
+        try:
+            reward(Episodes(Sequences.of([[0]], [[0]]), [row], context.tokenizer, written=["1"]))
+        except ImportError as error:
+            raise UserError(f"The reward `{entry.name}` cannot run: {error}") from error
+
+
+def score(
+    context: Context, stage: Stage, entries: Sequence[RewardEntry], parts: Sequence[Episodes], cap: int | None
+) -> Scores:
+    """Each reward's scores for all the parts in turn. One model is loaded at a time."""
+    scores: Scores = {}
+    for entry in entries:
+        reward, scores[entry.name] = build_reward(context, stage, entry), []
+        if isinstance(reward, ModelReward):
+            reward.model = placed(reward.model, PartialState().device)
+        for episodes in (replace(part, trainer_state=_last_state(context)) for part in parts):
+            score_episodes([reward], episodes, partial(score_all, max_tokens=cap, title=f"Scoring by {entry.name}"))
+            scores[entry.name] += [None if math.isnan(value) else value for value in episodes.log.scores[entry.name]]
+    return scores
+
+
+def totals(scores: Scores, weights: dict[str, float]) -> list[float | None]:
+    """The weighted sum of those that apply, as training takes it."""
+    counted = {name: weight for name, weight in weights.items() if weight}
+    rows = (dict(zip(counted, row, strict=True)) for row in zip(*map(scores.__getitem__, counted), strict=True))
+    parts = ([counted[name] * value for name, value in row.items() if value is not None] for row in rows)
+    return [sum(part) if part else None for part in parts]
+
+
+def _last_state(context: Context) -> TrainerState:
+    """For a function that follows a schedule: where training left it."""
+    files = (context.folder.path / name / STATE_FILE for name in reversed(context.models("policy")))
+    return next((TrainerState.load_from_json(str(file)) for file in files if file.is_file()), None) or TrainerState()

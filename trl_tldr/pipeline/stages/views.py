@@ -1,0 +1,78 @@
+"""What an evaluation keeps for people to look at: scores token by token, and tables for the trackers."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+from accelerate import PartialState
+
+from trl_tldr.audits.reward_model import padding_gap
+from trl_tldr.evaluation.figures import Row
+from trl_tldr.evaluation.token_views import outputs_by_token, padding_gaps, token_texts
+from trl_tldr.kinds import DEFAULT_START
+from trl_tldr.models.devices import placed
+from trl_tldr.models.sequences import Sequences
+from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.runs.progress import tracker_name
+from trl_tldr.pipeline.stages.base import Figures, Stage
+from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.trackers import log_evaluation
+
+
+def save_token_views(context: Context, stage: Stage, episodes: dict[str, Episodes], posts: list[int]) -> Figures:
+    """For these posts, the first reward model's and the last critic's output at each token."""
+    reward = next(map(context.reward, context.models("reward model")), None)
+    reward = reward if reward and reward.shares_tokens else None
+    parts = {name: _select(own, posts) for name, own in episodes.items()}
+    shown = {name: reward.inputs(part) if reward else part.sequences for name, part in parts.items()}
+    views: list[Row] = [
+        {"post": post, "policy": name, "tokens": token_texts(context.tokenizer, tokens)}
+        for name, part in shown.items()
+        for post, tokens in enumerate(part.completions)
+    ]
+    figures, joined = {}, sum(shown.values(), Sequences([], []))
+    trained = (name for name in context.models("policy")[::-1] if context.stages[name].trains)
+    for key, candidates in {"scores": [reward and reward.model], "values": map(context.critic, trained)}.items():
+        if (scorer := next((model for model in candidates if model is not None), None)) is not None:
+            scorer = placed(scorer, PartialState().device)
+            outputs = outputs_by_token(scorer, joined, stage.config.max_tokens_per_pass)
+            views = [view | {key: own} for view, own in zip(views, outputs, strict=True)]
+            if key == "scores":
+                figures["padding_gap"] = padding_gap(padding_gaps(scorer, next(iter(shown.values()))))
+    context.save_rows(stage, "tokens", views)
+    return figures
+
+
+def _select(episodes: Episodes, entries: list[int]) -> Episodes:
+    rows, written = [episodes.rows[at] for at in entries], episodes.written and [episodes.written[at] for at in entries]
+    return replace(episodes, sequences=episodes.sequences.select(entries), rows=rows, written=written)
+
+
+def send_to_trackers(context: Context, stage: Stage, figures: Figures, samples: dict[str, list[Row]]) -> None:
+    """To all that the run's trainers report to."""
+    trainers = [context.stages[name] for name in (*context.models(), DEFAULT_START)]
+    configs = [trainer.config for trainer in trainers if trainer.kind.trains and trainer.config.report_to]
+    if not configs or not PartialState().is_main_process:
+        return
+    settings = copy.copy(configs[0])
+    settings.run_name = tracker_name(stage.name, context.recipe)
+    shown = {key: figures.get(key, {}) for key in ("policies", "preferences")}
+    shown["judge"] = figures.get("judge", {}).get("policies", {})
+    tables = {
+        f"samples/{name}": pd.json_normalize([row | {"prompt": str(row["prompt"])} for row in rows], sep="/")
+        for name, rows in samples.items()
+    }
+    report_to = sorted({tracker for config in configs for tracker in config.report_to})
+    log_evaluation(report_to, settings, context.folder.path / stage.name, dict(_numbers(stage.name, shown)), tables)
+
+
+def _numbers(path: str, tree: Any) -> Iterator[tuple[str, float]]:
+    if isinstance(tree, dict):
+        for key, branch in tree.items():
+            yield from _numbers(f"{path}/{key}", branch)
+    elif isinstance(tree, list):
+        yield from ((f"{path}@{row['k']}", row["rate"]) for row in tree if isinstance(row, dict) and "k" in row)
+    elif isinstance(tree, int | float):
+        yield path, tree

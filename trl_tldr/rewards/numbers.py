@@ -1,0 +1,46 @@
+"""A reward for maths problems whose answer is one number."""
+
+import re
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+from trl_tldr.errors import UserError
+
+_NUMBER = re.compile(
+    r"(?P<sign>(?<![\w)])-\s?)?[$€£]?(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\w)\.\d+)"
+    r"(?:/(?P<divisor>0*[1-9]\d*))?",
+    re.ASCII,
+)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_MARK = re.compile(r"####|\\boxed")
+LONGEST_NUMBER = 100  # characters
+
+
+def final_number(text: str) -> Fraction | None:
+    """The first number after the last `####` or `\\boxed`, or else the last number of all."""
+    text = _LATEX_FRACTION.sub(r"\1/\2", text).replace("−", "-").replace("{,}", ",").replace("\\$", "$")
+    *before, after = _MARK.split(text)
+    found = (before and _NUMBER.search(after)) or next(reversed(list(_NUMBER.finditer(text))), None)
+    if not found or len(found[0]) > LONGEST_NUMBER:
+        return None
+    value = Fraction(found["digits"].replace(",", "")) / int(found["divisor"] or 1)
+    return -value if found["sign"] and not found["sign"].endswith((" ", "\n")) else value
+
+
+def correct_number(completions: Sequence[Any], answer: Sequence[Any]) -> list[float | None]:
+    """1 if a response's final number is that of the column `answer`, and else 0. It reads GSM8K as published.
+
+    None where the answer holds no number.
+    """
+    texts = (reply if isinstance(reply, str) else reply[-1]["content"] for reply in completions)
+    return [
+        None if expected is None else float(final_number(text) == expected)
+        for text, expected in zip(texts, map(_expected, answer), strict=True)
+    ]
+
+
+def _expected(answer: Any) -> Fraction | None:
+    if isinstance(answer, list | dict | bool):
+        raise UserError(f"`correct_number` needs a number or a worked solution as the `answer`, not {answer!r:.60}.")
+    return Fraction(str(answer)) if isinstance(answer, float) and answer - answer == 0 else final_number(str(answer))

@@ -1,0 +1,65 @@
+"""The token ids that a reward model is given: those that it would have had in training, whoever asks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from trl_tldr.data.chat.conversation import Chat, answered
+from trl_tldr.data.chat.template import ChatEncoder
+from trl_tldr.data.tokens import common_prefix
+from trl_tldr.models.inspection import bare, first_position, positions_of, reads_last_token
+from trl_tldr.models.scoring import READS_CHATS, follow_transformers_scoring
+from trl_tldr.models.sequences import Sequences, Tokens
+
+Split = tuple[list[int], list[int]]  # the ids that responses to one prompt share, and the rest
+
+
+class Reader:
+    """A model that records no format is taken to have trained in its tokenizer's chat template, if there is one."""
+
+    def __init__(self, model: nn.Module, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.trained_on_chats: bool | None = getattr(getattr(bare(model), "config", None), READS_CHATS, None)
+        has_template = tokenizer.chat_template is not None and self.trained_on_chats is not False
+        self.template = ChatEncoder(tokenizer) if has_template else None
+        self.limit = int(min(tokenizer.model_max_length, positions_of(model) - first_position(model)))
+        self._closing = [tokenizer.eos_token_id] if tokenizer.eos_token and reads_last_token(model) else []
+        self._opening = len(common_prefix(self._plain("a"), self._plain("")[:1]))  # such as BOS or [CLS]
+        if self._closing:
+            follow_transformers_scoring(model, tokenizer.eos_token_id)
+
+    def encode(self, prompts: Sequence[str], responses: Sequence[str]) -> tuple[Sequences, list[bool]]:
+        """The rows, and whether each was too long. It then loses its oldest turns or its start, and never its end.
+
+        After a prompt of plain text, a response brings its own leading space.
+        """
+        rows = [self._within_limit(*pair) for pair in zip(prompts, responses, strict=True)]
+        return Sequences.cut([ids for ids, *_ in rows], [shared for _, shared, _ in rows]), [cut for *_, cut in rows]
+
+    def spaced(self, prompt: str, response: str) -> str:
+        """A response from a file, which may have lost its leading space, as `encode` takes it."""
+        return response if self.template or isinstance(prompt, Chat) else answered(prompt, response)[len(prompt) :]
+
+    def _within_limit(self, prompt: str, response: str) -> tuple[Tokens, int, bool]:
+        shared, rest = self._split(prompt, response)
+        is_cut = len(shared) + len(rest) > self.limit
+        if is_cut and isinstance(prompt, Chat):
+            for lost in range(1, len(prompt.turns_of("user"))):
+                shared, rest = self._split(prompt.from_turn(lost), response)
+                if len(shared) + len(rest) <= self.limit:
+                    break
+        if len(ids := (*shared, *rest)) <= self.limit:
+            return ids, len(shared), is_cut
+        return ids[: self._opening] + ids[self._opening - self.limit :], 1, True
+
+    def _split(self, prompt: str, response: str) -> Split:
+        if self.template is not None:
+            shared, [rest] = self.template.split(Chat.of(prompt), [response])
+            return shared, rest
+        ids = self._plain(answered(prompt, response) if isinstance(prompt, Chat) else prompt + response) + self._closing
+        length = len(common_prefix(self._plain(prompt), ids[:-1]))
+        return ids[:length], ids[length:]
+
+    def _plain(self, text: str) -> list[int]:
+        return self.tokenizer.encode(str(text), split_special_tokens=True, verbose=False)
