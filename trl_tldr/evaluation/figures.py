@@ -51,9 +51,13 @@ def policy_figures(rows: Sequence[Row], sft_rows: Sequence[Row] | None) -> dict[
     return figures
 
 
+def figure_at(row: Any, keys: Sequence[str]) -> Any:
+    return reduce(getitem, keys, row)
+
+
 def differences(rows: Sequence[Row], others: Sequence[Row], *keys: str) -> list[float]:
     """Post by post, of the figure that these keys lead to. Both lists are from one evaluation."""
-    return [reduce(getitem, keys, row) - reduce(getitem, keys, other) for row, other in zip(rows, others, strict=True)]  # type: ignore[arg-type, operator, misc]
+    return [figure_at(row, keys) - figure_at(other, keys) for row, other in zip(rows, others, strict=True)]
 
 
 def accuracy(rows: Sequence[Row], name: str) -> dict[str, float | None]:

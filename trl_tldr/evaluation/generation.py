@@ -46,7 +46,9 @@ def run_stop_tokens(listed: Any, tokenizer: Any, online_sections: Iterable[Row])
     """The model's own, and those that a recipe's online stages add."""
     stops = end_tokens(listed, tokenizer)
     for keys in online_sections:
-        stops |= {keys.get("stop_token_id"), *(keys.get("stop_token_ids") or ())} - {None}
+        stops |= {
+            token for token in (keys.get("stop_token_id"), *(keys.get("stop_token_ids") or ())) if token is not None
+        }
     return stops
 
 

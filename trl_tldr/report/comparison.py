@@ -1,14 +1,12 @@
 """A run's policies side by side: one table of them all, and their differences prompt by prompt."""
 
 from collections.abc import Sequence
-from functools import reduce
-from operator import getitem
 from pathlib import PurePath
 from typing import NamedTuple
 
 from trl_tldr.audits.intervals import around
 from trl_tldr.audits.sentences import signed
-from trl_tldr.evaluation.figures import Row, differences, grouped_mean, posts_of
+from trl_tldr.evaluation.figures import Row, differences, figure_at, grouped_mean, posts_of
 from trl_tldr.evaluation.tables import gain_text, percent, reward_text
 from trl_tldr.kinds import DEFAULT_START, KINDS, ORIGINAL, REFERENCES, method_of, title_of
 from trl_tldr.report.results import Results
@@ -28,9 +26,7 @@ def change(rows: Sequence[Row], others: Sequence[Row], *keys: str) -> Change | N
     """The paired difference in the figure that these keys lead to, if both sides have it."""
     if not (rows and others and keys[0] in rows[0] and keys[0] in others[0]):
         return None
-    known = [
-        pair for pair in zip(rows, others, strict=True) if None not in (reduce(getitem, keys, row) for row in pair)
-    ]  # type: ignore[arg-type]
+    known = [pair for pair in zip(rows, others, strict=True) if all(figure_at(row, keys) is not None for row in pair)]
     if not known:
         return None
     ours, theirs = zip(*known, strict=True)

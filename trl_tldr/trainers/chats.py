@@ -29,7 +29,7 @@ def as_trl_reads(dataset: Any, tokenizer: Any, roles: Sequence[str]) -> Any:
 
     If a message spells out a control token, which TRL would read as one, the rows get their token ids here.
     """
-    first = next(iter(dataset), {})
+    first: Row = next(iter(dataset), {})
     is_alpaca = "instruction" in first and first.keys().isdisjoint(("prompt", "text"))
     if any(name.endswith("_ids") for name in first) or not (is_conversational(first) or is_alpaca):
         return dataset

@@ -91,8 +91,9 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
     ) -> Any:
-        if formatting_func is None:
-            dataset = as_trl_reads(dataset, processing_class, COMPLETION)
+        if formatting_func is None and (read := as_trl_reads(dataset, processing_class, COMPLETION)) is not dataset:
+            dataset, has_prompts = read, "completion" in next(iter(read))
+            self.completion_only_loss = has_prompts and args.completion_only_loss is not False
         if {"prompt_ids", "completion_ids"} <= (columns := set(dataset.column_names or ())):
             template = ChatEncoder(processing_class) if self._masks_turns else None
             join = partial(_join_tokens, template)

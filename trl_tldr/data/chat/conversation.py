@@ -12,7 +12,8 @@ Messages = list[dict[str, Any]]
 TOOLS, OPTIONS = "tools", "chat_template_kwargs"  # columns beside the messages
 ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 ROLES |= {"model": "assistant", "observation": "tool"}
-_SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
+_SPELLED_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
+_SPEAKERS = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|system)["']""", re.IGNORECASE)
 
 
 class Chat(str):
@@ -27,7 +28,7 @@ class Chat(str):
     options: dict[str, Any]
 
     def __new__(cls, messages: Messages, tools: Any = None, options: Any = None) -> "Chat":
-        tools, options = _structured(tools, TOOLS, list), _structured(options, OPTIONS, dict)
+        tools, options = structured(tools, TOOLS, list), structured(options, OPTIONS, dict)
         lines = [f"Tools: {_as_json(tools)}"] if tools else []
         lines += [f"{message['role'].capitalize()}: {_text_of(message)}" for message in messages]
         chat = super().__new__(cls, _text_of(messages[0]) if len(lines) == len(messages) == 1 else "\n\n".join(lines))
@@ -90,7 +91,8 @@ def answered(prompt: str, response: str) -> str:
 def messages_in(cell: Any) -> Messages | None:
     """From TRL's `role` and `content` or ShareGPT's `from` and `value`, also as a table spells them. None is text."""
     if isinstance(cell, str):
-        cell = _parsed(cell, "a list of messages") if _SPELLED_MESSAGES.match(cell) else None
+        is_spelled = _SPELLED_MESSAGES.match(cell) and _SPEAKERS.search(cell)  # other JSON may be a response
+        cell = _parsed(cell, "a list of messages") if is_spelled else None
     listed = [cell] if isinstance(cell, dict) else cell
     if not (isinstance(listed, list | tuple) and listed and isinstance(listed[0], dict)):
         return None
@@ -125,7 +127,7 @@ def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _structured(cell: Any, name: str, kind: type) -> Any:
+def structured(cell: Any, name: str, kind: type) -> Any:
     value = _parsed(cell, f"`{name}`") if isinstance(cell, str) and cell.strip() else cell
     if not value or value != value or isinstance(value, str):
         return None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from trl_tldr.data.chat.conversation import OPTIONS, TOOLS, Chat, Messages, messages_in
+from trl_tldr.data.chat.conversation import OPTIONS, TOOLS, Chat, Messages, messages_in, structured
 from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
 
@@ -107,8 +107,8 @@ def _transcript(cell: Any) -> Messages | None:
 def _instruction(row: Row) -> Messages | None:
     if "instruction" not in row:
         return None
-    history = row.get("history") or []
-    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+    history = structured(row.get("history"), "history", list) or []
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise UserError(f"`history` is {history!r:.60}, but must be a list of [instruction, output] pairs.")
     parts = (row.get(name) for name in ("instruction", "input", "context"))
     last = "\n\n".join(str(part) for part in parts if part is not None and part == part and str(part).strip())

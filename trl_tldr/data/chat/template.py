@@ -67,7 +67,7 @@ class ChatEncoder:
 
     @property
     def stop_tokens(self) -> set[int]:
-        return {self.end_of_turn, self._tokenizer.eos_token_id} - {None}
+        return {token for token in (self.end_of_turn, self._tokenizer.eos_token_id) if token is not None}
 
     def is_that_of(self, tokenizer: Any) -> bool:
         return self._tokenizer.chat_template == tokenizer.chat_template

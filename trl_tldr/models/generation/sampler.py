@@ -44,7 +44,8 @@ class Sampler(Protocol):
 def end_tokens(listed: Any, tokenizer: Any) -> set[int]:
     """EOS, the chat template's end of turn, and those `listed` as `eos_token_id` in a model's generation config."""
     turn = None if tokenizer.chat_template is None else ChatEncoder(tokenizer).end_of_turn
-    return {tokenizer.eos_token_id, turn, *(listed if isinstance(listed, list | tuple) else [listed])} - {None}
+    ends = tokenizer.eos_token_id, turn, *(listed if isinstance(listed, list | tuple) else [listed])
+    return {token for token in ends if token is not None}
 
 
 def draw_noise(count: int, length: int, seed: Sequence[int]) -> Tensor:

@@ -44,7 +44,7 @@ def saved_class(config: Any) -> Any:
             f"{type(config).__name__} ({config.model_type}) is not supported: transformers loads it neither as a "
             "language model nor as a sequence classifier."
         )
-    return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)] if is_known else _own_class(type(config))
+    return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)] if is_known else _own_class(config.__class__)
 
 
 def scorer_over(language_model: Any) -> Any:

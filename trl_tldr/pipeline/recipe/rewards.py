@@ -32,7 +32,7 @@ class RewardEntry:
         if not (source := keys.pop("from", "").strip().removeprefix("reward:")):
             raise UserError(f"The reward {given!r} needs `from`: a stage, a model, a function or a judge.")
         name = "judge" if source.startswith(JUDGES) else PurePath(source.rpartition(":")[2]).name
-        return cls(source, **{"name": name} | keys)
+        return cls(source, keys.pop("name", name), **keys)
 
     @property
     def is_judge(self) -> bool:

@@ -31,7 +31,9 @@ def dependencies(name: str, stages: dict[str, Stage]) -> dict[str, Any]:
     """
     stage, recipe = stages[name], stages[name].recipe
     if stage.source:
-        values = {key: stage.values.get(key) for key in ("center_rewards", "score_at_eos") if key in stage.values}
+        values: dict[str, Any] = {
+            key: stage.values.get(key) for key in ("center_rewards", "score_at_eos") if key in stage.values
+        }
         values |= {"revision": stage.revision, "from": model_identity(stage.source)}
         settings = _off_default(name, values, stage.defaults())
     else:

@@ -63,9 +63,11 @@ class RunData:
             self._chosen[key] = self._to_answer(used) if as_prompts else used, account | counts
         return self._chosen[key]
 
-    def prompts(self, stage: Stage, split: str, *limit_and_stream: Any, **options: Any) -> tuple[Dataset, Account]:
+    def prompts(
+        self, stage: Stage, split: str, limit: int | None = None, stream: int = 0, unseen_by: list[str] | None = None
+    ) -> tuple[Dataset, Account]:
         """Those that a policy answers."""
-        return self.rows(stage, stage.recipe.data.prompt_source, split, *limit_and_stream, **options, as_prompts=True)
+        return self.rows(stage, stage.recipe.data.prompt_source, split, limit, stream, unseen_by, as_prompts=True)
 
     def _to_answer(self, rows: Dataset) -> Dataset:
         """A template may open the assistant's turn otherwise than it opened the turn of a row's own response."""
