@@ -110,7 +110,7 @@ class Card:
             f"\n\nThe adapter was trained over {self.quantization} weights, so over whole ones its outputs differ a "
             f"little. `trl_tldr.{loader}(name, quantization={self.quantization!r})` loads it as it was trained."
         )
-        return note if self.quantization else ""
+        return note if self.quantization and self.is_adapter else ""
 
     def _details(self) -> str:
         rows = ["| # | Detail | Here |", "|---|---|---|"]
@@ -132,16 +132,21 @@ def _as_in_paper(value: Any, paper: Any) -> bool:
 
 
 def _as_yaml(values: dict[str, Any]) -> str:
-    return _fenced(yaml.safe_dump(_without_folders(values), sort_keys=False, allow_unicode=True).rstrip(), "yaml")
+    return _fenced(yaml.safe_dump(without_folders(values), sort_keys=False, allow_unicode=True).rstrip(), "yaml")
 
 
-def _without_folders(value: Any) -> Any:
+def without_folders(value: Any) -> Any:
     """A card is public, so a local path keeps only its last part."""
     if isinstance(value, dict):
-        return {key: _without_folders(item) for key, item in value.items()}
+        return {key: without_folders(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_without_folders, value))
-    return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value
+        return list(map(without_folders, value))
+    is_path = (
+        isinstance(value, str)
+        and "\n" not in value
+        and (value.startswith(("~", "../")) or PurePath(value).is_absolute())
+    )
+    return PurePath(value).name if is_path else value
 
 
 def _fenced(text: str, language: str) -> str:

@@ -95,6 +95,7 @@ KINDS = {
 # Every recipe has these stages, each of the kind of its name. Other stages refer to two of them by default.
 STANDARD_STAGES = ("sft", "reward", "ppo", "dpo", "eval")
 DEFAULT_START, DEFAULT_REWARD, DEFAULT_EVALUATION = "sft", "reward", "eval"
+RECIPE_FILE = "recipe.yaml"  # in a run folder
 RECORD_FILE = "stage.json"  # in the folder of a stage that has started
 ORIGINAL = "original"  # the default start of a run without SFT
 REFERENCES = "reference"  # stands among the policies for the data's own answers

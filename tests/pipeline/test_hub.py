@@ -82,6 +82,8 @@ def test_each_cards_snippet_downloads_what_was_pushed_and_gives_the_local_models
         expected = local_output(Path(name, stage), stage)
         assert (float(output) == pytest.approx(expected, abs=1e-4)) if stage == "reward" else output == expected
     assert offset == stages("lora")["reward"]["score_offset"] != 0
+    assert not [content for content in hub.uploads if str(original).encode() in content]
+    assert "adapter_config.json" not in hub.repositories["owner/lora-ppo"]  # its base is a local folder
     assert not any(hub.private.values())
     assert not [content for content in [*hub.uploads, *files_in(".").values()] if TOKEN.encode() in content]
 
@@ -158,12 +160,14 @@ def test_mistakes_reach_no_server(hub, finished, arguments, message, capsys):
 def test_every_trainer_pushes_checkpoints_and_its_model_without_the_token(hub, stage, monkeypatch, capsys):
     monkeypatch.delenv("HF_TOKEN")
     settings = {"push_to_hub": True, "hub_model_id": "tiny", "hub_token": TOKEN, "hub_strategy": "checkpoint"}
+    settings["output_dir"] = str(Path("out").resolve())
     trainer = tiny.trained(stage, settings=settings | {"save_strategy": "steps", "max_steps": 1}, paper=True)
 
     trainer.push_to_hub()
 
     files = hub.repositories["owner/tiny"]
-    assert {"training_args.bin", "last-checkpoint/training_args.bin"} <= files.keys()
+    assert "last-checkpoint/optimizer.pt" in files and not [name for name in files if "training_args" in name]
+    assert not [content for content in hub.uploads if str(Path.cwd()).encode() in content]
     assert not [content for content in [*hub.uploads, *files_in("out").values()] if TOKEN.encode() in content]
     assert files["model.safetensors"] == Path("out/model.safetensors").read_bytes()
     card = files["README.md"].decode()
@@ -172,6 +176,17 @@ def test_every_trainer_pushes_checkpoints_and_its_model_without_the_token(hub, s
     capsys.readouterr()
     exec(snippet(card), {})
     assert capsys.readouterr().out.strip()
+
+
+def test_a_push_holds_the_model_and_no_checkpoint_or_other_file(hub):
+    settings = {"push_to_hub": True, "hub_model_id": "tiny", "save_strategy": "steps", "max_steps": 1}
+    trainer = tiny.trained("ppo", settings=settings | {"num_sample_generations": 1}, eval_dataset=tiny.prompts())
+    Path("out/notes.txt").write_text("private")
+
+    trainer.push_to_hub()
+
+    parts = {"README", "config", "generation_config", "model", "tokenizer", "tokenizer_config", "chat_template"}
+    assert {name.partition(".")[0] for name in hub.repositories["owner/tiny"]} == parts
 
 
 def test_a_users_text_stays_inside_its_block():

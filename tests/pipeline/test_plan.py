@@ -145,3 +145,13 @@ def test_a_cpus_plan_counts_checkpointing_only_where_the_run_would_need_it(plan,
 
     assert activations(99) > 2 * activations(0.1)
     assert activations(0.1) == activations(99, "--trainer.gradient_checkpointing", "true")
+
+
+@pytest.mark.parametrize("key", ["ppo.guard_reward_model", "ppo.rewards", "rewards"])
+def test_further_reward_models_are_counted(plan, key):
+    common = "pythia-160m", "--ppo.guard=warn"
+    named = "EleutherAI/pythia-1b" if key.endswith("model") else "reward,EleutherAI/pythia-1b"
+
+    alone, beside = (plan(*common, *more)["stages"]["ppo"]["weights_gib"] for more in ((), (f"--{key}={named}",)))
+
+    assert beside - alone == pytest.approx(4 * 1_011_781_632 / GIB, abs=0.01)

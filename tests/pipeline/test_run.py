@@ -303,4 +303,4 @@ def test_two_processes_run_the_whole_recipe_and_end_where_one_does(recipe, engin
         )
         together, alone = (load_file(next(Path(run, stage).glob("*.safetensors"))) for run in ("run", "alone"))
         torch.testing.assert_close(together, alone, atol=2e-4, rtol=0)
-    assert stages()["eval"]["policies"]["ppo"] == pytest.approx(stages("alone")["eval"]["policies"]["ppo"], abs=1e-2)
+    torch.testing.assert_close(*(stages(run)["eval"]["policies"]["ppo"] for run in ("run", "alone")), atol=1e-2, rtol=0)

@@ -98,7 +98,7 @@ def _export(args: argparse.Namespace) -> None:
     load_libraries()
     import torch
 
-    from trl_tldr.pipeline.runs.export import export
+    from trl_tldr.models.weights.export import export
 
     export(os.path.expanduser(args.model), args.destination.expanduser(), args.revision, getattr(torch, args.dtype))
     print(f"Wrote {args.destination}.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from trl_tldr.commands import load_libraries
 from trl_tldr.errors import UserError
-from trl_tldr.pipeline.recipe.loading import RECIPE_FILE
+from trl_tldr.kinds import RECIPE_FILE
 from trl_tldr.pipeline.runs.pair_sources import human_votes
 
 

@@ -17,6 +17,7 @@ from trl_tldr.errors import UserError
 
 Answer = TypeVar("Answer")
 
+COMPUTES_IN = "_computes_in"  # set on a backbone whose activations are wider than its weights
 ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
@@ -53,7 +54,9 @@ def computes_in(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """Where a model's inputs go, and the type of its activations."""
     weight = next(parameter for parameter in backbone(model).parameters() if parameter.is_floating_point())
     autocast = torch.is_autocast_enabled(weight.device.type)
-    return weight.device, torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype
+    return weight.device, torch.get_autocast_dtype(weight.device.type) if autocast else getattr(
+        backbone(model), COMPUTES_IN, weight.dtype
+    )
 
 
 def require_positions(model: nn.Module, length: int) -> None:

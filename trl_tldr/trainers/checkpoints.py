@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,22 @@ from trl_tldr.trainers.interrupts import SaveBeforeInterrupt
 logger = logging.getLogger(__name__)
 
 STATE_FILE = "trainer_state.json"
+EARLIER_RUN = "earlier-run-"
 WRITE_ERRORS = ("os error", "inline_container", "PytorchStreamWriter", "iostream")  # Rust libraries', and torch's
 
 
 def complete_checkpoints(folder: str | Path) -> Iterator[tuple[int, Path]]:
     """Steps and folders, newest first."""
-    numbered = {path.name.partition("-")[2]: path for path in Path(folder).glob("checkpoint-*")}
-    for step, path in sorted(((int(step), path) for step, path in numbered.items() if step.isdigit()), reverse=True):
+    for step, path in _numbered(folder):
         if _is_complete(path):
             yield step, path
         else:
             logger.warning("Passing over %s, whose save was cut short.", path)
+
+
+def _numbered(folder: str | Path) -> list[tuple[int, Path]]:
+    named = {path.name.partition("-")[2]: path for path in Path(folder).glob("checkpoint-*")}
+    return sorted(((int(step), path) for step, path in named.items() if step.isdigit()), reverse=True)
 
 
 def _is_complete(checkpoint: Path) -> bool:
@@ -53,13 +59,24 @@ def checkpoint_to_resume(asked: str | bool | None, args: Any) -> Path | None:
     else:
         checkpoint = Path(str(wanted)) if wanted and str(wanted).lower() != "false" else None
     if checkpoint is None:
-        if (stale := newest_checkpoint(args.output_dir)) is not None:
-            logger.warning("Training starts afresh beside %s, which a later resume could take for this run's.", stale)
-    elif checkpoint.name.startswith("checkpoint-") and not _is_complete(checkpoint):
+        return None
+    if checkpoint.name.startswith("checkpoint-") and not _is_complete(checkpoint):
         raise UserError(f"'{checkpoint}' is missing, or its save was cut short. True resumes the newest whole one.")
-    elif not any([*checkpoint.glob("optimizer*"), *checkpoint.glob("global_step*")]):  # the latter is DeepSpeed's
+    if not any([*checkpoint.glob("optimizer*"), *checkpoint.glob("global_step*")]):  # the latter is DeepSpeed's
         logger.warning("%s holds no optimizer state, so this will not equal an unbroken run.", checkpoint)
     return checkpoint
+
+
+def set_aside_other_runs(folder: Path, resumed: Path | None) -> None:
+    """Move the checkpoints that this run does not descend from, which it would overwrite, delete or resume from."""
+    found = {step: path for step, path in _numbered(folder) if _is_complete(path)}
+    own = next((step for step, path in found.items() if resumed and path.samefile(resumed)), -1)
+    if others := [path for step, path in found.items() if step > own]:
+        place = next(path for number in count(1) if not (path := folder / f"{EARLIER_RUN}{number}").exists())
+        place.mkdir()
+        for path in others:
+            path.rename(place / path.name)
+        logger.warning("%d checkpoints of an earlier run are now in '%s'.", len(others), place)
 
 
 def remove_checkpoints(folder: str | Path) -> None:

@@ -14,7 +14,7 @@ from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.models.inspection import bare, disable_dropout
 from trl_tldr.models.weights.loading import add_pad_token, load_weights
 from trl_tldr.models.weights.quantization import keep_4bit_trainable
-from trl_tldr.trainers.checkpoints import CheckpointingTrainer, checkpoint_to_resume
+from trl_tldr.trainers.checkpoints import CheckpointingTrainer, checkpoint_to_resume, set_aside_other_runs
 from trl_tldr.trainers.passes import PassTrainer
 from trl_tldr.trainers.publishing import PublishingTrainer
 
@@ -62,9 +62,6 @@ class CommonTrainer(CheckpointingTrainer, PublishingTrainer, PassTrainer):
         require_one_device_per_process(self.args)
 
     def _apply_common_details(self, model: nn.Module) -> None:
-        trained = {weight.dtype for weight in model.parameters() if weight.requires_grad}
-        if (halves := trained & {torch.float16, torch.bfloat16}) and not self._has_engine:  # they keep fp32 copies
-            logger.warning("Small updates vanish in %s weights. Load trained models in torch.float32.", halves.pop())
         keep_4bit_trainable(model)
         self._ask_for_router_loss()
         if self.args.disable_dropout:
@@ -104,6 +101,9 @@ class CommonTrainer(CheckpointingTrainer, PublishingTrainer, PassTrainer):
         self._held_back = []
         if (checkpoint := checkpoint_to_resume(resume_from_checkpoint, self.args)) is not None:
             self._require_same_engine(checkpoint)
+        self.accelerator.wait_for_everyone()  # each process has looked for its checkpoint
+        if self.args.should_save and self.args.save_strategy != "no":
+            set_aside_other_runs(Path(self.args.output_dir), checkpoint)
         try:
             return super().train(checkpoint and str(checkpoint), *args, **kwargs)
         except (RuntimeError, MemoryError) as error:

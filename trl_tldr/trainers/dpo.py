@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import trl
 from datasets import Dataset
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.utils import use_adapter
@@ -23,6 +23,7 @@ from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import disable_dropout, evaluation_mode
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sequences import Sequences, unpad
+from trl_tldr.models.weights.precision import computing_in_fp32, widen_trained
 from trl_tldr.models.weights.roles import held_for_autocast
 from trl_tldr.objectives.length import length_margin
 from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
@@ -74,6 +75,14 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
 
     def __init__(self, model: Any, ref_model: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
         args = as_config(DPOConfig, args, model, "DPO")
+        is_adapted = any(isinstance(argument, PeftConfig) for argument in (*others, *named.values()))
+        if (
+            isinstance(model, nn.Module)
+            and not is_adapted
+            and widen_trained(model)
+            and isinstance(ref_model, nn.Module)
+        ):
+            ref_model = ref_model.float() if args.sync_ref_model or engine_of(args) else computing_in_fp32(ref_model)
         super().__init__(model, _held(ref_model, model, args), args, *others, **named)
         if (held := _held(self.ref_model, self.model, args)) is not self.ref_model:  # TRL has loaded one itself
             self.accelerator._models.remove(self.ref_model)

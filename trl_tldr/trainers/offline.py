@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
@@ -19,6 +19,7 @@ from trl_tldr.models.compute.support import require_supported
 from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import has_virtual_tokens
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.weights.precision import widen_trained
 from trl_tldr.models.weights.quantization import quantization_of
 from trl_tldr.trainers.common import CommonTrainer
 from trl_tldr.trainers.passes import why_layers_cannot_compile
@@ -43,10 +44,14 @@ class OfflineTrainer(CommonTrainer):
     def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
         given = {p: p.data for p in model.parameters() if p.requires_grad} if isinstance(model, PeftModel) else {}
         self._rows_in_last_step: int | None = None  # of all processes, while an epoch's short last step runs
+        is_adapted = any(isinstance(argument, PeftConfig) for argument in (*args, *kwargs.values()))
+        if isinstance(model, nn.Module) and not is_adapted and not quantization_of(model):
+            widen_trained(model)  # before TRL can compute a reference with it
         super().__init__(model, *args, **kwargs)
         if quantization_of(self.model):  # TRL has rounded its adapter to bf16, in which small updates vanish
             for weight in (weight for weight in self.model.parameters() if weight.requires_grad):
                 weight.data = given.get(weight, weight.data).to(weight.device, torch.float32)
+        widen_trained(self.model)
         self.router_aux_loss_coef = 0.0
         if getattr(self, "aux_loss_enabled", False):
             self.router_aux_loss_coef = router_coefficient(self.model, self.args.router_aux_loss_coef)

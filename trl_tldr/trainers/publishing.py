@@ -1,20 +1,24 @@
-"""What a trainer pushes to the Hub: a model card that says how it was trained, and never a token."""
+"""What a trainer pushes to the Hub: a model card that says how it was trained, and never a token or a local path."""
 
 import dataclasses
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import HfApi
 from peft import PeftModel
 from torch import Tensor, nn
+from transformers.trainer_utils import HubStrategy
+from transformers.utils import PushInProgress
 from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_tldr.cards import Card, on_hub
 from trl_tldr.models.compute.forward import SCORE_SKIPS, score_offset
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.scoring import READS_CHATS
-from trl_tldr.models.weights.quantization import quantization_of
+from trl_tldr.models.weights.quantization import quantization_of, save_quantization
 from trl_tldr.models.weights.score_heads import OWN_HEAD
+from trl_tldr.uploads import gather, goes_merged, upload
 
 NOT_ON_CARDS = ("hub_", "push_to_hub", "output_dir", "logging_dir", "run_name", "model_init_kwargs", "vllm_server_")
 
@@ -38,6 +42,49 @@ class PublishingTrainer(_BaseTrainer):
         if isinstance(self.args.hub_token, str):
             self.args.hub_token = _Secret(self.args.hub_token)
         super()._save(output_dir, state_dict)
+        if self.args.should_save and isinstance(self._published_model, PeftModel):
+            save_quantization(bare(self._published_model), output_dir or self.args.output_dir)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> Any:
+        """Upload the model, its tokenizer and its card, and nothing else in the output folder."""
+        if self.hub_model_id is None:
+            self.args.hub_private_repo = self.args.hub_private_repo if private is None else private
+            self.init_hf_repo(token=token)
+        self.save_model(_internal_call=True)
+        if not self.is_world_process_zero():
+            return None
+        self.create_model_card(**card)
+        self._finish_current_push()
+        job = self._start_upload(gather(Path(self.args.output_dir)), commit_message, token, revision)
+        return job.result() if blocking else job
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        args, checkpoint = self.args, Path(checkpoint_folder)
+        if not self.is_world_process_zero() or args.hub_strategy == HubStrategy.END:
+            return
+        running = self.push_in_progress.jobs if self.push_in_progress and not self.push_in_progress.is_done() else []
+        if args.hub_always_push or not running:
+            names = {HubStrategy.CHECKPOINT: "last-checkpoint", HubStrategy.ALL_CHECKPOINTS: checkpoint.name}
+            draft = gather(Path(args.output_dir), checkpoint, names.get(args.hub_strategy))
+            job = self._start_upload(draft, f"Step {self.state.global_step}")
+            self.push_in_progress: Any = PushInProgress([*running, job])
+
+    def _start_upload(
+        self, draft: Any, message: str | None, token: str | None = None, revision: str | None = None
+    ) -> Any:
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        api, revision = HfApi(token=token or self.args.hub_token), revision or self.args.hub_revision
+        return api.run_as_future(
+            upload, api, draft, repo_id=self.hub_model_id, commit_message=message, revision=revision
+        )
 
     def create_model_card(
         self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
@@ -56,7 +103,7 @@ class PublishingTrainer(_BaseTrainer):
             recipe={stage: {name: value for name, value in settings.items() if value != defaults[name]}},
             settings={f"{stage}.{name}": value for name, value in settings.items()},
             results={name: float(value) for log in logs for name, value in log.items() if isinstance(value, Real)},
-            is_adapter=isinstance(model, PeftModel),
+            is_adapter=isinstance(model, PeftModel) and not goes_merged(base),
             quantization=quantization_of(model),
             score_offset=score_offset(model),
             scored_at_eos=getattr(bare(model).config, SCORE_SKIPS, None) is None,

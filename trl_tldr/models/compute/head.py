@@ -33,6 +33,8 @@ def head_bytes(vocabulary: int, device: torch.device) -> tuple[int, int]:
 
 def project(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """(tokens, vocabulary) logits. For a few tokens, a CPU takes up to a third of the time with the weight first."""
+    if weight.dtype != states.dtype and not torch.is_autocast_enabled(states.device.type):
+        weight, bias = weight.to(states.dtype), None if bias is None else bias.to(states.dtype)
     if not states.is_cpu or len(states) > FEW_TOKENS:
         return nn.functional.linear(states, weight, bias)
     return (weight @ states.T if bias is None else torch.addmm(bias[:, None], weight, states.T)).T.contiguous()
@@ -53,7 +55,8 @@ def stats_from_logits(logits: Tensor, targets: Tensor, temperature: float) -> To
 def stats_from_states(head: nn.Linear, states: Tensor, targets: Tensor, temperature: float) -> TokenStats:
     """What `stats_from_logits(head(states), ...)` gives, for (tokens, width) states."""
     device = states.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+    dtype = torch.promote_types(states.dtype, head.weight.dtype)
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
     bias = None if head.bias is None else head.bias.to(dtype)
     keep = KEPT_ELEMENTS if torch.is_grad_enabled() else 0
     return TokenStats(*_BlockwiseHead.apply(states.to(dtype), head.weight.to(dtype), bias, targets, temperature, keep))
@@ -63,7 +66,11 @@ def check_head(head: nn.Linear, device: torch.device, dtype: torch.dtype) -> Non
     """Compare `stats_from_states` with `stats_from_logits`, on the first rows of this head's weight."""
     small = nn.Linear(head.in_features, min(head.out_features, 512), head.bias is not None, "meta")
     for name, weight in head.named_parameters():
-        setattr(small, name, nn.Parameter(weight.detach()[: small.out_features].clone()))
+        setattr(
+            small,
+            name,
+            nn.Parameter(weight.detach()[: small.out_features].to(torch.promote_types(weight.dtype, dtype), copy=True)),
+        )
     drawn = noise_like(small.weight.new_empty(FEW_TOKENS + 1, small.in_features))
     targets = torch.arange(len(drawn), device=drawn.device) % small.out_features
 

@@ -21,6 +21,7 @@ from trl_tldr.models.compute.layers import layer_options, options_of, running_la
 from trl_tldr.models.compute.layout import Kernel, lay_out, packing_of
 from trl_tldr.models.compute.shortcuts import probing, running_for
 from trl_tldr.models.inspection import (
+    COMPUTES_IN,
     backbone,
     computes_in,
     evaluation_mode,
@@ -175,6 +176,7 @@ def probe_tokens(body: Any) -> Tensor:
 def _check_model(body: Any, kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
     # Without the table's hooks: they are for the passes of training.
     embeddings = _table(body).forward(probe_tokens(body).to(device)).detach()
+    embeddings = embeddings.to(getattr(body, COMPUTES_IN, embeddings.dtype))
 
     def measure(kernel: Kernel | None, amount: float = 0.0) -> dict[str, Tensor]:
         layout, table = lay_out(PROBE, kernel, device), shake(embeddings, amount).clone().requires_grad_()

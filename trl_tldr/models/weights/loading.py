@@ -206,8 +206,7 @@ def add_pad_token(tokenizer: Any, model: nn.Module) -> None:
     if len(tokenizer) < bare(model).config.get_text_config().vocab_size:
         tokenizer.add_special_tokens({"pad_token": PAD_TOKEN})
     else:
-        tokenizer.pad_token = tokenizer.eos_token
-        logger.warning("No embedding row is free for %s, so EOS pads. Masks come from lengths: EOS trains.", PAD_TOKEN)
+        tokenizer.pad_token = tokenizer.eos_token  # masks come from lengths, so EOS still trains
 
 
 def save_weights(model: nn.Module, folder: Path, weights: dict[str, Tensor] | None = None) -> None:

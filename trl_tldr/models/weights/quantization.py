@@ -1,6 +1,8 @@
 """Frozen weights in 8 or 4 bits, as bitsandbytes stores them."""
 
+import json
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -11,17 +13,20 @@ from transformers import BitsAndBytesConfig
 from trl_tldr.errors import UserError
 
 Quantization = Literal["8bit", "4bit"]
+QUANTIZATION_FILE = "quantization.json"  # beside an adapter: how the weights under it were rounded
 
 
-def loading_options(quantization: Quantization | None, dtype: torch.dtype) -> dict[str, Any]:
+def loading_options(quantization: Quantization | dict[str, Any] | None, dtype: torch.dtype) -> dict[str, Any]:
     """For `from_pretrained`, which then quantises one layer at a time on this process's device."""
     if quantization is None:
         return {}
-    if quantization not in ("8bit", "4bit"):
+    if not isinstance(quantization, dict) and quantization not in ("8bit", "4bit"):
         raise UserError(f"`quantization` is {quantization!r}, but must be '8bit', '4bit' or None.")
     if find_spec("bitsandbytes") is None:
         raise UserError("`quantization` needs bitsandbytes, which has no build for this platform.")
-    if quantization == "8bit":
+    if isinstance(quantization, dict):
+        config = BitsAndBytesConfig.from_dict(quantization)
+    elif quantization == "8bit":
         config = BitsAndBytesConfig(load_in_8bit=True)
     else:
         nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
@@ -32,6 +37,23 @@ def loading_options(quantization: Quantization | None, dtype: torch.dtype) -> di
 def quantization_of(model: nn.Module) -> Quantization | None:
     kinds = {type(weight).__name__ for weight in model.parameters()}
     return "8bit" if "Int8Params" in kinds else "4bit" if "Params4bit" in kinds else None
+
+
+def save_quantization(model: Any, folder: str | Path) -> None:
+    """For the transformers model under an adapter."""
+    if quantization_of(model) and (config := getattr(model.config, "quantization_config", None)) is not None:
+        dtype = str(model.get_input_embeddings().weight.dtype).removeprefix("torch.")
+        settings = config if isinstance(config, dict) else config.to_dict()
+        Path(folder, QUANTIZATION_FILE).write_text(json.dumps({"dtype": dtype, "settings": settings}))
+
+
+def unpacked_weight(layer: Any) -> Tensor | None:
+    """(outputs, inputs) in fp32, or None for a layer that is not quantised."""
+    if type(layer).__name__ == "Linear4bit":
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
+    return layer.unpacked(torch.float32) if type(layer).__name__ == "WeightOnlyInt8" else None
 
 
 def set_up_layers(model: nn.Module) -> None:

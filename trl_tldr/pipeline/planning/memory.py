@@ -47,6 +47,7 @@ class Load:
     adapter: int = 0
     quantization: str | None = None
     separate: tuple[Shape, ...] = ()
+    further_parameters: int = 0  # of whole frozen models from elsewhere, in fp32
     half: bool = False
     checkpointing: bool = False
     optimizer_bytes: int = 8
@@ -66,7 +67,10 @@ class Memory:
 
 
 def memory_of(load: Load, hardware: Hardware) -> Memory:
-    weights, (gradients, state) = _weights(load, hardware), _gradients_and_state(load, hardware)
+    weights, (gradients, state) = (
+        _weights(load, hardware) + 4 * load.further_parameters,
+        _gradients_and_state(load, hardware),
+    )
     activations = _training_pass(load, hardware) if load.trained else _scoring_pass(load)
     cache = _cache(load)
     visitors = _visitors(load, hardware)

@@ -79,10 +79,6 @@ def plan_recipe(name: str, overrides: Sequence[str], hardware: Hardware, tflops:
     for stage in trained:
         if (stage.config.global_batch_size or 0) % hardware.processes:
             raise UserError(f"{hardware.processes} processes cannot share `{stage.name}.global_batch_size` equally.")
-        if {*(stage.values.get("rewards") or ()), stage.values.get("guard_reward_model")} - {*stages, None}:
-            logger.warning("The plan leaves out what `%s.rewards` and `guard_reward_model` load.", stage.name)
-    for stage in (stages[name] for name in recipe.stages if stages[name].source and not stages[name].kind.trains):
-        logger.warning("The plan takes `%s.from` to be no larger than the run's own model.", stage.name)
     return make_plan(recipe, stages, recipe.stages, hardware, tflops)
 
 

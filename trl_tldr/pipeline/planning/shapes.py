@@ -14,6 +14,7 @@ from trl_tldr.models.inspection import backbone as body_of
 from trl_tldr.models.inspection import setting_of
 from trl_tldr.models.weights import paper_format
 from trl_tldr.models.weights.loading import adapter_config, explained
+from trl_tldr.models.weights.score_heads import saved_class
 from trl_tldr.models.weights.sharding import loading_whole
 
 # Width, layers, heads and vocabulary, so that the shipped recipes need no network.
@@ -79,6 +80,16 @@ def shape_of(source: str, revision: str | None = None) -> Shape:
         own_head=model.num_parameters() - backbone,
         stored_bytes=stored_bytes,
     )
+
+
+@cache
+def parameters_of(source: str, revision: str | None = None) -> int:
+    """Of any language model or classifier."""
+    config = _config(source, revision)
+    is_classifier = "SequenceClassification" in str(config.architectures)
+    with explained(source), loading_whole(), torch.device("meta"):
+        model = saved_class(config)._from_config(config) if is_classifier else AutoModelForCausalLM.from_config(config)
+    return model.num_parameters()
 
 
 def _config(source: str, revision: str | None) -> Any:

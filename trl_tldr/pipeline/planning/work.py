@@ -29,6 +29,7 @@ class Demand(NamedTuple):
     sampled: tuple[int, int] = (0, 0)  # prompts and responses in the KV cache at once
     reads_prompt: bool = False  # whether the LM head does
     starts_whole: bool = False
+    further_parameters: int = 0  # of the models from elsewhere that it holds beside those
     limits: Any = None  # the config that bounds its passes and its cache, if not its own
 
 
@@ -67,6 +68,7 @@ def load_of(
         adapter=adapter,
         quantization=stage.recipe.quantization,
         separate=shapes[1:] if any(demand.sampled) else (),
+        further_parameters=demand.further_parameters,
         half=bool(half) and (stage.kind.trains or lora is not None),
         checkpointing=bool(getattr(config, "gradient_checkpointing", False)),
         optimizer_bytes=2 if "8bit" in optimizer or "bnb" in optimizer else 8,

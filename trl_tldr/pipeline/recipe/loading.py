@@ -8,7 +8,7 @@ from typing import Any
 
 from trl_tldr.data import DataConfig
 from trl_tldr.errors import UserError
-from trl_tldr.kinds import DEFAULT_START, KINDS, STANDARD_STAGES, Kind
+from trl_tldr.kinds import DEFAULT_START, KINDS, RECIPE_FILE, STANDARD_STAGES, Kind
 from trl_tldr.pipeline.recipe.fields import Typed, checked, field_types, require_known
 from trl_tldr.pipeline.recipe.files import find_recipe, read_layers
 from trl_tldr.pipeline.recipe.lora import QUANTIZATION, LoraSettings, merged_lora, plain_quantization
@@ -16,7 +16,6 @@ from trl_tldr.pipeline.recipe.rewards import ENTRIES
 from trl_tldr.pipeline.recipe.sections import Sections
 from trl_tldr.presets import overlay
 
-RECIPE_FILE = "recipe.yaml"  # in a run folder
 NO_MODEL = "`model` is not set. Name the model that training starts from."
 SAMPLING = {"response_length": int, "stop_token_id": int | None, "stop_token_ids": list[int] | None}
 TOP_LEVEL = {

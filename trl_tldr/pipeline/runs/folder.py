@@ -15,8 +15,7 @@ from filelock import FileLock, Timeout
 from trl_tldr import __version__
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import UserError
-from trl_tldr.kinds import DEFAULT_EVALUATION, RECORD_FILE, REFERENCES, Kind, kinds_in
-from trl_tldr.pipeline.recipe.loading import RECIPE_FILE
+from trl_tldr.kinds import DEFAULT_EVALUATION, RECIPE_FILE, RECORD_FILE, REFERENCES, Kind, kinds_in
 
 FORMAT = 1
 SUMMARY_FILE = "summary.json"

@@ -20,11 +20,11 @@ from trl_tldr.data.truncation import Prompt
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import SamplingConfig
 from trl_tldr.evaluation.generation import generate_responses, response_text, run_stop_tokens
-from trl_tldr.kinds import DEFAULT_START
+from trl_tldr.kinds import DEFAULT_START, RECIPE_FILE
 from trl_tldr.models.devices import has_native_bf16, placed
 from trl_tldr.models.weights.loading import load_policy, load_tokenizer
 from trl_tldr.pipeline.recipe.fields import require_known
-from trl_tldr.pipeline.recipe.loading import RECIPE_FILE, Recipe, load_recipe
+from trl_tldr.pipeline.recipe.loading import Recipe, load_recipe
 from trl_tldr.pipeline.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)

@@ -9,27 +9,24 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
-from trl_tldr.audits.cartography import MARGINS_FILE
 from trl_tldr.cards import Card, on_hub
 from trl_tldr.data.config import SOURCES
 from trl_tldr.data.sources import hub_id
 from trl_tldr.data.templates import PAPER_TEMPLATES
 from trl_tldr.errors import UserError
-from trl_tldr.kinds import RECORD_FILE
+from trl_tldr.kinds import RECIPE_FILE
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.weights.loading import ADAPTER_SCORING_FILE, adapter_config
 from trl_tldr.models.weights.score_heads import OWN_HEAD
 from trl_tldr.pipeline.recipe.fields import require_known
-from trl_tldr.pipeline.recipe.loading import RECIPE_FILE, load_recipe
+from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.recipe.rewards import without_addresses
-from trl_tldr.pipeline.runs.folder import CALLS_FILE, RunFolder
+from trl_tldr.pipeline.runs.folder import RunFolder
 from trl_tldr.pipeline.stages.base import Stage, class_of, lineage
+from trl_tldr.uploads import gather, goes_merged, upload
 
 logger = logging.getLogger(__name__)
 
-# What only training reads. Some of it names local paths.
-STAYS_LOCAL = ["checkpoint-*", "*/*", ".*", RECORD_FILE, "training_args.bin", "trainer_state.json", MARGINS_FILE]
-STAYS_LOCAL += [CALLS_FILE]
 ADDRESSES = ("judge_base_url", "vllm_server_base_url", "vllm_server_host")
 EXAMPLE = {"subreddit": "cats", "title": "Noise", "post": "My cat sings all night.", "article": "An article."}
 
@@ -71,25 +68,13 @@ def _require_distinct(names: list[str]) -> None:
 
 
 def push_stage(folder: RunFolder, stage: str, name: str, private: bool | None = None) -> str:
-    """One commit, so a repository holds the whole model or none of it."""
-    api, adapter, asked = HfApi(), adapter_config(str(folder.path / stage)), folder.recipe()[stage]
-    if adapter is not None and on_hub(adapter.base_model_name_or_path) is None:
-        logger.warning(
-            "The %s adapter names its base by a local path, which will be published and is of no use to others. "
-            "`trl_tldr export` merges the two.",
-            stage,
-        )
+    api, asked = HfApi(), folder.recipe()[stage]
     with _explained(stage, name):
         repository = api.create_repo(name, private=private or asked.get("hub_private_repo"), exist_ok=True).repo_id
     folder.write(f"{stage}/README.md", stage_card(folder, stage, repository).text())
     with _explained(stage, name):
-        api.upload_folder(
-            repo_id=repository,
-            folder_path=folder.path / stage,
-            ignore_patterns=STAYS_LOCAL,
-            commit_message=f"Upload the {stage} model",
-            revision=asked.get("hub_revision"),
-        )
+        options = {"commit_message": f"Upload the {stage} model", "revision": asked.get("hub_revision")}
+        upload(api, gather(folder.path / stage), repo_id=repository, **options)
     logger.info("Pushed %s to %s.", stage, repository)
     return repository
 
@@ -131,7 +116,7 @@ def stage_card(folder: RunFolder, stage: str, repository: str) -> Card:
         recipe=_public(top) | {"data": recipe["data"]} | {one.name: _public(recipe[one.name]) for one in earlier},
         settings={f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()},
         results=_results(stage, figures, evaluation),
-        is_adapter=adapter is not None,
+        is_adapter=adapter is not None and not goes_merged(base),
         quantization=recipe.get("quantization"),
         score_offset=scoring.get(SCORE_OFFSET, 0.0),
         scored_at_eos=scoring.get(SCORE_SKIPS) is None,

@@ -8,7 +8,7 @@ from trl_tldr.data import DataConfig
 from trl_tldr.data.loading import read_comparisons
 from trl_tldr.data.pairs import Row, read_pairs, read_rows
 from trl_tldr.errors import UserError, require_above_zero
-from trl_tldr.pipeline.recipe.loading import RECIPE_FILE
+from trl_tldr.kinds import RECIPE_FILE
 from trl_tldr.pipeline.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)

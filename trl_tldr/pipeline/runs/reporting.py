@@ -10,8 +10,7 @@ from trl_tldr.audits.cartography import MARGINS_FILE
 from trl_tldr.data.chat.conversation import chat_or_text
 from trl_tldr.data.pairs import Row, write_whole
 from trl_tldr.errors import UserError
-from trl_tldr.kinds import DEFAULT_EVALUATION, DEFAULT_REWARD
-from trl_tldr.pipeline.recipe.loading import RECIPE_FILE
+from trl_tldr.kinds import DEFAULT_EVALUATION, DEFAULT_REWARD, RECIPE_FILE
 from trl_tldr.pipeline.runs.folder import RunFolder, parsed, row_files
 from trl_tldr.report.page import render
 from trl_tldr.report.results import Results

@@ -119,10 +119,10 @@ class RunData:
         posts = list(dataset[POST])
         kept, shared = [row for row, post in enumerate(posts) if post not in trained], trained.intersection(posts)
         if not kept:
-            logger.warning(
-                "All %s prompts of %s are trained on, so figures on them flatter.", report.split, report.source
+            raise UserError(
+                f"All {report.split} prompts of {report.source} are also in the training data, so no figure on them "
+                "would be fair. Give other prompts, or remove that split to have some held out."
             )
-            return dataset, 0
         if shared:
             logger.warning(
                 "%d %s prompts of %s are also in the training data, and are left out of %s's figures.",

@@ -13,10 +13,11 @@ from trl_tldr.data import check_source
 from trl_tldr.data.config import SOURCES
 from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.evaluation.tables import print_evaluation
+from trl_tldr.kinds import RECIPE_FILE
 from trl_tldr.models.devices import peak_bytes, reset_peak
 from trl_tldr.pipeline.planning.memory import GIB
 from trl_tldr.pipeline.planning.plan import prepare_device
-from trl_tldr.pipeline.recipe.loading import RECIPE_FILE, Recipe
+from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.continuing import has_raised_budget, reopen
 from trl_tldr.pipeline.runs.dependencies import dependencies

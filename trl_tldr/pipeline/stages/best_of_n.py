@@ -59,9 +59,17 @@ class BestOfNStage(ScoredStage):
     def demand(self, hardware: work.Hardware) -> work.Demand:
         size, frozen = (
             (config := self._sampling).batch_size,
-            (work.POLICY, work.POLICY, *[work.SCORER] * len(self.rewards)),
+            (work.POLICY, work.POLICY, *[work.SCORER] * len(self.reward_needs())),
         )
-        return work.Demand((), frozen, size, config.response_length, sampled=(size, size), limits=config)
+        return work.Demand(
+            (),
+            frozen,
+            size,
+            config.response_length,
+            sampled=(size, size),
+            further_parameters=max(self.reward_sizes(), default=0),
+            limits=config,
+        )
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
         posts, tokens = (

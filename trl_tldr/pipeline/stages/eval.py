@@ -27,11 +27,11 @@ from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.folder import row_files
-from trl_tldr.pipeline.stages.base import Figures
+from trl_tldr.pipeline.stages.base import Figures, check_stage
 from trl_tldr.pipeline.stages.curves import measure_optimization, measure_passes
 from trl_tldr.pipeline.stages.judging import check_judge, judge_identities, judge_samples
 from trl_tldr.pipeline.stages.measures import Measures
-from trl_tldr.pipeline.stages.scored import ScoredStage
+from trl_tldr.pipeline.stages.scored import ScoredStage, excess_of
 from trl_tldr.pipeline.stages.views import save_token_views, send_to_trackers
 from trl_tldr.rewards.episodes import Episodes
 
@@ -205,7 +205,12 @@ class EvalStage(ScoredStage):
 
     def demand(self, hardware: work.Hardware) -> work.Demand:
         size = self.config.batch_size
-        return work.Demand((), (work.POLICY, work.POLICY), size, self.config.response_length, sampled=(size, size))
+        outside = [excess_of(self.recipe, name) for name in self.recipe.sections]
+        stages = (check_stage(name, self.recipe) for name in self.recipe.stages if name != self.name)
+        sizes = [size for stage in stages if isinstance(stage, ScoredStage) for size in stage.reward_sizes()]
+        further = max(0, *outside, *sizes, *self.reward_sizes(*self.config.all_judges()))  # one is loaded at a time
+        frozen = work.POLICY, work.POLICY
+        return work.Demand((), frozen, size, self.config.response_length, (size, size), further_parameters=further)
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
         """Each policy samples, each but the first is compared with it, and each predictor reads the pairs."""

@@ -147,7 +147,14 @@ class LabelStage(ScoredStage):
 
     def demand(self, hardware: work.Hardware) -> work.Demand:
         config, frozen = self.config, (work.POLICY, *[work.SCORER] * len(self.reward_needs()))
-        return work.Demand((), frozen, config.batch_size, config.response_length, sampled=(config.batch_size,) * 2)
+        return work.Demand(
+            (),
+            frozen,
+            config.batch_size,
+            config.response_length,
+            sampled=(config.batch_size,) * 2,
+            further_parameters=max(self.reward_sizes(*config.judges), default=0),
+        )
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
         body = (work.MEAN_PROMPT + 2 * work.MEAN_SUMMARY) * (1 + len(self.reward_needs())) * costs.body

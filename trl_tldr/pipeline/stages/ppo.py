@@ -106,6 +106,7 @@ class OnlineStage(ScoredStage, TrainedStage):
             prompts,
             config.num_generations * config.response_length,
             sampled=(held, at_once),
+            further_parameters=sum(self.reward_sizes(config.guard_reward_model)),
         )
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:

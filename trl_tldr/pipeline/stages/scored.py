@@ -3,11 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from os.path import expanduser
+from pathlib import Path
 from typing import Any
 
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_REWARD
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.pipeline.planning.shapes import parameters_of
+from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.rewarding import check_reward, identity_of, score, totals
@@ -19,6 +23,16 @@ from trl_tldr.rewards.sources import distinct
 def named_apart(entries: Sequence[RewardEntry]) -> list[RewardEntry]:
     names = distinct([entry.name for entry in entries])
     return [replace(entry, name=name) for entry, name in zip(entries, names, strict=True)]
+
+
+def excess_of(recipe: Recipe, name: str) -> int:
+    """By how many parameters a stage's `from` is larger than the recipe's `model`."""
+    keys = recipe.sections[name]
+    if not (keys.get("from") and recipe.model):
+        return 0
+    return max(
+        parameters_of(expanduser(keys["from"]), keys.get("revision")) - parameters_of(recipe.model, recipe.revision), 0
+    )
 
 
 class ScoredStage(Stage):
@@ -45,6 +59,16 @@ class ScoredStage(Stage):
     def reward_needs(self) -> list[Need]:
         sources = (entry.source for entry in self.rewards if not entry.is_judge)
         return [Need("rewards", source, ("reward model",)) for source in sources if source in self.recipe.sections]
+
+    def reward_sizes(self, *further: str | None) -> list[int]:
+        """For each reward, the parameters that a model of the run's own shape does not stand for."""
+        entries, sizes = [*self.rewards, *map(RewardEntry.read, filter(None, further))], []
+        for entry in entries:
+            if entry.source in self.recipe.sections:
+                sizes.append(0 if self.recipe.lora else excess_of(self.recipe, entry.source))
+            elif entry.source.startswith("hf:") or ":" not in entry.source or Path(entry.source).exists():
+                sizes.append(parameters_of(expanduser(entry.source.removeprefix("hf:"))))
+        return sizes
 
     def identities(self) -> dict[str, Any]:
         is_named = self.rewards and (self.values.get("rewards") or self.recipe.rewards)

@@ -17,8 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trl_tldr.errors import UserError, Waiting
-from trl_tldr.kinds import DEFAULT_EVALUATION
-from trl_tldr.pipeline.recipe.loading import RECIPE_FILE
+from trl_tldr.kinds import DEFAULT_EVALUATION, RECIPE_FILE
 from trl_tldr.pipeline.runs.dependencies import dependencies
 from trl_tldr.pipeline.runs.folder import FORMAT, RunFolder
 from trl_tldr.pipeline.runs.reporting import REPORT_FILE, TABLE_FILE, write_report

@@ -31,7 +31,7 @@ from trl_tldr.trainers.engines import half_precision
 from trl_tldr.trainers.online.config import OnlineConfig
 from trl_tldr.trainers.online.controls import Controls
 from trl_tldr.trainers.online.doubts import Doubts
-from trl_tldr.trainers.online.guard import healthy_checkpoint, saved_steps, stopping_alarm
+from trl_tldr.trainers.online.guard import healthy_checkpoint, stopping_alarm
 from trl_tldr.trainers.online.minibatches import Pass
 from trl_tldr.trainers.online.prompts import KeepingRows
 from trl_tldr.trainers.online.reporting import group_metrics, reward_metrics, rollout_metrics
@@ -197,14 +197,13 @@ class OnlineBase(CommonTrainer):
         finally:
             self.args.max_steps = stated_steps
         if (alarm := stopping_alarm(self.state)) is not None:
-            self.state.best_model_checkpoint = str(healthy_checkpoint(self.args.output_dir, self.state, alarm))
+            self.state.best_model_checkpoint = str(healthy_checkpoint(self.args.output_dir, alarm))
             self._load_best_model()
             logger.warning("The guard stopped training. The policy is that of %s.", self.state.best_model_checkpoint)
         return output
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if stopping_alarm(self.state) is None:  # else this save could rotate the healthy checkpoint away
-            saved_steps(self.state).append(self.state.global_step)
             super()._save_checkpoint(*args, **kwargs)
 
     @property

@@ -107,7 +107,7 @@ class Guard(TrainerCallback):
         texts = [tokenizer.decode(list(ids), skip_special_tokens=True) for ids in rollout.sequences.completions]
         signals = _signals(rollout, texts)
         if rollout.kl is None and state.global_step == 0 and state.is_world_process_zero:
-            logger.warning("At `kl_coef` 0 the guard does not watch KL. To have it do so, set `kl` in `guard_limits`.")
+            logger.info("At `kl_coef` 0 the guard does not watch KL. To have it do so, set `kl` in `guard_limits`.")
         if self.watch is not None:
             signals["second_reward"] = np.array(rollout.log.scores[self.watch])
         alarms = memory_of(state, "alarms")
@@ -154,15 +154,10 @@ def stopping_alarm(state: Any) -> dict[str, Any] | None:
     return next((alarm for alarm in alarms_of(state) if alarm["stops"]), None)
 
 
-def saved_steps(state: Any) -> list[int]:
-    """This run's own. Its folder may hold an earlier run's checkpoints too."""
-    return memory_of(state, "saves").setdefault("steps", [])
-
-
-def healthy_checkpoint(folder: str, state: Any, alarm: dict[str, Any]) -> Path:
+def healthy_checkpoint(folder: str, alarm: dict[str, Any]) -> Path:
     """The newest whose policy has been sampled without an alarm. Rollout n samples the weights of step n − 1."""
     for step, checkpoint in complete_checkpoints(folder):
-        if step < alarm["rollout"] - 1 and step in saved_steps(state):
+        if step < alarm["rollout"] - 1:
             return checkpoint
     raise RunStopped(
         f"{alarm_text(alarm)}\nNo checkpoint is older than that. Delete '{folder}', and start again with a lower "

@@ -70,15 +70,6 @@ def response_values(critic: nn.Module, sequences: Sequences, width: int) -> Tens
     return nn.functional.pad(values, (0, width - values.shape[1]))  # a negative amount cuts
 
 
-def widen_fp16(model: nn.Module) -> bool:
-    """transformers loads Pythia in fp16 unless told otherwise, and Adam's state underflows in that type."""
-    narrow = [weight for weight in model.parameters() if weight.requires_grad and weight.dtype == torch.float16]
-    if narrow:
-        logger.warning("%s has fp16 weights, which PPO cannot train. They are now fp32.", type(model).__name__)
-        model.float()
-    return bool(narrow)
-
-
 def prepare_policy(model: Any, peft_config: Any, args: OnlineConfig) -> Any:
     if peft_config is not None:
         if isinstance(model, PeftModel):

@@ -18,10 +18,12 @@ from trl_tldr.models.generation.vllm import require_vllm
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.scoring import center_scores
 from trl_tldr.models.weights.loading import load_policy, load_reward_model
+from trl_tldr.models.weights.precision import computing_in_fp32, widen_trained
 from trl_tldr.models.weights.quantization import keep_4bit_trainable
 from trl_tldr.models.weights.sharding import unshard
 from trl_tldr.rewards.checks import require_vocabulary
 from trl_tldr.trainers.common import as_config
+from trl_tldr.trainers.engines import engine_of, half_precision
 from trl_tldr.trainers.online import roles
 from trl_tldr.trainers.online.loop import OnlineTrainer
 from trl_tldr.trainers.online.prompts import (
@@ -117,7 +119,7 @@ class PPOTrainer(OnlineTrainer):
         self._center_reward_models(reference_dataset, processing_class, args)
         self.value_model = roles.prepare_critic(value_model, self.policy_model, self.reward_model, args)
         if self.value_model is not None:
-            roles.widen_fp16(self.value_model)
+            widen_trained(self.value_model)
             require_vocabulary(self.value_model, "value_model", processing_class)
         if optimizers[0] is not None:
             checks.require_held(optimizers[0], self.policy_model, self.value_model)
@@ -153,9 +155,10 @@ class PPOTrainer(OnlineTrainer):
             keep_4bit_trainable(role)
         self.policy_model = roles.prepare_policy(model, peft_config, args)
         roles.require_fit_for_engine(self.policy_model, given, args)
-        if roles.widen_fp16(self.policy_model) and ref_model is not None:
-            ref_model.float()  # in another precision it would not start at a KL of 0
         self.ref_model = roles.prepare_reference(ref_model, self.policy_model, args)
+        is_rounded_again = engine_of(args) and half_precision(args)
+        if widen_trained(self.policy_model) and self.ref_model is not None and not is_rounded_again:
+            computing_in_fp32(self.ref_model)  # in another precision it would not start at a KL of 0
         roles.share_frozen_weights(self.policy_model, others)
 
     def _center_reward_models(self, reference_dataset: Any, tokenizer: Any, args: PPOConfig) -> None:
