@@ -108,7 +108,7 @@ class Card:
         loader = "load_reward_model" if KINDS[self.kind].makes == "reward model" else "load_policy"
         note = (
             f"\n\nThe adapter was trained over {self.quantization} weights, so over whole ones its outputs differ a "
-            f"little. `trl_tldr.{loader}(name, quantization={self.quantization!r})` loads it as it was trained."
+            f"little. `trl_tldr.{loader}(name)` gives those of training."
         )
         return note if self.quantization and self.is_adapter else ""
 

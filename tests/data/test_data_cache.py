@@ -1,3 +1,4 @@
+import copy
 import os
 import shutil
 import threading
@@ -23,6 +24,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 import trl_tldr
 from trl_tldr.data import DataConfig, loading
+from trl_tldr.data.config import SOURCES
 from trl_tldr.data.encoding import RowEncoder
 from trl_tldr.errors import UserError
 
@@ -159,12 +161,21 @@ OTHER_SETTINGS = {
     "validation_fraction": 0.5,
     "reward_columns": ["title"],
 }
+OTHER_CHAT_SETTINGS = {
+    "chat": False,
+    "chat_template": "other.jinja",
+    "system_prompt": "Be brief.",
+    "chat_template_kwargs": {"tone": "dry"},
+}
 
 
-@pytest.mark.parametrize("name", sorted(vars(DataConfig()).keys() - {"summaries", "comparisons"}))
+@pytest.mark.parametrize("name", sorted(vars(DataConfig()).keys() - set(SOURCES)))
 def test_another_setting_misses(source, folder, name):
-    load(source)
-    load(source, **{name: OTHER_SETTINGS[name]})
+    for file, mark in (("own.jinja", "#"), ("other.jinja", "*")):
+        Path(file).write_text("{% for turn in messages %}" + mark + " {{ turn.content }}\n{% endfor %}")
+    chat = {"chat": True, "chat_template": "own.jinja"} if name in OTHER_CHAT_SETTINGS else {}
+    for settings in (chat, chat | {name: (OTHER_SETTINGS | OTHER_CHAT_SETTINGS)[name]}):
+        load(source, copy.deepcopy(pythia()), **settings)
 
     assert len(entries(folder)) == 2
 

@@ -79,9 +79,9 @@ def test_parquet_gives_the_same_text_and_reads_nested_rows(tmp_path):
 
 
 def test_a_message_lists_parquet_columns_that_were_not_decoded(tmp_path):
-    pq.write_table(pa.table({"question": ["a"], "answer": ["b"]}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"topic": ["a"], "answer": ["b"]}), tmp_path / "a.parquet")
 
-    with pytest.raises(UserError, match=r"row 1: .*the row has 'question', 'answer'"):
+    with pytest.raises(UserError, match=r"row 1: .*the row has 'topic', 'answer'"):
         texts_in(tmp_path / "a.parquet")
 
 
@@ -95,7 +95,7 @@ BROKEN = {
     "short.csv": ("post,summary\na\n", "line 2: the header has 2 columns but this row has 1"),
     "open-quote.csv": ('post,summary\n"a,b\nc,d\n', "line 2: malformed table"),
     "twice.csv": ("post,Post,summary\na,b,c\n", "'post' twice"),
-    "unknown.csv": ("question;answer\na;b\n", "the row has 'question', 'answer'"),
+    "unknown.csv": ("topic;answer\na;b\n", "the row has 'topic', 'answer'"),
     "header-only.csv": ("post,summary\n", "none to read"),
     "empty.csv": ("", "none to read"),
     "empty.jsonl": ("", "none to read"),

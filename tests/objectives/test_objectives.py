@@ -33,7 +33,7 @@ def test_score_lands_one_slot_after_the_last_token_or_on_it_in_a_full_row():
     ("penalty", "replacement", "expected"), [(None, None, 3), (1.0, None, 2), (None, -1.0, -1), (None, 0.0, 0)]
 )
 def test_only_an_unfinished_response_is_penalised_or_replaced(penalty, replacement, expected):
-    assert treat_missing_eos(tensor([3.0, 3.0]), tensor([T, F]), penalty, replacement).tolist() == [3, expected]
+    assert treat_missing_eos(tensor([3.0, 3.0]), tensor([T, F]), penalty, replacement, True).tolist() == [3, expected]
 
 
 def test_kl_estimators():

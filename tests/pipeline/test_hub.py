@@ -59,7 +59,7 @@ def local_output(folder, stage):
         tokens = tokenizer.encode(PROMPT + " Its completion.<eos>")
         return scores(load_reward_model(str(folder)), Sequences.cut([tuple(tokens)], [1])).item()
     [tokens] = tiny.sample(
-        load_policy(str(folder)), [tuple(tokenizer.encode(PROMPT))], torch.rand(1, 53), 0, [tiny.EOS], 1
+        load_policy(str(folder)), [tuple(tokenizer.encode(PROMPT))], torch.rand(1, 6), 0, [tiny.EOS], 1
     )
     return tokenizer.decode(list(tokens), skip_special_tokens=True) + "\n"
 
@@ -80,7 +80,9 @@ def test_each_cards_snippet_downloads_what_was_pushed_and_gives_the_local_models
 
     for (name, stage), output in zip(pushed, printed, strict=True):
         expected = local_output(Path(name, stage), stage)
-        assert (float(output) == pytest.approx(expected, abs=1e-4)) if stage == "reward" else output == expected
+        if stage == "reward":
+            output, expected = float(output), pytest.approx(expected, abs=1e-4)
+        assert output == expected, (name, stage)
     assert offset == stages("lora")["reward"]["score_offset"] != 0
     assert not [content for content in hub.uploads if str(original).encode() in content]
     assert "adapter_config.json" not in hub.repositories["owner/lora-ppo"]  # its base is a local folder

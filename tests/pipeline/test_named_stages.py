@@ -93,7 +93,8 @@ def test_rivals_from_one_sft_model_are_rows_of_one_table(finished, original):
 
 def test_best_of_n_keeps_the_response_that_its_rewards_rank_highest(finished):
     Path("rule.py").write_text(
-        "import json\ndef letters(completions, subreddit):\n    json.dump(completions, open('seen.json', 'w'))\n"
+        "import json\ndef letters(completions, subreddit):\n"
+        "    print(json.dumps(completions), file=open('seen', 'a'))\n"
         "    return [text.count('e') for text in completions]\n"
     )
 
@@ -107,7 +108,7 @@ def test_best_of_n_keeps_the_response_that_its_rewards_rank_highest(finished):
         == 0
     )
 
-    seen, kept = json.loads(Path("seen.json").read_text()), rows("run/eval/samples-best.jsonl")
+    seen, kept = next(texts for texts in rows("seen") if len(texts) == 30), rows("run/eval/samples-best.jsonl")
     best = [max(seen[at : at + 5], key=lambda text: text.count("e")) for at in range(0, 30, 5)]
     assert [row["summary"] for row in kept] == best and best != seen[::5]
 

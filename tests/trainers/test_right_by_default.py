@@ -120,7 +120,7 @@ def test_a_response_without_a_score_teaches_nothing_and_is_counted(estimator, an
 
 @pytest.mark.parametrize("quantization", ["8bit", "4bit"])
 @pytest.mark.parametrize(("stage", "architecture"), [("sft", "llama"), ("sft", "gpt2"), ("reward", "gpt_neox")])
-def test_an_exported_adapter_gives_what_it_gave_over_quantised_weights(stage, architecture, quantization):
+def test_an_adapter_exported_or_loaded_gives_what_it_gave_over_quantised_weights(stage, architecture, quantization):
     pytest.importorskip("bitsandbytes")
     tiny.policy(architecture).save_pretrained("base")
     backbone = Backbone("base", quantization=quantization)
@@ -134,7 +134,7 @@ def test_an_exported_adapter_gives_what_it_gave_over_quantised_weights(stage, ar
             return scores(one.eval(), Sequences.of([[4, 5]], [[6, 0]]))
         return one.eval()(torch.tensor([[4, 5, 6]], device=one.device)).logits
 
-    assert_close(
-        outputs((load_policy if stage == "sft" else load_reward_model)("plain")), outputs(model), atol=1e-4, rtol=0
-    )
+    for folder in ("plain", "out"):
+        loaded = (load_policy if stage == "sft" else load_reward_model)(folder)
+        assert_close(outputs(loaded), outputs(model), atol=1e-4, rtol=0)
     assert "quantization_config" not in json.loads(Path("plain/config.json").read_text())

@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -28,7 +29,13 @@ from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.scoring import READS_CHATS
 from trl_tldr.models.weights import paper_format
-from trl_tldr.models.weights.quantization import Quantization, loading_options, set_up_layers
+from trl_tldr.models.weights.quantization import (
+    Quantization,
+    copy_unpacked,
+    loading_options,
+    saved_quantization,
+    set_up_layers,
+)
 from trl_tldr.models.weights.score_heads import OWN_HEAD, needs_own_head, saved_class, scorer_over
 from trl_tldr.models.weights.sharding import loading_whole
 
@@ -80,9 +87,8 @@ def load_policy(
     dtype: torch.dtype = torch.float32,
 ) -> Any:
     """A language model, or an adapter on its base."""
-    if (adapter := adapter_config(source, revision)) is not None:
-        base = load_policy(adapter.base_model_name_or_path, adapter.revision, quantization=quantization, dtype=dtype)
-        return attach_adapter(base, source, revision)
+    if adapter_config(source, revision) is not None:
+        return _with_base(partial(load_policy, dtype=dtype), source, revision, quantization)
     model, missing = _load(AutoModelForCausalLM, source, revision, quantization, dtype)
     if missing:
         raise UserError(f"'{source}' is not a language model: it has no weights for {', '.join(sorted(missing)[:3])}.")
@@ -102,10 +108,8 @@ def load_reward_model(
     It may be a sequence classifier, an adapter of one, or in the format of the N+ paper's released checkpoints.
     """
     if (adapter := adapter_config(source, revision)) is not None:
-        options: dict[str, Any] = {"quantization": quantization, "dtype": dtype}
-        options["new_head"] = new_head or adapter.task_type == "SEQ_CLS"
-        base = load_reward_model(adapter.base_model_name_or_path, adapter.revision, **options)
-        return attach_adapter(base, source, revision)
+        load = partial(load_reward_model, new_head=new_head or adapter.task_type == "SEQ_CLS", dtype=dtype)
+        return _with_base(load, source, revision, quantization)
     with explained(source):
         paper_config = paper_format.classifier_config(source, revision)
     if paper_config is None:
@@ -129,6 +133,17 @@ def load_reward_model(
     for weight in model.score.parameters() if hasattr(model, "score") else ():
         weight.data = weight.data.clone()
     return model
+
+
+def _with_base(load: Callable[..., Any], source: str, revision: str | None, quantization: Quantization | None) -> Any:
+    """An adapter that was trained over quantised weights gets their values, also in layers that are not quantised."""
+    adapter = adapter_config(source, revision)
+    load = partial(load, adapter.base_model_name_or_path, adapter.revision)
+    base = load(quantization=quantization)
+    if quantization is None and (rounding := saved_quantization(source, revision))["quantization"]:
+        with torch.random.fork_rng([]):
+            copy_unpacked(load(**rounding), base)
+    return attach_adapter(base, source, revision)
 
 
 def config_of(source: str, revision: str | None = None) -> Any:

@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+import yaml
 from accelerate import PartialState
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
 
 from trl_tldr.errors import UserError
+from trl_tldr.kinds import RECIPE_FILE, RECORD_FILE
+from trl_tldr.models.weights.paper_format import read_json
 
 Quantization = Literal["8bit", "4bit"]
 QUANTIZATION_FILE = "quantization.json"  # beside an adapter: how the weights under it were rounded
@@ -47,7 +51,23 @@ def save_quantization(model: Any, folder: str | Path) -> None:
         Path(folder, QUANTIZATION_FILE).write_text(json.dumps({"dtype": dtype, "settings": settings}))
 
 
-def unpacked_weight(layer: Any) -> Tensor | None:
+def saved_quantization(source: str, revision: str | None) -> dict[str, Any]:
+    """The options that load an adapter's base as it was in training. Earlier runs have them only in their recipe."""
+    if saved := read_json(source, revision, QUANTIZATION_FILE):
+        return {"quantization": saved["settings"], "dtype": getattr(torch, saved["dtype"])}
+    recipe = Path(source).resolve().parent / RECIPE_FILE
+    is_of_run = recipe.is_file() and Path(source, RECORD_FILE).is_file()
+    return {"quantization": yaml.safe_load(recipe.read_bytes()).get("quantization") if is_of_run else None}
+
+
+def copy_unpacked(quantized: nn.Module, plain: nn.Module) -> None:
+    for name, layer in quantized.named_modules():
+        if (weight := _unpacked_weight(layer)) is not None:
+            own: Any = plain.get_submodule(name)
+            own.weight.data = (weight.T if isinstance(own, Conv1D) else weight).to(own.weight).contiguous()
+
+
+def _unpacked_weight(layer: Any) -> Tensor | None:
     """(outputs, inputs) in fp32, or None for a layer that is not quantised."""
     if type(layer).__name__ == "Linear4bit":
         from bitsandbytes.functional import dequantize_4bit

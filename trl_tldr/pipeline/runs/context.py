@@ -80,8 +80,8 @@ class Context:
         self._has_new_tokens = len(tokenizer) > size
         if self._has_new_tokens and (self.recipe.lora or self.recipe.start == ORIGINAL):
             raise UserError(
-                f"The template of '{self.recipe.data.chat_template}' has control tokens that the model lacks. They need "
-                "an sft stage without `lora` to learn them. Or borrow from a chat model of the same family."
+                f"The template of '{self.recipe.data.chat_template}' has control tokens that the model lacks. They "
+                "need an sft stage without `lora` to learn them. Or borrow from a chat model of the same family."
             )
         return tokenizer
 

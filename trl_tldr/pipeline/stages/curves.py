@@ -1,4 +1,4 @@
-"""The evaluation's further samples: a pool from the start and some from each checkpoint, for gain against KL and pass@k."""
+"""The evaluation's further samples, for gain against KL and pass@k: from the start, and from each checkpoint."""
 
 import logging
 from dataclasses import replace

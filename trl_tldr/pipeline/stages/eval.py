@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 class EvalStage(ScoredStage):
-    """It covers every model that the run has, and every reward. Gains are over the policy that the others start from."""
+    """It covers the run's every model and reward. Gains are over the policy that the others start from."""
 
     CONFIG = EvalConfig
 

@@ -1,4 +1,4 @@
-"""A stage's judge, and the evaluation's use of it: each policy against the references, or without any against the start."""
+"""A stage's judge, and the evaluation's use of it: each policy against the references, or else the start."""
 
 import logging
 import re
