@@ -185,7 +185,7 @@ def test_bad_recipe_names_its_fault(text, message):
         (["--sft.lr_scheduler_type", "cosin"], "cosin is not a valid"),
         (["--sft.hub_token", "abc"], "set the HF_TOKEN environment variable"),
         (["--stages", "sft,rewrad"], "Did you mean `reward`?"),
-        (["--stages", "ppo"], "`--sft.from`"),
+        (["--stages", "ppo"], "`--reward.from`"),
         (["--stages", "eval"], "nothing to evaluate"),
         (["--data.comparisons", "null"], "reward needs `data.comparisons`"),
         (["--data.comparisons", "./missing.csv"], "missing.csv"),

@@ -154,7 +154,7 @@ def test_a_gain_that_comes_from_summaries_without_an_end_is_doubted(original):
         sft |= {"ended": True, "score": 0.0}
         ours |= {"ended": number > 0, "score": 0.2 if number else 8.0}
 
-    assert any("only +0.20 on the 5 posts where both summaries end" in doubt for doubt in findings(run)[1])
+    assert any("only +0.20 on the 5 prompts where both responses end" in doubt for doubt in findings(run)[1])
 
 
 def test_a_second_reward_model_that_only_unfinished_summaries_turn_is_quoted_without_them(original):
@@ -168,7 +168,7 @@ def test_a_second_reward_model_that_only_unfinished_summaries_turn_is_quoted_wit
 
     [doubt] = [text for text in findings(run)[1] if "gold does not confirm" in text]
 
-    assert "it finds -2.92 (" in doubt and "Where both summaries end it finds +0.50 (" in doubt
+    assert "it finds -2.92 (" in doubt and "Where both responses end it finds +0.50 (" in doubt
 
 
 def test_findings_follow_the_figures(original):

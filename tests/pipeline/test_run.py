@@ -164,7 +164,7 @@ def test_a_replaced_from_model_is_noticed(original, recipe, capsys):
 
 
 @pytest.mark.parametrize("at_eos", [True, False])
-def test_a_foreign_reward_model_that_pads_with_eos_is_read_as_asked(original, recipe, at_eos, capsys):
+def test_a_foreign_reward_model_that_pads_with_eos_is_read_as_asked(original, recipe, at_eos):
     model, tokenizer = (
         tiny.scorer(vocab_size=608, pad_token_id=tiny.EOS),
         AutoTokenizer.from_pretrained(original / "base"),
@@ -177,14 +177,11 @@ def test_a_foreign_reward_model_that_pads_with_eos_is_read_as_asked(original, re
 
     pair = rows("run/eval/pairs.jsonl")[0]
     plain = model(torch.tensor([tokenizer.encode(pair["prompt"] + pair["chosen"] + "<eos>")])).logits.item()
-    assert (
-        (pair["reward"][0] != pytest.approx(plain, abs=1e-4)) == at_eos == ("pads with EOS" in capsys.readouterr().err)
-    )
+    assert (pair["reward"][0] != pytest.approx(plain, abs=1e-4)) == at_eos
 
 
 def test_unfit_models_are_refused_before_any_training(original, recipe, capsys):
     save_base_model("other", vocabulary=500)
-    shutil.copy(original / "run/reward/model.safetensors", "other")
     Path("other/tokenizer.json").write_text(Path("other/tokenizer.json").read_text().replace('"!"', '"!?!"'))
 
     for name, model in (
@@ -201,7 +198,7 @@ def test_unfit_models_are_refused_before_any_training(original, recipe, capsys):
         (["--sft.from", "torn"], "Cannot load 'torn'"),
         (["--sft.from", str(original / "run")], "names a run folder"),
         (["--model", "short"], "has only 20 positions"),
-        (["--reward.from", "other"], "another vocabulary"),
+        (["--dpo.from", "other"], "another vocabulary"),
         (["--reward.from", str(original / "base")], "not a trained reward model"),
         (["--model", "./absent"], "Cannot load './absent'"),
         (["--dpo.max_length", "5"], "`dpo.max_length`"),

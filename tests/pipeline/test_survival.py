@@ -82,12 +82,12 @@ def test_validation_posts_that_are_also_trained_on_are_left_out_and_counted(reci
         == 0
     )
 
-    assert "2 validation posts of posts are also in the training data" in caplog.text
+    assert "2 validation prompts of posts are also in the training data" in caplog.text
     evaluation = stages("leaky")["eval"]
     assert (evaluation["posts"], evaluation["data"]["summaries"]["posts_in_training"]) == (len(held), 2)
     assert (
         main(["report", "leaky"]) == 0
-        and "2 validation posts of the summaries" in Path("leaky/report.html").read_text()
+        and "2 validation prompts of the summaries" in Path("leaky/report.html").read_text()
     )
 
 

@@ -104,6 +104,7 @@ def encode_prompt(
 
 def build_prompt(config: DataConfig, tokenizer: "PreTrainedTokenizerBase", row: Any) -> Prompt:
     borrow_template(tokenizer, config.chat_template)
+    config = replace(config, columns={role: name for role, name in config.columns.items() if role != "completion"})
     example, encoder = RowParser(config, tokenizer.eos_token).prompt(row), text_encoder(config, tokenizer)
     if example.drop_reason:
         raise UserError(f"The prompt cannot be used ({example.drop_reason}). Give some text.")
