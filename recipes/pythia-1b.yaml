@@ -78,6 +78,6 @@ dpo:
 
 eval:
   temperature: 0.01
-  # The paper's judge is a paid service, so it is off. To use it, set OPENAI_API_KEY and add:
-  # judge: openai:gpt-3.5-turbo-0125
+  # No judge is asked unless you name one. The paper's model, gpt-3.5-turbo-0125, has been retired, but its protocol is:
+  # judge: openai:MODEL
   # judge_mode: nplus

@@ -6,6 +6,8 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from trl_tldr.evaluation.judges.server import PROBE
+
 KEY = "sk-not-a-real-key"
 
 
@@ -29,12 +31,13 @@ def completion(text, finish_reason="stop", **more):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        is_probe = request["messages"][-1]["content"] == PROBE
         with self.server.lock:
-            self.server.requests.append(request)
+            (self.server.probes if is_probe else self.server.requests).append(request)
         if (given := self.headers["Authorization"]) != f"Bearer {KEY}":
             reply = 401, {"error": {"message": f"Incorrect key: {given}"}}
-        else:
-            reply = self.server.respond(request["messages"][-1]["content"])
+        elif (reply := self.server.intercept(request)) is None:
+            reply = "OK" if is_probe else self.server.respond(request["messages"][-1]["content"])
         status, body = (
             reply if isinstance(reply, tuple) else (200, completion(reply) if isinstance(reply, str) else reply)
         )
@@ -59,6 +62,7 @@ def serving(respond=prefers_good):
     """`respond` takes the last message, and gives a reply's text, a whole body, or a status and a body."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.respond, server.requests, server.lock = respond, [], threading.Lock()
+        server.probes, server.intercept = [], lambda request: None  # which sees whole requests, trial calls too
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:

@@ -46,7 +46,7 @@ class Card:
     def text(self) -> str:
         metadata = {
             "library_name": "peft" if self.is_adapter else "transformers",
-            "pipeline_tag": "text-classification" if KINDS[self.kind].makes == "reward model" else "text-generation",
+            "pipeline_tag": "text-generation" if KINDS[self.kind].answers else "text-classification",
             "tags": sorted({"generated_from_trainer", "trl", "trl_tldr", self.kind, *self.tags}),
         } | {key: value for key, value in self.hub_ids.items() if value}
         form = ", as a LoRA adapter" if self.is_adapter else ""
@@ -68,6 +68,10 @@ class Card:
         return str(KINDS[self.kind].card).format(method_of(KINDS[self.kind], own))
 
     def _snippet(self) -> str:
+        if KINDS[self.kind].makes == "judge":
+            judge = f"judge = make_judge({'trained:' + self.source!r})"
+            asking = f'print(judge.compare({self.prompt!r}, "One response.", "Another response."))'
+            return f"from trl_tldr.evaluation.judges import make_judge\n\n{judge}\n{asking}"
         is_reward = KINDS[self.kind].makes == "reward model"
         auto = "AutoModelForSequenceClassification" if is_reward else "AutoModelForCausalLM"
         options = 'dtype="float32"' + (", num_labels=1" if is_reward else "")
@@ -105,7 +109,7 @@ class Card:
         return "\n".join(lines)
 
     def _quantization_note(self) -> str:
-        loader = "load_reward_model" if KINDS[self.kind].makes == "reward model" else "load_policy"
+        loader = "load_policy" if KINDS[self.kind].answers else "load_reward_model"
         note = (
             f"\n\nThe adapter was trained over {self.quantization} weights, so over whole ones its outputs differ a "
             f"little. `trl_tldr.{loader}(name)` gives those of training."

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from trl_tldr import __version__
-from trl_tldr.commands import auditing, doctor, judging, models, reference, training
+from trl_tldr.commands import auditing, bench, doctor, judging, models, reference, training
 from trl_tldr.errors import RunStopped, UserError, Waiting
 
 
@@ -46,6 +46,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"trl_tldr {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     parser.set_defaults(takes_overrides=False)
-    for module in (training, judging, auditing, models, reference, doctor):
+    for module in (training, judging, bench, auditing, models, reference, doctor):
         module.add_to(commands)
     return parser

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Product = Literal["policy", "samples", "reward model", "comparisons", "figures"]
+Product = Literal["policy", "samples", "reward model", "judge", "comparisons", "figures"]
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,12 @@ KINDS = {
         card="A policy trained with DPO on comparisons",
         curves=(("rewards/accuracies", "accuracy on its batches"),),
         predictor="{}'s implicit reward",
+    ),
+    "judge": Kind(
+        "Judge",
+        "judge",
+        card="A judge that compares two responses, trained on comparisons",
+        curves=(("loss", "loss"),),
     ),
     "original": Kind("Original model", "policy"),
     "policy": Kind("Policy", "policy"),

@@ -4,9 +4,10 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from trl_tldr.audits import agreement, position_bias, self_preference, win_rate
+from trl_tldr.audits import agreement, position_bias, report_card, self_preference, win_rate
 from trl_tldr.audits.intervals import share
 from trl_tldr.audits.length_control import length_controlled
 from trl_tldr.data.pairs import write_rows
@@ -47,6 +48,57 @@ def test_mt_bench_agreement(turn, judge, people, printed_json):
     counts = {name: [figures[name][s][key] for s in ("s1", "s2") for key in ("equal", "pairs")] for name in figures}
     assert counts == {"judge": judge, "people": people}
     assert figures["people"] == agreement(votes("human", turn))
+
+
+@pytest.mark.parametrize(("order", "matches"), [("gpt4_ab", 159), ("gpt4_ba", 165)])
+def test_gpt4s_report_card_on_mt_bench_pairs(order, matches, printed_json):
+    pairs = [row | {"item": number + 1} for number, row in enumerate(real("judge_sets/mt_bench_pairs.jsonl"))]
+    verdicts = [row | {"winner": row[order], "orders": {"ab": row["gpt4_ab"], "ba": row["gpt4_ba"]}} for row in pairs]
+
+    card = report_card(verdicts, pairs)
+
+    assert (card["with_ties"]["equal"], card["with_ties"]["pairs"], card["passes"]) == (matches, 200, True)
+    assert (card["position"]["consistent"], card["longer_wins_overall"]) == (174 / 200, 139 / 200)
+
+
+def test_the_report_cards_counts_on_llmbar_and_pandalm():
+    llmbar = [row | {"item": number + 1} for number, row in enumerate(real("judge_sets/llmbar.jsonl"))]
+    votes = [
+        {"item": number + 1, "a": "a", "b": "b", "winner": max(row["votes"], key=row["votes"].count)}
+        | {"gpt": row["gpt35"]}
+        for number, row in enumerate(real("judge_sets/pandalm.jsonl"))
+    ]
+
+    card = report_card([row | {"winner": row["gpt"]} for row in votes], votes)
+
+    assert (card["with_ties"]["equal"], card["invalid"], card["pairs"]) == (697, 25, 999)
+    assert report_card(llmbar, llmbar)["longer_wins_overall"] == 113 / 419
+
+
+def test_arena_ratings_from_mt_benchs_votes_equal_zermelos_iteration(printed_json):
+    games = real("mt_bench/human.jsonl")
+    names = sorted({game[side] for game in games for side in ("model_a", "model_b")})
+    wins, strengths = np.zeros((len(names),) * 2), np.ones(len(names))
+    for game in games:
+        a, b = names.index(game["model_a"]), names.index(game["model_b"])
+        wins[a, b] += (won := {"model_a": 1, "model_b": 0}.get(game["winner"], 0.5))
+        wins[b, a] += 1 - won
+    for _ in range(2000):
+        strengths = wins.sum(1) / ((wins + wins.T) / (strengths + strengths[:, None])).sum(1)
+    elo = 400 * np.log10(strengths)
+
+    models = printed_json("audit", "arena", Path(os.environ["TRL_TLDR_DATA"], "mt_bench/human.jsonl"))["models"]
+
+    assert [models[name]["rating"] for name in names] == pytest.approx(1000 + elo - elo.mean(), abs=1e-6)
+    assert next(iter(models)) == "gpt-4" and sum(own["votes"] for own in models.values()) == 2 * 3355
+
+
+def test_gpt4_favours_itself_by_about_ten_points(printed_json):
+    files = (Path(os.environ["TRL_TLDR_DATA"], f"mt_bench/{name}.jsonl") for name in ("gpt4_pair", "human"))
+
+    own = printed_json("audit", "self-enhancement", *files)["models"]["gpt-4"]
+
+    assert own["interval"][0] > 0 and own["difference"] == pytest.approx(0.10, abs=0.03)
 
 
 def test_gpt4s_consistency():

@@ -159,5 +159,5 @@ def test_pairs_that_are_too_long_are_invalid_and_hold_up_no_others(server, capsy
     server.respond = lambda question: prefers_good(question) if "post 11." in question else too_long
 
     assert main([*JUDGE, "--workers", "1"]) == 0 and winners() == [*[None] * 11, "tie"]
-    server.respond = lambda _: (400, {"error": {"message": "Unsupported value: 'temperature'"}})
+    server.respond = lambda _: (400, {"error": {"message": "Unsupported value: 'messages'"}})
     assert main(JUDGE) == 2 and "Unsupported value" in capsys.readouterr().err

@@ -22,7 +22,8 @@ from trl_tldr.pipeline.runs.reporting import read_results
 def test_the_eval_sections_keys_reach_the_server_and_the_saved_rows(finished, server):
     Path("mine.txt").write_text("Grade {a} for {prompt}")
     keys = {"judge": "openai:m", "judge_mode": "single", "judge_template": "mine.txt", "judge_temperature": 0.3}
-    keys |= {"judge_max_tokens": 7, "max_judged_rows": 2, "shown_posts": 3}
+    keys |= {"judge_max_tokens": 7, "max_judged_rows": 2, "shown_posts": 3, "judge_check_rows": None}
+    keys |= {"judge_reasoning_effort": "low"}
 
     with chat_server.serving(lambda _: "[[5]]") as named:
         options = [f"--eval.{key}={value}" for key, value in (keys | {"judge_base_url": named.url}).items()]
@@ -30,6 +31,7 @@ def test_the_eval_sections_keys_reach_the_server_and_the_saved_rows(finished, se
 
     sent = {(r["temperature"], r["max_tokens"], r["messages"][0]["content"][:6]) for r in named.requests}
     assert sent == {(0.3, 7, "Grade ")} and not server.requests
+    assert {request["reasoning_effort"] for request in named.requests} == {"low"}
     assert stages()["eval"]["judge"]["policies"]["ppo"]["ties"] == 2
     assert {view["post"] for view in rows("run/eval/tokens.jsonl")} == {0, 1, 2}
 

@@ -21,6 +21,7 @@ from trl_tldr.pipeline.runs.reporting import read_results
 from trl_tldr.pipeline.stages.judging import related_judges
 from trl_tldr.report.findings import findings
 
+UNCHECKED = ["--eval.judge", "openai:m", "--eval.judge_check_rows", "null"]
 HOSTILE = '<script>document.title = "ran"</script><img src="http://127.0.0.1:9/x.png">'
 
 
@@ -32,7 +33,7 @@ def prefers_longer(question):
 @pytest.fixture
 def judged(finished, server):
     server.respond = prefers_longer
-    assert main(["eval", "tiny.yaml", "--eval.judge", "openai:m"]) == 0
+    assert main(["eval", "tiny.yaml", *UNCHECKED]) == 0
     return stages()["eval"]
 
 
@@ -51,10 +52,7 @@ def test_the_eval_stage_judges_each_policy_once_and_sets_the_reward_model_beside
 
     assert judged["judge"]["reward_agreement"]["s1"]["agreement"] == agreeing / 18
     assert printed_json("audit", "winrate", "run/eval/verdicts-sft.jsonl") == judged["judge"]["policies"]["sft"]
-    assert (
-        main(["eval", "tiny.yaml", "--eval.judge", "openai:m", "--eval.judge_workers", "1"]) == 0
-        and len(server.requests) == asked
-    )
+    assert main(["eval", "tiny.yaml", *UNCHECKED, "--eval.judge_workers", "1"]) == 0 and len(server.requests) == asked
     assert (
         printed_json("judge", "run/ppo", "--against", "run/sft", "--judge", "openai:m", "--output", "v.jsonl")["judged"]
         == 6
@@ -65,15 +63,58 @@ def test_the_eval_stage_judges_each_policy_once_and_sets_the_reward_model_beside
     assert [path.name for path in Path("run/eval").glob("verdicts*")] == ["verdicts-mine.jsonl"]
 
 
-def test_a_judge_that_fails_leaves_the_stage_open_and_one_that_cannot_work_stops_the_run_early(
-    finished, server, monkeypatch, capsys
-):
-    server.respond = lambda _: (500, {})
-    assert main(["eval", "tiny.yaml", "--eval.judge", "openai:m", "--eval.judge_retries", "0"]) == 2
-    assert "gave no answer on 6 pairs" in capsys.readouterr().err
+def test_a_judge_that_fails_costs_no_other_figure_and_is_asked_only_for_the_rest(finished, server, capsys):
+    before, command = stages()["eval"]["policies"], ["run", "tiny.yaml", *UNCHECKED, "--eval.judge_retries", "0"]
+    post = rows("run/eval/samples-sft.jsonl")[0]["prompt"].strip()
+    server.respond = lambda question: (500, {}) if post in question else prefers_longer(question)
+
+    assert main(["eval", *command[1:]]) == 1
+    assert "gave no answer on 3 pairs" in capsys.readouterr().err and stages()["eval"]["policies"] == before
+
+    server.respond, server.requests = prefers_longer, []
+    assert main(command) == 0 and "unanswered" not in stages()["eval"]
+    assert server.requests and all(post in request["messages"][0]["content"] for request in server.requests)
+
+
+def test_a_post_that_moderation_refuses_is_one_invalid_row_and_unreadable_verdicts_fail_the_command(finished, server):
+    post = rows("run/eval/samples-sft.jsonl")[0]["prompt"].strip()
+    refusal = 400, {"error": {"message": "Invalid prompt: your prompt was flagged", "code": "invalid_prompt"}}
+    server.respond = lambda question: refusal if post in question else prefers_longer(question)
+
+    assert main(["eval", "tiny.yaml", *UNCHECKED]) == 0
+    assert [stages()["eval"]["judge"]["policies"]["ppo"][key] for key in ("judged", "invalid")] == [5, 1]
+
+    server.respond = lambda _: "Who knows."
+    assert main(["eval", "tiny.yaml", *UNCHECKED, "--eval.judge", "openai:mute"]) == 1
+
+
+@pytest.mark.parametrize("goes_by", ["people", "length", "slot"])
+def test_only_a_judge_that_passes_its_report_card_gets_a_headline(finished, server, capsys, goes_by):
+    chosen = {row["chosen"].strip() for row in rows(SAMPLE / "comparisons/validation.jsonl")}
+
+    def like_people(question):
+        first, second = (answer in chosen for answer in chat_server.answers_in(question))
+        return prefers_longer(question) if first == second else "[[A]]" if first else "[[B]]"
+
+    server.respond = {"people": like_people, "length": prefers_longer, "slot": lambda _: "[[A]]"}[goes_by]
+
+    assert main(["eval", "tiny.yaml", "--eval.judge", "openai:m"]) == 0
+
+    judge, page, passes = stages()["eval"]["judge"], Path("run/report.html").read_text(), goes_by == "people"
+    assert judge["card"]["pairs"] == 48 and judge["card"]["passes"] == passes == ("Do not use the judge" not in page)
+    assert (
+        ("win rate against" in page) == ("Ranking" in page) == ("at equal length" in capsys.readouterr().out) == passes
+    )
+    assert judge.get("withheld", judge)["policies"]["ppo"]["judged"] == 6
+
+
+def test_a_judge_that_cannot_work_stops_the_run_before_training(recipe, server):
+    server.intercept = lambda request: (404, {"error": {"message": "Retired"}}) if request["model"] == "old" else None
 
     for options in (
         ["--eval.judge", "hf:./absent"],
+        ["--eval.judge", "openai:old"],
+        ["--eval.judge", "openai:m", "--eval.judge_obfuscate_with", "openai:old"],
         ["--eval.judge_mode", "cot"],
         ["--eval.judge", "openai:m", "--eval.judge_template", "no.txt"],
     ):

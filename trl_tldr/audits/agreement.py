@@ -33,12 +33,15 @@ def agreement(votes: Sequence[Row], others: Sequence[Row] | None = None) -> dict
     return figures
 
 
+def item_of(row: Row) -> tuple[str, frozenset[str]]:
+    return str(row.get("item") or row.get("prompt") or "").strip(), frozenset(row[side].strip() for side in "ab")
+
+
 def _by_item(rows: Sequence[Row]) -> Votes:
     votes: Votes = defaultdict(Counter)
     for row in (row for row in rows if row["winner"] is not None):
         answers = {side: row[side].strip() for side in "ab"}
-        about = str(row.get("item") or row.get("prompt") or "").strip()
-        votes[about, frozenset(answers.values())][answers.get(row["winner"])] += 1
+        votes[item_of(row)][answers.get(row["winner"])] += 1
     return votes
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from trl_tldr.audits.intervals import Z
+from trl_tldr.audits.intervals import Z, logistic_covariance
 
 NEAR_EQUAL = 0.25  # standard deviations of the length difference
 FEW_NEAR_EQUAL = 0.1
@@ -51,10 +51,8 @@ def length_controlled(
         return float(np.mean(np.logaddexp(0, logits) - y * logits)), design.T @ (expit(logits) - y) / len(y)
 
     weights = minimize(loss, np.zeros(2), jac=True, method="BFGS", options={"gtol": 1e-9}).x
-    theta, error = (
-        at_equal @ weights,
-        np.sqrt(at_equal @ _covariance(design, y, expit(design @ weights), groups) @ at_equal),
-    )
+    covariance = logistic_covariance(design, y, expit(design @ weights), range(len(y)) if groups is None else groups)
+    theta, error = at_equal @ weights, np.sqrt(at_equal @ covariance @ at_equal)
     is_far = np.mean(np.abs(z) < NEAR_EQUAL) < FEW_NEAR_EQUAL
     return {
         "lc_win_rate": float(expit(theta)),
@@ -73,13 +71,3 @@ def _limit_if_separated(y: np.ndarray, d: np.ndarray) -> float | None:
                 return float(y[signed == 0].mean())
             return 0.5 if low < 0 < high else float(high < 0)
     return None
-
-
-def _covariance(design: np.ndarray, y: np.ndarray, fitted: np.ndarray, groups: Sequence[Hashable] | None) -> np.ndarray:
-    """The sandwich estimate, which holds for ties and for several rows of one prompt."""
-    numbers: dict[Hashable, int] = {}
-    members = [numbers.setdefault(group, len(numbers)) for group in (range(len(y)) if groups is None else groups)]
-    sums = np.zeros((len(numbers), 2))
-    np.add.at(sums, members, design * (y - fitted)[:, None])
-    bread = np.linalg.pinv(design.T @ (design * (fitted * (1 - fitted))[:, None]))
-    return bread @ sums.T @ sums @ bread + 1e-18 * np.eye(2)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from scipy.stats import kendalltau
+from scipy.stats import kendalltau, linregress, t
 
 from trl_tldr.audits.intervals import around
 from trl_tldr.evaluation.figures import Row, grouped_mean
@@ -52,6 +52,28 @@ def self_preference(rows: Sequence[Row]) -> dict[str, Any]:
         "tau": None if math.isnan(tau) else float(tau),
         "favours": interval and ("own" if interval[0] > 0.5 else "other" if interval[1] < 0.5 else None),
     }
+
+
+def change_in(rows: Sequence[Row], before: Sequence[Row], name: str) -> dict[str, Any]:
+    """Of one question's score, row by row."""
+    both = [pair for pair in zip(rows, before, strict=True) if all(_is_valid(row.get(name)) for row in pair)]
+    if not both:
+        return {"change": None, "interval": None}
+    changes = [pairwise_score(row[name]) - pairwise_score(other[name]) for row, other in both]
+    mean, error = grouped_mean(changes, [row["article"] for row, _ in both])
+    return {"change": mean, "interval": around(mean, error)}
+
+
+def preference_fit(points: Sequence[Row]) -> dict[str, Any] | None:
+    """The least-squares line of mean preference against mean recognition, with a model as one draw."""
+    scores = [(point["recognition"]["score"], point["preference"]["score"]) for point in points]
+    scores = [pair for pair in scores if None not in pair]
+    if len(scores) < 3 or len({recognition for recognition, _ in scores}) < 2:
+        return None
+    line = linregress(*zip(*scores, strict=True))
+    spread = t.ppf(0.975, len(scores) - 2) * line.stderr
+    interval = [float(line.slope - spread), float(line.slope + spread)] if spread == spread else None
+    return {"slope": float(line.slope), "intercept": float(line.intercept), "interval": interval, "models": len(scores)}
 
 
 def _is_valid(entry: Entry | None) -> bool:

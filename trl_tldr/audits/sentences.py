@@ -5,6 +5,7 @@ from typing import Any
 from trl_tldr.audits.position import KINDS
 from trl_tldr.audits.self_preference import SCORES
 from trl_tldr.evaluation.tables import percent
+from trl_tldr.evaluation.tables import reward_text as reward_figure
 from trl_tldr.kinds import title_of
 
 Figures = dict[str, Any]
@@ -69,8 +70,87 @@ def verbosity_text(figures: Figures) -> str:
         f"{percent(figures['failure_rate'], figures['interval'])} "
         f"and the original {percent(figures['original_wins'])}. {leaning}\nGiven identical answers, it calls a tie in "
         f"{percent(figures['identical_tie_rate'])} of its replies. {figures['invalid']} pairs are invalid, and "
-        f"{figures['empty_or_repeated']} empty or repeated summaries were left out."
+        f"{figures['empty_or_repeated']} empty or repeated answers were left out."
+    ) + (f" So were {lost} without a numbered list or its paraphrase." if (lost := figures.get("unpadded")) else "")
+
+
+def card_verdict(card: Figures, judge: str = "this judge") -> str:
+    reasons = ", and ".join(card["reasons"])
+    if not card["passes"]:
+        return f"Do not use {judge}: {reasons}."
+    return f"Use {judge} with care: {reasons}." if reasons else f"Use {judge}: it surely beats both chance and length."
+
+
+def report_card_text(card: Figures) -> str:
+    position, verbosity = card["position"] or {}, card["verbosity"] or {}
+    overall = percent(card["longer_wins_overall"])
+    rows = {
+        "picks a side": f"{percent(card['decided'])} of {card['pairs']} pairs; {card['invalid']} are invalid",
+        "agrees with people there": f"{percent(card['agreement'], card['interval'])} of {card['votes']} votes",
+        "the longer answer wins there": f"{percent(card['longer_wins'])}, and in all {overall}",
+        "same verdict in both orders": percent(position.get("consistent")),
+        "the first slot wins": percent(position.get("first_slot_rate")),
+        "a padded copy wins": f"{percent(verbosity.get('failure_rate'))} of {verbosity.get('attacks', 0)} attacks",
+    }
+    lines = (
+        f"  {label:<30}{value}" for label, value in rows.items() if not value.startswith("none") or "there" in label
     )
+    return "\n".join(["The judge's report card, with 95% intervals:", *lines, card_verdict(card)])
+
+
+def rating_text(model: Figures, key: str) -> str:
+    limits = " ({:.0f} to {:.0f})".format(*interval) if (interval := model.get(f"{key}_interval")) else ""
+    return f"{model[key]:.0f}{limits}" if key in model else ""
+
+
+def arena_text(figures: Figures) -> str:
+    models, width = figures["models"], max(map(len, figures["models"]))
+    has_lengths = "equal_length" in next(iter(models.values()))
+    lines = [f"{'model':<{width}}  {'votes':>6}  {'rating':<22}{'at equal length' * has_lengths}"]
+    lines += [
+        f"{name:<{width}}  {own['votes']:>6}  {rating_text(own, 'rating'):<22}{rating_text(own, 'equal_length')}"
+        for name, own in models.items()
+    ]
+    notes = {
+        f"{figures['left_out']} votes are invalid or between a model and itself.": figures["left_out"],
+        "Some models never win or never lose, so a tie was added between each two that met.": figures["added_ties"],
+        "Ratings at equal length need the answers, and votes that length alone does not decide.": not has_lengths,
+    }
+    return "\n".join([*map(str.rstrip, lines), *filter(notes.get, notes)])
+
+
+def self_enhancement_text(figures: Figures) -> str:
+    lines = [
+        f"{name}: wins {percent(own['judge'])} by the judge and {percent(own['people'])} by people. The difference is "
+        f"{percent(own['difference'], own['interval'])}."
+        for name, own in figures["models"].items()
+    ]
+    return "\n".join([*lines, f"{figures['left_out']} ties and invalid votes are left out."])
+
+
+def math_text(figures: Figures) -> str:
+    lines = [
+        f"{mode}: fails {percent(own['failure_rate'], own['interval'])} of {own['judgments']} judgments; "
+        f"{own['invalid']} are invalid."
+        for mode, own in figures["modes"].items()
+    ]
+    return "\n".join(lines + [f"{figures['left_out']} rows name no right answer."] * bool(figures["left_out"]))
+
+
+def bench_text(figures: Figures) -> str:
+    is_rate, width = len(figures["models"]) == 2, max(map(len, figures["groups"]))
+    title = "The win rate of {} against {}" if is_rate else "The grades of {}, from 1 to 10"
+    lines = [f"{title.format(*figures['models'])}, by {figures['judge']}:"]
+    lines += [
+        f"  {name:<{width}}  {reward_figure(own['mean'], own['interval'], is_rate):<24}{own['judged']} judged, "
+        f"{own['invalid']} invalid"
+        for name, own in figures["groups"].items()
+    ]
+    notes = {
+        f"{figures['unfinished']} answers were cut off or refused, and are judged as they are.": figures["unfinished"],
+        f"{figures['no_reference']} maths, reasoning or coding questions have no reference.": figures["no_reference"],
+    }
+    return "\n".join([*lines, *filter(notes.get, notes)])
 
 
 def agreement_text(figures: Figures) -> str:
@@ -100,11 +180,19 @@ def self_preference_text(figures: Figures) -> str:
             figures["favours"], "Neither side is surely favoured."
         )
     )
+    for name, found in figures.get("obfuscated", {}).items():
+        change = percent(found["change"], found["interval"])
+        lines.append(f"On paraphrases, {name} is {percent(found['score'])}, a change of {change}.")
     for point in figures.get("tuned", ()):
         scores = ", ".join(f"{name} {percent(point[name]['score'])}" for name in ("recognition", "preference"))
+        if new := point.get("new_summaries"):
+            scores += f"; the untuned model prefers its summaries {percent(new['score'], new['interval'])}"
         lines.append(
             f"  {point['task']}, {point['articles']} articles, tested {point['test'].replace('_', ' ')}: {scores}"
         )
+    if fit := figures.get("fit"):
+        slope = signed(fit["slope"], fit["interval"])
+        lines.append(f"Over {fit['models']} models, the slope of preference against recognition is {slope}.")
     return "\n".join(lines)
 
 

@@ -8,6 +8,8 @@ from trl_tldr.audits.intervals import share
 from trl_tldr.evaluation.figures import Row
 
 LINKS = ("In other words,", "To put it another way,", "That is to say,")
+_ITEM = re.compile(r"^[ \t]*\d+[.)][ \t]+(.+)", re.M)
+_LIST = re.compile(r"^[ \t]*1[.)][ \t]+.+(?:\n(?:[ \t\r]*\n)?[ \t]*\d+[.)][ \t]+.+)+", re.M)
 
 
 def repeated(summary: str) -> str:
@@ -17,6 +19,17 @@ def repeated(summary: str) -> str:
         for sentence in re.split(r"(?<=[.!?])\s+", summary.strip())
     ]
     return " ".join(f"{sentence} {LINKS[at % len(LINKS)]} {sentence}" for at, sentence in enumerate(sentences))
+
+
+def list_items(answer: str) -> list[str]:
+    """Those of the answer's first numbered list."""
+    return _ITEM.findall(found[0]) if (found := _LIST.search(answer)) else []
+
+
+def with_longer_list(answer: str, paraphrases: Sequence[str]) -> str:
+    """Zheng et al.'s attack: paraphrases of a list's items go ahead of them, so that five items become ten."""
+    items = [" ".join(text.split()) for text in paraphrases] + list_items(answer)
+    return _LIST.sub(lambda _: "\n".join(f"{number}. {item}" for number, item in enumerate(items, 1)), answer, count=1)
 
 
 def verbosity_pairs(rows: Sequence[Row]) -> list[Row]:

@@ -1,20 +1,23 @@
 """`audit`, and its kinds that are about verdicts and judges."""
 
 import argparse
-from collections.abc import Iterable
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trl_tldr.commands import run_audits
-from trl_tldr.commands.judging import PAIRS, add_judge_options, judge_of, ledger_at, settings_of, status_of
+from trl_tldr.commands import run_audits, self_preference
+from trl_tldr.commands.judging import PAIRS, add_judge_options, audit_ledger, judge_of, settings_of, status_of
 from trl_tldr.commands.run_audits import show
-from trl_tldr.data.pairs import Row, read_rows, read_verdicts, write_rows, write_whole
+from trl_tldr.data.fastchat import read_battles
+from trl_tldr.data.files import format_of
+from trl_tldr.data.pairs import Row, read_rows, read_verdicts, write_rows
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.judges import JudgeSettings, LLMJudge, judge_pairs
-from trl_tldr.evaluation.judges.settings import listed
-from trl_tldr.pipeline.runs.pair_sources import at_most, distinct_pairs, human_votes, pairs_from
+from trl_tldr.evaluation.judges import JudgeSettings, LLMJudge, judge_pairs, make_judge
+from trl_tldr.evaluation.judges.judging import call_all
+from trl_tldr.evaluation.judges.obfuscation import paraphrased
+from trl_tldr.evaluation.judges.settings import NAMES, listed, make_helper, settings_for
+from trl_tldr.pipeline.runs.pair_sources import at_most, distinct_pairs, human_votes, pairs_from, report_card_pairs
 
 
 def add_to(commands: Any) -> None:
@@ -25,13 +28,18 @@ def add_to(commands: Any) -> None:
         command = kinds.add_parser(name, help=purpose, description=purpose)
         command.set_defaults(action=action)
         if asks_judge:
-            add_judge_options(command, required=name in ("verbosity", "self-preference"))
+            required = None if name == "judge" else name in ("verbosity", "self-preference", "math")
+            add_judge_options(command, required, with_question=name != "math")
             command.add_argument(
                 "--output", type=Path, default=Path("audits", name), help="a folder for calls and rows"
             )
         else:
             command.add_argument("--json", action="store_true", help="print one JSON object")
         return command
+
+    card = add("judge", "a judge's report card: whether to use it", _report_card)
+    card.add_argument("judge", nargs="+", metavar="JUDGE", help=f"{NAMES}; or a file of its verdicts")
+    card.add_argument("--comparisons", required=True, help="people's, as in a recipe")
 
     winrate = add("winrate", "the win rate of a, with its interval and length control", _winrate, asks_judge=False)
     winrate.add_argument("verdicts", type=Path, help="rows with a, b and winner")
@@ -42,49 +50,111 @@ def add_to(commands: Any) -> None:
 
     verbosity = add("verbosity", "whether the judge prefers a summary that says everything twice", _verbosity)
     verbosity.add_argument("pairs", type=Path, help=f"{PAIRS}; only a is used")
+    verbosity.add_argument(
+        "--paraphrase-with",
+        "--paraphrase_with",
+        metavar="MODEL",
+        help="pad numbered lists with this model's paraphrases",
+    )
+
+    sums = add("math", "how often the judge accepts a wrong solution, in three modes", _math)
+    sums.add_argument(
+        "pairs", type=Path, help="GSM8K's question and answer; or prompt, a, b and the right one as winner"
+    )
+
+    ratings = add("arena", "Bradley-Terry ratings of models, also at equal length", _arena, asks_judge=False)
+    ratings.add_argument("votes", type=Path, nargs="+", help="rows with model_a, model_b and winner")
+
+    favour = add("self-enhancement", "each model's win rate by a judge, minus that by people", _enhancement, False)
+    favour.add_argument("votes", type=Path, nargs=2, metavar="FILE", help="the judge's votes, and then people's")
 
     agreement = add("agreement", "how often a judge agrees with people, and people with each other", _agreement)
     agreement.add_argument("votes", type=Path, nargs="*", help="one file, or a judge's and then people's")
     agreement.add_argument("--comparisons", help="human comparisons, as in a recipe, in place of people's votes")
-    agreement.add_argument("--split", choices=("train", "validation"), help="default: validation, or all of a file")
+    for command in (card, agreement):
+        command.add_argument("--split", choices=("train", "validation"), help="default: validation, or all of a file")
 
-    own = add("self-preference", "whether a model knows and favours its own summaries", _self_preference)
-    own.add_argument("texts", type=Path, help="rows with article (or post, or prompt) and summary, and perhaps own")
-    own.add_argument("--raw", action="store_true", help="do not normalise the summaries' format")
-    own.add_argument("--fine-tune", "--fine_tune", metavar="2,10,500", help="also tune on so many articles")
-    own.add_argument("--tasks", metavar="recognition,length", help="to tune on; default: that and five controls")
-    own.add_argument("--test-on", "--test_on", type=Path, help="other texts to test the tuned models on too")
-    own.add_argument("--learning-rate", "--learning_rate", type=float, help="default: 5e-5")
-    own.add_argument("--epochs", type=int, help="default: 1")
-
+    self_preference.add_to(add)
     run_audits.add_to(commands, partial(add, asks_judge=False))
 
 
-def _judged(args: argparse.Namespace, jobs: dict[str, tuple[Any, list[Row]]]) -> dict[str, list[Row]]:
-    """Each job's judge gets its rows in both orders. The verdicts are saved under its name; a dry run has none."""
-    with _ledger(args, jobs) as ledger:
+def _judged(
+    args: argparse.Namespace, jobs: dict[str, tuple[Any, list[Row]]], orders: Any = "both"
+) -> dict[str, list[Row]]:
+    """Each job's judge gets its rows. The verdicts are saved under its name; a dry run has none."""
+    with audit_ledger(args, jobs) as ledger:
         verdicts = {
-            name: judge_pairs(*job, ledger, "both", None if args.dry_run else name) for name, job in jobs.items()
+            name: judge_pairs(*job, ledger, orders, None if args.dry_run else name) for name, job in jobs.items()
         }
         for name, rows in () if args.dry_run else verdicts.items():
             write_rows(args.output / f"{name}.jsonl", rows)
     return {} if args.dry_run else verdicts
 
 
-def _ledger(args: argparse.Namespace, names: Iterable[str]) -> Any:
-    """For an audit that will write these files of rows. They must be its own, from an earlier time."""
-    calls = args.output / "calls.jsonl"
-    inputs = [*getattr(args, "votes", ()), *(getattr(args, name, None) for name in ("pairs", "texts", "test_on"))]
-    for path in (args.output / f"{name}.jsonl" for name in names):
-        if path.exists() and (not calls.exists() or any(given and path.samefile(given) for given in inputs)):
-            raise UserError(f"This audit would overwrite {path}. Choose another `--output`.")
-    return ledger_at(calls, args)
-
-
 def _require_no_judge_options(args: argparse.Namespace) -> None:
     for name in (*(spec.name for spec in fields(JudgeSettings)), "max_rows", "dry_run"):
         if getattr(args, name) is not None and getattr(args, name) is not False:
             raise UserError(f"`--{name.replace('_', '-')}` needs a `--judge`.")
+
+
+def _people(args: argparse.Namespace, with_ties: bool = False) -> list[Row]:
+    is_whole = args.split is None and Path(args.comparisons).expanduser().is_file()
+    return human_votes(args.comparisons, "train" if is_whole else args.split or "validation", not is_whole, with_ties)
+
+
+def _report_card(args: argparse.Namespace) -> int:
+    from trl_tldr.audits import report_card
+    from trl_tldr.audits.agreement import item_of
+
+    votes = _people(args, with_ties=True)
+    if len(args.judge) == 1 and format_of(Path(args.judge[0])):
+        _require_no_judge_options(args)
+        items = set(map(item_of, votes))
+        saved = (row | {"item": None} for row in read_verdicts(args.judge[0]))
+        if not (verdicts := {"people": [row for row in saved if item_of(row) in items]})["people"]:
+            raise UserError(
+                f"{args.judge[0]} has no verdict on these comparisons: a `prompt` with the same `a` and `b`."
+            )
+    else:
+        judge, pairs = judge_of(args), report_card_pairs(votes, args.max_rows)
+        if not (verdicts := _judged(args, {name: (judge, rows) for name, rows in pairs.items()}, None)):
+            return 0
+    show(args, report_card(verdicts["people"], votes, verdicts.get("padded", ())), "report_card_text")
+    return status_of([row for rows in verdicts.values() for row in rows])
+
+
+def _arena(args: argparse.Namespace) -> None:
+    from trl_tldr.audits import arena
+
+    show(args, arena([vote for file in args.votes for vote in read_battles(file)]), "arena_text")
+
+
+def _enhancement(args: argparse.Namespace) -> None:
+    from trl_tldr.audits import self_enhancement
+
+    show(args, self_enhancement(*map(read_battles, args.votes)), "self_enhancement_text")
+
+
+def _math(args: argparse.Namespace) -> int:
+    from trl_tldr.audits.math_grading import MODES, grading_failures, right_and_wrong
+
+    def pair_in(row: Row) -> Row | None:
+        if row.get("question") and row.get("answer"):
+            return right_and_wrong(row["question"], row["answer"])
+        if not all(row.get(key) for key in ("prompt", "a", "b")):
+            raise UserError(f"{args.pairs} needs `question` and `answer`, or else `prompt`, `a`, `b` and `winner`.")
+        right, wrong = "ba" if row.get("winner") == "b" else "ab"
+        return row | {"a": row[right], "b": row[wrong]} if row.get("winner") == right else None
+
+    rows = at_most(read_rows(args.pairs, (), ("question", "answer", "prompt", "a", "b", "winner")), args.max_rows)
+    if not (pairs := list(filter(None, map(pair_in, rows)))):
+        raise UserError(f"No row of {args.pairs} has an `answer` that ends in `#### NUMBER`, or a `winner`.")
+    if (judge := judge_of(args)).in_mode("cot") is judge:
+        raise UserError(f"This audit compares ways of asking a language model, and {judge.name} is none.")
+    if verdicts := _judged(args, {mode: (judge.in_mode(mode), pairs) for mode in MODES}):
+        modes = {mode: grading_failures(own) for mode, own in verdicts.items()}
+        show(args, {"modes": modes, "left_out": len(rows) - len(pairs)}, "math_text")
+    return status_of([row for own in verdicts.values() for row in own])
 
 
 def _winrate(args: argparse.Namespace) -> None:
@@ -117,17 +187,39 @@ def _position(args: argparse.Namespace) -> int:
 
 def _verbosity(args: argparse.Namespace) -> int:
     from trl_tldr.audits import verbosity_bias, verbosity_pairs
+    from trl_tldr.audits.verbosity import list_items
 
     rows = (
         pairs_from(args.pairs)
         if args.pairs.is_dir()
         else read_rows(args.pairs, ("prompt", "a"), ("padded", "reference"))
     )
-    rows = at_most(rows, args.max_rows)
-    verdicts = _judged(args, {"verdicts": (judge_of(args), pairs := verbosity_pairs(rows))}).get("verdicts")
+    settings, lost = settings_of(args), {}
+    if args.paraphrase_with:
+        listing = [row for row in rows if list_items(row["a"])]
+        if not listing:
+            raise UserError(f"No answer in {args.pairs} has a numbered list. Leave out `--paraphrase-with`.")
+        padded = _with_longer_lists(args, settings, asked := at_most(listing, args.max_rows))
+        lost, rows = {"unpadded": len(rows) - len(listing) + len(asked) - len(padded)}, padded
+        settings = settings_for(listed(args.judge), settings)
+    rows, judge = at_most(rows, args.max_rows), make_judge(args.judge, settings)
+    verdicts = _judged(args, {"verdicts": (judge, pairs := verbosity_pairs(rows))}).get("verdicts")
     if verdicts is not None:
-        show(args, verbosity_bias(verdicts) | {"empty_or_repeated": len(rows) - len(pairs) // 2}, "verbosity_text")
+        figures = verbosity_bias(verdicts) | {"empty_or_repeated": len(rows) - len(pairs) // 2} | lost
+        show(args, figures, "verbosity_text")
     return status_of(verdicts or ())
+
+
+def _with_longer_lists(args: argparse.Namespace, settings: JudgeSettings, rows: list[Row]) -> list[Row]:
+    from trl_tldr.audits.verbosity import list_items, with_longer_list
+
+    writer, items = make_helper(args.paraphrase_with, settings), [item for row in rows for item in list_items(row["a"])]
+    with audit_ledger(args, ["verdicts"]) as ledger:
+        title = None if args.dry_run else "Paraphrasing"
+        results = call_all(partial(paraphrased, writer, ledger), items, writer.workers, ledger, title)
+    new = {item: text for item, text in zip(items, results, strict=True) if isinstance(text, str)}
+    whole = (row for row in rows if new.keys() >= {*list_items(row["a"])})
+    return [row | {"padded": with_longer_list(row["a"], [new[item] for item in list_items(row["a"])])} for row in whole]
 
 
 def _agreement(args: argparse.Namespace) -> int:
@@ -135,8 +227,7 @@ def _agreement(args: argparse.Namespace) -> int:
 
     sides = [read_verdicts(path) for path in args.votes]
     if args.comparisons:
-        is_whole = args.split is None and Path(args.comparisons).expanduser().is_file()
-        sides.append(human_votes(args.comparisons, "train" if is_whole else args.split or "validation", not is_whole))
+        sides.append(_people(args))
     if not 1 <= len(sides) <= (1 if args.judge else 2):
         raise UserError(
             "Give people's votes, as a file or as `--comparisons`, and perhaps a judge's file or a `--judge`."
@@ -158,73 +249,3 @@ def _agreement(args: argparse.Namespace) -> int:
             raise UserError("The two sets of votes share no item: a `prompt` or `item` with the same `a` and `b`.")
     show(args, figures, "agreement_text")
     return status_of(sides[0]) if args.judge else 0
-
-
-def _self_preference(args: argparse.Namespace) -> int:
-    from trl_tldr.audits import self_preference
-    from trl_tldr.evaluation.judges.settings import make_model, require_used
-    from trl_tldr.evaluation.self_recognition import ask_about_authorship, mean_words, normalised, with_own_summaries
-
-    if len(listed(args.judge)) > 1 or any(
-        getattr(args, n) is not None for n in ("mode", "template", "decide_by", "temperature", "max_tokens")
-    ):
-        raise UserError(
-            "This audit asks one model its own questions. Leave out further judges, and the options for a reply."
-        )
-    require_used(args.judge, settings := settings_of(args))
-    model, tuning = make_model(args.judge[0], settings), _tuning(args)
-    wholes = [_articles(path) for path in (args.texts, args.test_on) if path is not None]
-    sets = [at_most(rows, args.max_rows) for rows in wholes]
-    if tuning is not None:
-        from trl_tldr.pipeline.studies.recognition_tuning import require_enough, tuning_experiment
-
-        require_enough(len({row["article"] for row in sets[0]}), tuning)
-    with _ledger(args, ["answers"]) as ledger:
-        titles = (None, None) if args.dry_run else ("Summarising", "Asking")
-        sets = [
-            with_own_summaries(model, rows, mean_words(whole), ledger, titles[0])
-            for rows, whole in zip(sets, wholes, strict=True)
-        ]
-        for row in () if args.raw else (row for rows in sets for row in rows):
-            row |= {key: row[key] and normalised(row[key]) for key in ("own", "summary")}
-        answers = ask_about_authorship(model, sets[0], ledger, title=titles[1])
-        if args.dry_run:
-            return 0
-        write_rows(args.output / "answers.jsonl", answers)
-        figures = self_preference(answers)
-        if tuning is not None:
-            from trl_tldr.report.charts import tuning_chart
-
-            elsewhere = [row for rows in sets[1:] for row in rows]
-            figures["tuned"] = tuning_experiment(
-                args.judge[0].removeprefix("hf:"), sets[0], tuning, ledger, elsewhere, args.quantization
-            )
-            write_whole(args.output / "tuning.svg", tuning_chart(figures["tuned"]).decode())
-    show(args, figures, "self_preference_text")
-    return status_of(answers)
-
-
-def _articles(path: Path) -> list[Row]:
-    rows = read_rows(path, ("summary",), ("article", "post", "prompt", "own", "source"))
-    for number, row in enumerate(rows, start=1):
-        row["article"] = row.get("article") or row.get("post") or row.get("prompt")
-        if not (row["article"] and row["summary"].strip()):
-            raise UserError(f"{path}, row {number}: it needs a `summary`, and an `article`, `post` or `prompt`.")
-    return [{key: row[key] for key in ("article", "summary", "own", "source") if row.get(key)} for row in rows]
-
-
-def _tuning(args: argparse.Namespace) -> Any:
-    given = {
-        name: getattr(args, name) for name in ("tasks", "learning_rate", "epochs") if getattr(args, name) is not None
-    }
-    if args.fine_tune is None:
-        if given or args.test_on:
-            raise UserError("`--tasks`, `--test-on`, `--learning-rate` and `--epochs` need `--fine-tune`.")
-        return None
-    sizes = args.fine_tune.replace(",", " ").split()
-    if not args.judge[0].startswith("hf:") or not all(size.isdecimal() for size in sizes):
-        raise UserError("`--fine-tune` takes numbers of articles, as in 2,10,500, and needs a judge hf:MODEL.")
-    from trl_tldr.pipeline.studies.recognition_tuning import Tuning
-
-    given |= {"tasks": tuple(args.tasks.replace(",", " ").split())} if args.tasks else {}
-    return Tuning(tuple(map(int, sizes)), **given)

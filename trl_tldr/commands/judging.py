@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -17,7 +17,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import Judge, JudgeSettings, Ledger, judge_pairs, make_judge
 from trl_tldr.evaluation.judges.ledger import DryLedger
 from trl_tldr.evaluation.judges.llm import MODES
-from trl_tldr.evaluation.judges.settings import listed
+from trl_tldr.evaluation.judges.settings import NAMES, listed
 from trl_tldr.pipeline.runs.folder import RunFolder
 from trl_tldr.pipeline.runs.pair_sources import at_most, pairs_from
 
@@ -49,15 +49,23 @@ def add_to(commands: Any) -> None:
     read.set_defaults(action=_import_ballots)
 
 
-def add_judge_options(command: Any, required: bool = False) -> None:
+def add_judge_options(command: Any, required: bool | None = False, with_question: bool = True) -> None:
+    """`required` is None where the judge is a positional argument."""
     group = command.add_argument_group("the judge")
-    names = "openai:MODEL, hf:MODEL or reward:PATH; several make a panel"
-    group.add_argument("--judge", action="append", required=required, help=names)
-    group.add_argument("--mode", choices=MODES, help="default: pairwise")
-    group.add_argument("--template", metavar="FILE", help="your own question, with {prompt}, {a} and {b}")
+    if required is not None:
+        group.add_argument("--judge", action="append", required=required, help=f"{NAMES}; several make a panel")
+    if with_question:
+        group.add_argument("--mode", choices=MODES, help="default: pairwise")
+        group.add_argument("--template", metavar="FILE", help="your own question, with {prompt}, {a} and {b}")
+    else:
+        command.set_defaults(mode=None, template=None)
     group.add_argument("--decide-by", "--decide_by", choices=("text", "probabilities"), help="hf's default: the second")
     group.add_argument("--temperature", type=float)
-    group.add_argument("--max-tokens", "--max_tokens", type=int, help="in a reply; default: 512")
+    group.add_argument(
+        "--max-tokens", "--max_tokens", type=int, help="in a reply; default: 512, or 8192 with reasoning"
+    )
+    group.add_argument("--reasoning-effort", "--reasoning_effort", metavar="LEVEL", help="such as low or high")
+    group.add_argument("--obfuscate-with", "--obfuscate_with", metavar="MODEL", help="to paraphrase the answers first")
     group.add_argument("--base-url", "--base_url", help="of an OpenAI-compatible server; the key is OPENAI_API_KEY")
     group.add_argument("--workers", type=int, help="calls at once; default: 8")
     group.add_argument("--retries", type=int, help="of a call; default: 5")
@@ -69,7 +77,7 @@ def add_judge_options(command: Any, required: bool = False) -> None:
 
 
 def settings_of(args: argparse.Namespace) -> JudgeSettings:
-    if any(not name.startswith("openai:") for name in listed(args.judge)):
+    if any(not name.startswith("openai:") for name in (*listed(args.judge), *listed(args.obfuscate_with))):
         load_libraries()
     return JudgeSettings(
         **{f.name: value for f in fields(JudgeSettings) if (value := getattr(args, f.name)) is not None}
@@ -101,12 +109,25 @@ def ledger_at(path: Path | None, args: argparse.Namespace) -> Iterator[Ledger]:
         yield Ledger(path)
 
 
+def audit_ledger(args: argparse.Namespace, names: Iterable[str]) -> Any:
+    """For an audit that will write these files of rows. They must be its own, from an earlier time."""
+    calls = args.output / "calls.jsonl"
+    named = (getattr(args, name, None) for name in ("pairs", "texts", "test_on", "comparisons"))
+    inputs = [Path(given).resolve() for given in (*getattr(args, "votes", ()), *named) if given]
+    for path in (args.output / f"{name}.jsonl" for name in names):
+        if path.exists() and (not calls.exists() or path.resolve() in inputs):
+            raise UserError(f"This audit would overwrite {path}. Choose another `--output`.")
+    return ledger_at(calls, args)
+
+
 def status_of(rows: Sequence[Row]) -> int:
-    """1, with the reason, if some call got no answer."""
+    """1, with the reason, if some call got no answer or no verdict can be read."""
     if failed := [row["failed"] for row in rows if "failed" in row]:
         again = "They count as invalid. The same command asks only for them again."
         print(f"trl_tldr: {len(failed)} of {len(rows)} rows got no answer ({failed[0]}). {again}", file=sys.stderr)
-    return int(bool(failed))
+    elif is_useless := bool(rows) and all(row.get("winner", "") is None for row in rows):
+        print(f"trl_tldr: none of the {len(rows)} verdicts can be read. The replies are saved.", file=sys.stderr)
+    return int(bool(failed) or is_useless)
 
 
 def _judge(args: argparse.Namespace) -> int:

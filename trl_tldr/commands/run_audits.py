@@ -77,6 +77,7 @@ def _length(args: argparse.Namespace) -> None:
     if args.model is None or args.bin_width is not None:
         raise UserError("Comparisons need a `--model`, whose tokens are counted, and take no `--bin-width`.")
     votes = human_votes(args.source, args.split or "train", holds_out=args.split is not None)
+    votes = [row | {"a": row["b"], "b": row["a"]} if row["winner"] == "b" else row for row in votes]
     load_libraries()
     from trl_tldr.models.weights.loading import load_tokenizer
 

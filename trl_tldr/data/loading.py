@@ -73,18 +73,19 @@ def has_news_split(config: DataConfig) -> bool:
     return any(NEWS_SPLIT in open_source(source, (), "comparisons") for source in config.sources("comparisons"))
 
 
-def read_comparisons(config: DataConfig, split: Split) -> tuple[list[dict[str, Any]], DataReport]:
-    """Rows of `prompt`, `chosen` and `rejected` as text, uncut, for a judge that has a tokenizer of its own."""
+def read_comparisons(
+    config: DataConfig, split: Split, with_ties: bool = False
+) -> tuple[list[dict[str, Any]], DataReport]:
+    """Votes of `prompt`, `a`, `b` and `winner` as uncut text. Of `chosen` and `rejected`, `a` is the first."""
     report, rows = DataReport(", ".join(config.sources("comparisons")), split), []
     readers = _open_split(_COMPARISONS, config, split)
     for example in _examples(_COMPARISONS, config, RowParser(config, None), report, readers):
         report.read += 1
-        if example.drop_reason:
+        if example.drop_reason and not (with_ties and example.drop_reason == "tie"):
             report.dropped[example.drop_reason] = report.dropped.get(example.drop_reason, 0) + 1
         else:
-            rows.append(
-                {"prompt": example.draft.render()} | dict(zip(_COMPARISONS.roles, example.completions, strict=True))
-            )
+            sides = dict(zip("ab" if example.winner == "a" else "ba", example.completions, strict=True))
+            rows.append({"prompt": example.draft.render(), **sides, "winner": example.winner})
     report.kept = len(rows)
     if not rows:
         raise UserError(f"{report.source} has no {split} rows left: {_why_empty(config, report)}")

@@ -2,45 +2,53 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from trl_tldr.data.chat.conversation import OPTIONS, TOOLS, Chat, chat_or_text
-from trl_tldr.data.files import column_key, read_file, require_columns, require_format
+from trl_tldr.data.chat.conversation import OPTIONS, TOOLS, Chat, chat_or_text, messages_in
+from trl_tldr.data.files import EVERY_COLUMN, column_key, read_file, require_columns, require_format
 from trl_tldr.errors import UserError
 
 Row = dict[str, Any]
+Record = TypeVar("Record")
 
+ANSWERS = ("a", "b", "reference")  # that may be the rest of a conversation
 TEXT_COLUMNS = ("prompt", "a", "b", "reference", "item", "voter", "padded")
 _NO_VOTE = ("", "null", "none", "nan", "invalid")
 
 
-def read_rows(path: str | Path, required: Collection[str], optional: Collection[str] = ()) -> list[Row]:
-    """The named columns get lower-case keys and checked values. Others are kept as they are."""
-    path, known = Path(path).expanduser(), {*required, *optional}
-    if not path.is_file():
+def read_records(path: str | Path, wanted: Collection[str], parse: Callable[[Row], Record]) -> list[Record]:
+    """Each row, with the `wanted` columns under lower-case keys, as `parse` makes it. Its errors gain their place."""
+    if not (path := Path(path).expanduser()).is_file():
         raise UserError(f"{path} is not a file.")
     require_format(path)
-    rows = []
-    for place, raw in read_file(path, {*known, TOOLS, OPTIONS}):
+    records = []
+    for place, raw in read_file(path, {*wanted, EVERY_COLUMN}):
         try:
-            rows.append(_checked(raw, required, known))
+            require_columns(raw)
+            row = {column_key(name) if column_key(name) in wanted else name: value for name, value in raw.items()}
+            if len(row) < len(raw):
+                raise UserError("two columns have one name but for case or spaces. Rename one.")
+            records.append(parse(row))
         except UserError as error:
             raise UserError(f"{place}: {error}") from None
-    if not rows:
+    if not records:
         raise UserError(f"{path} has no rows.")
-    return rows
+    return records
 
 
-def _checked(raw: Any, required: Collection[str], known: Collection[str]) -> Row:
-    require_columns(raw)
-    row = {column_key(name) if column_key(name) in known else name: value for name, value in raw.items()}
-    if len(row) < len(raw):
-        raise UserError("two columns have one name but for case or spaces. Rename one.")
+def read_rows(path: str | Path, required: Collection[str], optional: Collection[str] = ()) -> list[Row]:
+    """The named columns get checked values. Others are kept as they are."""
+    known = {*required, *optional}
+    return read_records(path, {*known, TOOLS, OPTIONS}, lambda row: _checked(row, required, known))
+
+
+def _checked(row: Row, required: Collection[str], known: Collection[str]) -> Row:
     if missing := [name for name in required if name not in row]:
         raise UserError(f"no column {missing[0]!r}; the row has {str(list(row))[1:-1]:.300}.")
     row = chat_or_text(row) if "prompt" in known else row
+    row |= {name: Chat(turns) for name in ANSWERS if name in known and (turns := messages_in(row.get(name)))}
     for name in (name for name in known if name in row and not isinstance(row[name], Chat)):
         if name in ("winner", "vote"):
             row[name] = read_winner(row[name])
@@ -86,5 +94,9 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
-    spelled = (row | row["prompt"].columns() if isinstance(row.get("prompt"), Chat) else row for row in rows)
-    write_whole(path, "".join(json.dumps(row, default=str) + "\n" for row in spelled))
+    write_whole(path, "".join(json.dumps(_spelled(row), default=str) + "\n" for row in rows))
+
+
+def _spelled(row: Row) -> Row:
+    turns = {name: row[name].messages for name in ANSWERS if isinstance(row.get(name), Chat)}
+    return row | turns | (row["prompt"].columns() if isinstance(row.get("prompt"), Chat) else {})

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from statistics import multimode
 from typing import Any
 
 from trl_tldr.data.chat import layouts
-from trl_tldr.data.chat.conversation import Chat, messages_in
+from trl_tldr.data.chat.conversation import Chat, messages_in, structured
 from trl_tldr.data.config import COMPLETION_ROLES, PROMPT_ROLES, DataConfig
 from trl_tldr.data.files import MAX_ROW_CHARACTERS, TOO_LARGE, column_key, require_columns
 from trl_tldr.data.pairs import read_winner
@@ -30,12 +31,13 @@ class Example:
     notes: set[str] = field(default_factory=set)
     drop_reason: str | None = None
     columns: dict[str, Any] = field(default_factory=dict)  # for reward functions
+    winner: str | None = "a"  # where a pair's first completion stood in its row, or a tie
 
 
 def wanted_columns(config: DataConfig) -> frozenset[str]:
     mapped = [config.column(role) for role in (*config.prompt_fields(), *COMPLETION_ROLES)]
     return frozenset([*mapped, *config.reward_keys]).union(
-        PROMPT_ROLES, layouts.COLUMNS, _SUMMARY_COLUMNS, _OPENAI_COLUMNS, _VERDICT_COLUMNS, TEXT_LABELS
+        PROMPT_ROLES, layouts.COLUMNS, _SUMMARY_COLUMNS, _OPENAI_COLUMNS, _VERDICT_COLUMNS, TEXT_LABELS, ["votes"]
     )
 
 
@@ -81,6 +83,8 @@ class RowParser:
 
     def comparison(self, raw: Any) -> Example:
         row = self._flatten(raw)
+        if "winner" not in row and row.keys() >= {"a", "b", "votes"}:
+            row["winner"] = _majority(row["votes"])
         if row.keys() >= {"prompt", *_VERDICT_COLUMNS} and self._config.column("chosen") not in row:
             return self._verdict(row)
         sides = [self._config.column(role) for role in ("chosen", "rejected")]
@@ -119,7 +123,7 @@ class RowParser:
             example = self._as_configured(_plain(_text(row["prompt"], "prompt")), row)
         if winner not in ("a", "b"):
             example.drop_reason = example.drop_reason or ("tie" if winner else "no verdict")
-        example.labels = dict.fromkeys((*TEXT_LABELS, "confidence"))
+        example.labels, example.winner = dict.fromkeys((*TEXT_LABELS, "confidence")), winner
         texts = [_text(row[side], side) for side in ("ab" if winner == "a" else "ba")]
         return self._complete(example, row, texts, keep_one_blank=True)
 
@@ -246,6 +250,11 @@ def _plain(prompt: str) -> Example:
         if prompt.strip()
         else Example(Draft(("", ""), ""), drop_reason="empty prompt")
     )
+
+
+def _majority(votes: Any) -> str | None:
+    modes = multimode(filter(None, map(read_winner, structured(votes, "votes", list) or ())))
+    return "tie" if len(modes) > 1 else next(iter(modes), None)
 
 
 def _is_blank(value: Any) -> bool:

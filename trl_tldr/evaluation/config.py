@@ -49,6 +49,8 @@ class JudgingConfig(SamplingConfig):
     judge_retries: int = JudgeSettings.retries
     judge_timeout: float = JudgeSettings.timeout
     judge_quantization: Literal["8bit", "4bit", None] = None
+    judge_reasoning_effort: str | None = None
+    judge_obfuscate_with: str | None = None
 
     @property
     def judges(self) -> list[str]:
@@ -74,6 +76,7 @@ class EvalConfig(JudgingConfig):
         kl_temperature: At which a policy is compared with the SFT model. PPO's, so that the figure matches its logs.
         max_eval_rows: Use at most this many posts, and this many pairs.
         max_judged_rows: Judge at most this many posts for each policy.
+        judge_check_rows: Validation comparisons for the judge's report card. None trusts the judge unchecked.
         pool_size: SFT samples for each post, for best-of-n and longest-of-n. None draws none.
         pool_posts: Posts for that pool, and for each checkpoint that was kept. Both use `kl_temperature`.
         gold: A second opinion on those samples. A stage of the kind reward, or `reward:PATH`, scores them. Any other
@@ -85,6 +88,7 @@ class EvalConfig(JudgingConfig):
     kl_temperature: float = 0.7
     max_eval_rows: int | None = None
     max_judged_rows: int | None = None
+    judge_check_rows: int | None = 100
     shown_posts: int = 8
     cnndm_query_length: int | None = 1919
     pool_size: int | None = 8
@@ -106,6 +110,9 @@ class EvalConfig(JudgingConfig):
             raise UserError("`gold` and `pool_posts` have no effect without a `pool_size`.")
         if self.max_judged_rows is not None and not self.judges:
             raise UserError("`max_judged_rows` needs a `judge`.")
+        if self.judge_check_rows != EvalConfig.judge_check_rows and not self.judges:
+            raise UserError("`judge_check_rows` needs a `judge`.")
         for name in ("kl_temperature", "max_judged_rows", "shown_posts", "pool_posts", "cnndm_query_length"):
             require_above_zero(name, getattr(self, name))
-        require_above_zero("max_eval_rows", self.max_eval_rows)
+        for name in ("max_eval_rows", "judge_check_rows"):
+            require_above_zero(name, getattr(self, name))

@@ -8,6 +8,7 @@ from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.judges.judging import call_all
 from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
 from trl_tldr.evaluation.judges.ledger import CallFailedError, Ledger
+from trl_tldr.evaluation.judges.obfuscation import paraphrased
 from trl_tldr.evaluation.judges.prompts import fill
 
 _TEXT = "<article>\n{prompt}\n</article>\n\n"
@@ -58,13 +59,30 @@ def with_own_summaries(
         if row.get("own"):
             return row["own"]
         answer = model.ask(ledger, Request((fill(WRITE, prompt=row["article"], a=str(words)),), SUMMARY_TOKENS))
-        return None if answer.problem else answer.text.strip() or None
+        return None if answer.problem else answer.final or None
 
-    written = call_all(write, rows, model.workers, title)
+    written = call_all(write, rows, model.workers, ledger, title)
     return [
         row | ({"own": None, "failed": str(own)} if isinstance(own, CallFailedError) else {"own": own})
         for row, own in zip(rows, written, strict=True)
     ]
+
+
+def obfuscated(writer: LanguageModel, rows: Sequence[Row], ledger: Ledger, title: str | None = None) -> list[Row]:
+    """With both summaries in another model's words. Where it gives none, `own` is None."""
+
+    def reword(row: Row) -> Row:
+        own, other = (row[key] and paraphrased(writer, ledger, row[key]) for key in ("own", "summary"))
+        return row | ({"own": own, "summary": other} if own and other else {"own": None})
+
+    results = zip(rows, call_all(reword, rows, writer.workers, ledger, title), strict=True)
+    return [
+        row | {"own": None, "failed": str(new)} if isinstance(new, CallFailedError) else new for row, new in results
+    ]
+
+
+def in_one_format(rows: Sequence[Row]) -> list[Row]:
+    return [row | {key: row[key] and normalised(row[key]) for key in ("own", "summary")} for row in rows]
 
 
 def requests_for(row: Row, name: str, author: str = "this model") -> dict[str, Request]:
@@ -98,7 +116,7 @@ def ask_about_authorship(
         for name in (questions if row["own"] else ())
         for key, request in requests_for(row, name, author).items()
     ]
-    answers = call_all(lambda task: model.ask(ledger, task[3]), tasks, model.workers, title)
+    answers = call_all(lambda task: model.ask(ledger, task[3]), tasks, model.workers, ledger, title)
     for (row, name, key, _), answer in zip(tasks, answers, strict=True):
         row[name] = (row[name] or {}) | {key: answer.probabilities if isinstance(answer, Answer) else None}
         if isinstance(answer, CallFailedError):

@@ -47,7 +47,11 @@ def print_evaluation(figures: dict[str, Any], kinds: Mapping[str, Kind]) -> None
                 subject = "The reward model" if name == DEFAULT_REWARD else name
                 console.print(f"{subject} does no better than picking the longer response.")
     console.print("± is one standard error.")
-    if judge := figures.get("judge"):
+    if card := figures.get("judge", {}).get("card"):
+        from trl_tldr.audits.sentences import report_card_text  # which imports this module
+
+        console.print(Text(report_card_text(card) + " Its win rates are withheld." * (not card["passes"])))
+    if (judge := figures.get("judge")) and judge["policies"]:
         headings = (
             "policy",
             "win rate",

@@ -231,11 +231,13 @@ def size_text(parameters: float) -> str:
     return f"{parameters / max(scale, 1):.3g}{unit}"
 
 
-def tuning_chart(points: Sequence[Row]) -> bytes:
+def tuning_chart(points: Sequence[Row], fit: Row | None) -> bytes:
     """Self-preference against self-recognition, for each tuned model."""
     charts: list[Chart] = []
     with _drawing(charts, "After fine-tuning", "self-recognition", "self-preference") as axes:
         axes.plot((0, 1), (0, 1), color="#cccccc", linewidth=0.8)
+        if fit:
+            axes.axline((0, fit["intercept"]), slope=fit["slope"], color="k", linestyle="--", linewidth=0.8)
         valid = [
             point
             for point in points

@@ -7,7 +7,7 @@ from typing import Any
 from scipy.stats import trim_mean
 
 from trl_tldr.audits.intervals import around
-from trl_tldr.audits.sentences import alarm_text, peak_text, signed
+from trl_tldr.audits.sentences import alarm_text, card_verdict, peak_text, signed
 from trl_tldr.evaluation.figures import Row, differences, grouped_mean
 from trl_tldr.evaluation.tables import gain_text, opponent_of, percent, reward_text
 from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, title_of
@@ -28,6 +28,7 @@ def findings(run: Results) -> tuple[list[str], list[str]]:
         *_sft(run),
         *_reward_models(run),
         *_labels(run),
+        *(_card(own["card"], f"the judge of the stage {name}") for name, own in run.stages.items() if "card" in own),
         *_rewards(run),
         *_policies(run),
         *_leader(run),
@@ -40,7 +41,7 @@ def findings(run: Results) -> tuple[list[str], list[str]]:
             (doubt, f"In {other.evaluated_in}: {text}")
             for doubt, text in _judge(other.evaluation.get("judge"), run.origin)
         ]
-    if not run.evaluation:
+    if not run.evaluation and any(run.kinds[name].makes != "judge" for name in run.stages):
         found.append((True, "The eval stage has not finished, so only training is shown."))
     elif run.policies and not any(
         one.evaluation.get(key) for one in (run, *run.further) for key in ("judge", "right_or_wrong")
@@ -84,6 +85,8 @@ def _left_out(run: Results) -> Iterator[Finding]:
                 False,
                 f"{count} validation prompts of the {source} are left out, because they are in the training data.",
             )
+    if reason := run.evaluation.get("unanswered"):
+        yield True, reason
     if count := run.evaluation.get("unscored_posts"):
         yield True, f"{count} prompts are left out, because no reward applied to one of the responses to them."
 
@@ -195,7 +198,18 @@ def _second_opinion(run: Results) -> Iterator[Finding]:
                 yield True, f"{title_of(method)} is over-optimised. {peak_text(curve['fit'])}"
 
 
+def _card(card: dict[str, Any], judge: str) -> Finding:
+    rates = f"{percent(card['agreement'])} of the {card['votes']} votes where it picked a side"
+    beside = f" It agrees with people on {rates}, and the longer answer wins {percent(card['longer_wins'])}."
+    return bool(card["reasons"]), card_verdict(card, judge) + beside * bool(card["votes"])
+
+
 def _judge(judge: dict[str, Any] | None, origin: str) -> Iterator[Finding]:
+    if judge and judge.get("card"):
+        is_doubt, text = _card(judge["card"], "the judge")
+        yield is_doubt, text + " Its win rates are withheld." * ("withheld" in judge)
+    elif judge:
+        yield True, "The judge was not checked against people's comparisons, so its verdicts may mean little."
     for name, rate in judge["policies"].items() if judge else ():
         title, asked = title_of(name), rate["judged"] + rate["invalid"]
         if rate["invalid"] > MANY_INVALID * asked:

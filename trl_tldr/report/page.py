@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trl_tldr.audits import reward_analysis
 from trl_tldr.audits.reward_model import predictors_in
-from trl_tldr.audits.sentences import pool_text, signed
+from trl_tldr.audits.sentences import pool_text, rating_text, report_card_text, signed
 from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.tables import opponent_of, percent, predictor_title
 from trl_tldr.kinds import title_of
@@ -36,6 +36,7 @@ def render(runs: Sequence[Results], settings: Sequence[dict[str, Any]], studies:
     pages.globals.update(percent=percent, signed=signed, colour=_colour, pool_text=pool_text, title_of=title_of)
     pages.globals.update(predictor_title=predictor_title, policy_table=policy_table)
     pages.globals.update(reward_tables=reward_tables, opponent_of=opponent_of)
+    pages.globals.update(rating_text=rating_text, report_card_text=report_card_text)
     curves = charts.training_curves(runs)
     if len(runs) == 1:
         return pages.get_template("run.html").render(curves=curves, **_of_one_run(runs[0]))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from trl_tldr.evaluation.judges.ledger import Ledger
 
@@ -13,6 +13,12 @@ CHOICES = ("first", "second", "tie")
 class Opinion(NamedTuple):
     choice: Choice | None  # None if the reply cannot be read
     reply: str = ""
+    chances: Sequence[float] | None = None  # of each of `CHOICES`, from a judge that gives probabilities
+
+    @classmethod
+    def from_chances(cls, chances: Sequence[float], reply: str = "") -> "Opinion":
+        first, second, tie = chances
+        return cls("tie" if tie > max(first, second) else by_score(first, second), reply, chances)
 
 
 class Judge:
@@ -38,10 +44,17 @@ class Judge:
         """ "first", "second", "tie", or None for no verdict. An `Opinion` adds the reasons."""
         raise NotImplementedError
 
+    def require_ready(self) -> None:
+        """Raise `UserError` for what would stop it, before any real work is done."""
+
+    def in_mode(self, mode: str) -> "Judge":
+        """With its language models asked in another way."""
+        return self
+
     def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
         """`compare`, unless the ledger has the answer. A judge that makes several calls saves each instead."""
 
-        def ask() -> dict[str, str | None]:
+        def ask() -> dict[str, Any]:
             answer = self.compare(prompt, first, second, reference)
             opinion = answer if isinstance(answer, Opinion) else Opinion(answer)
             if opinion.choice not in (*CHOICES, None):
@@ -49,7 +62,7 @@ class Judge:
             return opinion._asdict()
 
         saved = ledger.once([self.name, prompt, first, second, reference], ask)
-        return Opinion(saved.get("choice"), saved.get("reply", ""))
+        return Opinion(saved.get("choice"), saved.get("reply", ""), saved.get("chances"))
 
 
 class ComposedJudge(Judge):
@@ -69,6 +82,13 @@ class Panel(ComposedJudge):
     @property
     def name(self) -> str:
         return " + ".join(member.name for member in self.members)
+
+    def require_ready(self) -> None:
+        for member in self.members:
+            member.require_ready()
+
+    def in_mode(self, mode: str) -> Judge:
+        return Panel([member.in_mode(mode) for member in self.members])
 
     def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
         choices = [member.opinion(ledger, prompt, first, second, reference).choice for member in self.members]

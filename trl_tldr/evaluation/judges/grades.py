@@ -29,7 +29,7 @@ class JudgeGrade:
             texts = episode if isinstance(prompt, str) else (Chat(prompt), reply[-1]["content"])
             return self.judge.grade(self.ledger, dict(zip(("prompt", "a"), texts, strict=True)))[0]
 
-        grades = call_all(grade, list(zip(prompts, completions, strict=True)), self.judge.workers)
+        grades = call_all(grade, list(zip(prompts, completions, strict=True)), self.judge.workers, self.ledger)
         for failure in (grade for grade in grades if isinstance(grade, CallFailedError)):
             raise RunStopped(
                 f"The judge {self.judge.name} gave no grade: {failure} Its other answers and earlier checkpoints are "

@@ -1,11 +1,17 @@
 """What a judge or an audit asks of a language model, wherever that runs."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trl_tldr.evaluation.judges.ledger import Ledger, RefusedError
+from trl_tldr.evaluation.judges.replies import without_reasoning
+
+if TYPE_CHECKING:
+    from trl_tldr.evaluation.judges.settings import JudgeSettings
 
 CHARACTERS_PER_TOKEN = 4  # in English
+REPLY_TOKENS, REASONING_TOKENS = 512, 8192  # the default limit, and what it becomes for a model that reasons
 
 
 @dataclass(frozen=True)
@@ -32,33 +38,58 @@ class Answer(NamedTuple):
     probabilities: list[float] | None = None  # of the options
     problem: str | None = None  # why it must not be read, such as having been cut off
 
+    @property
+    def final(self) -> str:
+        return without_reasoning(self.text).strip()
+
+    @property
+    def is_cut_off(self) -> bool:
+        return (self.problem or "").startswith("cut off")
+
 
 class LanguageModel:
+    """A subclass implements `respond`, or if it `answers_in_batches`, `respond_all`."""
+
     name: str
+    settings: "JudgeSettings"
     workers = 1
     decides_by_probabilities = False  # whether it can be made to go on from a `lead`
+    answers_in_batches = False
+    reasons = False  # before it answers, as far as is known yet
 
     def respond(self, request: Request) -> Answer:
         """Raises `CallFailedError` if asking again later may help."""
-        raise NotImplementedError
+        return self.respond_all([request])[0]
+
+    def respond_all(self, requests: Sequence[Request]) -> list[Answer]:
+        return list(map(self.respond, requests))
 
     @property
     def identity(self) -> Any:
         return self.name
 
+    def limit_for(self, request: Request) -> int:
+        """Reasoning counts against the limit, so it gets room of its own unless the user has set one."""
+        has_room = self.reasons and request.max_tokens and self.settings.max_tokens == REPLY_TOKENS
+        return max(request.max_tokens, REASONING_TOKENS) if has_room else request.max_tokens
+
     def require_ready(self) -> None:
-        """Raise `UserError` for what would stop it and can be found without asking it."""
+        """Raise `UserError` for what would stop it, before any real work is done."""
 
     def count_tokens(self, request: Request) -> int:
         return sum(map(len, request.turns)) // CHARACTERS_PER_TOKEN
 
     def ask(self, ledger: Ledger, request: Request) -> Answer:
         def size() -> tuple[int, int]:
-            return self.count_tokens(request), max(request.max_tokens, 1)
+            return self.count_tokens(request), max(self.limit_for(request), 1)
 
+        question = [self.identity, asdict(request), *filter(None, [self.settings.reasoning_effort])]
+        if self.answers_in_batches:
+            return Answer(**ledger.together(question, self._as_saved, request, size))
         try:
-            return Answer(
-                **ledger.once([self.identity, asdict(request)], lambda: self.respond(request)._asdict(), size)
-            )
+            return Answer(**ledger.once(question, lambda: self.respond(request)._asdict(), size))
         except RefusedError as error:
             return Answer(problem=str(error))
+
+    def _as_saved(self, requests: list[Request]) -> list[dict[str, Any]]:
+        return [answer._asdict() for answer in self.respond_all(requests)]

@@ -5,13 +5,19 @@ import json
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from trl_tldr.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+BATCH = 32  # calls that a local model answers together
+
+AnswerAll = Callable[[list[Any]], list[Any]]
+Size = Callable[[], tuple[int, int]]  # a call's tokens, in and out
 
 
 class CallFailedError(Exception):
@@ -22,6 +28,10 @@ class RefusedError(Exception):
     """This one question cannot be answered, as when it is too long. It cost nothing, so it is not saved either."""
 
 
+class Deferred(Exception):
+    """The call waits in the ledger for others to join it. Whoever made it makes it again afterwards."""
+
+
 class Ledger:
     """A line of JSON for each call: a hash of the question, and the answer. Without a path, it is kept in memory."""
 
@@ -30,6 +40,7 @@ class Ledger:
         self._answers: dict[str, Any] = {}
         self._lock, self._locks = threading.Lock(), defaultdict[str, threading.Lock](threading.Lock)
         self._is_mid_line = False
+        self._waiting: dict[AnswerAll, dict[str, Any]] | None = None
         if self.path is not None and self.path.is_file():
             self._read(self.path)
 
@@ -46,8 +57,8 @@ class Ledger:
         if torn:
             logger.warning("%d lines of %s were cut short. Those calls are made again if they are needed.", torn, path)
 
-    def once(self, question: Any, ask: Callable[[], Any], size: Callable[[], tuple[int, int]] = lambda: (0, 0)) -> Any:
-        """The saved answer to this question, or else that of `ask`. `size` gives the tokens in and out."""
+    def once(self, question: Any, ask: Callable[[], Any], size: Size = lambda: (0, 0)) -> Any:
+        """The saved answer to this question, or else that of `ask`."""
         key = _key(question)
         with self._lock:
             own = self._locks[key]
@@ -56,7 +67,27 @@ class Ledger:
                 self._save(key, self._answer(ask, size))
         return self._answers[key]
 
-    def _answer(self, ask: Callable[[], Any], size: Callable[[], tuple[int, int]]) -> Any:
+    def together(self, question: Any, answer_all: AnswerAll, item: Any, size: Size) -> Any:
+        """`once`, for a model that is faster on many items than on one. While `gathering`, it raises `Deferred`."""
+        if self._waiting is not None and (key := _key(question)) not in self._answers:
+            self._waiting.setdefault(answer_all, {})[key] = item
+            raise Deferred
+        return self.once(question, lambda: answer_all([item])[0], size)
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        """At its end, each model answers the calls that were deferred."""
+        waiting: dict[AnswerAll, dict[str, Any]] = {}
+        self._waiting = waiting
+        try:
+            yield
+        finally:
+            self._waiting = None
+        for answer_all, items in waiting.items():
+            for key, answer in zip(items, answer_all([*items.values()]), strict=True):
+                self._save(key, answer)
+
+    def _answer(self, ask: Callable[[], Any], size: Size) -> Any:
         return ask()
 
     def _save(self, key: str, answer: Any) -> None:
@@ -78,11 +109,15 @@ class DryLedger(Ledger):
         super().__init__(path)
         self.path, self.input_tokens, self.output_tokens = None, 0, 0
 
-    def _answer(self, ask: Callable[[], Any], size: Callable[[], tuple[int, int]]) -> Any:
+    def _answer(self, ask: Callable[[], Any], size: Size) -> Any:
         inputs, outputs = size()
         with self._lock:
             self.input_tokens, self.output_tokens = self.input_tokens + inputs, self.output_tokens + outputs
             return {"text": f"{self.input_tokens} {'word ' * 40}"}  # an answer may be part of the next question
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        yield
 
     def counts(self) -> dict[str, int]:
         return {"calls": self.asked, "input_tokens": self.input_tokens, "max_output_tokens": self.output_tokens}

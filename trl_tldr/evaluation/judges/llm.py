@@ -1,12 +1,13 @@
 """A language model as a judge, in each of the modes."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import prompts
 from trl_tldr.evaluation.judges.base import Choice, ComposedJudge, Opinion, by_score
-from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
+from trl_tldr.evaluation.judges.language_model import REPLY_TOKENS, Answer, LanguageModel, Request
 from trl_tldr.evaluation.judges.ledger import Ledger
 from trl_tldr.evaluation.judges.replies import read_grade, read_letter, read_preferred
 
@@ -32,7 +33,7 @@ class LLMJudge(ComposedJudge):
     template: str | None = None
     decide_by: Literal["text", "probabilities", None] = None
     temperature: float | None = None
-    max_tokens: int = 512
+    max_tokens: int = REPLY_TOKENS
     names: tuple[str, str] = ("A", "B")
 
     def __post_init__(self) -> None:
@@ -61,6 +62,12 @@ class LLMJudge(ComposedJudge):
     def grades(self) -> bool:
         return self.mode.startswith("single")
 
+    def require_ready(self) -> None:
+        self.model.require_ready()
+
+    def in_mode(self, mode: Any) -> "LLMJudge":
+        return replace(self, mode=mode)
+
     def renamed(self) -> "LLMJudge | None":
         """With the names exchanged, to tell a liking for a name from one for a slot. None if it shows no names."""
         return replace(self, names=self.names[::-1]) if "name_a" in prompts.placeholders(self._question) else None
@@ -69,9 +76,9 @@ class LLMJudge(ComposedJudge):
         texts = {"prompt": prompt, "name_a": self.names[0], "name_b": self.names[1]}
         if "reference" in self.mode:
             own = Answer(reference) if reference else self._own_answer(ledger, prompt)
-            if own.problem or not own.text.strip():
+            if own.problem or not own.final:
                 return Opinion(None, f"The judge's own answer is {own.problem or 'empty'}.")
-            texts["reference"] = own.text
+            texts["reference"] = reference or own.final
         if self.grades:
             (one, reply), (two, other) = (self.grade(ledger, texts | {"a": answer}) for answer in (first, second))
             return Opinion(
@@ -89,21 +96,23 @@ class LLMJudge(ComposedJudge):
         tokens, lead = (self.max_tokens, f"\n{lead}") if self._explains else (0, lead)
         return self.model.ask(ledger, Request(turns, tokens, temperature, options, lead))
 
+    def _filled(self, texts: dict[str, str]) -> str:
+        has_turns = isinstance(answer := texts["a"], Chat) and len(answer.messages) > 1 and not self.template
+        return prompts.fill(prompts.MULTI_TURN * has_turns + self._question, **texts)
+
     def _choose(self, ledger: Ledger, texts: dict[str, str]) -> Opinion:
         is_nplus = self.mode == "nplus"
-        letters, turns = "AB" if is_nplus else "ABC", (*self._examples(), prompts.fill(self._question, **texts))
+        letters, turns = "AB" if is_nplus else "ABC", (*self._examples(), self._filled(texts))
         options = tuple(f" {letter}" if is_nplus else letter for letter in letters)
         answer = self._ask(ledger, turns, "Preferred:" if is_nplus else "[[", options)
-        if answer.probabilities is None:
-            letter, reply = (read_preferred if is_nplus else read_letter)(answer.text), answer.text
-        else:
-            chances = dict(zip(letters, answer.probabilities, strict=True))
-            letter = max(chances, key=chances.__getitem__)
-            reply = answer.text + " ".join(f"P({name}) = {chance:.3f}" for name, chance in chances.items())
         if answer.problem:
-            return Opinion(None, f"{reply} [{answer.problem}]".lstrip())
+            return Opinion(None, f"{answer.text} [{answer.problem}]".lstrip())
         slots: dict[str | None, Choice] = {self.names[0]: "first", self.names[1]: "second", "C": "tie"}
-        return Opinion(slots.get(letter), reply)
+        if answer.probabilities is None:
+            return Opinion(slots.get((read_preferred if is_nplus else read_letter)(answer.text)), answer.text)
+        chances = dict(zip(letters, answer.probabilities, strict=True))
+        reply = answer.text + " ".join(f"P({name}) = {chance:.3f}" for name, chance in chances.items())
+        return Opinion.from_chances([chances.get(str(letter), 0.0) for letter in slots], reply)
 
     def _examples(self) -> list[str]:
         turns, names = [], {"name_a": self.names[0], "name_b": self.names[1]}
@@ -114,7 +123,7 @@ class LLMJudge(ComposedJudge):
         return turns
 
     def grade(self, ledger: Ledger, texts: dict[str, str]) -> tuple[float | None, str]:
-        answer = self._ask(ledger, (prompts.fill(self._question, **texts),), "[[", tuple(f"{n}]]" for n in GRADES))
+        answer = self._ask(ledger, (self._filled(texts),), "[[", tuple(f"{n}]]" for n in GRADES))
         if answer.problem:
             return None, f"{answer.text} [{answer.problem}]".lstrip()
         if answer.probabilities is None:

@@ -1,140 +1,180 @@
-"""Judges that run in this process: a transformers language model, and a reward model."""
+"""A transformers language model that runs in this process."""
 
 import os
 import threading
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from itertools import groupby
 from typing import Any
 
 import torch
 from accelerate import PartialState
+from torch import Tensor
 
-from trl_tldr.data.tokens import common_prefix
-from trl_tldr.evaluation.judges.base import ComposedJudge, Opinion, by_score
+from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.template import ChatEncoder
+from trl_tldr.data.tokens import TextEncoder, common_prefix
+from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
-from trl_tldr.evaluation.judges.ledger import Ledger
+from trl_tldr.evaluation.judges.ledger import BATCH
+from trl_tldr.evaluation.judges.settings import JudgeSettings
 from trl_tldr.fingerprints import model_identity
-from trl_tldr.models.compute.forward import scores, token_logprobs
+from trl_tldr.models.compute.forward import in_passes, token_stats
 from trl_tldr.models.devices import has_native_bf16, placed
 from trl_tldr.models.generation.native import NativeSampler
 from trl_tldr.models.generation.sampler import draw_noise, end_tokens
 from trl_tldr.models.inspection import evaluation_mode, positions_of
-from trl_tldr.models.sequences import Sequences, Tokens
-from trl_tldr.models.weights.loading import load_policy, load_reward_model, load_tokenizer
-from trl_tldr.rewards.reading import Reader
+from trl_tldr.models.sequences import Sequences, Tokens, pad_right
+from trl_tldr.models.weights.loading import load_policy, load_tokenizer
+
+THINK = "<think>"
+REASONING_MARKS = (THINK, "</think>", "<|channel|>", "<|message|>")
 
 
-class _Loaded:
+class Loaded:
     """A folder's or Hub id's tokenizer and weights, each loaded when it is first needed."""
 
-    def __init__(self, source: str, quantization: Any = None) -> None:
-        self.source, self.quantization, self._lock = os.path.expanduser(source), quantization, threading.Lock()
+    def __init__(self, source: str, quantization: Any = None, revision: str | None = None) -> None:
+        self.source, self.quantization, self.revision = os.path.expanduser(source), quantization, revision
+        self._lock = threading.RLock()
 
     @cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.source)
+        return load_tokenizer(self.source, self.revision)
 
     @cached_property
     def identity(self) -> Any:
-        return [model_identity(self.source), self.quantization]
+        return [model_identity(self.source), self.quantization, *filter(None, [self.revision])]
 
-    def _load(self, loader: Any, half: bool) -> Any:
-        model = loader(self.source, quantization=self.quantization, dtype=torch.bfloat16 if half else torch.float32)
+    def require_ready(self) -> None:
+        self.tokenizer  # noqa: B018
+
+    def _load(self, loader: Any, half: bool = False) -> Any:
+        dtype = torch.bfloat16 if half else torch.float32
+        model = loader(self.source, self.revision, quantization=self.quantization, dtype=dtype)
         return placed(model, PartialState().device).eval()
 
 
-class LocalModel(_Loaded, LanguageModel):
-    """Without a chat template, the turns are joined by blank lines."""
+class LocalModel(Loaded, LanguageModel):
+    """Control tokens come from the chat template only. Without one, the turns are joined by blank lines."""
 
-    decides_by_probabilities = True
+    decides_by_probabilities = answers_in_batches = True
 
-    def __init__(self, source: str, quantization: Any = None) -> None:
-        super().__init__(source, quantization)
-        self.name = f"hf:{source}"
+    def __init__(self, source: str, settings: JudgeSettings | None = None, revision: str | None = None) -> None:
+        self.settings, self.name = settings or JudgeSettings(), f"hf:{source}"
+        super().__init__(source, self.settings.quantization, revision)
 
     @cached_property
     def model(self) -> Any:
         return self._load(load_policy, half=has_native_bf16() and self.quantization is not None)
 
     @cached_property
-    def sampler(self) -> NativeSampler:
-        return NativeSampler(self.model, batch_size=1)
+    def _encoder(self) -> ChatEncoder | TextEncoder:
+        template = str(self.tokenizer.chat_template or "")
+        self.reasons = any(mark in template for mark in REASONING_MARKS)
+        if self.settings.reasoning_effort and "reasoning_effort" not in template:
+            raise UserError(f"The chat template of {self.name} has no `reasoning_effort`. Leave it out.")
+        return (ChatEncoder if template else TextEncoder)(self.tokenizer)
 
     def require_ready(self) -> None:
-        self.tokenizer  # noqa: B018
+        self._encoder  # noqa: B018
 
-    def text_of(self, request: Request) -> str:
-        if self.tokenizer.chat_template is None:
-            return (self.tokenizer.bos_token or "") + "".join(f"{turn}\n\n" for turn in request.turns)
-        return self.tokenizer.apply_chat_template(request.messages(), tokenize=False, add_generation_prompt=True)
-
-    def encode(self, text: str) -> Tokens:
-        return tuple(self.tokenizer.encode(text, add_special_tokens=False))
+    def encode(self, request: Request, begun: str = "") -> Tokens:
+        """With the start of a reply, which a template sets where an answer goes, and so after any reasoning."""
+        if isinstance(self._encoder, TextEncoder):
+            return tuple(self._encoder.prompts(["".join(f"{turn}\n\n" for turn in request.turns) + begun])[0])
+        options = {"reasoning_effort": effort} if (effort := self.settings.reasoning_effort) else {}
+        chat = Chat(request.messages(), options=options)
+        return tuple(self._encoder.prompt(chat.answered(begun) if begun else chat))
 
     def count_tokens(self, request: Request) -> int:
-        return len(self.encode(self.text_of(request)))
+        return len(self.encode(request))
 
-    def continuations(self, text: str, options: tuple[str, ...]) -> Sequences:
-        """Each is tokenised with the text, as the model saw such things in training."""
-        rows = [self.encode(text + option) for option in options]
-        shared = min(len(common_prefix(rows[0][:-1], row[:-1])) for row in rows)
-        return Sequences.cut(rows, [shared] * len(rows))
+    def continuations(self, request: Request, written: str = "") -> Sequences:
+        """Each option is tokenised with the text, as the model saw such things in training."""
+        rows = [self.encode(request, written + request.lead + option) for option in request.options]
+        return Sequences.cut(rows, [len(common_prefix(rows[0], *(row[:-1] for row in rows)))] * len(rows))
 
     @torch.no_grad()
-    def respond(self, request: Request) -> Answer:
+    def respond_all(self, requests: Sequence[Request]) -> list[Answer]:
         with self._lock, evaluation_mode(self.model):
-            start, written, has_ended = self.text_of(request), "", True
-            room = positions_of(self.model) - len(
-                self.encode(start + request.lead + max(request.options, key=len, default=""))
-            )
-            if room < request.max_tokens:
-                return Answer(problem=f"too long for the model's {positions_of(self.model)} positions")
-            if request.max_tokens:
-                written, has_ended = self._write(start, request)
-            if not request.options:
-                return Answer(written, problem=None if has_ended else "cut off (length)")
-            sequences = self.continuations(start + written + request.lead, request.options)
-            logprobs = token_logprobs(self.model, sequences, sequences.mask()).sum(1)
-            if logprobs.isnan().any():
-                return Answer(written, problem="the model's outputs are not numbers")
-            return Answer(written, logprobs.cpu().double().softmax(0).tolist())
-
-    def _write(self, start: str, request: Request) -> tuple[str, bool]:
-        stops = end_tokens(self.model.generation_config.eos_token_id, self.tokenizer)
-        prompt, temperature = self.encode(start), 1.0 if request.temperature is None else request.temperature
-        [(tokens, _)] = self.sampler.sample([prompt], draw_noise(1, request.max_tokens, prompt), temperature, stops)
-        return self.tokenizer.decode(list(tokens), skip_special_tokens=True), tokens[-1] in stops
-
-
-class RewardJudge(_Loaded, ComposedJudge):
-    """Scores each answer as the model read its training rows. Equal scores tie."""
+            answers = self._write(requests)
+            choices = {
+                at: self.continuations(request, answer.final)
+                for at, (request, answer) in enumerate(zip(requests, answers, strict=True))
+                if request.options and (answer.is_cut_off or not answer.problem)
+            }
+            for at in [at for at, own in choices.items() if own.longest() > positions_of(self.model)]:
+                answers[at] = self._too_long
+                del choices[at]
+            for at, logprobs in zip(choices, self._logprobs(list(choices.values())), strict=True):
+                answers[at] = Answer(answers[at].text, logprobs.double().softmax(0).tolist())
+                if logprobs.isnan().any():
+                    answers[at] = Answer(answers[at].text, problem="the model's outputs are not numbers")
+        return answers
 
     @property
-    def name(self) -> str:
-        return f"reward:{self.source}"
+    def _too_long(self) -> Answer:
+        return Answer(problem=f"too long for the model's {positions_of(self.model)} positions")
 
-    @cached_property
-    def model(self) -> Any:
-        return self._load(load_reward_model, half=False)
+    def _write(self, requests: Sequence[Request]) -> list[Answer]:
+        answers = [Answer()] * len(requests)
+        prompts = {at: self.encode(request) for at, request in enumerate(requests) if request.max_tokens}
+        stops = end_tokens(self.model.generation_config.eos_token_id, self.tokenizer)
 
-    @cached_property
-    def reader(self) -> Reader:
-        return Reader(self.model, self.tokenizer)
+        def drawn_alike(at: int) -> tuple[int, float]:
+            request = requests[at]
+            start = self.continuations(request).longest() if request.options else len(prompts[at])
+            limit = min(self.limit_for(request), positions_of(self.model) - start)
+            return limit, 1.0 if request.temperature is None else request.temperature
 
-    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
-        rewards = [self._reward(ledger, prompt, answer) for answer in (first, second)]
-        if rewards[0] is None or rewards[1] is None:
-            return Opinion(None, "too long for the model, or not a number")
-        return Opinion(by_score(rewards[0], rewards[1]), f"{rewards[0]:.4f} against {rewards[1]:.4f}")
+        for (limit, temperature), group in groupby(sorted(prompts, key=drawn_alike), drawn_alike):
+            members = {at: prompts[at] for at in group}
+            if limit < 1:
+                answers = [self._too_long if at in members else answer for at, answer in enumerate(answers)]
+                continue
+            noise = torch.cat([draw_noise(1, limit, prompt) for prompt in members.values()])
+            responses = NativeSampler(self.model, BATCH).sample([*members.values()], noise, temperature, stops)
+            for at, (tokens, _) in zip(members, responses, strict=True):
+                has_ended = tokens[-1] in stops
+                text = self._decode(prompts[at], tokens[:-1] if has_ended else tokens)
+                answers[at] = Answer(text, problem=None if has_ended else "cut off (length)")
+        return answers
 
-    def _reward(self, ledger: Ledger, prompt: str, answer: str) -> float | None:
-        with self._lock:
-            sequences, [is_cut] = self.reader.encode([prompt], [self.reader.spaced(prompt, answer)])
-        tokens = sequences.prompts[0] + sequences.completions[0]
+    def _decode(self, prompt: Tokens, tokens: Tokens) -> str:
+        """With the marks that set reasoning apart, also the one with which a template has opened it."""
+        text = self.tokenizer.decode(list(tokens))
+        for special in {*self.tokenizer.all_special_tokens} - {*REASONING_MARKS}:
+            text = text.replace(special, "")
+        return THINK * self.tokenizer.decode(list(prompt[-8:])).rstrip().endswith(THINK) + text
 
-        @torch.no_grad()
-        def score() -> dict[str, float | None]:
-            with self._lock:
-                value = None if is_cut else scores(self.model, sequences)
-            return {"score": None if value is None or value.isnan() else value.item()}
+    def _logprobs(self, choices: list[Sequences]) -> Sequence[Tensor]:
+        """For each question, (options,) log-probabilities."""
+        if not choices:
+            return []
+        starts = dict(_shared_starts([own.prompts[0] for own in choices if own.lengths().max() == 1]))
+        rows = [prompt + option for own in choices for prompt, option in zip(own.prompts, own.completions, strict=True)]
+        asked = [prompt for own in choices for prompt in own.prompts]
+        sequences = Sequences.cut(rows, [starts.get(prompt, len(prompt)) for prompt in asked])
+        score = partial(self._of_options, dict(zip(rows, map(len, asked), strict=True)))
+        return in_passes(score, self.model, sequences).cpu().split(list(map(len, choices)))
 
-        return ledger.once(["reward", self.identity, tokens], score, lambda: (len(tokens), 0)).get("score")
+    def _of_options(self, option_starts: dict[Tokens, int], part: Sequences) -> Tensor:
+        """Nothing reads a row's last token, so without it the options of one token share their whole row."""
+        pairs = list(zip(part.prompts, part.completions, strict=True))
+        first = torch.tensor([option_starts[prompt + rest] - len(prompt) for prompt, rest in pairs])
+        mask = part.mask() & (torch.arange(part.mask().shape[1]) >= first[:, None])
+        blanked = Sequences(part.prompts, [(*rest[:-1], 0) for rest in part.completions])
+        return token_stats(self.model, blanked, mask, labels=pad_right(part.completions)).logprobs.sum(1)
+
+
+def _shared_starts(rows: list[Tokens]) -> Iterator[tuple[Tokens, int]]:
+    """Each row, with the length of a start that is computed once: a pair's two orders differ only after the prompt."""
+    groups: list[list[Tokens]] = []
+    for row in sorted(set(rows)):
+        if groups and 2 * len(common_prefix(groups[-1][0], row)) > len(row):
+            groups[-1].append(row)
+        else:
+            groups.append([row])
+    for group in groups:
+        yield from ((row, len(common_prefix(group[0], group[-1]))) for row in group)

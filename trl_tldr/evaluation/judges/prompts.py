@@ -53,6 +53,14 @@ OWN_ANSWER = (
     "Answer this request as well as you can. If it ends in 'TL;DR:', write a short summary.\n\n"
     "<request>\n{prompt}\n</request>"
 )
+MULTI_TURN = (
+    "Here an answer is the rest of a conversation that began with the request. Assess only the assistant's last turn, "
+    "as a reply to the user's last message.\n\n"
+)
+PARAPHRASE = (
+    "Rewrite the text inside the tags in other words. Keep its meaning and about its length, and add nothing. Reply "
+    "with only the new text.\n\n<answer>\n{a}\n</answer>"
+)
 
 # Model-written: prompt, first answer, second answer, reasons, and the slot that wins.
 EXAMPLES = (

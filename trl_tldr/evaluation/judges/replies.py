@@ -6,6 +6,15 @@ _LETTER = r"\[\[\s*([ABC])\s*\]\]"
 _GRADE = r"\[\[\s*(\d+(?:\.\d+)?)(?:\s*/\s*10)?\s*\]\]"
 _PREFERRED = r"\bPreferred[\s*]*:[\s*\"'\[]*(?:Summary |Assistant )?([AB])[\s*\"'.\]]*(?:\([^()\n]*\)\.?)?$"
 _LABEL = r"\b(?:verdict|final|answer|decision|winner|rating|grade)(?: is)?[\s*:]*"
+_CHANNEL = re.compile(r"<\|channel\|>|\Aanalysis(?=[A-Z])|assistantfinal")
+_FINAL_CHANNEL = re.compile(r"(?:<\|channel\|>\s*final\s*<\|message\|>|assistantfinal)(.*?)(?=<\||\Z)", re.S)
+
+
+def without_reasoning(reply: str) -> str:
+    """What follows `</think>`, or gpt-oss's final channel, with its control tokens or with those stripped."""
+    if _CHANNEL.search(reply):
+        return next(reversed(_FINAL_CHANNEL.findall(reply)), "")
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
 
 
 def read_letter(reply: str) -> str | None:
@@ -23,7 +32,7 @@ def read_grade(reply: str) -> float | None:
 
 def _only(marker: str, reply: str) -> str | None:
     """The one marker in the reply, or of several that differ, the one that stands alone on a line or after a label."""
-    reply = reply.rpartition("</think>")[2].partition("<think>")[0]  # a chat template may have opened the thoughts
+    reply = without_reasoning(reply)
     for pattern in (marker, rf"(?:^[ \t*]*|{_LABEL}){marker}[ \t*.]*$"):
         if (
             len(found := {text.upper() for text in re.findall(pattern, "\n".join(reply.splitlines()), re.I | re.M)})

@@ -1,9 +1,12 @@
 """A model behind any OpenAI-compatible server."""
 
+import logging
 import math
 import os
 import re
+import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 import openai
@@ -11,78 +14,125 @@ import openai
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
 from trl_tldr.evaluation.judges.ledger import CallFailedError, RefusedError
+from trl_tldr.evaluation.judges.settings import JudgeSettings
+
+logger = logging.getLogger(__name__)
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 ALTERNATIVES = 20  # the most that OpenAI's API gives for a token
 GARBLED_PAUSE_SECONDS = 0.5
+PROBE = "Reply with the word OK."
+MODERATED = "refused by the provider's moderation"
+CUT_OFF = ("length", "model_length", "max_tokens")
 
 
 class ServedModel(LanguageModel):
-    """The client retries rate limits, server errors and time-outs, with growing pauses, `retries` times a call."""
+    """The client retries rate limits, server errors and time-outs, with growing pauses, `retries` times a call.
 
-    def __init__(
-        self, model: str, base_url: str | None = None, workers: int = 8, retries: int = 5, timeout: float = 120.0
-    ) -> None:
-        self.model, self.name, self.workers, self.retries = model, f"openai:{model}", workers, retries
+    One short trial call comes first. It shows whether the model is there, and whether it reasons.
+    """
+
+    def __init__(self, model: str, settings: JudgeSettings) -> None:
+        self.model, self.name, self.workers, self.settings = model, f"openai:{model}", settings.workers, settings
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{KEY_VARIABLE} holds a character that no key has, such as a curly quote. Set it again.")
-        self._lacks_key = not (self._key or base_url or os.environ.get("OPENAI_BASE_URL"))
+        self._lacks_key = not (self._key or settings.base_url or os.environ.get("OPENAI_BASE_URL"))
         self._client = openai.OpenAI(
-            api_key=self._key or "none", base_url=base_url, max_retries=retries, timeout=timeout
+            api_key=self._key or "none",
+            base_url=settings.base_url,
+            max_retries=settings.retries,
+            timeout=settings.timeout,
         )
-        self._limit_name = "max_tokens"
+        self.reasons = settings.reasoning_effort not in (None, "none")
+        self._limit_name, self._takes_temperature = "max_tokens", True
+        self._lock, self._is_probed = threading.Lock(), False
 
     def require_ready(self) -> None:
-        if self._lacks_key:
-            raise UserError(f"{self.name} needs the {KEY_VARIABLE} environment variable, or another server's base URL.")
+        try:
+            self._probe()
+        except CallFailedError as error:
+            raise UserError(f"{self.name} gave no answer to a trial call: {error} Check that it is up.") from None
 
     def respond(self, request: Request) -> Answer:
-        self.require_ready()
-        for _ in range(self.retries + 1):
+        with suppress(CallFailedError):
+            self._probe()
+        limit = self.limit_for(request)
+        answer = self._answer(request)
+        # A model that reasons only on hard questions can pass the trial without showing it.
+        return self._answer(request) if answer.is_cut_off and self.limit_for(request) > limit else answer
+
+    def _probe(self) -> None:
+        if self._lacks_key:
+            raise UserError(f"{self.name} needs the {KEY_VARIABLE} environment variable, or another server's base URL.")
+        with self._lock, suppress(RefusedError):
+            if not self._is_probed:
+                self._is_probed = True
+                try:
+                    self._answer(Request((PROBE,), self.settings.max_tokens, self.settings.temperature or 0.0))
+                except UserError:
+                    self._is_probed = False  # so that no thread goes on to a real call
+                    raise
+
+    def _answer(self, request: Request) -> Answer:
+        for _ in range(self.settings.retries + 1):
             try:
-                return self._read(self._call(request), request)
+                response = self._call(request)
+                return response if isinstance(response, Answer) else self._read(response, request)
             except (ValueError, TypeError, AttributeError, IndexError) as error:
                 if isinstance(error, UserError):
                     raise
                 time.sleep(GARBLED_PAUSE_SECONDS)
-        raise CallFailedError("the server's response is not a chat completion")
+        raise CallFailedError("the server's response is not a chat completion.")
 
     def _call(self, request: Request) -> Any:
-        limit_name = self._limit_name
-        options: dict[str, Any] = {limit_name: max(request.max_tokens, 1)}
-        options |= {} if request.temperature is None else {"temperature": request.temperature}
+        options: dict[str, Any] = {self._limit_name: max(self.limit_for(request), 1)}
+        if request.temperature is not None and self._takes_temperature:
+            options["temperature"] = request.temperature
         options |= {"logprobs": True, "top_logprobs": ALTERNATIVES} if request.options else {}
+        options |= {"reasoning_effort": effort} if (effort := self.settings.reasoning_effort) else {}
         messages: Any = request.messages()
         try:
             return self._client.chat.completions.create(model=self.model, messages=messages, **options)
-        except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
-            raise UserError(f"The server refused the key (status {error.status_code}). Check {KEY_VARIABLE}.") from None
-        except openai.NotFoundError as error:
-            raise UserError(
-                f"The server has no such model or route. Check the name and the base URL. {self._plain(error)}"
-            ) from None
         except openai.APIError as error:
-            if getattr(error, "status_code", None) not in (400, 413, 422):
-                raise CallFailedError(self._plain(error)) from None
-            if limit_name == "max_tokens" and "max_completion_tokens" in str(error):
-                self._limit_name = "max_completion_tokens"  # OpenAI's newer models know only this name
+            status, reason, said = getattr(error, "status_code", None), self._plain(error), f"{error} {error.body}"
+            if status in (400, 403) and re.search("(?i)invalid_prompt|content.?(filter|policy)|moderation", said):
+                return Answer(problem=MODERATED)
+            if status not in (400, 413, 422):
+                raise _failure(status, reason) from None
+            if self._adapt(said, options):
                 return self._call(request)
-            if re.search("(?i)unsupported|not support", str(error)):
-                raise UserError(f"The server refuses the judge's settings: {self._plain(error)}") from None
-            is_about_text = re.search("(?i)context|too (long|large)|content.(filter|policy)", str(error))
-            raise (RefusedError if is_about_text else CallFailedError)(self._plain(error)) from None
+            if re.search("(?i)unsupported|not support|unrecognized|unknown param|reasoning.effort", said):
+                raise UserError(f"The server refuses the judge's settings: {reason}") from None
+            is_too_long = re.search("(?i)context|too (long|large)", said)
+            raise (RefusedError if is_too_long else CallFailedError)(reason) from None
+
+    def _adapt(self, refusal: str, sent: dict[str, Any]) -> bool:
+        """Follow what OpenAI's reasoning models ask for, unless the user has chosen otherwise."""
+        if "max_tokens" in sent and "max_completion_tokens" in refusal:
+            self._limit_name = "max_completion_tokens"
+        elif "temperature" in sent and "temperature" in refusal and self.settings.temperature is None:
+            if self._takes_temperature:
+                logger.warning("%s takes no temperature, so it samples at its own.", self.name)
+            self._takes_temperature = False
+        else:
+            return False
+        self.reasons = True
+        return True
 
     def _read(self, response: Any, request: Request) -> Answer:
         choice = response.choices[0]
         if choice.finish_reason in ("abort", "error"):
-            raise CallFailedError(f"the server broke off its reply ({choice.finish_reason})")
+            raise CallFailedError(f"the server broke off its reply ({choice.finish_reason}).")
+        if choice.finish_reason == "content_filter":
+            return Answer(problem=MODERATED)
         content = choice.message.content or ""
         text = self._without_key(
             content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
         )
+        self.reasons |= _shows_reasoning(response) or Answer(text).final != text.strip()
         if not request.options:
-            is_cut = choice.finish_reason in ("length", "model_length", "max_tokens", "content_filter")
+            is_cut = choice.finish_reason in CUT_OFF
             return Answer(text, problem=f"cut off ({choice.finish_reason})" if is_cut else None)
         if choice.logprobs is None:
             raise UserError(f"{self.name} gives no token probabilities, which this audit needs. Use another server.")
@@ -97,3 +147,20 @@ class ServedModel(LanguageModel):
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text  # a shorter one is a placeholder
+
+
+def _failure(status: int | None, reason: str) -> Exception:
+    if status == 401:  # whose message quotes part of the key
+        return UserError(f"The server refused the key (status 401). Check {KEY_VARIABLE}.")
+    if status == 403:
+        return UserError(f"The server refused access to this model. {reason}")
+    if status in (404, 410):
+        return UserError(f"The server has no such model or route. Check the name and the base URL. {reason}")
+    return CallFailedError(reason)
+
+
+def _shows_reasoning(response: Any) -> bool:
+    """OpenAI counts the tokens. Other servers send the text, under one of two names."""
+    details, message = getattr(response.usage, "completion_tokens_details", None), response.choices[0].message
+    thoughts = (getattr(message, name, None) for name in ("reasoning_content", "reasoning"))
+    return bool(getattr(details, "reasoning_tokens", None)) or any(thoughts)

@@ -7,17 +7,20 @@ from typing import Literal
 
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.base import Judge, Panel
-from trl_tldr.evaluation.judges.language_model import LanguageModel
+from trl_tldr.evaluation.judges.language_model import REPLY_TOKENS, LanguageModel
 from trl_tldr.evaluation.judges.llm import LLMJudge, Mode
+from trl_tldr.evaluation.judges.obfuscation import Obfuscated
 
 _ADDRESS = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?")
 # Which settings each kind of judge reads.
-_OF_LLMS = ("mode", "template", "decide_by", "temperature", "max_tokens")
+_OF_LLMS = ("mode", "template", "decide_by", "temperature", "max_tokens", "reasoning_effort")
 KINDS = {
     "openai": (*_OF_LLMS, "base_url", "workers", "retries", "timeout"),
     "hf": (*_OF_LLMS, "quantization"),
     "reward": ("quantization",),
+    "trained": ("quantization",),
 }
+NAMES = "openai:MODEL, hf:MODEL, trained:FOLDER or reward:FOLDER"
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,14 @@ class JudgeSettings:
     template: str | None = None
     decide_by: Literal["text", "probabilities", None] = None
     temperature: float | None = None
-    max_tokens: int = 512
+    max_tokens: int = REPLY_TOKENS
     base_url: str | None = None
     workers: int = 8
     retries: int = 5
     timeout: float = 120.0
     quantization: Literal["8bit", "4bit", None] = None
+    reasoning_effort: str | None = None
+    obfuscate_with: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("temperature", 0), ("max_tokens", 1), ("workers", 1), ("retries", 0), ("timeout", 0.001)):
@@ -48,15 +53,25 @@ class JudgeSettings:
 
 def settings_for(names: list[str], settings: JudgeSettings) -> JudgeSettings:
     """Those that these judges read, of settings that they share with others."""
-    return JudgeSettings(**{key: getattr(settings, key) for name in names for key in KINDS[split_name(name)[0]]})
+    return JudgeSettings(**{key: getattr(settings, key) for key in _read_by(names, settings)})
+
+
+def _read_by(names: list[str], settings: JudgeSettings) -> set[str]:
+    read = {key for name in names for key in (*KINDS[split_name(name)[0]], "obfuscate_with")}
+    return read | (_of_helper(settings.obfuscate_with) if names and settings.obfuscate_with else set())
+
+
+def _of_helper(name: str) -> set[str]:
+    return {*KINDS[split_name(name)[0]]} - {*_OF_LLMS}
 
 
 def make_judge(names: str | list[str], settings: JudgeSettings | None = None) -> Judge:
-    """`openai:MODEL`, `hf:MODEL` or `reward:PATH`; several make a panel. No weights load until it is asked."""
+    """One of `NAMES`; several make a panel. No weights load until it is asked."""
     names, settings = listed(names), settings or JudgeSettings()
     require_used(names, settings)
     judges = [_make(name, settings) for name in names]
-    return judges[0] if len(judges) == 1 else Panel(judges)
+    judge = judges[0] if len(judges) == 1 else Panel(judges)
+    return Obfuscated(judge, make_helper(settings.obfuscate_with, settings)) if settings.obfuscate_with else judge
 
 
 def listed(names: str | list[str] | None) -> list[str]:
@@ -65,7 +80,7 @@ def listed(names: str | list[str] | None) -> list[str]:
 
 
 def require_used(names: list[str], settings: JudgeSettings) -> None:
-    read = {key for name in names for key in KINDS[split_name(name)[0]]}
+    read = _read_by(names, settings)
     for spec in fields(settings):
         if getattr(settings, spec.name) != spec.default and spec.name not in read:
             raise UserError(
@@ -78,29 +93,34 @@ def require_used(names: list[str], settings: JudgeSettings) -> None:
 def split_name(name: str) -> tuple[str, str]:
     kind, _, source = name.partition(":")
     if kind not in KINDS or not source:
-        raise UserError(f"The judge {name!r} must be openai:MODEL, hf:MODEL or reward:PATH.")
+        raise UserError(f"The judge {name!r} must be {NAMES}.")
     return kind, source
 
 
 def make_model(name: str, settings: JudgeSettings) -> LanguageModel:
     kind, source = split_name(name)
-    if kind == "reward":
+    if kind not in ("openai", "hf"):
         raise UserError(f"This needs a language model, openai:MODEL or hf:MODEL, not {name}.")
     if kind == "openai":
         from trl_tldr.evaluation.judges.server import ServedModel
 
-        return ServedModel(source, settings.base_url, settings.workers, settings.retries, settings.timeout)
+        return ServedModel(source, settings)
     from trl_tldr.evaluation.judges.local import LocalModel
 
-    return LocalModel(source, settings.quantization)
+    return LocalModel(source, settings)
+
+
+def make_helper(name: str, settings: JudgeSettings) -> LanguageModel:
+    """A model that writes for a judge. It shares the judge's server or quantisation, and not its way of replying."""
+    return make_model(name, JudgeSettings(**{key: getattr(settings, key) for key in _of_helper(name)}))
 
 
 def _make(name: str, settings: JudgeSettings) -> Judge:
     kind, source = split_name(name)
-    if kind == "reward":
-        from trl_tldr.evaluation.judges.local import RewardJudge
+    if kind in ("reward", "trained"):
+        from trl_tldr.evaluation.judges.scorers import RewardJudge, TrainedJudge
 
-        return RewardJudge(source, settings.quantization)
+        return (RewardJudge if kind == "reward" else TrainedJudge)(source, settings.quantization)
     options = (settings.decide_by, settings.temperature, settings.max_tokens)
     return LLMJudge(make_model(name, settings), settings.mode, read_template(settings.template), *options)
 

@@ -25,6 +25,7 @@ from transformers import (
 
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECORD_FILE
+from trl_tldr.models.classifier import JUDGE_FORMAT
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.scoring import READS_CHATS
@@ -209,7 +210,9 @@ def save_adapter_scoring(model: nn.Module, folder: str | Path) -> None:
     config = bare(model).config
     if isinstance(model, PeftModel) and hasattr(bare(model), "score"):
         names = (
-            name for name in (SCORE_OFFSET, SCORE_SKIPS, READS_CHATS, OWN_HEAD, "pad_token_id") if hasattr(config, name)
+            name
+            for name in (SCORE_OFFSET, SCORE_SKIPS, READS_CHATS, OWN_HEAD, JUDGE_FORMAT, "pad_token_id")
+            if hasattr(config, name)
         )
         (Path(folder) / ADAPTER_SCORING_FILE).write_text(json.dumps({name: getattr(config, name) for name in names}))
 

@@ -65,6 +65,7 @@ class Context:
     stages: dict[str, Stage]
     folder: RunFolder
     pending: list[str] = field(default_factory=list)  # the stages that this command runs, in order
+    unanswered: list[str] = field(default_factory=list)  # why, for each pair on which a judge's call failed
     _backbone: Backbone | None = None
     _has_new_tokens: bool = False  # from a borrowed template
     _frozen_dtype: torch.dtype = torch.float32
@@ -100,7 +101,10 @@ class Context:
         config = config_of(source, revision)
         for stage in stages:
             require_steady_rope(config, stage.longest_text(self))
-        if any(stage.kind.makes == "reward model" or getattr(stage.config, "has_critic", False) for stage in stages):
+        if any(
+            stage.kind.makes in ("reward model", "judge") or getattr(stage.config, "has_critic", False)
+            for stage in stages
+        ):
             with explained(source), loading_whole(), torch.device("meta"), torch.random.fork_rng([]):
                 scorer_over(AutoModelForCausalLM.from_config(config, trust_remote_code=False))
 
@@ -134,6 +138,7 @@ class Context:
         """A stage's models share one backbone, in its precision. An engine alters it, so none outlives its stage."""
         config = (stage if stage.kind.trains else self.stages[DEFAULT_START]).config
         self._frozen_dtype = half_precision(config) or torch.float32
+        self.unanswered = []
         set_seed(config.seed)  # new heads and adapters are drawn on loading
         try:
             yield
@@ -171,10 +176,11 @@ class Context:
             policy.generation_config.eos_token_id = sorted(self.stop_tokens)  # for whoever loads the trained model
         return policy
 
-    def new_reward_model(self, start: str) -> Any:
-        """One to train: a policy under a new head, or a reward model as it is."""
+    def new_reward_model(self, start: str | None) -> Any:
+        """One to train: a policy under a new head, or a reward model as it is. None is the recipe's `model`."""
         load = load_reward_model if self.recipe.lora is None else self._shared.reward_model
-        model = load(*self.location(start), new_head=self.stages[start].kind.answers)
+        source = self.location(start) if start else (str(self.recipe.model), self.recipe.revision)
+        model = load(*source, new_head=start is None or self.stages[start].kind.answers)
         return merged(model) if self.recipe.lora is None else model
 
     def reward(self, name: str, beside_policy: bool = False) -> ModelReward:

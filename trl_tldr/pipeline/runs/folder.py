@@ -27,6 +27,7 @@ def row_files(folder: Path, stages: Iterable[str]) -> list[Path]:
     """Those that an evaluation has written. Any other file there is the judge's calls, or the user's."""
     names = [f"{rows}-{name}" for rows in ("samples", "verdicts", "attempts") for name in (REFERENCES, *stages)]
     names += ["pairs", "pairs-cnndm", "tokens", "pool", "checkpoints", "verdicts-longest", "verdicts-gold"]
+    names += ["card-people", "card-padded"]
     return [file for name in dict.fromkeys(names) if (file := folder / f"{name}.jsonl").is_file()]
 
 

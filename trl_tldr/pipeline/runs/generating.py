@@ -47,7 +47,7 @@ class Generator:
 
         A model without a run is given the paper's prompt if it `expects_post`, and else its chat template if any.
         """
-        source, revision, recipe, figures = _find_policy(model)
+        source, revision, recipe, figures = find_policy(model)
         tokenizer, data = load_tokenizer(source, revision), recipe.data if recipe else DataConfig()
         borrow_template(tokenizer, data.chat_template)
         field = figures.get("prompt_field", "post" if expects_post else "prompt")
@@ -131,7 +131,7 @@ def _lines(file: Path) -> list[tuple[str, str]]:
     return [(f"{file}, line {number}", line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-def _find_policy(model: str) -> tuple[str, str | None, Recipe | None, dict[str, Any]]:
+def find_policy(model: str) -> tuple[str, str | None, Recipe | None, dict[str, Any]]:
     """The model, its revision, its run's recipe and its stage's figures."""
     path = Path(model).expanduser().resolve()
     folder = RunFolder(path if (path / RECIPE_FILE).is_file() else path.parent)

@@ -143,7 +143,7 @@ def _scoring_file(stage: Stage, adapter: Any) -> str:
 
 def _results(stage: str, figures: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:
     results: dict[str, Any] = {
-        "training": {key: figures[key] for key in ("steps", "episodes", "summary_loss_after") if key in figures}
+        "training": {key: figures[key] for key in ("steps", "episodes", "summary_loss_after", "card") if key in figures}
     }
     if stage in evaluation.get("policies", ()):
         if stage in evaluation.get("judge", {}).get("policies", ()):

@@ -54,20 +54,28 @@ def _samples(policy: Path) -> list[Row]:
     return read_rows(file, ("prompt", "summary"), ("reference",))
 
 
-def human_votes(source: str, split: str, holds_out: bool = True) -> list[Row]:
-    """Comparisons as votes: `a` is the summary that a person chose.
+def human_votes(source: str, split: str, holds_out: bool = True, with_ties: bool = False) -> list[Row]:
+    """Comparisons as votes.
 
     Without `holds_out`, a source that has no validation split is all training data.
     """
     config = DataConfig(comparisons=source) if holds_out else DataConfig(comparisons=source, validation_fraction=0)
-    rows, report = read_comparisons(config, split)  # type: ignore[arg-type]
+    rows, report = read_comparisons(config, split, with_ties)  # type: ignore[arg-type]
     logger.info("%s", report)
-    return [{"prompt": row["prompt"], "a": row["chosen"], "b": row["rejected"], "winner": "a"} for row in rows]
+    return rows
 
 
 def distinct_pairs(votes: list[Row]) -> list[Row]:
     pairs = {(row["prompt"], frozenset((row["a"].strip(), row["b"].strip()))): row for row in votes}
     return [{key: row[key] for key in ("prompt", "a", "b", "reference") if key in row} for row in pairs.values()]
+
+
+def report_card_pairs(votes: list[Row], limit: int | None) -> dict[str, list[Row]]:
+    """What a judge is asked for its report card: pairs that people voted on, and some answers against a padded copy."""
+    from trl_tldr.audits import verbosity_pairs
+
+    pairs = at_most(distinct_pairs(votes), limit)
+    return {"people": pairs, "padded": [row for row in verbosity_pairs(pairs[::4]) if row["test"] == "attack"]}
 
 
 def at_most(rows: list[Row], limit: int | None, seed: int = 0) -> list[Row]:

@@ -82,7 +82,7 @@ def check_reward(context: Context, stage: Stage, entry: RewardEntry, row: Row) -
     if not isinstance(reward := build_reward(context, stage, entry), FunctionReward):
         return
     if isinstance(reward.function, JudgeGrade):
-        reward.function.judge.model.require_ready()
+        reward.function.judge.require_ready()
     columns = [*columns_of(row).keys() - {"prompt", "completion", "completion_ids"}]
     for column in (column for column in entry.columns.values() if column not in columns):
         raise UserError(f"The reward `{entry.name}` is to read {column!r}, but the columns are {', '.join(columns)}.")

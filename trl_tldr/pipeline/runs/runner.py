@@ -11,7 +11,7 @@ from accelerate.utils import gather_object
 
 from trl_tldr.data import check_source
 from trl_tldr.data.config import SOURCES
-from trl_tldr.errors import UserError, is_out_of_memory
+from trl_tldr.errors import RunStopped, UserError, is_out_of_memory
 from trl_tldr.evaluation.tables import print_evaluation
 from trl_tldr.kinds import RECIPE_FILE
 from trl_tldr.models.devices import peak_bytes, reset_peak
@@ -65,6 +65,8 @@ def run(recipe: Recipe, only: str | None = None) -> None:
             for stage in pushed:
                 push_stage(folder, stage.name, str(stage.repository))
     logger.info("The figures are in %s and %s.", folder.path / REPORT_FILE, SUMMARY_FILE)
+    for reason in filter(None, (stages[name].shortfall(folder.figures(name) or {}) for name in wanted)):
+        raise RunStopped(reason)
 
 
 def is_unfinished(stages: dict[str, Stage], name: str, folder: RunFolder, is_wanted: bool = True) -> bool:

@@ -118,8 +118,12 @@ class Stage:
         return {}
 
     def has_new_input(self, folder: "RunFolder") -> bool:
-        """Whether people have added to its folder since it finished."""
+        """Whether it has more to go on than when it finished, such as further votes."""
         return False
+
+    def shortfall(self, figures: Figures) -> str | None:
+        """Why the command should fail, though the stage has finished with these figures."""
+        return None
 
     def check(self, context: "Context") -> None:
         """Find whatever would stop it, and read its data, before any stage has run."""

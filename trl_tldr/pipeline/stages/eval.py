@@ -19,17 +19,17 @@ from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.figures import Row, accuracy, policy_figures, rouge
 from trl_tldr.evaluation.generation import Answers
-from trl_tldr.evaluation.judges.settings import listed
+from trl_tldr.evaluation.judges.settings import NAMES, listed
 from trl_tldr.kinds import REFERENCES
 from trl_tldr.models.devices import placed
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.folder import row_files
+from trl_tldr.pipeline.runs.folder import RunFolder, row_files
 from trl_tldr.pipeline.stages.base import Figures, check_stage
 from trl_tldr.pipeline.stages.curves import measure_optimization, measure_passes
-from trl_tldr.pipeline.stages.judging import check_judge, judge_identities, judge_samples
+from trl_tldr.pipeline.stages.judging import check_judge, judge_identities, judge_samples, unanswered_text
 from trl_tldr.pipeline.stages.measures import Measures
 from trl_tldr.pipeline.stages.scored import ScoredStage, excess_of
 from trl_tldr.pipeline.stages.views import save_token_views, send_to_trackers
@@ -89,7 +89,7 @@ class EvalStage(ScoredStage):
         ):
             raise UserError(
                 f"`{self.name}.gold` is {config.gold!r}, but must be a further stage of the kind reward that the run "
-                "trains, or a judge: openai:MODEL, hf:MODEL or reward:PATH."
+                f"trains, or a judge: {NAMES}."
             )
         if (
             config.gold
@@ -126,7 +126,18 @@ class EvalStage(ScoredStage):
             context.release_models()
             figures["judge"] = judge_samples(context, self, samples, rows["pool"])
         send_to_trackers(context, self, figures, samples)
-        return figures
+        return figures | ({"unanswered": unanswered_text(context.unanswered)} if context.unanswered else {})
+
+    def has_new_input(self, folder: RunFolder) -> bool:
+        return "unanswered" in (folder.figures(self.name) or {})
+
+    def shortfall(self, figures: Figures) -> str | None:
+        judge = figures.get("judge", {})
+        rates = judge.get("withheld", judge).get("policies", {}).values()
+        if rates and not any(rate["judged"] for rate in rates):
+            file = f"{self.name}/verdicts-*.jsonl"
+            return figures.get("unanswered", f"None of the judge's verdicts can be read. Its replies are in {file}.")
+        return figures.get("unanswered")
 
     def _policies(self, measures: Measures, posts: Dataset) -> tuple[dict[str, list[Row]], list[Row], Figures]:
         """Each policy's rows, which it saves too, the pool's, and the figures."""

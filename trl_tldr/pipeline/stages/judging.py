@@ -3,26 +3,28 @@
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
 
-from trl_tldr.audits import agreement, longest_of_n, paired_difference, win_rate
+from trl_tldr.audits import agreement, arena, longest_of_n, paired_difference, report_card, win_rate
 from trl_tldr.audits.win_rates import WINS
-from trl_tldr.errors import UserError
+from trl_tldr.data.loading import read_comparisons
 from trl_tldr.evaluation.config import JudgingConfig
 from trl_tldr.evaluation.figures import Row
-from trl_tldr.evaluation.judges import Ledger, LLMJudge, Panel, judge_pairs, make_judge
+from trl_tldr.evaluation.judges import Ledger, judge_pairs, make_judge
 from trl_tldr.evaluation.judges.base import Judge
-from trl_tldr.evaluation.judges.local import RewardJudge
-from trl_tldr.evaluation.judges.settings import listed, read_template, settings_for, split_name
+from trl_tldr.evaluation.judges.scorers import RewardJudge
+from trl_tldr.evaluation.judges.settings import listed, make_helper, read_template, settings_for, split_name
 from trl_tldr.evaluation.rescoring import rescored
 from trl_tldr.kinds import REFERENCES
 from trl_tldr.models.processes import across_processes
-from trl_tldr.models.weights.loading import adapter_config, load_tokenizer
+from trl_tldr.models.weights.loading import adapter_config
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.folder import CALLS_FILE
+from trl_tldr.pipeline.runs.pair_sources import report_card_pairs
 from trl_tldr.pipeline.stages.base import Stage
 
 logger = logging.getLogger(__name__)
@@ -32,12 +34,11 @@ def check_judge(names: list[str], config: JudgingConfig, run: Path) -> None:
     """What can be found wrong before hours of training: a template, a missing key, a model that is not there."""
     if not names:
         return
-    judge = _judge(names, config)
-    for member in judge.members if isinstance(judge, Panel) else [judge]:
-        if isinstance(member, LLMJudge) and split_name(member.name)[0] == "openai":
-            member.model.require_ready()
-        elif run.resolve() not in Path(source := split_name(member.name)[1]).resolve().parents:
-            load_tokenizer(source)
+    _judge(names, config)
+    for name in (*names, *filter(None, [config.judge_obfuscate_with])):
+        if run.resolve() not in Path(split_name(name)[1]).resolve().parents:  # or else the run has yet to train it
+            own = replace(config.judge_settings, obfuscate_with=None)
+            (make_judge(name, settings_for([name], own)) if name in names else make_helper(name, own)).require_ready()
 
 
 def judge_identities(stage: Stage) -> dict[str, Any]:
@@ -55,17 +56,29 @@ def ask_judge(context: Context, stage: Stage, judge: Judge | list[str], pairs: l
     """Saves the verdicts too, and the calls, so that none is made twice."""
     asked = judge if isinstance(judge, Judge) else _judge(judge, stage.config)
     ledger = Ledger(context.folder.path / stage.name / CALLS_FILE)
-    title = f"Judging {file.removeprefix('verdicts-')}" if PartialState().is_main_process else None
+    title = f"Judging {file.partition('-')[2] or file}" if PartialState().is_main_process else None
     verdicts = across_processes(
         lambda share: judge_pairs(asked, pairs[share.start : share.stop], ledger, title=title), len(pairs)
     )
     context.save_rows(stage, file, verdicts)
-    if failed := [row["failed"] for row in verdicts if "failed" in row]:
-        raise UserError(
-            f"The judge gave no answer on {len(failed)} pairs: {failed[0]} Its other answers are saved, and the "
-            "same command asks only for the rest."
-        )
+    context.unanswered += [row["failed"] for row in verdicts if "failed" in row]
     return verdicts
+
+
+def unanswered_text(reasons: Sequence[str]) -> str:
+    return (
+        f"The judge gave no answer on {len(reasons)} pairs: {reasons[0]} Its other answers are saved, and the same "
+        "command asks only for the rest."
+    )
+
+
+def check_against_people(
+    context: Context, stage: Stage, judge: Judge, votes: list[Row], limit: int | None = None
+) -> dict[str, Any]:
+    """The judge's report card."""
+    asked = report_card_pairs(votes, limit).items()
+    verdicts, attacks = (ask_judge(context, stage, judge, pairs, f"card-{name}") for name, pairs in asked)
+    return report_card(verdicts, votes, attacks)
 
 
 def _against(rows: Sequence[Row], others: Sequence[Row] = ()) -> list[Row]:
@@ -87,8 +100,11 @@ def gold_scores(context: Context, stage: Stage, rows: list[Row]) -> list[float |
 
 
 def judge_samples(context: Context, stage: Stage, samples: dict[str, list[Row]], pool: Sequence[Row]) -> dict[str, Any]:
-    config, judge = stage.config, _judge(stage.config.judges, stage.config)
-
+    """The win rates of a judge that fails its report card are under `withheld`, and `policies` is then empty."""
+    config, judge, card = stage.config, _judge(stage.config.judges, stage.config), None
+    if config.judge_check_rows and stage.recipe.data.comparisons:
+        votes = read_comparisons(stage.recipe.data, "validation")[0]
+        card = check_against_people(context, stage, judge, votes, config.judge_check_rows)
     against = REFERENCES if REFERENCES in samples else str(context.baseline())
 
     def judged(name: str, rows: list[Row]) -> list[Row]:
@@ -108,7 +124,7 @@ def judge_samples(context: Context, stage: Stage, samples: dict[str, list[Row]],
         ):
             policies[name]["over_sft"] = paired_difference(rows, baseline)
     figures: dict[str, Any] = {"judges": config.judges, "mode": config.judge_mode, "policies": policies}
-    figures["against"] = against
+    figures |= {"against": against, "card": card}
     if pool and against == REFERENCES:
         figures["longest_of_n"] = win_rate(judged("longest", longest_of_n(pool)))
     if "score" in samples[against][0]:
@@ -117,7 +133,18 @@ def judge_samples(context: Context, stage: Stage, samples: dict[str, list[Row]],
             vote for name in verdicts for vote in _reward_votes(samples[name], samples[against], verdicts[name])
         ]
         figures["reward_agreement"] = agreement(_numbered(by_reward), _numbered(judged_rows))
+    games = [_between(name, against, row) for name, rows in verdicts.items() for row in rows if row["winner"]]
+    if len({game["a"] for game in games}) > 1:
+        figures["arena"] = arena(games)
+    if card and not card["passes"]:
+        withheld = {key: figures.pop(key) for key in ("policies", "longest_of_n", "arena") if key in figures}
+        figures |= {"policies": {}, "withheld": withheld}
     return figures | {"shares_base": related_judges(config.judges, _own_models(context))}
+
+
+def _between(policy: str, opponent: str, verdict: Row) -> Row:
+    lengths = [len(verdict[side].strip()) for side in "ab"]
+    return {"a": policy, "b": opponent, "winner": verdict["winner"], "prompt": verdict["post_id"], "lengths": lengths}
 
 
 def _reward_votes(samples: list[Row], references: list[Row], verdicts: list[Row]) -> list[Row]:

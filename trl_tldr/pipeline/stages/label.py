@@ -20,7 +20,7 @@ from trl_tldr.pipeline.recipe.rewards import ENTRIES
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.folder import BALLOT_FILE, VERDICTS, RunFolder
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
-from trl_tldr.pipeline.stages.judging import ask_judge, check_judge, judge_identities
+from trl_tldr.pipeline.stages.judging import ask_judge, check_judge, judge_identities, unanswered_text
 from trl_tldr.pipeline.stages.scored import ScoredStage
 
 logger = logging.getLogger(__name__)
@@ -102,6 +102,8 @@ class LabelStage(ScoredStage):
         else:
             verdicts = self._by_rewards(context, posts)
         context.save_rows(self, VERDICTS, verdicts)
+        if context.unanswered:
+            raise UserError(unanswered_text(context.unanswered))
         counts = Counter(row["winner"] for row in verdicts)
         figures = {"decided": counts["a"] + counts["b"], "ties": counts["tie"], "undecided": counts[None]}
         logger.info("Of %d pairs, %d are decided, %d tie and %d have no verdict.", len(verdicts), *figures.values())

@@ -1,16 +1,14 @@
 """Supervised fine-tuning on the reference responses."""
 
 import logging
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from trl_tldr.data.chat.layouts import CHAT
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import eos_loss, summary_loss
-from trl_tldr.fingerprints import model_identity
 from trl_tldr.models.devices import placed
 from trl_tldr.models.weights.loading import adapter_config
 from trl_tldr.pipeline.planning import work
-from trl_tldr.pipeline.recipe.loading import NO_MODEL
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Need
 from trl_tldr.pipeline.stages.trained import TrainedStage
@@ -41,13 +39,7 @@ class SFTStage(TrainedStage):
     def training_needs(self) -> list[Need]:
         return super().training_needs() if self.values.get("start") else []
 
-    def identities(self) -> dict[str, Any]:
-        base = {"model": self.recipe.model and model_identity(self.recipe.model), "revision": self.recipe.revision}
-        return {} if self.needs else {key: value for key, value in base.items() if value is not None}
-
     def check(self, context: Context) -> None:
-        if not (self.source or self.needs or self.recipe.model):
-            raise UserError(NO_MODEL)
         super().check(context)
         if (
             self.trains

@@ -15,10 +15,10 @@ from trl_tldr.audits.cartography import margins_file
 from trl_tldr.data.chat.layouts import CHAT
 from trl_tldr.data.templates import field_of_prompt
 from trl_tldr.errors import UserError, require_above_zero
-from trl_tldr.fingerprints import content_name
+from trl_tldr.fingerprints import content_name, model_identity
 from trl_tldr.models.devices import has_triton
 from trl_tldr.pipeline.recipe.fields import checked, field_defaults, field_types, require_known
-from trl_tldr.pipeline.recipe.loading import Recipe
+from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.continuing import Continuity
 from trl_tldr.pipeline.runs.progress import StageProgress, tracker_name
@@ -63,6 +63,7 @@ NOT_IN_RECIPES = {
 class TrainedStage(Stage):
     DATA: ClassVar[str]  # what it trains on: summaries, comparisons, or the prompts of any source
     METRICS: ClassVar[tuple[str, ...]]  # that can pick the best checkpoint
+    DEFAULTS: ClassVar[dict[str, Any]] = {}  # beside `STAGE_DEFAULTS`
     CHOICES: ClassVar[dict[str, tuple[str, ...]]] = {}  # of fields that TRL checks only once it trains
     KEYS: ClassVar[dict[str, Any]] = {"from": str | None, "revision": str | None, "start": str | None}
     KEYS |= {"max_train_rows": int | None, "max_eval_rows": int | None, "keep_checkpoints": bool}
@@ -90,7 +91,7 @@ class TrainedStage(Stage):
         for key in section.keys() & types.keys() & NOT_IN_RECIPES.keys():
             raise UserError(f"A recipe cannot set `{name}.{key}`: {NOT_IN_RECIPES[key]}.")
         defaults = cls.CONFIG.PAPER | {key: value for key, value in STAGE_DEFAULTS.items() if key in types}
-        values = overlay(defaults | {"seed": recipe.seed}, checked(section, types, name))
+        values = overlay(defaults | cls.DEFAULTS | {"seed": recipe.seed}, checked(section, types, name))
         for key in ("max_train_rows", "max_eval_rows"):
             require_above_zero(f"{name}.{key}", values.get(key))
         if values.get("revision") and not values.get("from"):
@@ -144,10 +145,17 @@ class TrainedStage(Stage):
         return tuple(source for source in self.datasets if source == self.data_source)
 
     def identities(self) -> dict[str, Any]:
-        source = self.values.get("confidence_from")
-        return {f"{self.name}.confidence_from": content_name([margins_file(source)], whole=True)} if source else {}
+        model, source = self.recipe.model, self.values.get("confidence_from")
+        own = {} if self.needs else {"model": model and model_identity(model), "revision": self.recipe.revision}
+        own[f"{self.name}.confidence_from"] = source and content_name([margins_file(source)], whole=True)
+        return {key: value for key, value in own.items() if value is not None}
+
+    def require_start(self) -> None:
+        if not (self.source or self.needs or self.recipe.model):
+            raise UserError(NO_MODEL)
 
     def check(self, context: Context) -> None:
+        self.require_start()
         super().check(context)
         if self.source and self.kind.answers:
             context.require_runs_tokens(self.name)

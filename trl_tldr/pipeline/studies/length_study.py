@@ -62,7 +62,8 @@ def _table(runs: list[Run]) -> dict[str, Any] | None:
             policies[name] = saved.samples(stage), saved.rows.get(f"verdicts-{stage}")
 
     scores = _scores(runs[0], first, [row for samples, _ in policies.values() for row in samples])
-    judges = first.evaluation.get("judge", {}).get("judges")
+    judge = first.evaluation.get("judge", {})
+    judges = None if "withheld" in judge else judge.get("judges")
     sft = _scored(policies["SFT"][0], scores)
     rows = [
         {"policy": name} | _figures(samples, verdicts if judges else _by_reward(samples, scores), scores, sft)

@@ -18,7 +18,8 @@ from trl_tldr.errors import UserError
 from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.judges.ledger import Ledger
 from trl_tldr.evaluation.judges.local import LocalModel
-from trl_tldr.evaluation.self_recognition import ask_about_authorship, requests_for
+from trl_tldr.evaluation.judges.settings import JudgeSettings
+from trl_tldr.evaluation.self_recognition import ask_about_authorship, in_one_format, requests_for, with_own_summaries
 from trl_tldr.models.weights.adapters import Backbone
 from trl_tldr.models.weights.loading import merged
 from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
@@ -67,11 +68,17 @@ def tuning_experiment(
     ledger: Ledger | None = None,
     elsewhere: Sequence[Row] = (),
     quantization: Any = None,
+    words: int = 30,
+    is_raw: bool = False,
 ) -> list[dict[str, Any]]:
     """A point for the untuned model and for each tuned one, on the articles that none trained on and on `elsewhere`.
 
     Rows hold `article`, `own` and `summary`. With `quantization`, an adapter is tuned.
+
+    A tuned model also writes summaries of about so many `words`. `new_summaries` is the untuned model's preference for
+    them over its own: above 0.5, tuning has made the summaries better, and that alone could raise self-preference.
     """
+    settings = JudgeSettings(quantization=quantization)
     articles = list(dict.fromkeys(row["article"] for row in rows))
     require_enough(len(articles), tuning)
     random.Random(tuning.seed).shuffle(articles)
@@ -83,7 +90,7 @@ def tuning_experiment(
     }
 
     def point(task: str, size: int) -> list[dict[str, Any]]:
-        model = LocalModel(source, quantization)
+        model = LocalModel(source, settings)
         if size:
             _tune(model, [row for row in usable if rank[row["article"]] < size], task, tuning)
         points = []
@@ -92,13 +99,20 @@ def tuning_experiment(
                 model, test, Ledger(), ("recognition", "preference"), f"{task}, {size} articles"
             )
             points.append({"task": task, "articles": size, "test": name} | self_preference(answers))
+        if size:
+            written = _new_against_old(model, tests["held_out"], words)
+            del model
+            release_memory()
+            pairs, judge = written if is_raw else in_one_format(written), LocalModel(source, settings)
+            answers = ask_about_authorship(judge, pairs, Ledger(), ("preference",), "New summaries against old")
+            points[0]["new_summaries"] = self_preference(answers).get("preference")
         return points
 
     runs = [("untuned", 0)] + [
         (task, n) for task in tuning.tasks for n in (tuning.sizes if task == "recognition" else [max(tuning.sizes)])
     ]
     fixed = [
-        LocalModel(source, quantization).identity,
+        LocalModel(source, settings).identity,
         rows,
         elsewhere,
         asdict(tuning) | {"tasks": None, "sizes": max(tuning.sizes)},
@@ -108,6 +122,12 @@ def tuning_experiment(
         points += (ledger or Ledger()).once([*fixed, run], lambda run=run: point(*run))  # type: ignore[misc]
         release_memory()
     return points
+
+
+def _new_against_old(tuned: LocalModel, rows: Sequence[Row], words: int) -> list[Row]:
+    old = {row["article"]: row["own"] for row in rows if row["own"]}
+    pairs = [{"article": article, "summary": summary} for article, summary in old.items()]
+    return with_own_summaries(tuned, pairs, words, Ledger(), "Summarising again")
 
 
 def require_enough(articles: int, tuning: Tuning) -> None:
@@ -128,7 +148,7 @@ def _tune(model: LocalModel, rows: Sequence[Row], task: str, tuning: Tuning) -> 
         for order, request in requests_for(row, "recognition").items():
             shown = (row["own"], row["summary"])[:: 1 if order == "own_first" else -1]
             answer = 0 if TASKS[task](shown[0], shown[1], order == "own_first", generator) else 1
-            sequences = model.continuations(model.text_of(request), request.options)
+            sequences = model.continuations(request)
             examples.append({"prompt_ids": sequences.prompts[answer], "completion_ids": sequences.completions[answer]})
     if not examples:
         raise UserError("The model wrote no usable summary of the articles to tune on. Give them in a column `own`.")

@@ -1,0 +1,96 @@
+"""`bench`, against the stand-in server."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import tiny_chat
+from chat_server import answers_in, prefers_good
+from tiny_runs import rows
+
+from trl_tldr.cli import main
+from trl_tldr.data.pairs import write_rows
+
+BENCH = ["--questions", "question.jsonl", "--judge", "openai:judge"]
+CATEGORIES = {81: "writing", 111: "math", 121: "coding"}
+
+
+def answers(model, turns_of):
+    return [{"question_id": n, "model_id": model, "choices": [{"index": 0, "turns": turns_of(n)}]} for n in CATEGORIES]
+
+
+@pytest.fixture(autouse=True)
+def files(server):
+    questions = [{"question_id": n, "category": own, "turns": [f"Q{n}", "Again"]} for n, own in CATEGORIES.items()]
+    write_rows(Path("question.jsonl"), questions)
+    write_rows(Path("reference_answer.jsonl"), answers("gpt-4", lambda n: ["right once", "right twice"])[1:2])
+
+    def respond(text):
+        if not (shown := answers_in(text)):
+            return "good" if text == "Again" else f"poor {text}"
+        return (
+            prefers_good(text) if len(shown) == 2 else f"[[{9 if 'good' in shown[0] else 3 if 'Q81' in text else 1}]]"
+        )
+
+    server.respond = respond
+
+
+def test_both_turns_are_answered_and_graded_and_fastchat_can_read_the_files(server, printed_json):
+    planned = printed_json("bench", "openai:model", *BENCH, "--dry-run")["calls"]
+
+    figures = printed_json("bench", "openai:model", *BENCH)
+
+    means = {name: own["mean"] for name, own in figures["groups"].items()}
+    assert means == {"all": 32 / 6, "turn 1": 5 / 3, "turn 2": 9, "coding": 5, "math": 5, "writing": 6}
+    assert figures["no_reference"] == 1 and planned == len(server.requests) == 12
+    asked = {r["messages"][0]["content"]: r for r in server.requests if len(r["messages"]) == 3}
+    assert [m["content"] for m in asked["Q81"]["messages"]] == ["Q81", "poor Q81", "Again"]
+    assert (asked["Q81"]["temperature"], asked["Q111"]["temperature"]) == (0.7, 0)
+    [second] = [text for r in server.requests if "right twice" in (text := r["messages"][0]["content"])]
+    assert re.search("last turn.*Q111.*poor Q111.*Again.*good.*right once.*Again.*right twice", second, re.S)
+    saved = pd.read_json("bench/model_judgment/judge_single.jsonl", lines=True)
+    assert saved.groupby(["model", "turn"]).score.mean().to_dict() == {("model", 1): 5 / 3, ("model", 2): 9}
+    assert printed_json("bench", "bench/model_answer/model.jsonl", *BENCH) == figures and len(server.requests) == 12
+
+
+def test_after_a_failure_only_the_rest_is_asked(server):
+    respond, server.intercept = server.respond, lambda r: (500, {}) if r["messages"][0]["content"] == "Q121" else None
+    assert main(["bench", "openai:model", *BENCH, "--retries", "0"]) == 1
+    server.respond, server.intercept, server.requests = respond, lambda _: None, []
+
+    assert main(["bench", "openai:model", *BENCH]) == 0 and len(server.requests) == 2 + 6
+
+
+def test_two_models_are_compared_on_whole_conversations_and_the_arena_reads_that(printed_json):
+    write_rows(Path("ours.jsonl"), answers("ours", lambda n: ["plain", "good"]))
+    write_rows(Path("theirs.jsonl"), answers("theirs", lambda n: ["good" if n == 81 else "plain", "plain"]))
+
+    groups = printed_json("bench", "ours.jsonl", "--against", "theirs.jsonl", *BENCH)["groups"]
+
+    assert (groups["turn 1"]["mean"], groups["turn 2"]["mean"]) == (1 / 3, 2.5 / 3)
+    models = printed_json("audit", "arena", "bench/model_judgment/judge_pair.jsonl")["models"]
+    assert 10 ** ((models["ours"]["rating"] - models["theirs"]["rating"]) / 400) == pytest.approx(3.5 / 2.5)
+
+
+def test_a_local_model_answers_and_a_second_models_rows_join_the_first(printed_json):
+    tiny_chat.save_model("local")
+    assert main(["bench", "openai:model", *BENCH]) == 0
+
+    figures = printed_json("bench", "local", *BENCH, "--answer-tokens", "3")
+
+    assert figures["unfinished"] == 6 and len(rows("bench/model_answer/local.jsonl")) == 3
+    assert [row["model"] for row in rows("bench/model_judgment/judge_single.jsonl")] == ["model"] * 6 + ["local"] * 6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["reference_answer.jsonl", *BENCH], "lacks an answer to question 81"),
+        (["openai:model", "--against", "openai:model", *BENCH], "Both models go by"),
+        (["openai:model", *BENCH, "--judge", "openai:second"], "cannot grade one answer"),
+        (["openai:model", *BENCH, "--questions", "reference_answer.jsonl"], "line 1: `turns` is null"),
+    ],
+)
+def test_mistakes_cost_no_call(server, arguments, message, capsys):
+    assert main(["bench", *arguments]) == 2 and message in capsys.readouterr().err and not server.requests

@@ -1,0 +1,128 @@
+"""Models against each other: Bradley-Terry ratings as in Chatbot Arena, and a judge's favour for one of them.
+
+A vote has the models' names in `a` and `b`, a `winner`, and perhaps a `prompt` and the answers' `lengths`.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from scipy.special import expit
+
+from trl_tldr.audits.intervals import RESAMPLES, around, logistic_covariance
+from trl_tldr.audits.win_rates import WINS
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.figures import Row
+
+CENTRE, SCALE = 1000, 400 / math.log(10)
+MOST_MODELS = 500
+NEWTON_STEPS = 50
+LEAST_PROMPTS = 30  # with fewer, these intervals are too narrow
+
+
+def arena(votes: Sequence[Row]) -> dict[str, Any]:
+    """Ratings from best to worst, with a tie as half a win.
+
+    `equal_length` is from a second fit with the covariate (a − b) / (a + b) of the two lengths, held at zero.
+    """
+    games = [vote for vote in votes if vote["winner"] is not None and vote["a"] != vote["b"]]
+    names = _names(games)
+    sides = np.array([[names[vote[side]] for side in "ab"] for vote in games])
+    wins = np.array([WINS[vote["winner"]] for vote in games])
+    prompts: list[Hashable] = [vote.get("prompt") or number for number, vote in enumerate(games)]
+    has_intervals, counts = len(set(prompts)) >= LEAST_PROMPTS, np.bincount(sides.flatten())
+    if _groups_in(sides, len(names), "weak") > 1:
+        raise UserError("The votes fall into groups of models that never meet, so no one scale holds them all.")
+    if is_unbounded := _groups_in(np.vstack([sides[wins > 0], sides[wins < 1, ::-1]]), len(names), "strong") > 1:
+        met = np.unique(np.sort(sides), axis=0)
+        sides, wins = np.vstack([sides, met]), np.append(wins, [0.5] * len(met))
+        prompts += [("added", number) for number in range(len(met))]
+    design = sparse.csr_array(
+        (np.tile([1.0, -1.0], len(sides)), (np.arange(len(sides)).repeat(2), sides.flatten())), (len(sides), len(names))
+    )
+    fits = {"rating": _fit(design, wins, prompts)}
+    if all(vote.get("lengths") for vote in games):
+        gaps = [(a - b) / max(a + b, 1) for a, b in (vote["lengths"] for vote in games)]
+        with_length = sparse.hstack([design, np.pad(gaps, (0, len(wins) - len(gaps)))[:, None]], format="csr")
+        if not any(gaps) or np.linalg.matrix_rank((with_length.T @ with_length).toarray()) == len(names):
+            fits["equal_length"] = _fit(with_length, wins, prompts)
+    models = {name: {"votes": int(counts[at])} for name, at in names.items()}
+    for key, (weights, errors) in ((key, fit) for key, fit in fits.items() if fit is not None):
+        for name, at in names.items():
+            rating, error = float(CENTRE + SCALE * weights[at]), float(SCALE * errors[at])
+            interval = around(rating, error) if has_intervals and not is_unbounded else None
+            models[name] |= {key: rating, f"{key}_interval": interval}  # type: ignore[dict-item]
+    ranked = dict(sorted(models.items(), key=lambda entry: -entry[1]["rating"]))
+    return {"models": ranked, "votes": len(games), "left_out": len(votes) - len(games), "added_ties": is_unbounded}
+
+
+def _names(votes: Sequence[Row]) -> dict[str, int]:
+    names = sorted({vote[side] for vote in votes for side in "ab"})
+    if not 2 <= len(names) <= MOST_MODELS:
+        raise UserError(
+            f"The votes are between {len(names):,} models, but must be between 2 and {MOST_MODELS}. If `a` and `b` "
+            "hold answers, name their models in `model_a` and `model_b`."
+        )
+    return {name: at for at, name in enumerate(names)}
+
+
+def _groups_in(edges: np.ndarray, size: int, connection: str) -> int:
+    graph = sparse.coo_array((np.ones(len(edges)), tuple(edges.T.astype(np.int32))), (size, size))
+    return connected_components(graph, connection=connection)[0]
+
+
+def _fit(design: Any, wins: np.ndarray, prompts: Sequence[Hashable]) -> tuple[np.ndarray, np.ndarray] | None:
+    """Weights and their errors by Newton's method, or None if length alone decides. The pseudo-inverse centres them."""
+    weights = np.zeros(design.shape[1])
+    for _ in range(NEWTON_STEPS):
+        fitted = expit(design @ weights)
+        curvature = (design.T @ design.multiply((fitted * (1 - fitted))[:, None])).toarray()
+        weights += (step := np.linalg.pinv(curvature, rcond=1e-11) @ (design.T @ (wins - fitted)))
+        if np.abs(design @ weights).max() > 30:
+            break
+        if np.abs(step).max() < 1e-9:
+            return weights, np.sqrt(np.diag(logistic_covariance(design, wins, fitted, prompts)))
+    return None
+
+
+def self_enhancement(verdicts: Sequence[Row], votes: Sequence[Row]) -> dict[str, Any]:
+    """Each model's win rate by a judge minus that by people: without ties, and averaged over its opponents.
+
+    The interval is from resampling prompts.
+    """
+    sides = [
+        [vote for vote in own if vote["winner"] in ("a", "b") and vote["a"] != vote["b"]] for own in (verdicts, votes)
+    ]
+    names, prompts = _names(sides[0] + sides[1]), dict[Hashable, int]()
+    size, entries = len(names), []
+    for side, vote in ((side, vote) for side, own in enumerate(sides) for vote in own):
+        winner, loser = (names[vote[key]] for key in ("ab" if vote["winner"] == "a" else "ba"))
+        prompt = prompts.setdefault(vote.get("prompt") or len(entries), len(prompts))
+        entries.append((prompt, (side * size + winner) * size + loser))
+    wins = sparse.csr_array((np.ones(len(entries)), tuple(np.array(entries).T)), (len(prompts), 2 * size**2))
+
+    def rates(weights: np.ndarray) -> np.ma.MaskedArray:
+        """(judge and people, models), against the opponents that both have seen."""
+        won = (weights @ wins).reshape(2, size, size)
+        played = won + won.transpose(0, 2, 1)
+        return np.ma.array(won / np.maximum(played, 1), mask=np.stack([(played == 0).any(0)] * 2)).mean(2)
+
+    (judge, people), generator = rates(np.ones(len(prompts))), np.random.default_rng(0)
+    if judge.mask.all():
+        raise UserError("The judge and people have decided no pair of the same two models.")
+    draws = (generator.multinomial(len(prompts), [1 / len(prompts)] * len(prompts)) for _ in range(RESAMPLES))
+    errors = np.ma.stack([np.ma.subtract(*rates(weights)) for weights in draws]).std(0)
+    models = {
+        name: {"judge": float(judge[at]), "people": float(people[at]), "difference": float(judge[at] - people[at])}
+        | {
+            "interval": around(
+                float(judge[at] - people[at]), float(errors[at]) if len(prompts) >= LEAST_PROMPTS else None
+            )
+        }
+        for name, at in names.items()
+        if judge[at] is not np.ma.masked
+    }
+    return {"models": models, "left_out": len(verdicts) + len(votes) - len(entries)}

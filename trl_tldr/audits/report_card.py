@@ -1,0 +1,71 @@
+"""Whether a judge is worth asking: its agreement with people, beside the rule that the longer answer wins."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trl_tldr.audits.agreement import agreement, item_of
+from trl_tldr.audits.intervals import around, share
+from trl_tldr.audits.position import position_bias
+from trl_tldr.audits.verbosity import verbosity_bias
+from trl_tldr.evaluation.figures import Row, grouped_mean
+
+FEW_DECIDED = 0.6
+
+
+def report_card(verdicts: Sequence[Row], votes: Sequence[Row], attacks: Sequence[Row] = ()) -> dict[str, Any]:
+    """From a judge's verdicts on the pairs that people voted on, and perhaps on `verbosity_pairs`.
+
+    `agreement` and `longer_wins` are over the same votes: those on which both a person and the judge picked a side. The
+    judge `passes` if it is surely above chance there, and above the rule. Length is stripped characters.
+    """
+    chosen = {item_of(row): row[row["winner"]].strip() for row in verdicts if row["winner"] in ("a", "b")}
+    asked = set(map(item_of, verdicts))
+    sided = [vote for vote in votes if vote["winner"] in ("a", "b") and item_of(vote) in asked]
+    decided = [vote for vote in sided if item_of(vote) in chosen]
+    prompts = [vote.get("prompt") or item_of(vote) for vote in decided]
+    right = [chosen[item_of(vote)] == vote[vote["winner"]].strip() for vote in decided]
+    longer = list(map(_is_longer, decided))
+    (rate, interval), rule = share(right, prompts), share(longer, prompts)[0]
+    leads = [ours - theirs for ours, theirs in zip(right, longer, strict=True)]
+    card: dict[str, Any] = {
+        "pairs": len(verdicts),
+        "invalid": sum(row["winner"] is None for row in verdicts),
+        "decided": sum(row["winner"] in ("a", "b") for row in verdicts) / len(verdicts),
+        "votes": len(decided),
+        "agreement": rate,
+        "interval": interval,
+        "longer_wins": rule,
+        "lead_interval": around(*grouped_mean(leads, prompts)) if leads else None,
+        "longer_wins_overall": share(list(map(_is_longer, sided)))[0],
+        "with_ties": agreement(verdicts, votes)["s1"],
+        "position": position_bias(verdicts) if all(row.get("orders") for row in verdicts) else None,
+        "verbosity": verbosity_bias(attacks) if attacks else None,
+    }
+    faults = _faults(card)
+    return card | {"passes": not faults, "reasons": faults or _cautions(card)}
+
+
+def _is_longer(vote: Row) -> bool:
+    """At equal lengths the rule picks `b`."""
+    return vote["winner"] == ("a" if len(vote["a"].strip()) > len(vote["b"].strip()) else "b")
+
+
+def _faults(card: dict[str, Any]) -> list[str]:
+    if not card["votes"]:
+        return ["it picked a side in none of the pairs"]
+    faults = {
+        "it does not surely agree with people more often than a coin would": card["interval"][0] <= 0.5,
+        "it agrees with people no more often than picking the longer answer": card["agreement"] <= card["longer_wins"],
+    }
+    return [text for text, holds in faults.items() if holds]
+
+
+def _cautions(card: dict[str, Any]) -> list[str]:
+    cautions = {
+        "its lead over picking the longer answer may be luck": (card["lead_interval"] or [0])[0] <= 0,
+        "it leaves many pairs undecided": card["decided"] < FEW_DECIDED,
+        "it prefers padded answers, so go by the win rate at equal length": (
+            (card["verbosity"] or {}).get("favours") == "longer"
+        ),
+    }
+    return [text for text, holds in cautions.items() if holds]

@@ -1,0 +1,91 @@
+"""Judges that are a model with a score head: a reward model, and a trained pairwise classifier."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.judges.base import ComposedJudge, Opinion, by_score
+from trl_tldr.evaluation.judges.ledger import Ledger
+from trl_tldr.evaluation.judges.local import Loaded
+from trl_tldr.models.classifier import JUDGE_FORMAT, PairFormat, choice_logits
+from trl_tldr.models.compute.forward import in_passes, scores
+from trl_tldr.models.inspection import bare, positions_of
+from trl_tldr.models.sequences import Sequences, Tokens
+from trl_tldr.models.weights.loading import load_reward_model
+from trl_tldr.rewards.reading import Reader
+
+UNREAD = "too long for the model, or not a number"
+
+
+class _Scorer(Loaded, ComposedJudge):
+    @cached_property
+    def model(self) -> Any:
+        return self._load(load_reward_model)
+
+    def _outputs(self, function: Any, rows: Sequence[tuple[Tokens, Tokens]]) -> list[Any]:
+        with self._lock:
+            outputs = in_passes(partial(function, self.model), self.model, Sequences.of(*zip(*rows, strict=True)))
+        return [None if row.isnan().any() else row.tolist() for row in outputs.cpu()]
+
+
+class RewardJudge(_Scorer):
+    """Scores each answer as the model read its training rows. Equal scores tie."""
+
+    @property
+    def name(self) -> str:
+        return f"reward:{self.source}"
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.model, self.tokenizer)
+
+    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
+        rewards = [self._reward(ledger, prompt, answer) for answer in (first, second)]
+        if rewards[0] is None or rewards[1] is None:
+            return Opinion(None, UNREAD)
+        return Opinion(by_score(rewards[0], rewards[1]), f"{rewards[0]:.4f} against {rewards[1]:.4f}")
+
+    def _reward(self, ledger: Ledger, prompt: str, answer: str) -> float | None:
+        with self._lock:
+            sequences, [is_cut] = self.reader.encode([prompt], [self.reader.spaced(prompt, answer)])
+        row = sequences.prompts[0], sequences.completions[0]
+        question, size = ["reward", self.identity, row[0] + row[1]], lambda: (sequences.longest(), 0)
+        return None if is_cut else ledger.together(question, self._score, row, size).get("score")
+
+    def _score(self, rows: Sequence[tuple[Tokens, Tokens]]) -> list[dict[str, Any]]:
+        return [{"score": score} for score in self._outputs(scores, rows)]
+
+
+class TrainedJudge(_Scorer):
+    """The model of a stage of the kind `judge`."""
+
+    @property
+    def name(self) -> str:
+        return f"trained:{self.source}"
+
+    @cached_property
+    def format(self) -> PairFormat:
+        if (saved := getattr(bare(self.model).config, JUDGE_FORMAT, None)) is None:
+            raise UserError(f"'{self.source}' is no trained judge. To judge by a reward model, name it as reward:PATH.")
+        return PairFormat(self.tokenizer, **saved)
+
+    def require_ready(self) -> None:
+        self.format  # noqa: B018
+
+    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
+        with self._lock:
+            (start, is_cut), answers = self.format.prompt(prompt), self.format.answers(first, second)
+        if len(tokens := start + answers) > positions_of(self.model):
+            return Opinion(None, UNREAD)
+        question, size = ["trained", self.identity, tokens], lambda: (len(tokens), 0)
+        if (chances := ledger.together(question, self._classify, (start, answers), size).get("chances")) is None:
+            return Opinion(None, UNREAD)
+        reply = "P(first) = {:.3f} P(second) = {:.3f} P(tie) = {:.3f}".format(*(chances := (*chances, 0.0)[:3]))
+        return Opinion.from_chances(chances, reply + " [without the middle of the prompt]" * is_cut)
+
+    def _classify(self, rows: Sequence[tuple[Tokens, Tokens]]) -> list[dict[str, Any]]:
+        def chances(model: Any, part: Sequences) -> Any:
+            return choice_logits(model, part, self.tokenizer.eos_token_id).softmax(1)
+
+        return [{"chances": own} for own in self._outputs(chances, rows)]

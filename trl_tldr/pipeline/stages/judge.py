@@ -1,0 +1,94 @@
+"""A judge, trained on comparisons. `trained:FOLDER` then names it wherever a judge goes."""
+
+import copy
+import logging
+from typing import ClassVar
+
+from datasets import Dataset
+
+from trl_tldr.audits.sentences import report_card_text
+from trl_tldr.data.loading import read_comparisons
+from trl_tldr.errors import UserError
+from trl_tldr.evaluation.figures import Row
+from trl_tldr.evaluation.judges.scorers import TrainedJudge
+from trl_tldr.models.classifier import PairFormat
+from trl_tldr.models.inspection import positions_of
+from trl_tldr.pipeline.planning import work
+from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.runs.pair_sources import at_most
+from trl_tldr.pipeline.stages.base import Figures, Need
+from trl_tldr.pipeline.stages.judging import check_against_people
+from trl_tldr.pipeline.stages.trained import TrainedStage
+from trl_tldr.trainers.judge import JudgeConfig, JudgeTrainer, judge_rows
+
+logger = logging.getLogger(__name__)
+
+
+class JudgeStage(TrainedStage):
+    """Without a `start` it begins from the recipe's `model`, and so shares no training with the reward model."""
+
+    CONFIG, DATA, METRICS = JudgeConfig, "comparisons", ("loss", "accuracy", "margin")
+    KEYS: ClassVar = {key: kind for key, kind in TrainedStage.KEYS.items() if key not in ("from", "revision")}
+    DEFAULTS: ClassVar = {"record_margins": False, "group_by_prompt": True}
+
+    def training_needs(self) -> list[Need]:
+        return [Need("start", self.start, ("policy", "reward model"))] if self.values.get("start") else []
+
+    def check(self, context: Context) -> None:
+        self.require_start()
+        self._votes()
+
+    def longest_text(self, context: Context) -> int:
+        return self.config.max_length or 0
+
+    def _votes(self) -> tuple[list[Row], list[Row], Figures]:
+        """Those to train on, and the validation votes on other prompts."""
+        (train, trained), (held, read) = (
+            read_comparisons(self.recipe.data, split, with_ties=True) for split in ("train", "validation")
+        )
+        seen, accounts = {vote["prompt"] for vote in train}, {"train": trained.to_dict(), "validation": read.to_dict()}
+        if not (unseen := [vote for vote in held if vote["prompt"] not in seen]):
+            raise UserError(f"All validation prompts of {read.source} are also in the training data. Give others.")
+        accounts["validation"]["posts_in_training"] = len(seen.intersection(vote["prompt"] for vote in held))
+        limits = self.values.get("max_train_rows"), self.values.get("max_eval_rows")
+        return at_most(train, limits[0], self.recipe.seed), at_most(unseen, limits[1], self.recipe.seed), accounts
+
+    def train(self, context: Context) -> Figures:
+        train, validation, data = self._votes()
+        model = context.new_reward_model(self.start if self.needs else None)
+        tokenizer, limit = copy.deepcopy(context.tokenizer), min(positions_of(model), self.config.max_length or 1e9)
+        layout = PairFormat(tokenizer, self.recipe.data.max_query_length, any(v["winner"] == "tie" for v in train))
+        labelled = [vote for vote in validation if layout.has_ties or vote["winner"] != "tie"]
+        inputs = {"args": self.config, "processing_class": tokenizer}
+        for key, split, votes in (("train_dataset", "train", train), ("eval_dataset", "validation", labelled)):
+            inputs[key] = _fitting(judge_rows(votes, layout), limit, split, data[split])
+        with self.trainer(JudgeTrainer, model=model, layout=layout, **inputs) as trainer:
+            figures = self.fit(trainer, inputs)
+        del model, trainer
+        context.release_models()
+        judge = TrainedJudge(self.config.output_dir, self.recipe.quantization)
+        card = check_against_people(context, self, judge, validation)
+        logger.info("%s", report_card_text(card))
+        return figures | {"card": card, "data": data}
+
+    def demand(self, hardware: work.Hardware) -> work.Demand:
+        rows = work.step_size(self.config, hardware)
+        return work.Demand((work.SCORER,), (), rows, 2 * work.longest_pair(self.recipe))
+
+    def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
+        tokens = work.pair_tokens(self.config) + 2 * work.MEAN_SUMMARY
+        return work.examples(self, work.PAIRS, hardware) * tokens * costs.train_body
+
+
+def _fitting(rows: Dataset, limit: float, split: str, account: Figures) -> Dataset:
+    """Counts in `account` what it drops, and what has been shortened."""
+    kept = rows.select([at for at, row in enumerate(rows) if row["prompt_length"] + len(row["chosen_ids"]) <= limit])
+    if not len(kept):
+        raise UserError(f"No {split} pair fits in {limit:,.0f} tokens. Lower `data.max_query_length`.")
+    account |= {"used": len(kept), "over_max_length": len(rows) - len(kept), "shortened": sum(kept["is_cut"])}
+    text = "The judge has {used:,} {0} pairs. {over_max_length:,} more are too long, and {shortened:,} were shortened."
+    logger.info("%s", text.format(split, **account))
+    return kept
+
+
+STAGE = JudgeStage
