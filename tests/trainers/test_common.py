@@ -73,9 +73,10 @@ def test_norms_decay_only_with_decay_all_parameters(stage, decay_all):
 @every_stage
 def test_bf16_runs_the_model_under_autocast_and_keeps_fp32_weights(stage):
     model, seen = model_for(stage), set()
+    trainer = tiny.trainer(stage, model, settings={"bf16": True, "max_steps": 1})
     model.gpt_neox.layers[0].mlp.dense_h_to_4h.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
 
-    tiny.trained(stage, model, settings={"bf16": True, "max_steps": 1})
+    trainer.train()
 
     assert seen == {torch.bfloat16} and model.dtype == torch.float32
 

@@ -40,7 +40,7 @@ def signals_after(*later, guard=None, episodes=512):
         kl = torch.tensor([[generator.gauss(like.kl, like.kl / 3)] for _ in lengths])
         ended = torch.tensor([generator.random() < like.ended for _ in lengths])
         log = RewardLog({"second": [generator.gauss(like.second, 1) for _ in lengths]})
-        rollout = Rollout(sequences, mask, -like.entropy * mask, None, kl, zeros, ended, ended, log)
+        rollout = Rollout(sequences, mask, -like.entropy * mask, None, kl, zeros, ended, log=log)
         tokenizer = SimpleNamespace(decode=lambda ids, word=like.word, **_: word * len(ids))
         guard.on_rollout(SimpleNamespace(num_generations=1), state, TrainerControl(), rollout, tokenizer)
     return [alarm["signal"] for alarm in alarms_of(state)]

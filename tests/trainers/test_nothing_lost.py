@@ -102,7 +102,6 @@ def test_sigterm_to_one_of_two_processes_saves_both_and_ends_them():
 @pytest.mark.parametrize("file", ["optimizer.pt", "config.json", "tokenizer.json", "rng_state.pth"])
 def test_a_full_disk_is_named_and_the_earlier_checkpoint_is_the_one_resumed(file):
     Path("out/checkpoint-2").mkdir(parents=True)
-    Path("out/checkpoint-2/trainer_state.json").write_text("{}")  # of an earlier run
     Path("out/checkpoint-2", file).symlink_to("/dev/full")
 
     with pytest.raises(RunStopped, match="disk is full"):
@@ -170,12 +169,12 @@ def test_the_configs_resume_from_checkpoint_is_honoured(value):
 
 def test_resuming_says_what_is_wrong_with_a_checkpoint(caplog):
     tiny.trained("reward", settings=SAVED | {"max_steps": 2, "save_only_model": True})
-    assert "starts afresh" not in caplog.text
+    assert "earlier run" not in caplog.text
     Path("out/checkpoint-2/trainer_state.json").write_text('{"glob')
 
     with pytest.raises(UserError, match="cut short"):
         tiny.trainer("reward", settings=RUN).train("out/checkpoint-2")
     tiny.trainer("reward", settings=RUN | {"record_margins": True}).train("out/checkpoint-1")
-    tiny.trained("reward", settings=RUN)
+    tiny.trained("reward", settings=SAVED)
 
-    assert all(words in caplog.text for words in ("no optimizer state", "holds no margins", "starts afresh beside"))
+    assert all(words in caplog.text for words in ("no optimizer state", "holds no margins", "of an earlier run are now in"))

@@ -19,6 +19,7 @@ OVERRIDDEN = {
     "_precompute_ref_logps": "dataset name batch_size",
     "_prepare_dataset": "dataset processing_class args",  # and further ones, which differ by trainer
     "_prepare_inputs": "inputs",
+    "_push_from_checkpoint": "checkpoint_folder",
     "_remove_unused_columns": "dataset description",
     "_run_epoch": "model epoch train_dataloader",
     "_save": "output_dir state_dict",
