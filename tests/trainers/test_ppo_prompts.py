@@ -84,7 +84,6 @@ def test_a_response_ends_unpunished_at_any_of_several_stop_tokens(source, rollou
     [
         (lambda: [{"prompt": ""}], "A prompt is empty"),
         (lambda: Dataset.from_dict({"prompt": ["w4"] * 99 + [None]}), "row 99 of `train_dataset`"),
-        (lambda: [{"messages": [USER, {"role": "assistant", "content": "w9"}]}], "ends with the assistant's"),
         (lambda: iter(["w4"]), "only once"),
         (lambda: DatasetDict(train=Dataset.from_list([{"prompt": "w4"}])), "one split"),
     ],

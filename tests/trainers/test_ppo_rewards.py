@@ -236,14 +236,17 @@ def with_added_turn_token():
     return {"processing_class": tokenizer, "model": tiny.policy(vocab_size=25), "dataset": [CHAT]}
 
 
-def test_a_reward_model_that_lacks_an_added_chat_token_reads_text_or_is_refused(caplog):
-    tiny.scorer().save_pretrained("older")
-    tiny.tokenizer().save_pretrained("older")
+@pytest.mark.parametrize("given", [str, AutoModelForSequenceClassification.from_pretrained], ids=["folder", "object"])
+def test_a_reward_model_that_lacks_an_added_chat_token_reads_text(given, answer_with, rollouts):
+    (model := tiny.scorer()).save_pretrained("older")
+    (tokenizer := tiny.tokenizer()).save_pretrained("older")
+    answer_with([7, 0], [7, 0])
 
-    assert ppo(reward_model="older", **with_added_turn_token()).rewards[0].reader is not None
-    with pytest.raises(UserError, match="knows 24 tokens, and was given the id 24"):
-        ppo(reward_model=AutoModelForSequenceClassification.from_pretrained("older"), **with_added_turn_token())
-    assert "does not know the policy's chat tokens <turn>" in caplog.text
+    ppo(TWO, reward_model=given("older"), **with_added_turn_token())
+
+    messages = [*CHAT, {"role": "assistant", "content": "w7"}]
+    ids = tokenizer.apply_chat_template(messages, return_tensors="pt", return_dict=True)["input_ids"]
+    assert rollouts[0].scores[0].item() == pytest.approx(model(ids).logits.item(), abs=1e-5)
 
 
 def test_the_critic_does_not_start_as_a_reward_that_counts_against_the_policy():
@@ -254,13 +257,13 @@ def test_the_critic_does_not_start_as_a_reward_that_counts_against_the_policy():
     assert torch.equal(trainer.value_model.score.weight, reward.score.weight)
 
 
-@pytest.mark.parametrize(("score", "warnings"), [(-5.0, 1), (0.0, 0)])
-def test_a_missing_eos_score_above_a_functions_scores_is_warned_of_once(score, warnings, answer_with, caplog):
-    answer_with([7, 0], [8, 0])
+@pytest.mark.parametrize(("score", "unended"), [(-5.0, -6), (0.0, -1)])
+def test_a_response_that_does_not_end_scores_below_a_functions_scores(score, unended, answer_with, rollouts):
+    answer_with([7, 0], [8, 8])
 
-    ppo(TWO | {"max_steps": 2, "missing_eos_score": -1.0}, reward_model=lambda completions: [score] * 2)
+    ppo(TWO | {"missing_eos_score": -1.0}, reward_model=lambda completions: [score] * 2)
 
-    assert caplog.text.count("pays the policy for never ending") == warnings
+    assert rollouts[0].scores.tolist() == [score, unended]
 
 
 @pytest.mark.parametrize("architecture", ["granite", "cohere"])
