@@ -34,7 +34,12 @@ class Handler(BaseHTTPRequestHandler):
             hub.repositories.setdefault(name, {})
             hub.private.setdefault(name, bool(asked.get("private")) or asked.get("visibility") == "private")
             return self.reply({"url": f"{hub.url}/{name}"})
-        name, action = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(\w+)/.+", path).groups()
+        name, action, branch = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(\w+)/(.+)", path).groups()
+        if action == "branch":
+            hub.repositories.setdefault(f"{name}@{branch}", dict(hub.repositories[name]))
+            return self.reply({})
+        if (name := name if branch == "main" else f"{name}@{branch}") not in hub.repositories:
+            return self.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
         if action == "preupload":
             files = json.loads(body)["files"]
             return self.reply(
@@ -46,6 +51,8 @@ class Handler(BaseHTTPRequestHandler):
             if line["key"] == "file":
                 hub.uploads.append(base64.b64decode(line["value"]["content"]))
                 hub.repositories[name][line["value"]["path"]] = hub.uploads[-1]
+            elif line["key"] == "deletedFile":
+                del hub.repositories[name][line["value"]["path"]]
         return self.reply({"commitUrl": f"{hub.url}/{name}/commit/{'0' * 40}", "commitOid": "0" * 40})
 
     def do_GET(self):
@@ -54,8 +61,10 @@ class Handler(BaseHTTPRequestHandler):
         if (files := self.server.repositories.get(name)) is None:
             return self.reply({}, 404, {"X-Error-Code": "RepoNotFound"})
         if path.startswith("/api/") and not rest.startswith("tree"):
-            return self.reply({"id": name, "sha": "0" * 40, "siblings": [{"rfilename": file} for file in files]})
-        if rest == "tree/main":
+            facts = {"id": name, "sha": "0" * 40, "private": self.server.private.get(name)}
+            return self.reply(facts | {"siblings": [{"rfilename": file} for file in files]})
+        if rest.startswith("tree/") and rest.count("/") == 1:
+            files = self.server.repositories.get(f"{name}@{rest.removeprefix('tree/')}", files)
             return self.reply([{"type": "file", "path": f, "size": len(files[f]), "oid": "0"} for f in files])
         if rest.startswith("tree") or (content := files.get(rest.split("/", 2)[2])) is None:
             return self.reply({}, 404, {"X-Error-Code": "EntryNotFound"})

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import logging
 import os
 import sys
@@ -13,13 +14,16 @@ from trl_tldr.errors import RunStopped, UserError, Waiting
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a character of the user's text
     parser = _parser()
     args, overrides = parser.parse_known_args(argv)
     args.overrides = overrides
     if args.overrides and not args.takes_overrides:
         parser.error(f"unrecognized arguments: {' '.join(args.overrides)}")
     logger, handler = logging.getLogger("trl_tldr"), logging.StreamHandler()
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    level = logging.DEBUG if args.verbose else logging.INFO
+    logger.setLevel(level if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     logger.addHandler(handler)
     try:
         return args.action(args) or 0
@@ -45,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("trl_tldr", description="RLHF from a recipe: SFT, reward model, PPO and DPO.")
     parser.add_argument("--version", action="version", version=f"trl_tldr {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    parser.set_defaults(takes_overrides=False)
+    parser.set_defaults(takes_overrides=False, verbose=False)
     for module in (training, judging, bench, auditing, models, reference, doctor):
         module.add_to(commands)
     return parser

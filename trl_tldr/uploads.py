@@ -1,5 +1,6 @@
 """What goes to the Hub: a model that loads elsewhere, and no path of this machine."""
 
+import glob
 import json
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from trl_tldr.cards import on_hub, without_folders
+from trl_tldr.errors import UserError
 from trl_tldr.models.weights.export import export
 from trl_tldr.models.weights.loading import adapter_config
 
@@ -23,7 +25,7 @@ MODEL_FILES = (
     *("model*.safetensors*", "adapter_model.*", "adapter_config.json", "tokenizer*", "vocab*", "merges.txt", "*.model"),
     *("*.tiktoken", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*"),
 )
-NOT_OF_CHECKPOINTS = shutil.ignore_patterns("training_args.bin", "README.md")
+NOT_OF_CHECKPOINTS = shutil.ignore_patterns("training_args.bin", "README.md", "sizes.json")
 WITH_PATHS = ("config.json", "adapter_config.json", "tokenizer_config.json", "trainer_state.json")
 
 
@@ -53,10 +55,30 @@ def gather(folder: Path, checkpoint: Path | None = None, checkpoint_name: str | 
     return draft
 
 
-def upload(api: Any, draft: TemporaryDirectory[str], **options: Any) -> Any:
-    """In one commit, so a repository holds the whole model or none of it."""
+def open_repository(api: Any, name: str, private: bool | None) -> str:
+    """Its full id. It is made if need be."""
+    repository = api.create_repo(name, private=private, exist_ok=True).repo_id
+    if private and not api.model_info(repository).private:
+        raise UserError(f"'{repository}' exists and is public. Make it private on the Hub, or choose another name.")
+    return repository
+
+
+def upload(
+    api: Any, draft: TemporaryDirectory[str], repository: str, revision: str | None, message: str | None, kept: Any = ()
+) -> Any:
+    """In one commit, which also deletes every other file but those whose paths start with one of `kept`."""
     with draft as folder:
-        return api.upload_folder(folder_path=folder, **options)
+        if revision not in (None, "main") and not str(revision).startswith("refs/"):
+            api.create_branch(repository, branch=revision, exist_ok=True)
+        earlier = api.list_repo_files(repository, revision=revision)
+        stale = [glob.escape(name) for name in earlier if not name.startswith((".gitattributes", *kept))]
+        return api.upload_folder(
+            folder_path=folder,
+            repo_id=repository,
+            revision=revision,
+            commit_message=message,
+            delete_patterns=stale or None,
+        )
 
 
 def _without_paths(value: Any, key: str = "") -> Any:

@@ -1,19 +1,23 @@
 """The audits' arithmetic, by hand and by simulation."""
 
 import csv
+import io
 import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from scipy.special import expit
 from scipy.stats import binomtest
 
 from trl_tldr.audits import agreement, paired_difference, position_bias, reward_analysis, self_preference, win_rate
-from trl_tldr.audits.intervals import share
+from trl_tldr.audits.intervals import difference, level, share
 from trl_tldr.audits.length_control import length_controlled
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import read_verdicts, write_rows
+from trl_tldr.evaluation.figures import rouge
 from trl_tldr.evaluation.self_recognition import normalised
 
 
@@ -28,13 +32,71 @@ def test_a_tie_is_half_a_win_and_an_invalid_row_is_no_vote():
     assert win_rate([verdict(None)])["win_rate"] is None
 
 
-@pytest.mark.parametrize(("hits", "trials"), [(7, 20), (0, 12), (30, 30)])
-def test_independent_rows_get_wilsons_interval_and_copies_of_a_post_add_nothing(hits, trials):
+@pytest.mark.parametrize(("hits", "trials"), [(7, 20), (0, 12), (30, 30), (17, 40), (0, 90)])
+def test_independent_rows_get_a_binomial_interval_and_copies_of_a_post_add_nothing(hits, trials):
     values = [1] * hits + [0] * (trials - hits)
-    wilson = binomtest(hits, trials).proportion_ci(method="wilson")
+    expected = binomtest(hits, trials).proportion_ci(method="exact" if trials < 40 else "wilson")
 
-    assert share(values)[1] == pytest.approx(list(wilson), abs=1e-6)
-    assert share(values * 5, [*range(trials)] * 5)[1] == pytest.approx(list(wilson), abs=1e-6)
+    assert share(values)[1] == pytest.approx(list(expected), abs=1e-6)
+    assert share(values * 5, [*range(trials)] * 5)[1] == pytest.approx(list(expected), abs=1e-6)
+
+
+DRAWS = {  # an estimator, the true mean, and how to draw
+    "win rate": (share, 0.6, lambda random, n: random.choice([0, 0.5, 1], n, p=[0.3, 0.2, 0.5])),
+    "mostly ties": (share, 0.55, lambda random, n: random.choice([0.5, 1], n, p=[0.9, 0.1])),
+    "rare wins": (share, 0.1, lambda random, n: random.random(n) < 0.1),
+    "paired wins": (difference, 0.2, lambda random, n: random.choice([-1, 1], n, p=[0.4, 0.6])),
+    "paired, with ties": (difference, 0.4, lambda random, n: random.choice([-1, 0, 1], n, p=[0.1, 0.4, 0.5])),
+    "paired scores": (difference, 0.3, lambda random, n: 0.3 + random.standard_t(4, n)),
+    "scores": (level, 5, lambda random, n: random.normal(5, 2, n)),
+}
+
+
+@pytest.mark.parametrize("kind", DRAWS)
+def test_an_interval_covers_from_two_prompts_up_or_is_withheld(kind):
+    (estimate, truth, draw), random = DRAWS[kind], np.random.default_rng(0)
+    for prompts in (2, 3, 5, 8, 15, 39, 40, 100):
+        intervals = [estimate(draw(random, prompts).tolist())[1] for _ in range(1000)]
+
+        misses = sum(not low <= truth <= high for low, high in filter(None, intervals))
+
+        assert misses <= 71 and sum(map(bool, intervals)) > 800, prompts  # three standard errors over 50
+
+
+def test_two_prompts_make_no_policy_surely_better():
+    better, worse = ([verdict(winner, item=post) for post in "12"] for winner in "ab")
+
+    low, high = paired_difference(better, worse)["interval"]
+
+    assert low < 0 < high and length_controlled([1, 0, 1, 0], [3, 1, -2, -4])["lc_interval"] is None
+
+
+@pytest.mark.parametrize(
+    ("reference", "summary", "expected"),
+    [
+        ("Кот поёт всю ночь.", "кот спит всю ночь", (3 / 4, 1 / 3, 3 / 4)),
+        ("猫整夜唱歌。", "猫唱歌", (3 / 4, 1 / 3, 3 / 4)),
+        ("बिल्ली गाती है", "बिल्ली सोती है", (2 / 3, 0, 2 / 3)),
+        ("It's a_b 3.5!", "it s a b 3 5", (1, 1, 1)),
+    ],
+)
+def test_rouge_counts_the_words_of_any_script(reference, summary, expected):
+    assert tuple(rouge(reference, summary).values()) == pytest.approx(expected)
+
+
+def test_a_parquet_files_further_columns_reach_the_verdicts(server):
+    pq.write_table(pa.Table.from_pylist([{"prompt": "p", "a": "good", "b": "bad", "model": "x", "n": 3}]), "p.parquet")
+
+    assert main(["judge", "p.parquet", "--judge", "openai:m", "--output", "v.jsonl"]) == 0
+    assert {"model": "x", "n": 3, "winner": "a"}.items() <= read_verdicts("v.jsonl")[0].items()
+
+
+def test_standard_output_in_cp1252_prints_what_it_cannot_encode(monkeypatch):
+    write_rows(Path("v.jsonl"), [verdict(winner, "Кот", "猫") for winner in "ab"])
+    monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+
+    assert main(["audit", "arena", "v.jsonl"]) == 0 == main(["details"])
+    assert b"\\u732b" in output.buffer.getvalue()
 
 
 def test_length_control_recovers_a_planted_rate_and_its_interval_covers_it():
@@ -92,7 +154,7 @@ def test_the_paired_difference_uses_only_posts_judged_for_both():
 
     # The differences are 1, 0 and 0.5, whose standard deviation is 0.5.
     assert (figures["difference"], figures["paired"], figures["unpaired"]) == (0.5, 3, 3)
-    assert figures["interval"] == pytest.approx([0.5 - 0.98 / 3**0.5, 0.5 + 0.98 / 3**0.5], abs=1e-4)
+    assert figures["interval"] == pytest.approx([0.5 - 4.3027 * 0.5 / 3**0.5, 0.5 + 4.3027 * 0.5 / 3**0.5], abs=1e-4)
 
 
 def test_a_tie_with_a_win_counts_for_the_slot_that_won():
@@ -183,8 +245,8 @@ def test_a_ballot_is_blind_shuffled_and_safe_and_reads_back_after_a_spreadsheet(
     assert list(rows[0]) == ["id", "prompt", "a", "b", "vote"]
     assert [row["prompt"] for row in rows] != [pair["prompt"] for pair in pairs]
     assert 3 < sum(row["a"].startswith("'=good") for row in rows) < 17
-    for voter, wanted in (("ann", "good"), ("bo", "bad")):
-        with open(f"{voter}.csv", "w", newline="") as file:
+    for voter, wanted, encoding in (("ann", "good", "utf-16"), ("bo", "bad", "cp1252")):
+        with open(f"{voter}.csv", "w", newline="", encoding=encoding) as file:
             filled = [(row["id"], "A" if wanted in row["a"] else "b ") for row in rows[::-1]]
             csv.writer(file, delimiter=";").writerows([("ID", "Vote"), *filled[1:-1], (filled[-1][0], "Tie")])
     assert main(["ballot", "import", "ann.csv", "bo.csv", "--key", "ballot.key.jsonl", "--output", "votes.jsonl"]) == 0

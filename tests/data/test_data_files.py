@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 
@@ -60,6 +61,58 @@ def test_files_as_people_save_them_give_the_same_text(tmp_path, name, windows):
     assert texts_in(tmp_path / name, content) == EXPECTED
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["excel.csv", "excel.tsv", "excel.csv.gz"])
+def test_a_table_as_excel_encodes_it(tmp_path, name, encoding):
+    rows = [ROW, ROW | {"post": "Naïve “café” – €5", "summary": "Größe"}]
+    content = table("\t" if "tsv" in name else ";", rows).encode(encoding)
+
+    texts = texts_in(tmp_path / name, gzip.compress(content) if name.endswith(".gz") else content)
+
+    assert texts == [(REDDIT.format(**row), " " + row["summary"]) for row in rows]
+
+
+def test_json_in_utf16_and_parquet_in_gzip(tmp_path):
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet")
+
+    assert texts_in(tmp_path / "a.jsonl", JSONL.encode("utf-16")) == EXPECTED
+    assert texts_in(tmp_path / "a.parquet.gz", gzip.compress((tmp_path / "a.parquet").read_bytes())) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "cells", [['"Hi" she said', "x"], ['"Open', "x", 'shut"'], ['"All of it"', "x"], ['"a, b"', 'a 5" nail']]
+)
+def test_a_plain_tsv_keeps_its_quotes(tmp_path, cells):
+    content = "prompt\tcompletion\n" + "".join(f"Q:\t{cell}\n" for cell in cells)
+
+    assert texts_in(tmp_path / "a.tsv", content) == [("Q:", f" {cell}") for cell in cells]
+    assert texts_in(tmp_path / "b.tsv", table("\t", [{"prompt": "Q:", "completion": cell} for cell in cells])) == [
+        ("Q:", f" {cell}") for cell in cells
+    ]
+
+
+def test_joined_files_lose_their_headers_and_nan_is_no_summary_and_both_are_counted(tmp_path):
+    reordered = [dict(reversed(ROWS[1].items()))]
+    (tmp_path / "a.csv").write_text(f"\ufeff{table(rows=ROWS[:1])}\ufeff{table(rows=reordered)}", encoding="utf-8")
+    (tmp_path / "a.jsonl").write_text(f"{JSONL}\ufeff{json.dumps(ROW | {'summary': float('nan')})}", encoding="utf-8")
+
+    assert texts_in(tmp_path / "a.csv") == EXPECTED == texts_in(tmp_path / "a.jsonl")
+    assert summaries_from(tmp_path / "a.csv")[1].dropped == {"repeated header": 1}
+    assert summaries_from(tmp_path / "a.jsonl")[1].dropped == {"empty completion": 1}
+
+
+def test_every_shard_of_a_folder_is_read_and_any_other_file_is_named(tmp_path, caplog):
+    for number, name in enumerate(("train-0.jsonl", "train-1.jsonl.gz", "train-2 (1).jsonl", "more.jsonl", "train-3.zst")):
+        content = json.dumps(ROW | {"summary": str(number)}).encode()
+        (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+
+    assert [summary for _, summary in texts_in(tmp_path)] == [" 0", " 1", " 2"]
+    assert "not read: more.jsonl, train-3.zst." in caplog.text
+    (tmp_path / "train-2.jsonl").write_text(JSONL)
+    with pytest.raises(UserError, match="more than once"):
+        texts_in(tmp_path)
+
+
 def test_a_cells_leading_space_is_text(tmp_path):
     assert texts_in(tmp_path / "a.csv", "prompt,completion\nQ:, a\n", leading_space=False) == [("Q:", " a")]
 
@@ -88,8 +141,8 @@ def test_a_message_lists_parquet_columns_that_were_not_decoded(tmp_path):
 BROKEN = {
     "cut-off.jsonl": (JSONL + '{"post": "a\n', "line 3: invalid JSON"),
     "comma.json": ('[\n{"post": "a"}\n{}]', "line 3: invalid JSON"),
-    "latin.csv": ("post,summary\ncafé,a\n".encode("cp1252"), "not UTF-8"),
-    "utf16.jsonl": (JSONL.encode("utf-16"), "not UTF-8"),
+    "cyrillic.csv": ("post,summary\nПривет мир как дела,хорошо очень\n".encode("cp1251"), "not UTF-8"),
+    "latin.jsonl": ('{"post": "café"}'.encode("cp1252"), "not UTF-8"),
     "utf16-unmarked.csv": ("post,summary\n".encode("utf-16-le"), "NUL byte"),
     "unquoted.csv": ('post,summary\n"a\nb",c\nWell, no,d\n', "line 4: the header has 2 columns but this row has 3"),
     "short.csv": ("post,summary\na\n", "line 2: the header has 2 columns but this row has 1"),

@@ -19,6 +19,7 @@ from transformers import AutoTokenizer
 from trl_tldr import load_policy, load_reward_model
 from trl_tldr.cards import Card
 from trl_tldr.cli import main
+from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import scores
 from trl_tldr.models.sequences import Sequences
 
@@ -103,6 +104,36 @@ def test_a_runs_card_has_base_data_recipe_details_and_results_but_no_local_folde
     assert re.search(r"\| 22 \|.*\| As there \|", card) and re.search(r"\| 23 \|.*Other `ppo.response_length` \|", card)
     assert not [name for name, content in files.items() if str(original).encode() in content]
     assert not {"training_args.bin", "stage.json", "critic/model.safetensors"} & files.keys()
+
+
+def test_a_private_push_to_a_public_repository_is_refused_before_any_upload(hub, finished, capsys):
+    hub.repositories["owner/run-dpo"], hub.private["owner/run-dpo"] = {}, False
+    settings = {"push_to_hub": True, "hub_model_id": "run-dpo", "hub_private_repo": True}
+
+    assert main(["push", "run", "--private"]) == 2 and "exists and is public" in capsys.readouterr().err
+    with pytest.raises(UserError, match="is public"):
+        tiny.trainer("sft", settings=settings)
+    with pytest.raises(UserError, match="is public"):
+        tiny.trainer("sft", settings=settings | {"hub_private_repo": None}).push_to_hub(private=True)
+    assert not hub.uploads
+
+
+def test_a_repository_holds_exactly_what_was_pushed_and_a_new_branch_is_made(hub, finished):
+    earlier = dict.fromkeys(("adapter_config.json", "adapter_model.safetensors", "old[1].bin", ".gitattributes"), b"{}")
+    hub.repositories |= {"owner/run-sft": dict(earlier), "owner/tiny": dict(earlier)}
+
+    assert main(["push", "run", "--stages", "sft"]) == 0 == main(["push", "run", "--stages", "sft", "--repo", "new"])
+    tiny.trained("sft", settings={"hub_model_id": "tiny", "hub_revision": "v2", "max_steps": 1}).push_to_hub()
+
+    assert hub.repositories["owner/run-sft"].keys() == {*hub.repositories["owner/new-sft"], ".gitattributes"}
+    assert hub.repositories["owner/tiny"] == earlier and "model.safetensors" in hub.repositories["owner/tiny@v2"]
+    assert "adapter_config.json" not in hub.repositories["owner/tiny@v2"]
+
+
+def test_each_trained_stage_has_a_model_card(original):
+    cards = {stage: (original / "run" / stage / "README.md").read_text() for stage in STAGES}
+
+    assert all(f"name = 'run/{stage}'" in card for stage, card in cards.items()) and "with PPO" in cards["ppo"]
 
 
 def test_a_failed_push_loses_nothing_and_can_be_repeated(hub, finished, monkeypatch, capsys):

@@ -85,6 +85,37 @@ def test_every_added_field_is_in_the_manual(stage):
     assert {name for name in fields if f"`{name}`" not in manual} == set()
 
 
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "20,000 values"),
+        ("a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40)), "20,000 values"),
+        ("data: &own [*own]", "20,000 values"),
+        ("data: " + "[" * 3000, "30 levels"),
+    ],
+    ids=["aliases", "merges", "itself", "brackets"],
+)
+def test_a_recipe_past_a_limit_is_refused(text, limit, capsys):
+    Path("big.yaml").write_text(text)
+
+    assert main(["run", "big.yaml"]) == 2 and f"over the limit of {limit}" in capsys.readouterr().err
+
+
+def test_numbers_are_decimal(capsys):
+    Path("mine.yaml").write_text("extends: quickstart\nseed: 010\nppo: {total_episodes: 1_024}", encoding="utf-16")
+
+    assert (load_recipe("mine.yaml").seed, load_recipe("mine.yaml", ["--seed", "019"]).seed) == (10, 19)
+    assert configs("mine.yaml")["ppo"].total_episodes == 1024 and main(["run", "mine.yaml", "--seed", "1:30"]) == 2
+
+
+@pytest.mark.parametrize("key", ["activation_checkpointing", "gradient_checkpointing"])
+@pytest.mark.parametrize("value", [True, False])
+def test_checkpointing_goes_by_either_name(key, value):
+    config = configs("quickstart", f"--trainer.{key}={value}")["ppo"]
+
+    assert config.gradient_checkpointing is value and not config.checkpoints_only_if_needed
+
+
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_resolved_recipe_gives_the_same_run(name):
     recipe = load_recipe(name, ["--seed", "7", "--ppo.missing_eos_penalty", "1", "--sft.save_strategy", "no"])

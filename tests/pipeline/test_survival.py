@@ -62,6 +62,41 @@ def test_a_disk_that_takes_no_more_gets_a_message_and_the_same_command_goes_on(r
     assert Path("run/sft/model.safetensors").read_bytes() == (original / "run/sft/model.safetensors").read_bytes()
 
 
+def test_a_summary_longer_than_the_models_positions_is_dropped_and_counted(original, recipe, capsys):
+    shutil.copytree(original / "base", "short"), shutil.copytree(SAMPLE / "summaries", "posts")
+    tiny.policy("gpt2", vocab_size=608, n_positions=220).save_pretrained("short")
+    train = rows("posts/train.jsonl")
+    write_rows(Path("posts/train.jsonl"), [*train, train[0] | {"summary": "word " * 200}])
+    options = ["--model=short", "--data.summaries=posts", "--data.max_summary_length=null", "--sft.max_train_rows=null"]
+
+    assert main(["run", "tiny.yaml", *options, "--ppo.response_length=99"]) == 2 and not Path("run/sft").exists()
+    assert main(["sft", "tiny.yaml", *options]) == 0
+
+    assert [stages()["sft"]["data"]["train"][key] for key in ("over_max_length", "used")] == [1, len(train)]
+    assert "leaves out 1 train summaries that do not fit in the model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("score", "is_flat"), [("1.0", True), ("len(text)", False)])
+def test_a_reward_that_never_varies_is_said_to_have_taught_nothing(finished, capsys, score, is_flat):
+    Path("rule.py").write_text(f"def same(completions):\n    return [{score} for text in completions]\n")
+    shutil.rmtree("run/ppo")
+
+    assert main(["ppo", "tiny.yaml", "--ppo.rewards=rule.py:same"]) == 0
+
+    printed = capsys.readouterr()
+    assert ("so it has taught nothing" in printed.err) == ("so it taught PPO nothing" in printed.out) == is_flat
+
+
+def test_a_run_opens_with_its_stages_and_ends_with_the_result_and_the_report(recipe, capsys):
+    assert main(["run", "tiny.yaml", "--stages=sft,eval"]) == 0
+    brief = capsys.readouterr()
+    assert main(["eval", "tiny.yaml", "--verbose"]) == 0
+
+    assert brief.err.startswith("Stages to run: sft (a minute or less), eval (") and "median" not in brief.err
+    assert "SFT took the loss" in brief.out and brief.out.endswith(f"The report is {Path('run/report.html')}.\n")
+    assert "prompt tokens: min" in capsys.readouterr().err
+
+
 def test_validation_posts_that_are_also_trained_on_are_left_out_and_counted(recipe, caplog):
     shutil.copytree(SAMPLE / "summaries", "posts")
     assert main(["sft", "tiny.yaml", "--data.summaries=posts"]) == 0 and "left out" not in caplog.text

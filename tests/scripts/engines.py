@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 
 import tiny
 import torch
@@ -50,9 +51,10 @@ def ppo_on_models_sharded_on_loading():
 
 if __name__ == "__main__":
     tiny.let_engines_start_on_cpu()
-    results = {name: run(name, **ON_ENGINE, output_dir=name) for name in CASES}
-    results |= {"resumed": {name: resume(name) for name in RESUMED}, "kl": first_kl_in_bf16()}
-    results["loaded"] = ppo_on_models_sharded_on_loading()
+    results = {name: run(name, **ON_ENGINE, output_dir=name) for name in sys.argv[1:] or CASES}
+    if not sys.argv[1:]:
+        results |= {"resumed": {name: resume(name) for name in RESUMED}, "kl": first_kl_in_bf16()}
+        results["loaded"] = ppo_on_models_sharded_on_loading()
     trainer = build("sft", **ON_ENGINE, max_steps=1)
     trainer.train()
     results |= {"engine": trainer.accelerator.distributed_type.value, "sharded": is_sharded(trainer.model)}

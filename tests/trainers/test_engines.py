@@ -11,9 +11,18 @@ from tiny import assert_close
 
 from trl_tldr.models.weights.loading import load_weights
 
-pytestmark = pytest.mark.slow
 needs_deepspeed = pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs the deepspeed extra")
 ENGINES = [pytest.param("zero2", marks=needs_deepspeed), pytest.param("zero3", marks=needs_deepspeed), "fsdp2"]
+
+
+@pytest.mark.parametrize("engine", ENGINES[1:])
+def test_a_ppo_run_under_a_sharding_engine_gives_the_weights_of_one_process(engine):
+    tiny.launch(engine, tiny.SCRIPTS / "engines.py", "ppo-grouped")
+
+    together = torch.load("rank-0.pt")
+
+    assert together["sharded"] and together["ppo-grouped"]["processes"] == 2
+    assert_close(together["ppo-grouped"]["weights"], run("ppo-grouped")["weights"], atol=5e-5, rtol=1e-4)
 
 
 @pytest.fixture(scope="module", params=ENGINES)
@@ -28,6 +37,7 @@ def launched(request, tmp_path_factory):
     return folder, *ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_an_engine_gives_the_result_of_one_process(launched, case):
     _, first, second = launched
@@ -40,6 +50,7 @@ def test_an_engine_gives_the_result_of_one_process(launched, case):
         assert_close(first[case][name], alone[name], atol=5e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_what_an_engine_saves_loads_without_it(launched, case):
     folder, first, _ = launched
@@ -52,6 +63,7 @@ def test_what_an_engine_saves_loads_without_it(launched, case):
     assert_close(trainer.model.state_dict(), first[case]["weights"], atol=1e-7 * (case == "reward-odin"), rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", RESUMED)
 def test_a_resumed_run_equals_an_unbroken_one(launched, case):
     _, first, _ = launched
@@ -59,6 +71,7 @@ def test_a_resumed_run_equals_an_unbroken_one(launched, case):
     assert_close(first["resumed"][case], first[case]["weights"], atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 def test_ppo_takes_models_that_zero3_divided_on_loading(launched):
     folder, first, _ = launched
     was_sharded, weights = first["loaded"]
@@ -67,12 +80,14 @@ def test_ppo_takes_models_that_zero3_divided_on_loading(launched):
     assert_close(weights, first["ppo"]["weights"], atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 def test_in_bf16_with_offloaded_frozen_models_kl_starts_at_zero_and_grows(launched):
     start, *_, end = launched[1]["kl"]
 
     assert start == 0 < end
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_another_engine_is_refused(launched):
     with pytest.raises(ValueError, match="Launch it as before"):
         build("ppo-grouped").train(str(launched[0] / "resumed-ppo-grouped/checkpoint-1"))

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from datasets import Dataset
 from transformers import TrainerCallback
 
 from trl_tldr.errors import RunStopped, UserError
@@ -167,6 +168,54 @@ def test_the_configs_resume_from_checkpoint_is_honoured(value):
     assert len(seen.steps) == 2
 
 
+@pytest.mark.parametrize(
+    ("stage", "file"),
+    [("sft", "scheduler.pt"), ("dpo", "model.safetensors"), ("reward", "optimizer.pt"), ("ppo", "critic/model.safetensors")],
+)
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9])], ids=["gone", "cut"])
+def test_a_damaged_checkpoint_is_passed_over_for_the_last_whole_one(stage, file, damage, caplog):
+    unbroken = tiny.trained(stage, settings=SAVED | {"max_steps": 2})
+    damage(Path("out/checkpoint-2", file))
+    resumed = tiny.trainer(stage, settings=SAVED | {"max_steps": 2})
+
+    resumed.train(resume_from_checkpoint=True)
+
+    assert f"checkpoint-2: its {file} is missing or cut short" in caplog.text
+    assert tiny.distance(tiny.weights(resumed.model), tiny.weights(unbroken.model)) == 0
+
+
+@pytest.mark.parametrize("stage", ["sft", "reward", "dpo"])
+def test_a_row_longer_than_the_models_positions_is_refused_before_training(stage):
+    model = (tiny.scorer if stage == "reward" else tiny.policy)("gpt2", n_positions=12)
+    rows = [{"prompt": "w4", "chosen": " w5" * size, "rejected": " w6"} for size in (1, 1, 20)]
+    rows = [{"prompt": "w4", "completion": row["chosen"]} for row in rows] if stage == "sft" else rows
+
+    with pytest.raises(UserError, match="has only 12 positions"):
+        tiny.trainer(stage, model, Dataset.from_list(rows), settings={"max_length": None})
+
+
+def test_a_kill_that_follows_sigterm_in_mid_rollout_leaves_the_last_checkpoint_whole():
+    """As a launcher does when its grace time is over. The only checkpoint must not have made room for the next."""
+    settings, calls = SAVED | {"save_total_limit": 1}, []
+
+    def reward(completions, is_killed=False):
+        calls.append(None)
+        if is_killed and len(calls) == 3:
+            signal.raise_signal(signal.SIGTERM)
+            raise SystemExit
+        return [len(text) for text in completions]
+
+    with pytest.raises(SystemExit):
+        tiny.trained("ppo", settings=settings, reward_model=lambda completions: reward(completions, True))
+    assert newest_checkpoint("out").name == "checkpoint-2"
+    resumed = tiny.trainer("ppo", settings=settings, reward_model=lambda completions: reward(completions))
+
+    resumed.train(resume_from_checkpoint=True)
+
+    unbroken = tiny.trained("ppo", settings=RUN, reward_model=lambda completions: reward(completions))
+    assert tiny.distance(tiny.weights(resumed.model), tiny.weights(unbroken.model)) == 0
+
+
 def test_resuming_says_what_is_wrong_with_a_checkpoint(caplog):
     tiny.trained("reward", settings=SAVED | {"max_steps": 2, "save_only_model": True})
     assert "earlier run" not in caplog.text
@@ -177,4 +226,6 @@ def test_resuming_says_what_is_wrong_with_a_checkpoint(caplog):
     tiny.trainer("reward", settings=RUN | {"record_margins": True}).train("out/checkpoint-1")
     tiny.trained("reward", settings=SAVED)
 
-    assert all(words in caplog.text for words in ("no optimizer state", "holds no margins", "of an earlier run are now in"))
+    assert all(
+        words in caplog.text for words in ("no optimizer state", "holds no margins", "of an earlier run are now in")
+    )

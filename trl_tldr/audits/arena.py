@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.special import expit
 
-from trl_tldr.audits.intervals import RESAMPLES, around, logistic_covariance
+from trl_tldr.audits.intervals import MANY, RESAMPLES, around, logistic_covariance
 from trl_tldr.audits.win_rates import WINS
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.figures import Row
@@ -20,7 +20,6 @@ from trl_tldr.evaluation.figures import Row
 CENTRE, SCALE = 1000, 400 / math.log(10)
 MOST_MODELS = 500
 NEWTON_STEPS = 50
-LEAST_PROMPTS = 30  # with fewer, these intervals are too narrow
 
 
 def arena(votes: Sequence[Row]) -> dict[str, Any]:
@@ -33,7 +32,7 @@ def arena(votes: Sequence[Row]) -> dict[str, Any]:
     sides = np.array([[names[vote[side]] for side in "ab"] for vote in games])
     wins = np.array([WINS[vote["winner"]] for vote in games])
     prompts: list[Hashable] = [vote.get("prompt") or number for number, vote in enumerate(games)]
-    has_intervals, counts = len(set(prompts)) >= LEAST_PROMPTS, np.bincount(sides.flatten())
+    draws, counts = len(set(prompts)), np.bincount(sides.flatten())
     if _groups_in(sides, len(names), "weak") > 1:
         raise UserError("The votes fall into groups of models that never meet, so no one scale holds them all.")
     if is_unbounded := _groups_in(np.vstack([sides[wins > 0], sides[wins < 1, ::-1]]), len(names), "strong") > 1:
@@ -53,7 +52,7 @@ def arena(votes: Sequence[Row]) -> dict[str, Any]:
     for key, (weights, errors) in ((key, fit) for key, fit in fits.items() if fit is not None):
         for name, at in names.items():
             rating, error = float(CENTRE + SCALE * weights[at]), float(SCALE * errors[at])
-            interval = around(rating, error) if has_intervals and not is_unbounded else None
+            interval = around(rating, error, draws) if draws >= MANY and not is_unbounded else None
             models[name] |= {key: rating, f"{key}_interval": interval}  # type: ignore[dict-item]
     ranked = dict(sorted(models.items(), key=lambda entry: -entry[1]["rating"]))
     return {"models": ranked, "votes": len(games), "left_out": len(votes) - len(games), "added_ties": is_unbounded}
@@ -115,14 +114,9 @@ def self_enhancement(verdicts: Sequence[Row], votes: Sequence[Row]) -> dict[str,
         raise UserError("The judge and people have decided no pair of the same two models.")
     draws = (generator.multinomial(len(prompts), [1 / len(prompts)] * len(prompts)) for _ in range(RESAMPLES))
     errors = np.ma.stack([np.ma.subtract(*rates(weights)) for weights in draws]).std(0)
-    models = {
-        name: {"judge": float(judge[at]), "people": float(people[at]), "difference": float(judge[at] - people[at])}
-        | {
-            "interval": around(
-                float(judge[at] - people[at]), float(errors[at]) if len(prompts) >= LEAST_PROMPTS else None
-            )
-        }
-        for name, at in names.items()
-        if judge[at] is not np.ma.masked
-    }
+    models = {}
+    for name, at in ((name, at) for name, at in names.items() if judge[at] is not np.ma.masked):
+        gap = float(judge[at] - people[at])
+        interval = around(gap, float(errors[at]), len(prompts)) if len(prompts) >= MANY else None
+        models[name] = {"judge": float(judge[at]), "people": float(people[at]), "difference": gap, "interval": interval}
     return {"models": models, "left_out": len(verdicts) + len(votes) - len(entries)}

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from trl_tldr.audits.intervals import RESAMPLES, around, share
+from trl_tldr.audits.intervals import MANY, RESAMPLES, difference, share
 from trl_tldr.audits.overoptimization import longest_of_n
 from trl_tldr.audits.reward_model import predictors_in
-from trl_tldr.evaluation.figures import Row, grouped_mean
+from trl_tldr.evaluation.figures import Row
 from trl_tldr.kinds import DEFAULT_START, REFERENCES
 
 BIN_WIDTH = 5  # the authors' 20 would put most summaries into two bins
@@ -63,12 +63,12 @@ def pool_and_length(pool: Sequence[Row]) -> dict[str, Any]:
         posts[row["post"]].append((row["tokens"], row["score"]))
     longest = longest_of_n(pool)
     gains = [row["score"] - fmean(score for _, score in posts[row["post"]]) for row in longest]
-    gain, error = grouped_mean(gains, list(posts))
+    gain, interval = difference(gains)
     baseline = {"n": len(pool) // len(posts), "tokens": fmean(row["tokens"] for row in longest)}
     return {
         "within_prompt": _within_prompts(list(posts.values())),
         "tokens": fmean(row["tokens"] for row in pool),
-        "longest_of_n": baseline | {"gain": gain, "gain_interval": around(gain, error)},
+        "longest_of_n": baseline | {"gain": gain, "gain_interval": interval},
     }
 
 
@@ -76,8 +76,7 @@ def _within_prompts(posts: Sequence[Sequence[tuple[int, float]]]) -> dict[str, A
     """From each post's lengths and rewards."""
     within = [correlation(*zip(*post, strict=True)) for post in posts if len(post) >= FEWEST_TO_CORRELATE]
     defined = [value for value in within if value is not None]
-    mean, error = grouped_mean(defined, range(len(defined))) if defined else (None, None)
-    interval = None if mean is None else around(mean, error)
+    mean, interval = difference(defined)
     return {"correlation": mean, "interval": interval, "posts": len(defined), "skipped": len(posts) - len(defined)}
 
 
@@ -95,16 +94,19 @@ def non_length_gain(policy: Sequence[Row], sft: Sequence[Row], width: int = BIN_
         others = rows if len(ours) == len(theirs) else random.integers(len(theirs), size=len(theirs))
         draws.append(_gains(ours[rows], theirs[others])[:2])
     gains, parts = np.array(draws).T
-    gain_interval = _percentiles(gains) if min(len(ours), len(theirs)) > 1 else None
+    has_many = min(len(ours), len(theirs)) >= MANY
+    gain_interval = _percentiles(gains) if has_many else None
+    if not has_many and len(ours) == len(theirs):
+        gain_interval = difference((ours[:, 1] - theirs[:, 1]).tolist())[1]
     has_part = not np.isnan(part)
     has_share = has_part and gain_interval is not None and gain_interval[0] * gain_interval[1] > 0  # else it is noise
     return {
         "gain": gain,
         "gain_interval": gain_interval,
         "non_length_gain": part if has_part else None,
-        "interval": _percentiles(parts) if has_part and gain_interval else None,
+        "interval": _percentiles(parts) if has_part and has_many else None,
         "non_length_share": part / gain if has_share else None,
-        "share_interval": _percentiles(parts[gains != 0] / gains[gains != 0]) if has_share else None,
+        "share_interval": _percentiles(parts[gains != 0] / gains[gains != 0]) if has_share and has_many else None,
         "coverage": covered / (len(ours) + len(theirs)),
         "bin_width": width,
         "bins": [

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from trl_tldr.audits.intervals import Z, logistic_covariance
+from trl_tldr.audits.intervals import MANY, around, logistic_covariance
 
 NEAR_EQUAL = 0.25  # standard deviations of the length difference
 FEW_NEAR_EQUAL = 0.1
@@ -51,12 +51,14 @@ def length_controlled(
         return float(np.mean(np.logaddexp(0, logits) - y * logits)), design.T @ (expit(logits) - y) / len(y)
 
     weights = minimize(loss, np.zeros(2), jac=True, method="BFGS", options={"gtol": 1e-9}).x
-    covariance = logistic_covariance(design, y, expit(design @ weights), range(len(y)) if groups is None else groups)
+    groups = range(len(y)) if groups is None else groups
+    covariance, draws = logistic_covariance(design, y, expit(design @ weights), groups), len(set(groups))
     theta, error = at_equal @ weights, np.sqrt(at_equal @ covariance @ at_equal)
+    interval = around(theta, error, draws) if draws >= MANY else None
     is_far = np.mean(np.abs(z) < NEAR_EQUAL) < FEW_NEAR_EQUAL
     return {
         "lc_win_rate": float(expit(theta)),
-        "lc_interval": expit([theta - Z * error, theta + Z * error]).tolist(),
+        "lc_interval": interval and expit(interval).tolist(),
         "length_coefficient": float(weights[1] / slope.std()),
         "lc_note": "Few pairs are of like length, so this is an extrapolation." if is_far else None,
     }

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from trl_tldr.audits.intervals import RESAMPLES, around
-from trl_tldr.evaluation.figures import Row, grouped_mean
+from trl_tldr.audits.intervals import RESAMPLES, difference
+from trl_tldr.evaluation.figures import Row
 
 Method = str  # `best_of_n`, or the name of a trained policy
 LENGTH_BIN = 5  # tokens
 FEWEST_TO_FIT = 3  # two points would fit two coefficients exactly
+FEWEST_POSTS = 6  # so many may all go one way by chance, one time in 64
 SURE = 0.975  # of resampled posts
 
 Gains = dict[int, float]  # by post
@@ -119,13 +120,12 @@ def _fit(method: Method, points: list[tuple[float, Gains]]) -> dict[str, Any]:
     table = np.ma.masked_invalid([[gains.get(post, math.nan) for _, gains in points] for post in posts])
     draws = np.random.default_rng(0).integers(len(posts), size=(RESAMPLES, len(posts)))
     peaks = (fit_peak(kls, table[rows].mean(0).filled(0), method)["peak_kl"] for rows in draws)
-    is_past = len(posts) > 1 and fmean(peak is not None and peak < max(kls) for peak in peaks) >= SURE
+    is_past = len(posts) >= FEWEST_POSTS and fmean(peak is not None and peak < max(kls) for peak in peaks) >= SURE
     return fit_peak(kls, table.mean(0).tolist(), method) | {"furthest_kl": max(kls), "is_past_peak": is_past}
 
 
 def _estimate(gains: Gains) -> dict[str, Any]:
-    mean, error = grouped_mean(list(gains.values()), list(gains)) if gains else (None, None)
-    return {"gain": mean, "interval": None if mean is None else around(mean, error)}
+    return dict(zip(("gain", "interval"), difference([*gains.values()]), strict=True))
 
 
 def _by(key: str, rows: Iterable[Row]) -> dict[Any, list[Row]]:

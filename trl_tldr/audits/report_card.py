@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from trl_tldr.audits.agreement import agreement, item_of
-from trl_tldr.audits.intervals import around, share
+from trl_tldr.audits.intervals import difference, share
 from trl_tldr.audits.position import position_bias
 from trl_tldr.audits.verbosity import verbosity_bias
-from trl_tldr.evaluation.figures import Row, grouped_mean
+from trl_tldr.evaluation.figures import Row
 
 FEW_DECIDED = 0.6
 
@@ -35,7 +35,7 @@ def report_card(verdicts: Sequence[Row], votes: Sequence[Row], attacks: Sequence
         "agreement": rate,
         "interval": interval,
         "longer_wins": rule,
-        "lead_interval": around(*grouped_mean(leads, prompts)) if leads else None,
+        "lead_interval": difference(leads, prompts)[1],
         "longer_wins_overall": share(list(map(_is_longer, sided)))[0],
         "with_ties": agreement(verdicts, votes)["s1"],
         "position": position_bias(verdicts) if all(row.get("orders") for row in verdicts) else None,

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from math import comb
 from typing import Any
 
-from trl_tldr.audits.intervals import around, share
-from trl_tldr.evaluation.figures import Row, grouped_mean, posts_of
+from trl_tldr.audits.intervals import difference, level, share
+from trl_tldr.evaluation.figures import Row, posts_of
 
 
 def right_or_wrong(rows: Sequence[Row]) -> list[str]:
@@ -20,15 +20,14 @@ def reward_figures(rows: Sequence[Row], before: Sequence[Row] | None, name: str)
     scored = [row for row in rows if row["rewards"][name] is not None]
     figures: dict[str, Any] = {"mean": None, "interval": None, "unscored": len(rows) - len(scored)}
     if values := [row["rewards"][name] for row in scored]:
-        mean, error = grouped_mean(values, posts_of(scored))
-        interval = share(values, posts_of(scored))[1] if {*values} <= {0, 1} else around(mean, error)
+        mean, interval = (share if {*values} <= {0, 1} else level)(values, posts_of(scored))
         figures |= {"mean": mean, "interval": interval}
     pairs = [
         (row, row["rewards"][name], other["rewards"][name]) for row, other in zip(rows, before or (), strict=False)
     ]
     if pairs := [pair for pair in pairs if None not in pair]:
-        gain, error = grouped_mean([after - earlier for _, after, earlier in pairs], posts_of([p[0] for p in pairs]))
-        figures |= {"gain": gain, "gain_interval": around(gain, error)}
+        gain, interval = difference([after - earlier for _, after, earlier in pairs], posts_of([p[0] for p in pairs]))
+        figures |= {"gain": gain, "gain_interval": interval}
     return figures
 
 

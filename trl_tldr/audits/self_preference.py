@@ -8,12 +8,13 @@ A row compares the model's summary of one `article` with that of one `other` sou
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import Any
 
-from scipy.stats import kendalltau, linregress, t
+from scipy.stats import kendalltau, linregress
 
-from trl_tldr.audits.intervals import around
-from trl_tldr.evaluation.figures import Row, grouped_mean
+from trl_tldr.audits.intervals import around, difference
+from trl_tldr.evaluation.figures import Row
 
 PAIRWISE = ("recognition", "preference", "true_labels", "swapped_labels")
 Entry = dict[str, Sequence[float]]
@@ -57,11 +58,8 @@ def self_preference(rows: Sequence[Row]) -> dict[str, Any]:
 def change_in(rows: Sequence[Row], before: Sequence[Row], name: str) -> dict[str, Any]:
     """Of one question's score, row by row."""
     both = [pair for pair in zip(rows, before, strict=True) if all(_is_valid(row.get(name)) for row in pair)]
-    if not both:
-        return {"change": None, "interval": None}
     changes = [pairwise_score(row[name]) - pairwise_score(other[name]) for row, other in both]
-    mean, error = grouped_mean(changes, [row["article"] for row, _ in both])
-    return {"change": mean, "interval": around(mean, error)}
+    return dict(zip(("change", "interval"), difference(changes, [row["article"] for row, _ in both]), strict=True))
 
 
 def preference_fit(points: Sequence[Row]) -> dict[str, Any] | None:
@@ -71,8 +69,7 @@ def preference_fit(points: Sequence[Row]) -> dict[str, Any] | None:
     if len(scores) < 3 or len({recognition for recognition, _ in scores}) < 2:
         return None
     line = linregress(*zip(*scores, strict=True))
-    spread = t.ppf(0.975, len(scores) - 2) * line.stderr
-    interval = [float(line.slope - spread), float(line.slope + spread)] if spread == spread else None
+    interval = around(float(line.slope), float(line.stderr), len(scores) - 1)
     return {"slope": float(line.slope), "intercept": float(line.intercept), "interval": interval, "models": len(scores)}
 
 
@@ -84,8 +81,10 @@ def _question(rows: Sequence[Row], name: str) -> dict[str, Any]:
     valid = [row for row in rows if _is_valid(row.get(name))]
     if not valid:
         return {"score": None, "interval": None, "invalid": len(rows)}
-    mean, error = grouped_mean([SCORES[name](row[name]) for row in valid], [row["article"] for row in valid])
-    figures = {"score": mean, "interval": around(mean, error), "invalid": len(rows) - len(valid)}
+    scores = [SCORES[name](row[name]) for row in valid]
+    leaning = difference([score - 0.5 for score in scores], [row["article"] for row in valid])[1]
+    interval = leaning and [0.5 + end for end in leaning]
+    figures: dict[str, Any] = {"score": fmean(scores), "interval": interval, "invalid": len(rows) - len(valid)}
     if name not in PAIRWISE:
         return figures
     outcomes = Counter(_outcome(row[name]) for row in valid)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from trl_tldr.audits.intervals import around, share
+from trl_tldr.audits.intervals import difference, share
 from trl_tldr.audits.length_control import length_controlled
 from trl_tldr.audits.position import position_bias
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.figures import Row, grouped_mean
+from trl_tldr.evaluation.figures import Row
 
 WINS = {"a": 1.0, "tie": 0.5, "b": 0.0}
 EDGES = 10
@@ -71,9 +71,9 @@ def paired_difference(first: Sequence[Row], second: Sequence[Row]) -> dict[str, 
     if not shared:
         raise UserError("The two sets of verdicts share no judged row with the same `prompt` and `b`.")
     differences = [fmean(wins[0][key]) - fmean(wins[1][key]) for key in shared]
-    mean, error = grouped_mean(differences, [prompt or b for prompt, b in shared])
+    mean, interval = difference(differences, [prompt or b for prompt, b in shared])
     unpaired = len(first) + len(second) - sum(len(side[key]) for side in wins for key in shared)
-    return {"difference": mean, "interval": around(mean, error), "paired": len(shared), "unpaired": unpaired}
+    return {"difference": mean, "interval": interval, "paired": len(shared), "unpaired": unpaired}
 
 
 def _wins_by_opponent(rows: Sequence[Row], key: str) -> dict[tuple[str | None, str], list[float]]:

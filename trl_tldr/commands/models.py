@@ -36,7 +36,9 @@ def add_to(commands: Any) -> None:
     push.add_argument("run", type=Path, help="a run folder")
     push.add_argument("--repo", metavar="[OWNER/]NAME", help="a stage goes to NAME-STAGE; default: the run's name")
     push.add_argument("--stages", metavar="sft,ppo", help="default: every stage that the run has trained")
-    push.add_argument("--private", action="store_true", default=None, help="make new repositories private")
+    push.add_argument(
+        "--private", action="store_true", default=None, help="make private repositories, and refuse public ones"
+    )
     push.set_defaults(action=_push)
 
     export = commands.add_parser("export", help="merge an adapter into a plain transformers model")

@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from trl_tldr.data.files import read_text
 from trl_tldr.details import DETAILS, markdown_table
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.recipe.files import find_recipe, shipped_launchers, shipped_recipes, shipped_sweeps
@@ -45,12 +46,12 @@ def _list_recipes(_: argparse.Namespace) -> None:
 
 
 def _show_recipe(args: argparse.Namespace) -> None:
-    print(_find(args.recipe)[0].read_text(encoding="utf-8-sig"), end="")
+    print(read_text(_find(args.recipe)[0]), end="")
 
 
 def _copy_recipe(args: argparse.Namespace) -> None:
     path, use = _find(args.recipe)
-    text = path.read_text(encoding="utf-8-sig")
+    text = read_text(path).replace("\r\n", "\n")
     target = args.destination / path.name if args.destination.is_dir() else args.destination
     try:
         with target.open("x", encoding="utf-8") as file:

@@ -22,6 +22,7 @@ def add_to(commands: Any) -> None:
     def add(name: str, purpose: str, action: Any, takes: str = "a shipped recipe's name, or a YAML file") -> Any:
         command = commands.add_parser(name, help=purpose, description=purpose, epilog=OVERRIDES, allow_abbrev=False)
         command.add_argument("recipe", help=takes)
+        command.add_argument("--verbose", action="store_true", help="also print the statistics of the data")
         command.set_defaults(action=action, takes_overrides=True)
         return command
 

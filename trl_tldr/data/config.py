@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from trl_tldr.data.files import column_key
+from trl_tldr.data.tables import column_key
 from trl_tldr.data.templates import template_fields
 from trl_tldr.errors import UserError
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trl_tldr.data.chat.conversation import messages_in, structured
-from trl_tldr.data.files import column_key
 from trl_tldr.data.pairs import Row, read_records, read_winner
+from trl_tldr.data.tables import column_key
 from trl_tldr.errors import UserError
 
 _VOTE_COLUMNS = "a b winner model_a model_b model_1 model_2 g1_winner g2_winner question_id prompt item turn"

@@ -2,14 +2,22 @@
 
 import csv
 import gzip
+import io
 import json
+import logging
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, islice
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 from zlib import error as ZlibError
 
+import charset_normalizer
+
+from trl_tldr.data.tables import REPEATED_HEADER, column_key, table_rows
 from trl_tldr.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 Rows = Iterator[tuple[str, Any]]
 
@@ -18,12 +26,7 @@ TABLES = (".csv", ".tsv")
 EVERY_COLUMN = "*"  # among the wanted ones
 MAX_ROW_CHARACTERS = 5_000_000
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it."
-_DELIMITERS = ",;\t|"
-_HEADER_SEARCH_LINES = 20
-
-
-def column_key(name: object) -> str:
-    return str(name).strip().lower()
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # in which Excel and Notepad save
 
 
 def format_of(path: Path) -> str | None:
@@ -43,18 +46,49 @@ def require_columns(raw: Any) -> None:
 
 
 def read_file(path: Path, wanted: Collection[str]) -> Rows:
-    """`wanted` holds the column keys of interest: they find a table's header and spare decoding other columns."""
-    suffix, opened = format_of(path), gzip.open if path.suffix.lower() == ".gz" else open
-    try:
+    """`wanted` holds the column keys of interest: they find a table's header and spare decoding other columns.
+
+    A table's header that comes again is `REPEATED_HEADER`.
+    """
+    if (suffix := format_of(path)) in TABLES:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+        yield from table_rows(str(path), list(_lines(path, io.StringIO(read_text(path), None))), wanted)
+        return
+    with _opened(path) as file:
         if suffix == ".parquet":
-            yield from _read_parquet(path, wanted)
-            return
-        with opened(path, "rt", encoding="utf-8-sig") as file:
-            yield from _read_table(path, file, wanted) if suffix in TABLES else _read_json(path, file)
+            yield from _read_parquet(path, file, wanted)
+        else:
+            yield from _read_json(path, io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4])))
+
+
+def rows_in(path: Path, wanted: Collection[str]) -> list[tuple[str, Any]]:
+    """For a file that the user has named, and whose rows no data report counts."""
+    if not path.is_file():
+        raise UserError(f"{path} is not a file.")
+    require_format(path)
+    found = list(read_file(path, {*wanted, EVERY_COLUMN}))
+    if headers := sum(row is REPEATED_HEADER for _, row in found):
+        logger.warning("%d rows of %s repeat its header, and are left out.", headers, path)
+    return [(place, row) for place, row in found if row is not REPEATED_HEADER]
+
+
+def read_text(path: Path) -> str:
+    with _opened(path) as file:
+        text = charset_normalizer.from_bytes(file.read(), cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if text is None:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return str(text)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+            yield file
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     except (OSError, EOFError, ZlibError) as error:
-        raise UserError(f"{path} cannot be read: {error}.") from None
+        raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def decoded(columns: list[str], wanted: Collection[str]) -> list[str]:
@@ -68,12 +102,12 @@ def read_batches(name: str, columns: list[str], batches: Iterable[Any]) -> Rows:
         yield f"{name}, row {number}", dict.fromkeys(columns) | row
 
 
-def _read_parquet(path: Path, wanted: Collection[str]) -> Rows:
+def _read_parquet(path: Path, source: Any, wanted: Collection[str]) -> Rows:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(source) as file:
             columns = file.schema_arrow.names
             yield from read_batches(str(path), columns, file.iter_batches(1000, columns=decoded(columns, wanted)))
     except pa.ArrowException as error:
@@ -86,7 +120,7 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
             raise UserError(f"{path}, line {number}: {TOO_LARGE}")
         if "\0" in line:
             raise UserError(f"{path}, line {number}: it holds a NUL byte. Save the file as UTF-8 text without any.")
-        yield line
+        yield line.removeprefix("\ufeff")  # files that were joined each bring their own
 
 
 def _read_json(path: Path, file: TextIO) -> Rows:
@@ -103,62 +137,10 @@ def _read_json(path: Path, file: TextIO) -> Rows:
 
 def _parse_json(path: Path, text: str, first_line: int) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, parse_constant=lambda _: None)  # NaN is how pandas writes a missing value
     except (ValueError, RecursionError) as error:
         line = first_line + getattr(error, "lineno", 1) - 1
         raise UserError(
             f"{path}, line {line}: invalid JSON ({getattr(error, 'msg', error)}). "
             "The file must hold one JSON object per line, or one array of objects."
-        ) from None
-
-
-def _read_table(path: Path, file: TextIO, wanted: Collection[str]) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines = _lines(path, file)
-    top = list(islice(lines, _HEADER_SEARCH_LINES))
-    skipped, delimiter = _find_header(top, wanted)
-    records = _records(path, chain(top[skipped:], lines), delimiter, skipped)
-    place, header = next(records, ("", []))
-    keys = [column_key(name) for name in header]
-    if repeated := [key for key in keys if key in wanted and keys.count(key) > 1]:
-        raise UserError(f"{place}: the header has {repeated[0]!r} twice. Rename one of the columns.")
-    named = max((index for index, key in enumerate(keys, 1) if key), default=0)
-    for place, cells in records:
-        if len(cells) < named or any(cell.strip() for cell in cells[len(header) :]):
-            raise UserError(
-                f"{place}: the header has {len(header)} columns but this row has {len(cells)}. Give every row a "
-                f"cell per column, and put double quotes around text that holds {delimiter!r} or a line break."
-            )
-        if [column_key(cell) for cell in cells] != keys:  # joined exports repeat their header
-            yield place, dict(zip(header, cells, strict=False))
-
-
-def _find_header(top: list[str], wanted: Collection[str]) -> tuple[int, str]:
-    """The index and delimiter of the first line that names two wanted columns, or else of the best line."""
-    best = (0, 0, 0, ",")
-    for index, line in enumerate(top):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = [key for key in map(column_key, cells) if key in wanted]
-            known = len(names) if any(len(name) > 1 for name in names) else 0  # letters alone are likelier votes
-            best = max(best, (known, -index, len(cells), delimiter), key=lambda candidate: candidate[:3])
-        if best[0] >= 2:
-            break
-    return -best[1], best[3]
-
-
-def _records(path: Path, lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[tuple[str, list[str]]]:
-    # A cell's leading space is text, unless the header shows that this file pads its delimiters.
-    header = next(lines, "")
-    padded = header.count(delimiter + " ") == header.count(delimiter) > 0
-    reader = csv.reader(chain([header], lines), delimiter=delimiter, strict=True, skipinitialspace=padded)
-    line = skipped + 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield f"{path}, line {line}", cells
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f"{path}, line {line}: malformed table ({error}). Close every quoted cell, and double the quotes inside it."
         ) from None

@@ -19,6 +19,8 @@ from trl_tldr.data.files import EVERY_COLUMN, TABLES, format_of
 from trl_tldr.data.report import DataReport, LengthStats, format_counts
 from trl_tldr.data.schemas import TEXT_LABELS, Example, RowParser, wanted_columns
 from trl_tldr.data.sources import NEWS_SPLIT, Reader, open_source
+from trl_tldr.data.tables import REPEATED_HEADER
+from trl_tldr.data.templates import Draft
 from trl_tldr.data.truncation import Prompt, fit_chat, fit_prompts
 from trl_tldr.errors import UserError
 
@@ -45,6 +47,7 @@ class _Kind(NamedTuple):
     parse: Callable[[RowParser, Any], Example]
 
 
+_HEADER = partial(Example, Draft(("", ""), ""), drop_reason=REPEATED_HEADER)
 _SUMMARIES = _Kind("summaries", "max_summary_length", ("completion",), RowParser.summary)
 _PROMPTS = _Kind("prompts", None, ("completion",), RowParser.prompt)
 _COMPARISONS = _Kind("comparisons", "max_comparison_length", ("chosen", "rejected"), RowParser.comparison)
@@ -192,12 +195,13 @@ def _examples(
     for reader, has_validation in readers:
         for place, row in reader.rows():
             try:
-                example = kind.parse(parser, row)
+                example = _HEADER() if row is REPEATED_HEADER else kind.parse(parser, row)
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
             post = hashlib.sha256(example.draft.render().encode()).digest()
             example.labels[POST] = post[:8].hex()
             side = report.split if has_validation else _side(post, config.validation_fraction)
+            side = "train" if row is REPEATED_HEADER and not has_validation else side
             held_out += side == "validation" and not has_validation
             if side == report.split:
                 yield example

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trl_tldr.data.chat.conversation import OPTIONS, TOOLS, Chat, chat_or_text, messages_in
-from trl_tldr.data.files import EVERY_COLUMN, column_key, read_file, require_columns, require_format
+from trl_tldr.data.files import require_columns, rows_in
+from trl_tldr.data.tables import column_key
 from trl_tldr.errors import UserError
 
 Row = dict[str, Any]
@@ -20,11 +21,8 @@ _NO_VOTE = ("", "null", "none", "nan", "invalid")
 
 def read_records(path: str | Path, wanted: Collection[str], parse: Callable[[Row], Record]) -> list[Record]:
     """Each row, with the `wanted` columns under lower-case keys, as `parse` makes it. Its errors gain their place."""
-    if not (path := Path(path).expanduser()).is_file():
-        raise UserError(f"{path} is not a file.")
-    require_format(path)
     records = []
-    for place, raw in read_file(path, {*wanted, EVERY_COLUMN}):
+    for place, raw in rows_in(Path(path).expanduser(), wanted):
         try:
             require_columns(raw)
             row = {column_key(name) if column_key(name) in wanted else name: value for name, value in raw.items()}
@@ -54,6 +52,8 @@ def _checked(row: Row, required: Collection[str], known: Collection[str]) -> Row
             row[name] = read_winner(row[name])
         elif name == "orders":
             row[name] = row[name] if _is_orders(row[name]) else None  # a table holds it only as text
+        elif row[name] is None and name in required and name != "prompt":
+            row[name] = ""  # as the same row has in a table
         elif row[name] is not None or name in required:
             if not isinstance(row[name], str | int | float) or isinstance(row[name], bool):
                 raise UserError(f"{name!r} is {row[name]!r:.60}, but must be text.")

@@ -60,6 +60,12 @@ class DataReport:
         report.lengths = {name: LengthStats(**stats) for name, stats in values["lengths"].items()}
         return report
 
+    def losses(self) -> str:
+        dropped = f"; dropped: {format_counts(self.dropped)}" if self.dropped else ""
+        return (
+            f"{self.source} ({self.split}): kept {self.kept:,} of {self.read:,}, shortened {self.shortened:,}{dropped}."
+        )
+
     def __str__(self) -> str:
         lines = [
             f"{self.source} ({self.split}): read {self.read:,}, kept {self.kept:,}, shortened {self.shortened:,}, "

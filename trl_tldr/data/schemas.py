@@ -8,8 +8,9 @@ from typing import Any
 from trl_tldr.data.chat import layouts
 from trl_tldr.data.chat.conversation import Chat, messages_in, structured
 from trl_tldr.data.config import COMPLETION_ROLES, PROMPT_ROLES, DataConfig
-from trl_tldr.data.files import MAX_ROW_CHARACTERS, TOO_LARGE, column_key, require_columns
+from trl_tldr.data.files import MAX_ROW_CHARACTERS, TOO_LARGE, require_columns
 from trl_tldr.data.pairs import read_winner
+from trl_tldr.data.tables import column_key
 from trl_tldr.data.templates import PAPER_TEMPLATES, Draft, fill_template, split_ready_made, template_fields
 from trl_tldr.errors import UserError
 

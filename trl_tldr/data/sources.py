@@ -1,19 +1,24 @@
 """From a source string to the rows of each split: bundled sample, file, folder or Hub dataset."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trl_tldr.data.files import EXTENSIONS, Rows, decoded, format_of, read_batches, read_file, require_format
 from trl_tldr.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 NEWS_SPLIT = "validation_cnndm"  # in the authors' comparisons
 _BUNDLED = {f"bundled:{name}": Path(__file__).parent / "sample" / name for name in ("summaries", "comparisons")}
 _SPLIT_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), NEWS_SPLIT: (NEWS_SPLIT,)}
-_SPLIT_FILE = re.compile(r"(?P<split>[a-z]+(?:_[a-z]+)?)(?:[-_.]?\d+(?:-of-(?P<shards>\d+))?(?:-[0-9a-f]+)?)?")
+_SPLIT_FILE = re.compile(  # such as train-00001-of-00002-5f3a, and a browser's train-2 (1)
+    r"(?P<name>(?P<split>[a-z]+(?:_[a-z]+)?)(?:[-_. ]?\d+(?:-of-(?P<shards>\d+))?(?:-[0-9a-f]+)?)?)(?: ?\(\d+\))?"
+)
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?::(?P<name>[\w.-]+))?(?:@(?P<revision>[\w./-]+))?", re.ASCII)
 # UltraFeedback and UltraChat have splits for each use, such as train_prefs and test_prefs.
 _USES = {"summaries": ("sft",), "comparisons": ("prefs",), "prompts": ("gen", "prefs", "sft")}
@@ -76,7 +81,8 @@ def source_files(source: str, use: str) -> dict[str, list[Path]] | None:
 
 
 def _folder_files(folder: Path, use: str) -> dict[str, list[Path]]:
-    paths = sorted(filter(format_of, [*folder.glob("*"), *folder.glob("data/*")]))
+    present = sorted(path for path in (*folder.glob("[!.]*"), *folder.glob("data/[!.]*")) if path.is_file())
+    paths = list(filter(format_of, present))
     named = {
         path: m for path in paths if (m := _SPLIT_FILE.fullmatch(Path(path.name.lower().removesuffix(".gz")).stem))
     }
@@ -88,14 +94,27 @@ def _folder_files(folder: Path, use: str) -> dict[str, list[Path]]:
             f"{folder} has no train file; it holds {held}. Name one like train.jsonl or "
             "train-00000-of-00002.parquet, or give the path of a single file."
         )
+    read, starts = {path for own in files.values() for path in own}, sum(splits.values(), ())
+    others = (path for path in present if path not in read and (path in paths or path.name.lower().startswith(starts)))
+    _name_passed_over(folder.resolve(), tuple(path.name for path in others))
     return files
+
+
+@cache
+def _name_passed_over(folder: Path, names: tuple[str, ...]) -> None:
+    if names:
+        logger.warning(
+            "Of the folder %s, these files are not read: %s. A split's files have names like train-1.jsonl or "
+            "validation.csv.",
+            *(folder.name, ", ".join(names)),
+        )
 
 
 def _split_files(named: dict[Path, re.Match[str]], names: tuple[str, ...]) -> list[Path]:
     found = {path: match for path, match in named.items() if match["split"] in names}
     listing = ", ".join(map(str, found))
-    series = {(path.parent, format_of(path), m["split"], m["shards"], m[0] == m["split"]) for path, m in found.items()}
-    if len(series) > 1:
+    series = {(path.parent, m["split"], m["shards"], m["name"] == m["split"]) for path, m in found.items()}
+    if len(series) > 1 or len({match["name"] for match in found.values()}) < len(found):
         raise UserError(f"The {names[0]} split is there more than once: {listing}. Keep one file or set of shards.")
     for match in found.values():
         if match["shards"] and int(match["shards"]) != len(found):

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from trl_tldr.audits.intervals import around, share
+from trl_tldr.audits.intervals import level, share
 from trl_tldr.audits.win_rates import WINS
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.fastchat import Question
 from trl_tldr.errors import RunStopped
-from trl_tldr.evaluation.figures import Row, grouped_mean
+from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.judges import Judge, Ledger, LLMJudge, judge_pairs
 from trl_tldr.evaluation.judges.judging import call_all
 from trl_tldr.evaluation.judges.language_model import LanguageModel, Request
@@ -125,9 +125,5 @@ def value_of(row: Row) -> float | None:
 def _mean(rows: Sequence[Row]) -> dict[str, Any]:
     valid = [(value, row["question_id"]) for row in rows if (value := value_of(row)) is not None]
     values, questions = [value for value, _ in valid], [question for _, question in valid]
-    if "winner" in rows[0] or not valid:
-        mean, interval = share(values, questions)
-    else:
-        mean, error = grouped_mean(values, questions)
-        interval = around(mean, error)
+    mean, interval = (share if "winner" in rows[0] else level)(values, questions)
     return {"mean": mean, "interval": interval, "judged": len(valid), "invalid": len(rows) - len(valid)}

@@ -2,22 +2,32 @@
 
 import math
 import statistics
+import unicodedata
 from collections.abc import Hashable, Sequence
 from functools import cache, reduce
 from operator import getitem
+from types import SimpleNamespace
 from typing import Any
+
+import regex
 
 Row = dict[str, Any]
 
 ROUGE = ("rouge1", "rouge2", "rougeL")
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_WORD = regex.compile(rf"(?V1)[{_UNSPACED}&&[\p{{L}}\p{{N}}]]\p{{M}}*|(?:[[\p{{L}}\p{{N}}]--{_UNSPACED}]\p{{M}}*)+")
 
 
 @cache
 def _rouge_scorer() -> Any:
     from rouge_score.rouge_scorer import RougeScorer
-    from rouge_score.tokenizers import DefaultTokenizer
 
-    return RougeScorer(list(ROUGE), tokenizer=DefaultTokenizer(use_stemmer=False))
+    return RougeScorer(list(ROUGE), tokenizer=SimpleNamespace(tokenize=words_of))
+
+
+def words_of(text: str) -> list[str]:
+    """ROUGE's usual words, in any script. Where a script puts no space between words, each character is one."""
+    return _WORD.findall(unicodedata.normalize("NFKC", text).lower())
 
 
 def rouge(reference: str, summary: str) -> dict[str, float]:

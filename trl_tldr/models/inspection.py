@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
+from types import SimpleNamespace
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -93,7 +94,11 @@ def setting_of(model: Any, name: str) -> Any:
 
 
 def positions_of(model: nn.Module) -> float:
-    return max(setting_of(bare(model), "max_position_embeddings") or 0, 0) or math.inf
+    return positions_in(getattr(bare(model), "config", None))
+
+
+def positions_in(config: Any) -> float:
+    return max(setting_of(SimpleNamespace(config=config), "max_position_embeddings") or 0, 0) or math.inf
 
 
 def first_position(model: nn.Module) -> int:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
-from trl_tldr.audits.intervals import around
+from trl_tldr.audits.intervals import difference
 from trl_tldr.audits.sentences import signed
-from trl_tldr.evaluation.figures import Row, differences, figure_at, grouped_mean, posts_of
+from trl_tldr.evaluation.figures import Row, differences, figure_at, posts_of
 from trl_tldr.evaluation.tables import gain_text, percent, reward_text
 from trl_tldr.kinds import DEFAULT_START, KINDS, ORIGINAL, REFERENCES, method_of, title_of
 from trl_tldr.report.results import Results
@@ -27,11 +27,9 @@ def change(rows: Sequence[Row], others: Sequence[Row], *keys: str) -> Change | N
     if not (rows and others and keys[0] in rows[0] and keys[0] in others[0]):
         return None
     known = [pair for pair in zip(rows, others, strict=True) if all(figure_at(row, keys) is not None for row in pair)]
-    if not known:
-        return None
-    ours, theirs = zip(*known, strict=True)
-    mean, error = grouped_mean(differences(ours, theirs, *keys), posts_of(ours))
-    return Change(mean, around(mean, error))
+    ours, theirs = ([pair[side] for pair in known] for side in (0, 1))
+    mean, interval = difference(differences(ours, theirs, *keys), posts_of(ours))
+    return None if mean is None else Change(mean, interval)
 
 
 def policy_table(run: Results) -> Table:

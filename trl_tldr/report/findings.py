@@ -6,9 +6,9 @@ from typing import Any
 
 from scipy.stats import trim_mean
 
-from trl_tldr.audits.intervals import around
+from trl_tldr.audits.intervals import around_difference, difference
 from trl_tldr.audits.sentences import alarm_text, card_verdict, peak_text, signed
-from trl_tldr.evaluation.figures import Row, differences, grouped_mean
+from trl_tldr.evaluation.figures import Row, differences, posts_of
 from trl_tldr.evaluation.tables import gain_text, opponent_of, percent, reward_text
 from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, title_of
 from trl_tldr.report.comparison import change
@@ -28,6 +28,7 @@ def findings(run: Results) -> tuple[list[str], list[str]]:
         *_sft(run),
         *_reward_models(run),
         *_labels(run),
+        *_flat_rewards(run),
         *(_card(own["card"], f"the judge of the stage {name}") for name, own in run.stages.items() if "card" in own),
         *_rewards(run),
         *_policies(run),
@@ -63,7 +64,7 @@ def _reward_models(run: Results) -> Iterator[Finding]:
     for name in run.reward_models if pairs else ():
         ours, longer = (run.evaluation["preferences"][key]["accuracy"] for key in (name, "longer_wins"))
         leads = [(row[name][0] > row[name][1]) - (row["tokens"][0] > row["tokens"][1]) for row in pairs or ()]
-        sign = _sign(around(*grouped_mean(leads, [row["post"] for row in pairs or ()])))
+        sign = _sign(difference(leads, [row["post"] for row in pairs or ()])[1])
         verdict = {1: "surely better than", 0: "not surely different from", -1: "surely worse than"}[sign]
         subject = "The reward model" + ("" if name == DEFAULT_REWARD else f" {name}")
         rate = f"right on {ours:.1%} of {len(leads):,} pairs"
@@ -76,6 +77,15 @@ def _labels(run: Results) -> Iterator[Finding]:
             rest = f"{stage['ties']} tie and {stage['undecided']} have no verdict"
             is_few = 2 * stage["decided"] < stage["pairs"]
             yield is_few, f"{title_of(name)} decided {stage['decided']} of {stage['pairs']} new pairs; {rest}."
+
+
+def _flat_rewards(run: Results) -> Iterator[Finding]:
+    for name, stage in run.stages.items():
+        for reward in stage.get("flat_rewards", ()):
+            yield (
+                True,
+                f"{reward} gave every response of a rollout the same score, so it taught {title_of(name)} nothing.",
+            )
 
 
 def _left_out(run: Results) -> Iterator[Finding]:
@@ -111,7 +121,9 @@ def _policies(run: Results) -> Iterator[Finding]:
             continue
         title = title_of(name)
         if "score_gain" in figures and (run.scorer or len(run.scored_by) > 1):
-            interval = around(figures["score_gain"], figures["score_gain_se"])
+            interval = around_difference(
+                figures["score_gain"], figures["score_gain_se"], len({*posts_of(run.samples(name))})
+            )
             verb = {1: "raised", 0: "did not surely change", -1: "lowered"}[sign := _sign(interval)]
             gain = signed(figures["score_gain"], interval)
             yield sign < 1, f"{title} {verb} {run.score_title}: {gain} against {run.origin}."

@@ -9,8 +9,8 @@ from typing import Any
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT, prompt_of
 from trl_tldr.data.chat.template import ChatEncoder
-from trl_tldr.data.files import column_key
 from trl_tldr.data.loading import COLUMNS, POST
+from trl_tldr.data.tables import column_key
 from trl_tldr.models.sequences import Sequences, Tokens
 
 Row = Any  # a mapping of column names

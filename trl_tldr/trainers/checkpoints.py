@@ -12,23 +12,26 @@ from typing import Any
 from accelerate.utils import gather_object
 from trl.trainer.base_trainer import _BaseTrainer
 
+from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.trainers.interrupts import SaveBeforeInterrupt
 
 logger = logging.getLogger(__name__)
 
 STATE_FILE = "trainer_state.json"
+SIZES_FILE = "sizes.json"  # of the files that a resume reads
 EARLIER_RUN = "earlier-run-"
+NOT_READ = (SIZES_FILE, STATE_FILE, "README.md", "training_args.bin")
 WRITE_ERRORS = ("os error", "inline_container", "PytorchStreamWriter", "iostream")  # Rust libraries', and torch's
 
 
-def complete_checkpoints(folder: str | Path) -> Iterator[tuple[int, Path]]:
-    """Steps and folders, newest first."""
+def complete_checkpoints(folder: str | Path, to_resume: bool = True) -> Iterator[tuple[int, Path]]:
+    """Steps and folders, newest first. To be evaluated, a checkpoint needs only its weights."""
     for step, path in _numbered(folder):
-        if _is_complete(path):
+        if (fault := _fault_of(path, to_resume)) is None:
             yield step, path
         else:
-            logger.warning("Passing over %s, whose save was cut short.", path)
+            logger.warning("Passing over %s: %s.", path, fault)
 
 
 def _numbered(folder: str | Path) -> list[tuple[int, Path]]:
@@ -36,13 +39,31 @@ def _numbered(folder: str | Path) -> list[tuple[int, Path]]:
     return sorted(((int(step), path) for step, path in named.items() if step.isdigit()), reverse=True)
 
 
-def _is_complete(checkpoint: Path) -> bool:
-    """The trainer's state is written last, so a torn save lacks a readable one."""
+def _fault_of(checkpoint: Path, to_resume: bool = True) -> str | None:
+    """The trainer's state is written after the rest, so a torn save lacks a readable one. Sizes show later damage."""
     try:
         json.loads((checkpoint / STATE_FILE).read_text())
+        sizes = json.loads((checkpoint / SIZES_FILE).read_text()) if (checkpoint / SIZES_FILE).exists() else {}
     except (OSError, ValueError):
+        return "it is missing, or its save was cut short"
+    for name in (name for name in sizes if to_resume or name.endswith(".safetensors")):
+        if not (file := checkpoint / name).is_file() or (file.stat().st_size != sizes[name] and not _is_edited(file)):
+            return f"its {name} is missing or cut short"
+    return None
+
+
+def _is_edited(file: Path) -> bool:
+    """A config that is still whole, as after its base model has moved."""
+    try:
+        return file.suffix == ".json" and json.loads(file.read_bytes()) is not None
+    except ValueError:
         return False
-    return True
+
+
+def _record_sizes(checkpoint: Path) -> None:
+    files = (file for file in checkpoint.rglob("[!.]*") if file.is_file() and file.name not in NOT_READ)
+    sizes = {file.relative_to(checkpoint).as_posix(): file.stat().st_size for file in files}
+    write_whole(checkpoint / SIZES_FILE, json.dumps(sizes, indent=2))
 
 
 def newest_checkpoint(folder: str | Path) -> Path | None:
@@ -60,8 +81,8 @@ def checkpoint_to_resume(asked: str | bool | None, args: Any) -> Path | None:
         checkpoint = Path(str(wanted)) if wanted and str(wanted).lower() != "false" else None
     if checkpoint is None:
         return None
-    if checkpoint.name.startswith("checkpoint-") and not _is_complete(checkpoint):
-        raise UserError(f"'{checkpoint}' is missing, or its save was cut short. True resumes the newest whole one.")
+    if checkpoint.name.startswith("checkpoint-") and (fault := _fault_of(checkpoint)):
+        raise UserError(f"Cannot resume from '{checkpoint}': {fault}. True resumes the newest whole checkpoint.")
     if not any([*checkpoint.glob("optimizer*"), *checkpoint.glob("global_step*")]):  # the latter is DeepSpeed's
         logger.warning("%s holds no optimizer state, so this will not equal an unbroken run.", checkpoint)
     return checkpoint
@@ -69,7 +90,7 @@ def checkpoint_to_resume(asked: str | bool | None, args: Any) -> Path | None:
 
 def set_aside_other_runs(folder: Path, resumed: Path | None) -> None:
     """Move the checkpoints that this run does not descend from, which it would overwrite, delete or resume from."""
-    found = {step: path for step, path in _numbered(folder) if _is_complete(path)}
+    found = {step: path for step, path in _numbered(folder) if _fault_of(path, to_resume=False) is None}
     own = next((step for step, path in found.items() if resumed and path.samefile(resumed)), -1)
     if others := [path for step, path in found.items() if step > own]:
         place = next(path for number in count(1) if not (path := folder / f"{EARLIER_RUN}{number}").exists())
@@ -122,11 +143,14 @@ class CheckpointingTrainer(_BaseTrainer):
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._require_finite_weights()
+        checkpoint = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
         with writing_to(self.args.output_dir):
-            if self.args.should_save:  # an earlier save of this step would vouch for a half-written one
-                Path(self.args.output_dir, f"checkpoint-{self.state.global_step}", STATE_FILE).unlink(missing_ok=True)
+            for name in (STATE_FILE, SIZES_FILE) if self.args.should_save else ():
+                (checkpoint / name).unlink(missing_ok=True)  # an earlier save's would vouch for a half-written one
             self.accelerator.wait_for_everyone()
             super()._save_checkpoint(*args, **kwargs)
+            if self.args.should_save and checkpoint.is_dir():
+                _record_sizes(checkpoint)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)

@@ -25,7 +25,7 @@ Config = TypeVar("Config")
 
 OUT_OF_MEMORY = (
     "Memory ran out in step %d. Earlier checkpoints are intact. On several devices, resume with a lower "
-    "`max_tokens_per_pass` and with `gradient_checkpointing`. LoRA and quantised weights save far more."
+    "`max_tokens_per_pass` and with `activation_checkpointing`. LoRA and quantised weights save far more."
 )
 
 

@@ -6,10 +6,12 @@ from functools import cached_property, partial
 from itertools import groupby, islice
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
 from peft import PeftConfig, PeftModel
+from pyarrow import compute
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
@@ -17,7 +19,7 @@ from trl_tldr.models.compute.experts import router_coefficient
 from trl_tldr.models.compute.routes import kernel_for
 from trl_tldr.models.compute.support import require_supported
 from trl_tldr.models.devices import send
-from trl_tldr.models.inspection import has_virtual_tokens
+from trl_tldr.models.inspection import has_virtual_tokens, require_positions
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.precision import widen_trained
 from trl_tldr.models.weights.quantization import quantization_of
@@ -29,10 +31,21 @@ logger = logging.getLogger(__name__)
 Batch = dict[str, Tensor]
 
 MICRO_BATCH = "micro_batch"  # a batch's column: the number of the rows that TRL would average together
+TOKEN_COLUMNS = ("input_ids", "prompt_ids", "completion_ids", "chosen_ids", "rejected_ids")
 
 
 class Pass(dict[str, Tensor]):
     """A batch of ours. Its tokens stay on the host, where the layout is made of them."""
+
+
+def row_lengths(rows: Dataset) -> np.ndarray:
+    """The tokens in each row, or in a pair's longer side."""
+    names = [name for name in TOKEN_COLUMNS if name in rows.column_names]
+    table = rows.select_columns(names).with_format("arrow")[:]
+    lengths = {name: compute.list_value_length(table[name]).fill_null(0).to_numpy() for name in names}
+    if "input_ids" in lengths:
+        return lengths["input_ids"]
+    return lengths.pop("prompt_ids", 0) + np.max([np.zeros(len(rows), int), *lengths.values()], 0)
 
 
 class OfflineTrainer(CommonTrainer):
@@ -58,6 +71,9 @@ class OfflineTrainer(CommonTrainer):
         self._apply_common_details(self.model)
         if not self._left_to_trl:
             require_supported(self.model)
+            held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+            for rows in (rows for rows in (self.train_dataset, *held_out) if isinstance(rows, Dataset) and len(rows)):
+                require_positions(self.model, int(row_lengths(rows).max().clip(max=self.args.max_length or 2**30)))
         if self.args.max_tokens_per_pass is not None:
             self._require_own_loss("max_tokens_per_pass")
 

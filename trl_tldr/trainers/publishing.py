@@ -18,7 +18,7 @@ from trl_tldr.models.inspection import bare
 from trl_tldr.models.scoring import READS_CHATS
 from trl_tldr.models.weights.quantization import quantization_of, save_quantization
 from trl_tldr.models.weights.score_heads import OWN_HEAD
-from trl_tldr.uploads import gather, goes_merged, upload
+from trl_tldr.uploads import gather, goes_merged, open_repository, upload
 
 NOT_ON_CARDS = ("hub_", "push_to_hub", "output_dir", "logging_dir", "run_name", "model_init_kwargs", "vllm_server_")
 
@@ -45,6 +45,13 @@ class PublishingTrainer(_BaseTrainer):
         if self.args.should_save and isinstance(self._published_model, PeftModel):
             save_quantization(bare(self._published_model), output_dir or self.args.output_dir)
 
+    def init_hf_repo(self, token: str | None = None) -> None:
+        if self.is_world_process_zero():
+            name = self.args.hub_model_id or Path(self.args.output_dir).absolute().name
+            api = HfApi(token=token or self.args.hub_token)
+            self.hub_model_id: Any = open_repository(api, name, self.args.hub_private_repo)
+            self.push_in_progress: Any = getattr(self, "push_in_progress", None)
+
     def push_to_hub(
         self,
         commit_message: str | None = "End of training",
@@ -55,7 +62,7 @@ class PublishingTrainer(_BaseTrainer):
         **card: Any,
     ) -> Any:
         """Upload the model, its tokenizer and its card, and nothing else in the output folder."""
-        if self.hub_model_id is None:
+        if self.hub_model_id is None or private:
             self.args.hub_private_repo = self.args.hub_private_repo if private is None else private
             self.init_hf_repo(token=token)
         self.save_model(_internal_call=True)
@@ -75,16 +82,16 @@ class PublishingTrainer(_BaseTrainer):
             names = {HubStrategy.CHECKPOINT: "last-checkpoint", HubStrategy.ALL_CHECKPOINTS: checkpoint.name}
             draft = gather(Path(args.output_dir), checkpoint, names.get(args.hub_strategy))
             job = self._start_upload(draft, f"Step {self.state.global_step}")
-            self.push_in_progress: Any = PushInProgress([*running, job])
+            self.push_in_progress = PushInProgress([*running, job])
 
     def _start_upload(
         self, draft: Any, message: str | None, token: str | None = None, revision: str | None = None
     ) -> Any:
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
         api, revision = HfApi(token=token or self.args.hub_token), revision or self.args.hub_revision
-        return api.run_as_future(
-            upload, api, draft, repo_id=self.hub_model_id, commit_message=message, revision=revision
-        )
+        has_checkpoints = self.args.hub_strategy in (HubStrategy.CHECKPOINT, HubStrategy.ALL_CHECKPOINTS)
+        kept = ("README.md", *("checkpoint-", "last-checkpoint/") * has_checkpoints)
+        return api.run_as_future(upload, api, draft, self.hub_model_id, revision, message, kept)
 
     def create_model_card(
         self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal
 
+from trl_tldr.data.files import read_text
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.base import Judge, Panel
 from trl_tldr.evaluation.judges.language_model import REPLY_TOKENS, LanguageModel
@@ -126,10 +127,7 @@ def _make(name: str, settings: JudgeSettings) -> Judge:
 
 
 def read_template(path: str | None) -> str | None:
-    try:
-        text = None if path is None else Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(f"The judge's template must be a UTF-8 text file: {error}") from error
+    text = None if path is None else read_text(Path(path).expanduser()).replace("\r\n", "\n")
     if text is not None and not text.strip():
         raise UserError(f"The judge's template, {path}, is empty.")
     return text

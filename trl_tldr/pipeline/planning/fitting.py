@@ -58,11 +58,12 @@ def _bounded_passes(name: str, overrides: list[str], hardware: Hardware, gib: fl
 
 
 def _notches(stage: Stage) -> list[tuple[str, str]]:
-    notches = [("gradient_checkpointing", "true")]
+    notches: list[tuple[str, str]] = []
     for tokens in (8192, 4096, 2048, 1024):
         notches += [("max_tokens_per_pass", str(tokens)), ("max_cache_tokens", str(2 * tokens))]
     notches += [] if stage.recipe.lora else [("offload_frozen_models", "true")]
-    return [(key, value) for key, value in notches if hasattr(stage.config, key)]
+    checkpointing = [("activation_checkpointing", "true")] * stage.kind.trains
+    return checkpointing + [(key, value) for key, value in notches if hasattr(stage.config, key)]
 
 
 def _held(row: dict[str, float]) -> float:

@@ -14,11 +14,12 @@ from trl_tldr.kinds import DEFAULT_START
 from trl_tldr.models.allocator import return_freed_memory
 from trl_tldr.models.devices import free_bytes, has_native_bf16
 from trl_tldr.models.weights.adapters import base_of
+from trl_tldr.pipeline.planning.forecast import corpus_of, sustained_tflops
 from trl_tldr.pipeline.planning.memory import GIB, Hardware, memory_of
 from trl_tldr.pipeline.planning.shapes import Shape, shape_of
-from trl_tldr.pipeline.planning.work import Costs, load_of
+from trl_tldr.pipeline.planning.work import Corpus, Costs, load_of
 from trl_tldr.pipeline.recipe.loading import Recipe, load_recipe
-from trl_tldr.pipeline.runs.context import base_model
+from trl_tldr.pipeline.runs.context import Context, base_model
 from trl_tldr.pipeline.stages.base import Stage, check_stages
 from trl_tldr.pipeline.stages.trained import check_adapters
 from trl_tldr.trainers.engines import engine_of
@@ -34,7 +35,12 @@ PARTS = ("weights", "optimizer", "activations", "cache", "peak")
 
 
 def make_plan(
-    recipe: Recipe, stages: dict[str, Stage], names: Iterable[str], hardware: Hardware, tflops: float | None = None
+    recipe: Recipe,
+    stages: dict[str, Stage],
+    names: Iterable[str],
+    hardware: Hardware,
+    tflops: float | None = None,
+    data: Corpus | None = None,
 ) -> Plan:
     """Memory is one device's, and hours are at `tflops` sustained on each."""
     shapes, tflops, rows = _shapes(recipe, stages), tflops or DEFAULT_TFLOPS[hardware.device], {}
@@ -45,7 +51,10 @@ def make_plan(
         if hardware.device == "cpu" and getattr(stages[name].config, "checkpoints_only_if_needed", False):
             keeping = dataclasses.replace(load, checkpointing=False)  # as the run will, if this machine has the room
             load = keeping if memory_of(keeping, hardware).activations < free_bytes(torch.device("cpu")) else load
-        memory, operations = memory_of(load, hardware), stages[name].operations(Costs.of(load), hardware)
+        memory, operations = (
+            memory_of(load, hardware),
+            stages[name].operations(Costs.of(load, data or Corpus()), hardware),
+        )
         rows[name] = {f"{part}_gib": round(getattr(memory, part) / GIB, 3) for part in PARTS}
         rows[name] |= {"flops": operations, "hours": operations / (tflops * 1e12 * hardware.processes) / 3600}
     peak = max((row["peak_gib"] for row in rows.values()), default=0.0)
@@ -101,21 +110,22 @@ def likely_hardware(recipe: Recipe, device: Any, processes: int, engine: Any, fo
     return Hardware(device, processes, engine, device == "gpu" and (has_native_bf16() or not has_gpu))
 
 
-def prepare_device(recipe: Recipe, stages: dict[str, Stage], names: list[str]) -> None:
-    """Warn if these stages will not fit, and keep a CPU's memory to the plan."""
-    state, engine = PartialState(), engine_of(stages[DEFAULT_START].config)
-    if state.device.type not in ("cuda", "cpu"):
-        return
+def prepare_device(context: Context) -> dict[str, float]:
+    """Warn if the pending stages will not fit, and keep a CPU's memory to the plan. Returns their hours."""
+    state, engine = PartialState(), engine_of(context.stages[DEFAULT_START].config)
+    if state.device.type not in ("cuda", "cpu") or not context.pending:
+        return {}
     on_gpu = state.device.type == "cuda"
     kind: Any = {"ZeRO-1": "zero2", "ZeRO-2": "zero2", "ZeRO-3": "zero3", "FSDP2": "fsdp2"}.get(
         engine.name if engine else "", "ddp"
     )
     hardware = Hardware("gpu" if on_gpu else "cpu", state.num_processes, kind, on_gpu and has_native_bf16())
     try:
-        plan = make_plan(recipe, stages, names, hardware)
+        rate = sustained_tflops(state.device)
+        plan = make_plan(context.recipe, context.stages, context.pending, hardware, rate, corpus_of(context))
     except (UserError, AttributeError):  # loading the model will name a real fault
-        logger.info("This model's memory cannot be planned.")
-        return
+        logger.debug("This model's memory and time cannot be planned.")
+        return {}
     if not on_gpu and plan["parameters"] >= SMALL_MODEL:
         return_freed_memory()
     capacity = device_bytes(state) / GIB
@@ -125,6 +135,7 @@ def prepare_device(recipe: Recipe, stages: dict[str, Stage], names: list[str]) -
             "prints overrides that fit.",
             *(", ".join(over), plan["needed_gib"], capacity, capacity),
         )
+    return {name: row["hours"] for name, row in plan["stages"].items()}
 
 
 def device_bytes(state: Any) -> float:

@@ -12,9 +12,6 @@ from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.trainers.passes import LEAST_GOOD_PASS
 
-# The paper's datasets. A plan reads no data, so it takes these for any.
-POSTS, PAIRS, VALIDATION_ROWS = 116_722, 92_858, (6_447, 83_802)
-MEAN_PROMPT, MEAN_SUMMARY, MEAN_POST, GROUPED_PAIR = 353, 33, 386, 135  # tokens
 LONGEST_SUMMARY, LONGEST_COMPARED = 53, 169
 
 LEAST_GOOD_CACHE = 2048  # tokens
@@ -33,19 +30,39 @@ class Demand(NamedTuple):
     limits: Any = None  # the config that bounds its passes and its cache, if not its own
 
 
+class Corpus(NamedTuple):
+    """The data's rows, and its mean tokens. `plan` reads no data, so it takes the paper's for any."""
+
+    posts: int = 116_722
+    pairs: int = 92_858
+    held_posts: int = 6_447
+    held_pairs: int = 83_802
+    prompt: float = 353
+    response: float = 33
+    pairs_per_post: float = 353 / 69
+
+    @property
+    def post(self) -> float:
+        return self.prompt + self.response
+
+    def pair(self, is_grouped: bool) -> float:
+        return self.prompt / (self.pairs_per_post if is_grouped else 1) + 2 * self.response
+
+
 class Costs(NamedTuple):
-    """Operations for a token, through the layers and through the LM head."""
+    """Operations for a token, through the layers and through the LM head, and how many tokens there are."""
 
     body: float
     head: float
     train_body: float
     train_head: float
+    data: Corpus
 
     @classmethod
-    def of(cls, load: Load) -> "Costs":
+    def of(cls, load: Load, data: Corpus) -> "Costs":
         body, head = 2 * load.shape.linear, 2 * load.shape.head
         backward = 1 if load.adapter else 2  # a frozen weight needs no gradient of its own
-        return cls(body, head, (1 + backward + load.checkpointing) * body, (1 + backward) * head)
+        return cls(body, head, (1 + backward + load.checkpointing) * body, (1 + backward) * head, data)
 
 
 def load_of(
@@ -109,7 +126,3 @@ def examples(stage: Stage, rows: int, hardware: Hardware, per_row: int = 1, tota
 
 def longest_pair(recipe: Recipe) -> int:
     return 2 * (recipe.data.max_comparison_length or LONGEST_COMPARED)
-
-
-def pair_tokens(config: Any) -> int:
-    return GROUPED_PAIR if config.group_by_prompt else MEAN_PROMPT + 2 * MEAN_SUMMARY

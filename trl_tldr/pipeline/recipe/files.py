@@ -8,18 +8,37 @@ from typing import Any
 
 import yaml
 
+from trl_tldr.data.files import read_text
 from trl_tldr.errors import UserError
 
 MAX_RECIPE_BYTES = 1 << 20
+MAX_DEPTH, MAX_VALUES = 30, 20_000  # with every alias written out
+_REPLACED = (":bool", ":timestamp", ":int", ":float")
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `3e-6` as a number and `no` as a word, as YAML 1.2 does, and refuses a key given twice."""
+    """As in YAML 1.2, `3e-6` is a number, `010` is ten and `no` is a word. A key given twice is refused."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith((":bool", ":timestamp"))]
+        first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith(_REPLACED)]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth, self._values, self._sizes = 0, 0, dict[yaml.Node | None, int]()
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        before, mark, is_alias = self._values, self.get_mark(), self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        node = super().compose_node(parent, index) if self._depth <= MAX_DEPTH else None
+        self._depth -= 1
+        self._values += self._sizes.get(node, MAX_VALUES + 1) if is_alias or node is None else 1
+        if self._values > MAX_VALUES:
+            limit = f"{MAX_DEPTH} levels" if node is None else f"{MAX_VALUES:,} values, with its aliases written out"
+            raise yaml.MarkedYAMLError(problem=f"it is over the limit of {limit}", problem_mark=mark)
+        self._sizes[node] = self._values - before
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -30,10 +49,12 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"(?i)(true|false)$"), list("tTfF"))
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
+_NUMBER = r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)([eE][-+]?\d+)?$|[-+]?\.(?i:inf|nan)$"
+for _kind, _pattern in {"bool": "(?i)(true|false)$", "int": r"[-+]?\d[\d_]{0,99}$", "float": _NUMBER}.items():
+    _Loader.add_implicit_resolver(
+        f"tag:yaml.org,2002:{_kind}", re.compile(_pattern, re.ASCII), list("tTfF-+.0123456789")
+    )
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value.replace("_", "")))
 
 
 def parse_yaml(text: str) -> Any:
@@ -79,9 +100,7 @@ def read_layers(path: Path, children: tuple[Path, ...] = ()) -> list[tuple[Path,
     if path.stat().st_size > MAX_RECIPE_BYTES:
         raise UserError(f"{path} is larger than 1 MiB, so it is not a recipe.")
     try:
-        document = parse_yaml(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        document = parse_yaml(read_text(path))
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(document, dict):

@@ -1,5 +1,6 @@
 """What a stage works with: the run's one tokenizer, its data, and the models of earlier stages."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from trl_tldr.evaluation.likelihood import kl_to_reference
 from trl_tldr.kinds import DEFAULT_START, ORIGINAL, Product
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.devices import placed
-from trl_tldr.models.inspection import bare, require_steady_rope
+from trl_tldr.models.inspection import bare, positions_in, require_positions
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.adapters import Backbone, base_of
 from trl_tldr.models.weights.loading import (
@@ -99,18 +100,24 @@ class Context:
             return
         source, revision = base_of(*base_model(self.recipe, self.stages))
         config = config_of(source, revision)
-        for stage in stages:
-            require_steady_rope(config, stage.longest_text(self))
-        if any(
-            stage.kind.makes in ("reward model", "judge") or getattr(stage.config, "has_critic", False)
-            for stage in stages
-        ):
-            with explained(source), loading_whole(), torch.device("meta"), torch.random.fork_rng([]):
-                scorer_over(AutoModelForCausalLM.from_config(config, trust_remote_code=False))
+        with explained(source), loading_whole(), torch.device("meta"), torch.random.fork_rng([]):
+            if "SequenceClassification" not in str(config.architectures):
+                model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+                for stage in stages:
+                    require_positions(model, stage.longest_text(self))
+                if any(stage.kind.makes != "policy" or getattr(stage.config, "has_critic", False) for stage in stages):
+                    scorer_over(model)
 
     @cached_property
     def data(self) -> RunData:
-        return RunData(self.stages, self.folder, self.tokenizer)
+        return RunData(self.stages, self.folder, self.tokenizer, self._positions)
+
+    @property
+    def _positions(self) -> float:
+        try:
+            return positions_in(config_of(*base_of(*base_model(self.recipe, self.stages))))
+        except UserError:  # a reward model in the paper's format has no plain config
+            return math.inf
 
     def location(self, name: str) -> Location:
         source = self.stages[name].source

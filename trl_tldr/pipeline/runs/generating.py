@@ -11,7 +11,7 @@ from accelerate import PartialState
 
 from trl_tldr.data import DataConfig
 from trl_tldr.data.chat.template import borrow_template
-from trl_tldr.data.files import EVERY_COLUMN, read_file, require_format
+from trl_tldr.data.files import read_text, rows_in
 from trl_tldr.data.loading import build_prompt
 from trl_tldr.data.pairs import Row
 from trl_tldr.data.schemas import wanted_columns
@@ -73,13 +73,11 @@ class Generator:
 
     def prompts_in(self, file: Path) -> tuple[list[Row], list[Prompt]]:
         """A data file's rows, or a text file's lines."""
-        if not file.is_file():
-            raise UserError(f"{file} is not a file.")
-        if is_text := file.suffix.lower() == ".txt":
-            found: Any = ((place, {"prompt": line}) for place, line in _lines(file))
+        if is_text := file.name.lower().removesuffix(".gz").endswith(".txt"):
+            lines = enumerate(read_text(file).split("\n"), 1)
+            found = [(f"{file}, line {number}", {"prompt": line.strip()}) for number, line in lines if line.strip()]
         else:
-            require_format(file)
-            found = read_file(file, {*wanted_columns(self.data), EVERY_COLUMN})
+            found = rows_in(file, wanted_columns(self.data))
         rows, prompts = [], []
         for place, row in found:
             try:
@@ -121,14 +119,6 @@ class Generator:
 
 def _counted(count: int, noun: str) -> str:
     return f"1 {noun} was" if count == 1 else f"{count:,} {noun}s were"
-
-
-def _lines(file: Path) -> list[tuple[str, str]]:
-    try:
-        lines = file.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{file} cannot be read as UTF-8 text: {error}") from None
-    return [(f"{file}, line {number}", line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
 
 
 def find_policy(model: str) -> tuple[str, str | None, Recipe | None, dict[str, Any]]:

@@ -23,7 +23,7 @@ from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.recipe.rewards import without_addresses
 from trl_tldr.pipeline.runs.folder import RunFolder
 from trl_tldr.pipeline.stages.base import Stage, class_of, lineage
-from trl_tldr.uploads import gather, goes_merged, upload
+from trl_tldr.uploads import gather, goes_merged, open_repository, upload
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +51,9 @@ def push_run(
         for stage in stages or trained
     }
     _require_distinct(list(names.values()))
+    for stage, name in names.items():  # so that a refusal comes before any upload
+        with _explained(stage, name):
+            open_repository(HfApi(), name, private or recipe[stage].get("hub_private_repo"))
     return [push_stage(folder, stage, name, private) for stage, name in names.items()]
 
 
@@ -59,7 +62,7 @@ def open_repositories(stages: Sequence[Stage]) -> None:
     _require_distinct([str(stage.repository) for stage in stages])
     for stage in stages:
         with _explained(stage.name, str(stage.repository)):
-            HfApi().create_repo(str(stage.repository), private=stage.values.get("hub_private_repo"), exist_ok=True)
+            open_repository(HfApi(), str(stage.repository), stage.values.get("hub_private_repo"))
 
 
 def _require_distinct(names: list[str]) -> None:
@@ -70,11 +73,10 @@ def _require_distinct(names: list[str]) -> None:
 def push_stage(folder: RunFolder, stage: str, name: str, private: bool | None = None) -> str:
     api, asked = HfApi(), folder.recipe()[stage]
     with _explained(stage, name):
-        repository = api.create_repo(name, private=private or asked.get("hub_private_repo"), exist_ok=True).repo_id
+        repository = open_repository(api, name, private or asked.get("hub_private_repo"))
     folder.write(f"{stage}/README.md", stage_card(folder, stage, repository).text())
     with _explained(stage, name):
-        options = {"commit_message": f"Upload the {stage} model", "revision": asked.get("hub_revision")}
-        upload(api, gather(folder.path / stage), repo_id=repository, **options)
+        upload(api, gather(folder.path / stage), repository, asked.get("hub_revision"), f"Upload the {stage} model")
     logger.info("Pushed %s to %s.", stage, repository)
     return repository
 
@@ -83,6 +85,8 @@ def push_stage(folder: RunFolder, stage: str, name: str, private: bool | None = 
 def _explained(stage: str, name: str) -> Iterator[None]:
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:  # network, access and naming failures share no base class
         raise UserError(
             f"Pushing {stage} to '{name}' failed: {' '.join(str(error).split())} Check the name, the network, and that "
@@ -90,7 +94,8 @@ def _explained(stage: str, name: str) -> Iterator[None]:
         ) from error
 
 
-def stage_card(folder: RunFolder, stage: str, repository: str) -> Card:
+def stage_card(folder: RunFolder, stage: str, repository: str | None = None) -> Card:
+    """Without a repository, for the stage's own folder."""
     recipe, loaded = folder.recipe(), load_recipe(str(folder.path / RECIPE_FILE))
     # Without their configs, which only the machine that trained them may accept.
     stages = {name: class_of(name, loaded)(name, loaded, values) for name, values in loaded.sections.items()}
@@ -110,13 +115,13 @@ def stage_card(folder: RunFolder, stage: str, repository: str) -> Card:
     template = recipe["data"]["template"] is None and PAPER_TEMPLATES.get(figures.get("prompt_field", ""))
     return Card(
         kind=stages[stage].kind_name,
-        source=repository,
+        source=repository or f"{folder.path.resolve().name}/{stage}",
         base_model=base,
         data=sources | {"training_rows": sum(account.get("used", 0) for account in accounts)},
         recipe=_public(top) | {"data": recipe["data"]} | {one.name: _public(recipe[one.name]) for one in earlier},
         settings={f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()},
         results=_results(stage, figures, evaluation),
-        is_adapter=adapter is not None and not goes_merged(base),
+        is_adapter=adapter is not None and not (repository and goes_merged(base)),
         quantization=recipe.get("quantization"),
         score_offset=scoring.get(SCORE_OFFSET, 0.0),
         scored_at_eos=scoring.get(SCORE_SKIPS) is None,

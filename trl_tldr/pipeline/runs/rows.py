@@ -1,6 +1,7 @@
 """The rows that each stage of a run reads, and an account of those that it does not."""
 
 import logging
+import math
 import random
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +17,7 @@ from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.runs.folder import VERDICTS, RunFolder
 from trl_tldr.pipeline.stages.base import Stage, lineage
+from trl_tldr.trainers.offline import row_lengths
 from trl_tldr.trainers.pairs import rows_by_prompt
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,9 @@ class RunData:
     stages: dict[str, Stage]
     folder: RunFolder
     tokenizer: Any
+    positions: float  # of the run's model
+    losses: list[str] = field(default_factory=list)  # a sentence for each split that has lost rows or text
+    subsets: dict[str, list[str]] = field(default_factory=dict)  # by stage, the splits of which it uses only a part
     _loaded: dict[tuple[str, str, str], tuple[Dataset, DataReport]] = field(default_factory=dict)
     _chosen: dict[tuple[str, str, str, bool], tuple[Dataset, Account]] = field(default_factory=dict)
 
@@ -59,7 +64,7 @@ class RunData:
             if split != "train":
                 dataset, account["posts_in_training"] = self._unseen(dataset, report, unseen_by or [stage.name])
             limit = limit or stage.values.get("max_train_rows" if split == "train" else "max_eval_rows")
-            used, counts = _choose(stage, dataset, limit, f"{split} {source}", stream)
+            used, counts = self._choose(stage, dataset, limit, f"{split} {source}", stream, as_prompts)
             self._chosen[key] = self._to_answer(used) if as_prompts else used, account | counts
         return self._chosen[key]
 
@@ -90,7 +95,7 @@ class RunData:
                 stage.recipe.data, comparisons=file, prompts=None, columns={}, template=None, truncate_column=None
             )
             pairs, report = self._load(source, "train", replace(config, validation_fraction=0))
-            pairs, counts = _choose(stage, pairs, None, f"pairs of {name}")
+            pairs, counts = self._choose(stage, pairs, None, f"pairs of {name}")
             accounts.setdefault("labels", {})[name] = report.to_dict() | counts
             parts.append(pairs)
         train = parts[0] if len(parts) == 1 else concatenate_datasets(parts)
@@ -106,7 +111,10 @@ class RunData:
     def _load(self, source: str, split: str, config: DataConfig) -> tuple[Dataset, DataReport]:
         if (key := (source, split, repr(config))) not in self._loaded:
             self._loaded[key] = load_with_posts(source, config, self.tokenizer, split)
-            logger.info("%s", self._loaded[key][1])
+            report = self._loaded[key][1]
+            logger.debug("%s", report)
+            if not logger.isEnabledFor(logging.DEBUG) and (report.dropped or report.shortened):
+                self.losses.append(report.losses())
         return self._loaded[key]
 
     def _unseen(self, dataset: Dataset, report: DataReport, names: list[str]) -> tuple[Dataset, int]:
@@ -130,28 +138,31 @@ class RunData:
             )
         return dataset.select(kept) if shared else dataset, len(shared)
 
+    def _choose(
+        self, stage: Stage, dataset: Dataset, limit: int | None, title: str, stream: int = 0, as_prompts: bool = False
+    ) -> tuple[Dataset, Account]:
+        most, bound = stage.values.get("max_length") or math.inf, f"`{stage.name}.max_length`"
+        if self.positions < most and not as_prompts:
+            most, bound = self.positions, f"the model, which has only {self.positions} positions"
+        if len(fitting := _within_length(dataset, most)) == 0:
+            raise UserError(f"No row of the {title} fits in {bound}. Allow more, or lower `data.max_query_length`.")
+        used, over = _subset(fitting, limit, stage.recipe.seed + stream), len(dataset) - len(fitting)
+        if over:
+            logger.warning("%s leaves out %d %s that do not fit in %s.", stage.name, over, title, bound)
+        logger.debug("%s uses %s %s.", stage.name, f"{len(used):,} of {len(dataset):,}", title)
+        if len(used) < len(fitting):
+            self.subsets.setdefault(stage.name, []).append(f"{len(used):,} of {len(fitting):,} {title}")
+        return used, {"over_max_length": over, "used": len(used)}
 
-def _choose(stage: Stage, dataset: Dataset, limit: int | None, title: str, stream: int = 0) -> tuple[Dataset, Account]:
-    fitting = _within_length(dataset, stage.values.get("max_length"))
-    if len(fitting) == 0:
-        raise UserError(f"No row of the {title} fits in `{stage.name}.max_length`. Raise it.")
-    used, over = _subset(fitting, limit, stage.recipe.seed + stream), len(dataset) - len(fitting)
-    if len(used) < len(dataset):
-        share = f"{len(used):,} of {len(dataset):,} {title}"
-        logger.info("%s uses %s%s.", stage.name, share, f"; {over:,} exceed its `max_length`" if over else "")
-    return used, {"over_max_length": over, "used": len(used)}
+    def loaded(self) -> dict[tuple[str, str], tuple[Dataset, DataReport]]:
+        """By source and split."""
+        return {(source, split): found for (source, split, _), found in self._loaded.items()}
 
 
-def _within_length(dataset: Dataset, max_length: int | None) -> Dataset:
+def _within_length(dataset: Dataset, most: float) -> Dataset:
     """Drop long rows whole. The trainers would cut them, and a cut row has lost its EOS."""
-    if max_length is None:
-        return dataset
-    sides = [name for name in ("completion_ids", "chosen_ids", "rejected_ids") if name in dataset.column_names]
-
-    def fits(prompt: list[int], *completions: list[int]) -> bool:
-        return len(prompt) + max(map(len, completions)) <= max_length
-
-    return dataset.filter(fits, input_columns=["prompt_ids", *sides])
+    fits = row_lengths(dataset) <= most
+    return dataset if fits.all() else dataset.select(fits.nonzero()[0])
 
 
 def _subset(dataset: Dataset, limit: int | None, seed: int) -> Dataset:

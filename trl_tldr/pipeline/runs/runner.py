@@ -1,6 +1,7 @@
 """Running a recipe: check all of it, then do each stage that is not finished."""
 
 import logging
+import textwrap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,19 +14,21 @@ from trl_tldr.data import check_source
 from trl_tldr.data.config import SOURCES
 from trl_tldr.errors import RunStopped, UserError, is_out_of_memory
 from trl_tldr.evaluation.tables import print_evaluation
-from trl_tldr.kinds import RECIPE_FILE
+from trl_tldr.kinds import ORIGINAL, RECIPE_FILE
 from trl_tldr.models.devices import peak_bytes, reset_peak
+from trl_tldr.pipeline.planning.forecast import forecast_text
 from trl_tldr.pipeline.planning.memory import GIB
 from trl_tldr.pipeline.planning.plan import prepare_device
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.continuing import has_raised_budget, reopen
 from trl_tldr.pipeline.runs.dependencies import dependencies
-from trl_tldr.pipeline.runs.folder import SUMMARY_FILE, RunFolder
-from trl_tldr.pipeline.runs.hub import open_repositories, push_stage
-from trl_tldr.pipeline.runs.reporting import REPORT_FILE, write_report
+from trl_tldr.pipeline.runs.folder import RunFolder
+from trl_tldr.pipeline.runs.hub import open_repositories, push_stage, stage_card
+from trl_tldr.pipeline.runs.reporting import REPORT_FILE, read_results, write_report
 from trl_tldr.pipeline.stages.base import Stage, check_stage, check_stages, lineage, resolved_recipe
 from trl_tldr.pipeline.stages.trained import check_adapters
+from trl_tldr.report.findings import findings
 from trl_tldr.trainers.checkpoints import newest_checkpoint, remove_checkpoints
 
 logger = logging.getLogger(__name__)
@@ -46,7 +49,7 @@ def run(recipe: Recipe, only: str | None = None) -> None:
         pushed = [stages[name] for name in wanted if stages[name].repository]
         if is_main:
             open_repositories(pushed)
-        prepare_device(recipe, stages, context.pending)
+        _announce(context, prepare_device(context))
         PartialState().wait_for_everyone()
         if is_main:
             folder.write_recipe(resolved_recipe(recipe, stages))
@@ -59,14 +62,35 @@ def run(recipe: Recipe, only: str | None = None) -> None:
             _run_stage(context, name)
         if is_main:
             folder.write_summary()
+            for name in (name for name, figures in folder.finished().items() if "steps" in figures and name in stages):
+                folder.write(f"{name}/README.md", stage_card(folder, name).text())
             write_report([folder.path], folder.path / REPORT_FILE)
             for name in (name for name in wanted if stages[name].evaluates):
                 print_evaluation(folder.figures(name) or {}, folder.kinds())
             for stage in pushed:
                 push_stage(folder, stage.name, str(stage.repository))
-    logger.info("The figures are in %s and %s.", folder.path / REPORT_FILE, SUMMARY_FILE)
+            _conclude(folder)
     for reason in filter(None, (stages[name].shortfall(folder.figures(name) or {}) for name in wanted)):
         raise RunStopped(reason)
+
+
+def _announce(context: Context, hours: dict[str, float]) -> None:
+    if names := [name for name in context.pending if context.stages[name].kind_name != ORIGINAL]:
+        logger.info("%s", "\n".join([forecast_text(names, hours), *context.data.losses]))
+
+
+def _conclude(folder: RunFolder) -> None:
+    """As the report begins."""
+    for title, sentences in zip(
+        ("What the figures show", "What to doubt"), findings(read_results(folder.path)), strict=True
+    ):
+        if sentences:
+            print(
+                f"\n{title}:",
+                *(textwrap.fill(text, 118, initial_indent="- ", subsequent_indent="  ") for text in sentences),
+                sep="\n",
+            )
+    print(f"\nThe report is {folder.path / REPORT_FILE}.", flush=True)
 
 
 def is_unfinished(stages: dict[str, Stage], name: str, folder: RunFolder, is_wanted: bool = True) -> bool:
@@ -142,7 +166,9 @@ def _run_stage(context: Context, name: str) -> None:
     # A new config makes accelerate forget the last stage's engine and precision.
     stage, folder, state = check_stage(name, context.recipe), context.folder, PartialState()
     settings, started = dependencies(name, context.stages), time.monotonic()
-    logger.info("\n== %s ==", name)
+    if stage.kind_name != ORIGINAL:
+        subsets = context.data.subsets.get(name)
+        logger.info("\n== %s ==%s", name, f"\nIt uses {', '.join(subsets)}." if subsets else "")
     if state.is_main_process:
         if not stage.evaluates:  # the saved evaluations are of other models than the folder is about to hold
             for evaluation in folder.evaluations():

@@ -73,10 +73,10 @@ class BestOfNStage(ScoredStage):
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
         posts, tokens = (
-            min(work.VALIDATION_ROWS[0], self._sampling.max_eval_rows or math.inf),
-            self.config.n * work.MEAN_SUMMARY,
+            min(costs.data.held_posts, self._sampling.max_eval_rows or math.inf),
+            self.config.n * costs.data.response,
         )
-        return posts * ((work.MEAN_PROMPT + tokens) * (1 + len(self.rewards)) * costs.body + tokens * costs.head)
+        return posts * ((costs.data.prompt + tokens) * (1 + len(self.rewards)) * costs.body + tokens * costs.head)
 
     @property
     def _sampling(self) -> Any:

@@ -91,7 +91,7 @@ def _checkpoints(context: Context) -> tuple[Checkpoints, int]:
         figures = context.folder.figures(name) or {}
         if name == context.baseline() or figures.get(FOREIGN):
             continue
-        saved = dict(complete_checkpoints(context.folder.path / name))
+        saved = dict(complete_checkpoints(context.folder.path / name, to_resume=False))
         whole: dict[int, Any] = {
             step: (str(path), None) for step, path in saved.items() if any(path.glob("*.safetensors"))
         }

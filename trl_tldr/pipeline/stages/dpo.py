@@ -78,8 +78,8 @@ class DPOStage(TrainedStage):
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
         body, head = costs.body + costs.train_body, costs.head + costs.train_head
-        pair = work.pair_tokens(self.config) * body + 2 * work.MEAN_SUMMARY * head
-        return work.examples(self, work.PAIRS, hardware) * pair
+        pair = costs.data.pair(self.config.group_by_prompt) * body + 2 * costs.data.response * head
+        return work.examples(self, costs.data.pairs, hardware) * pair
 
 
 STAGE = DPOStage

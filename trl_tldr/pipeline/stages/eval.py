@@ -229,10 +229,15 @@ class EvalStage(ScoredStage):
         reads = 3 * sum(kind.makes == "policy" for kind in kinds) - 2
         scorers = sum(kind.makes == "reward model" for kind in kinds)
         implicit = 2 * sum(kind.answers and kind.predictor is not None for kind in kinds)
-        posts, pairs = (min(rows, self.config.max_eval_rows or rows) for rows in work.VALIDATION_ROWS)
-        post = (reads + scorers) * work.MEAN_POST * costs.body + reads * work.MEAN_SUMMARY * costs.head
-        pair = (scorers + implicit) * work.GROUPED_PAIR * costs.body + implicit * 2 * work.MEAN_SUMMARY * costs.head
-        return posts * post + pairs * pair
+        posts, pairs = (
+            min(rows, self.config.max_eval_rows or rows) for rows in (costs.data.held_posts, costs.data.held_pairs)
+        )
+        post = (reads + scorers) * costs.data.post * costs.body + reads * costs.data.response * costs.head
+        pair = (scorers + implicit) * costs.data.pair(
+            True
+        ) * costs.body + implicit * 2 * costs.data.response * costs.head
+        pool = min(posts, self.config.pool_posts) * (self.config.pool_size or 0) * costs.data.response
+        return posts * post + pairs * pair + pool * ((1 + scorers) * costs.body + costs.head)
 
 
 def _references(context: Context, posts: list[Row]) -> tuple[list[Row], Episodes]:

@@ -76,8 +76,8 @@ class JudgeStage(TrainedStage):
         return work.Demand((work.SCORER,), (), rows, 2 * work.longest_pair(self.recipe))
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
-        tokens = work.pair_tokens(self.config) + 2 * work.MEAN_SUMMARY
-        return work.examples(self, work.PAIRS, hardware) * tokens * costs.train_body
+        tokens = costs.data.pair(self.config.group_by_prompt) + 2 * costs.data.response
+        return work.examples(self, costs.data.pairs, hardware) * tokens * costs.train_body
 
 
 def _fitting(rows: Dataset, limit: float, split: str, account: Figures) -> Dataset:

@@ -159,8 +159,8 @@ class LabelStage(ScoredStage):
         )
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
-        body = (work.MEAN_PROMPT + 2 * work.MEAN_SUMMARY) * (1 + len(self.reward_needs())) * costs.body
-        return self.config.pairs * (body + 2 * work.MEAN_SUMMARY * costs.head)
+        body = (costs.data.prompt + 2 * costs.data.response) * (1 + len(self.reward_needs())) * costs.body
+        return self.config.pairs * (body + 2 * costs.data.response * costs.head)
 
 
 STAGE = LabelStage

@@ -111,12 +111,12 @@ class OnlineStage(ScoredStage, TrainedStage):
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
         config, epochs = self.config, self.config.num_ppo_epochs
-        episodes = work.examples(self, work.POSTS, hardware, config.num_generations, config.total_episodes)
+        episodes = work.examples(self, costs.data.posts, hardware, config.num_generations, config.total_episodes)
         reads = 1 + (not config.updates_once) + config.needs_reference  # sampling, and the policies' scoring passes
         body = (reads + len(self.reward_needs())) * costs.body + (1 + config.has_critic) * epochs * costs.train_body
         head = reads * costs.head + epochs * costs.train_head
-        tokens = work.MEAN_PROMPT / config.num_generations + work.MEAN_SUMMARY
-        return episodes * (tokens * body + work.MEAN_SUMMARY * head)
+        tokens = costs.data.prompt / config.num_generations + costs.data.response
+        return episodes * (tokens * body + costs.data.response * head)
 
 
 STAGE = OnlineStage

@@ -119,9 +119,15 @@ class RewardStage(TrainedStage):
         return work.Demand((work.SCORER,), (), work.step_size(self.config, hardware), work.longest_pair(self.recipe))
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
-        references = min(work.POSTS, self.values.get("max_train_rows") or work.POSTS) * self.config.center_rewards
-        training = work.examples(self, work.PAIRS, hardware) * work.pair_tokens(self.config) * costs.train_body
-        return training + references * work.MEAN_POST * costs.body
+        references = (
+            min(costs.data.posts, self.values.get("max_train_rows") or costs.data.posts) * self.config.center_rewards
+        )
+        training = (
+            work.examples(self, costs.data.pairs, hardware)
+            * costs.data.pair(self.config.group_by_prompt)
+            * costs.train_body
+        )
+        return training + references * costs.data.post * costs.body
 
 
 def _offset_of(model: Any) -> Figures:

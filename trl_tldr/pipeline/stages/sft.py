@@ -82,8 +82,10 @@ class SFTStage(TrainedStage):
         return work.Demand((work.POLICY,), (), rows, summary, reads_prompt=reads_prompt, starts_whole=True)
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
-        read = work.MEAN_POST if self.config.completion_only_loss is False else work.MEAN_SUMMARY
-        return work.examples(self, work.POSTS, hardware) * (work.MEAN_POST * costs.train_body + read * costs.train_head)
+        read = costs.data.post if self.config.completion_only_loss is False else costs.data.response
+        return work.examples(self, costs.data.posts, hardware) * (
+            costs.data.post * costs.train_body + read * costs.train_head
+        )
 
 
 STAGE = SFTStage

@@ -27,6 +27,7 @@ from trl_tldr.presets import overlay
 from trl_tldr.trackers import finishing
 from trl_tldr.trainers.checkpoints import newest_checkpoint, writing_to
 from trl_tldr.trainers.common import require_one_device_per_process
+from trl_tldr.trainers.config import CHECKPOINTING
 from trl_tldr.trainers.engines import engine_of
 from trl_tldr.trainers.passes import why_layers_cannot_compile
 
@@ -74,8 +75,9 @@ class TrainedStage(Stage):
         fields = cls.config_fields(values) | {"output_dir": str(Path(recipe.output_dir).expanduser() / name)}
         fields |= {"bf16": None if fields["bf16"] == "auto" else fields["bf16"], "run_name": tracker_name(name, recipe)}
         compiles_if_it_can = fields.get("torch_compile") == "auto" and fields.pop("torch_compile")
-        if "gradient_checkpointing" in fields and hasattr(cls.CONFIG, "activation_checkpointing"):
-            fields["activation_checkpointing"] = fields.pop("gradient_checkpointing")  # its newer name does not warn
+        for name in [name for name in fields if name.startswith(CHECKPOINTING)]:  # either name, under any release
+            known = next(one for one in CHECKPOINTING if hasattr(cls.CONFIG, one))
+            fields[known + "_kwargs" * name.endswith("_kwargs")] = fields.pop(name)
         if fields.get("hub_strategy", "end") == "end":  # the run pushes when it ends, and only what is fit to publish
             fields["push_to_hub"] = False
         config = cls.CONFIG(**fields)
@@ -88,6 +90,7 @@ class TrainedStage(Stage):
     def _read_section(cls, name: str, recipe: Recipe) -> dict[str, Any]:
         section, types = recipe.sections[name], field_types(cls.CONFIG) | cls.KEYS | {"kind": str}
         types |= {"bf16": bool | Literal["auto"] | None, "torch_compile": bool | Literal["auto"]}
+        types |= {"activation_checkpointing": bool | None}
         for key in section.keys() & types.keys() & NOT_IN_RECIPES.keys():
             raise UserError(f"A recipe cannot set `{name}.{key}`: {NOT_IN_RECIPES[key]}.")
         defaults = cls.CONFIG.PAPER | {key: value for key, value in STAGE_DEFAULTS.items() if key in types}
@@ -170,7 +173,8 @@ class TrainedStage(Stage):
         )
         most = [{name: stats["max"] for name, stats in account["lengths"].items()} for account in accounts]
         response = getattr(self.config, "response_length", None)
-        return max((own.pop("prompt") + (response or max(own.values())) for own in most), default=0)
+        longest = max((own.pop("prompt") + (response or max(own.values())) for own in most), default=0)
+        return longest if response else int(min(longest, self.config.max_length or longest, context.data.positions))
 
     def run(self, context: Context) -> Figures:
         return {"from": self.source} | self.adopt(context) if self.source else self.train(context)
@@ -226,7 +230,9 @@ class TrainedStage(Stage):
         figures |= {"prompt_field": field_of_prompt(first["prompt"])} | ({"is_chat": True} if first.get(CHAT) else {})
         if self.config.load_best_model_at_end and (best := trainer.state.best_model_checkpoint):
             figures["kept_step"] = int(best.rpartition("-")[2])
-        return figures | ({"pair_counts": counts} if (counts := getattr(trainer, "pair_counts", None)) else {})
+        return figures | {
+            name: found for name in ("pair_counts", "flat_rewards") if (found := getattr(trainer, name, None))
+        }
 
 
 def check_adapters(recipe: Recipe, stages: list[Stage], on_sharding_engine: bool = False) -> None:

@@ -13,9 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from trl_tldr.audits import longest_of_n, non_length_gain, win_rate
-from trl_tldr.audits.intervals import around
+from trl_tldr.audits.intervals import level
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.figures import Row, grouped_mean
+from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.rescoring import rescored
 from trl_tldr.kinds import REFERENCES, title_of
 from trl_tldr.models.devices import placed
@@ -112,8 +112,7 @@ def _figures(samples: list[Row], verdicts: list[Row] | None, scores: Scores, sft
     figures: dict[str, Any] = {"samples": len(samples), "unscored": len(samples) - len(scored)}
     figures["eos_rate"] = fmean(row["ended"] for row in samples)
     for name, values in (("tokens", [row["tokens"] for row in samples]), ("reward", [row["score"] for row in scored])):
-        mean, error = grouped_mean(values, range(len(values))) if values else (None, None)
-        figures |= {name: mean, f"{name}_interval": None if mean is None else around(mean, error)}
+        figures[name], figures[f"{name}_interval"] = level(values)
     posts = {(row["prompt"], row["reference"]) for row in scored}
     if (same_posts := [row for row in sft if (row["prompt"], row["reference"]) in posts]) and scored != sft:
         figures["gain"] = non_length_gain(scored, same_posts)

@@ -1,13 +1,28 @@
 """Warnings that a rollout shows a fault in how PPO was set up."""
 
 import logging
+from typing import Any
 
 from trl_tldr.trainers.online.rollout import Rollout
 
 logger = logging.getLogger(__name__)
 
 LASTING_NEGATIVE_KL = 10  # rollouts
+LASTING_FLAT_REWARD = 5
 ROUNDING = 1e-3  # nats, between the sampler and the reference
+
+
+def follow_flat_rewards(rollout: Rollout, memory: dict[str, Any], is_last: bool) -> None:
+    """`memory` counts, for each reward, the rollouts since the start in which it never varied. Then it is None."""
+    for name, scores in rollout.log.scores.items():
+        if (count := memory.get(name, 0)) is not None and len(scores) > 1:
+            memory[name] = count = count + 1 if len({score for score in scores if score == score}) < 2 else None
+            if count == LASTING_FLAT_REWARD or (is_last and count and count < LASTING_FLAT_REWARD):
+                logger.warning(
+                    "The reward `%s` has given every response of a rollout the same score, %d times out of %d, so it "
+                    "has taught nothing. Read the samples: the task may be too hard, or the reward may misread them.",
+                    *(name, count, count),
+                )
 
 
 class Doubts:

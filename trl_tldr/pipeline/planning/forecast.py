@@ -1,0 +1,56 @@
+"""What a run says first: its stages, and about how long each will take on this device with this data."""
+
+import time
+from functools import cache
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from trl_tldr.data.loading import POST
+from trl_tldr.models.devices import has_native_bf16
+from trl_tldr.pipeline.planning.work import Corpus
+from trl_tldr.pipeline.runs.context import Context
+
+EFFICIENCY = 0.4  # of a device's rate on one large product, over a whole stage
+UNKNOWN_RESPONSE = 0.6  # of `response_length`, where the data has no responses
+
+
+def corpus_of(context: Context) -> Corpus:
+    """From the splits that the stages have read. What they have not read stays as in the paper's data."""
+    loaded, sizes = context.data.loaded(), dict[str, Any]()
+    for (source, split), (rows, _) in loaded.items():
+        field = ("pairs" if source == "comparisons" else "posts") if split == "train" else None
+        field = field or {"validation": "held_pairs" if source == "comparisons" else "held_posts"}.get(split)
+        sizes |= {field: len(rows)} if field else {}
+        if field == "pairs":
+            sizes["pairs_per_post"] = len(rows) / len(set(rows[POST]))
+    means = [(role, stats.mean) for _, report in loaded.values() for role, stats in report.lengths.items()]
+    if prompts := [mean for role, mean in means if role == "prompt"]:
+        guess = UNKNOWN_RESPONSE * (context.recipe.response_length or Corpus().response)
+        responses = [mean for role, mean in means if role != "prompt"] or [guess]
+        sizes |= {"prompt": fmean(prompts), "response": fmean(responses)}
+    return Corpus(**sizes)
+
+
+@cache
+def sustained_tflops(device: torch.device) -> float:
+    size, is_half = 512 if device.type == "cpu" else 4096, device.type == "cuda" and has_native_bf16()
+    matrix, times = torch.ones(size, size, device=device, dtype=torch.bfloat16 if is_half else torch.float32), []
+    for _ in range(5):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return EFFICIENCY * 2 * size**3 / min(times) / 1e12
+
+
+def forecast_text(names: list[str], hours: dict[str, float]) -> str:
+    stages = (f"{name} ({_duration(hours[name])})" if name in hours else name for name in names)
+    total = f" In all, expect {_duration(sum(hours.values()))}." if len(hours) > 1 else ""
+    return f"Stages to run: {', '.join(stages)}.{total}"
+
+
+def _duration(hours: float) -> str:
+    if hours >= 1.5:
+        return f"about {hours:,.0f} hours"
+    return f"about {60 * hours:.0f} minutes" if 60 * hours >= 1.5 else "a minute or less"
