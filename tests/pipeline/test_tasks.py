@@ -274,7 +274,7 @@ def test_a_family_goes_through_a_whole_recipe(name, options):
     if options and name == "mamba":
         pytest.skip("peft does not adapt all of its linear layers")
     model = tiny_model(name)
-    model.resize_token_embeddings(VOCABULARY, mean_resizing=False)
+    model.resize_token_embeddings(VOCABULARY + 8, mean_resizing=False)
     tiny_chat.save_model("base", model)
     answers = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in tiny_chat.pairs(12, 2)]
     tiny_chat.write("talks", train=answers[:8], validation=answers[8:])

@@ -177,4 +177,6 @@ def test_resuming_says_what_is_wrong_with_a_checkpoint(caplog):
     tiny.trainer("reward", settings=RUN | {"record_margins": True}).train("out/checkpoint-1")
     tiny.trained("reward", settings=SAVED)
 
-    assert all(words in caplog.text for words in ("no optimizer state", "holds no margins", "of an earlier run are now in"))
+    assert all(
+        words in caplog.text for words in ("no optimizer state", "holds no margins", "of an earlier run are now in")
+    )

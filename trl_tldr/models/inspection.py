@@ -107,13 +107,18 @@ def has_virtual_tokens(model: nn.Module) -> bool:
     return isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
 
 
+def has_experts(model: nn.Module) -> bool:
+    return any(type(part).__name__.endswith("Experts") for part in model.modules())
+
+
 def is_decoder(model: nn.Module) -> bool:
     """Whether no token sees a later one."""
     inner = bare(model)
     if getattr(getattr(inner, "config", None), "is_encoder_decoder", False):
         return False
     text = getattr(backbone(inner), "language_model", inner)  # without an image encoder
-    return all(getattr(module, "is_causal", True) for module in text.modules())
+    over_tokens = (module for module in text.modules() if "Residual" not in type(module).__name__)  # not over layers
+    return all(getattr(module, "is_causal", True) for module in over_tokens)
 
 
 def reads_last_token(scorer: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_pef
 from trl_tldr.errors import UserError
 from trl_tldr.models.allocator import return_freed_memory
 from trl_tldr.models.devices import placed
+from trl_tldr.models.inspection import backbone, has_experts
 from trl_tldr.models.weights.loading import adapter_config, attach_adapter, explained, load_policy, load_reward_model
 from trl_tldr.models.weights.quantization import Quantization
 from trl_tldr.models.weights.roles import copy_sharing
@@ -121,10 +122,18 @@ def _with_new_adapter(model: Any, lora: Any, task: str) -> Any:
     lora = copy.deepcopy(lora)
     lora.task_type, lora.inference_mode, lora.base_model_name_or_path = task, False, None
     lora.revision = getattr(model, "loaded_revision", None)
+    if lora.target_modules == "all-linear" and has_experts(model):
+        lora.target_modules = _dense_layers(model)
     try:
         return get_peft_model(model, lora)
     except ValueError as error:
         raise UserError(f"LoRA does not fit {type(model).__name__}: {error}") from error
+
+
+def _dense_layers(model: Any) -> set[str]:
+    """Left to itself, peft would also adapt the router and every expert, and fails on several families."""
+    layers = (name for name, layer in backbone(model).named_modules() if hasattr(layer, "in_features"))
+    return {".".join(name.split(".")[-2:]) for name in layers if not name.endswith(("router", "gate"))}
 
 
 def _under_policy_adapter(scorer: Any, adapter: Any, saved: dict[str, torch.Tensor]) -> Any:
