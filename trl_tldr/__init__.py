@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from trl_tldr.trainers.reward import RewardConfig, RewardTrainer
     from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Backbone",

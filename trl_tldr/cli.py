@@ -16,7 +16,7 @@ from trl_tldr.errors import RunStopped, UserError, Waiting
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a character of the user's text
-    parser = _parser()
+    parser = make_parser()
     args, overrides = parser.parse_known_args(argv)
     args.overrides = overrides
     if args.overrides and not args.takes_overrides:
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.removeHandler(handler)
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("trl_tldr", description="RLHF from a recipe: SFT, reward model, PPO and DPO.")
     parser.add_argument("--version", action="version", version=f"trl_tldr {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -76,15 +76,6 @@ def test_details_command_and_docs_page_list_all_25(capsys):
     assert markdown_table() in (DOCS / "details.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("stage", CONFIGS)
-def test_every_added_field_is_in_the_manual(stage):
-    manual = "".join(page.read_text(encoding="utf-8") for page in DOCS.glob("*.md"))
-    ours = [base for base in CONFIGS[stage].__mro__ if base.__module__.startswith("trl_tldr")]
-    fields = {name for base in ours for name in vars(base).get("__annotations__", {})} - {"PAPER"}
-
-    assert {name for name in fields if f"`{name}`" not in manual} == set()
-
-
 @pytest.mark.parametrize(
     ("text", "limit"),
     [

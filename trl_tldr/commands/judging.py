@@ -39,8 +39,8 @@ def add_to(commands: Any) -> None:
     export.add_argument("pairs", type=Path, help=PAIRS)
     export.add_argument("ballot", type=Path, help="a new .csv file")
     export.add_argument("--against", type=Path, help="another run's policy, in place of the reference summaries")
-    export.add_argument("--max-rows", "--max_rows", type=int)
-    export.add_argument("--seed", type=int, default=0)
+    export.add_argument("--max-rows", "--max_rows", type=int, help="use a random subset")
+    export.add_argument("--seed", type=int, default=0, help="of the shuffle")
     export.set_defaults(action=_export_ballot)
     read = actions.add_parser("import", help="turn filled ballots into a file of votes")
     read.add_argument("ballots", type=Path, nargs="+", help="a copy for each voter, with a, b or tie under `vote`")
@@ -60,7 +60,7 @@ def add_judge_options(command: Any, required: bool | None = False, with_question
     else:
         command.set_defaults(mode=None, template=None)
     group.add_argument("--decide-by", "--decide_by", choices=("text", "probabilities"), help="hf's default: the second")
-    group.add_argument("--temperature", type=float)
+    group.add_argument("--temperature", type=float, help="default: 0")
     group.add_argument(
         "--max-tokens", "--max_tokens", type=int, help="in a reply; default: 512, or 8192 with reasoning"
     )

@@ -22,14 +22,14 @@ def add_to(commands: Any) -> None:
     summarize.set_defaults(prompts=None, output=None)
     for command in (generate, summarize):
         command.add_argument("model", help="a run folder, one of its stage folders, or any model's folder or Hub id")
-        command.add_argument("--title")
-        command.add_argument("--subreddit")
+        command.add_argument("--title", help="of a post")
+        command.add_argument("--subreddit", help="of a post")
         command.add_argument(
             "--field", action="append", default=[], metavar="NAME=TEXT", help="a field of your template, or `system`"
         )
-        command.add_argument("--temperature", type=float, default=0.01)
+        command.add_argument("--temperature", type=float, default=0.01, help="default: 0.01")
         command.add_argument("--response_length", "--response-length", type=int, help="default: that of training")
-        command.add_argument("--seed", type=int, default=0)
+        command.add_argument("--seed", type=int, default=0, help="default: 0")
         command.set_defaults(action=_generate)
 
     push = commands.add_parser("push", help="upload a run's models to the Hugging Face Hub, each with a model card")
@@ -44,8 +44,8 @@ def add_to(commands: Any) -> None:
     export = commands.add_parser("export", help="merge an adapter into a plain transformers model")
     export.add_argument("model", help="a stage folder, or any adapter's or model's folder or Hub id")
     export.add_argument("destination", type=Path, help="a new folder")
-    export.add_argument("--revision")
-    export.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    export.add_argument("--revision", help="of a Hub id")
+    export.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="default: the first")
     export.set_defaults(action=_export)
 
 

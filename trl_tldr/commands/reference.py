@@ -7,6 +7,8 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from trl_tldr.commands import load_libraries
+from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.data.files import read_text
 from trl_tldr.details import DETAILS, markdown_table
 from trl_tldr.errors import UserError
@@ -20,10 +22,13 @@ def add_to(commands: Any) -> None:
     actions = recipes.add_subparsers(metavar="ACTION")
     actions.add_parser("list", help="name each recipe and its purpose")
     show = actions.add_parser("show", help="print a recipe")
-    show.add_argument("recipe")
+    show.add_argument("recipe", help="its name, or a file")
     show.set_defaults(action=_show_recipe)
+    keys = actions.add_parser("keys", help="list every key that a section of a recipe takes, with its default")
+    keys.add_argument("section", nargs="?", default="top", help="such as data, lora, ppo or eval; default: the top level")
+    keys.set_defaults(action=_list_keys)
     copy = actions.add_parser("copy", help="write a recipe to a file that you can edit")
-    copy.add_argument("recipe")
+    copy.add_argument("recipe", help="its name")
     copy.add_argument("destination", nargs="?", type=Path, default=Path(), help="a file or folder; default: here")
     copy.set_defaults(action=_copy_recipe)
 
@@ -47,6 +52,15 @@ def _list_recipes(_: argparse.Namespace) -> None:
 
 def _show_recipe(args: argparse.Namespace) -> None:
     print(read_text(_find(args.recipe)[0]), end="")
+
+
+def _list_keys(args: argparse.Namespace) -> None:
+    load_libraries()
+    from trl_tldr.pipeline.recipe.keys import SECTIONS, keys_of
+
+    require_known([args.section], SECTIONS, hint=f" The sections are {', '.join(SECTIONS)}.")
+    for key in keys_of(args.section, with_inherited=True):
+        print(f"{key.name}: {key.default}".rstrip(), textwrap.indent(textwrap.fill(key.meaning, 100), "    "), sep="\n")
 
 
 def _copy_recipe(args: argparse.Namespace) -> None:

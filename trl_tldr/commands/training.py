@@ -33,13 +33,13 @@ def add_to(commands: Any) -> None:
     plan.add_argument("--memory", type=float, metavar="GIB", help="also print the overrides that fit such a device")
     plan.add_argument("--device", choices=("gpu", "cpu"), help="default: gpu, or cpu for an fp32 recipe without one")
     plan.add_argument("--processes", type=int, default=1, help="devices that train together")
-    plan.add_argument("--engine", choices=("ddp", "zero2", "zero3", "fsdp2"), default="ddp")
+    plan.add_argument("--engine", choices=("ddp", "zero2", "zero3", "fsdp2"), default="ddp", help="default: ddp")
     plan.add_argument("--tflops", type=float, help="what one device sustains; default: 20, or 0.05 on a CPU")
     plan.add_argument("--json", action="store_true", help="print one JSON object")
 
     takes = "a recipe, or a sweep: a shipped one's name or a YAML file"
     sweep = add("sweep", "run a recipe over seeds and values, and give means and spreads", _sweep, takes)
-    sweep.add_argument("--seeds", nargs="+", metavar="1,2,3")
+    sweep.add_argument("--seeds", nargs="+", metavar="1,2,3", help="default: the recipe's")
     sweep.add_argument("--vary", action="append", default=[], metavar="KEY=A,B", help="run every combination")
     sweep.add_argument("--each", action="append", default=[], metavar="KEY=A,B", help="add a run for each, by itself")
     sweep.add_argument("--variants", nargs="+", metavar="A,B", help="run only these of the sweep's named variants")

@@ -23,9 +23,9 @@ class DataConfig:
         summaries: Prompts with reference responses: a Hub id, a folder with a file or shards per split, one file, or
             `bundled:summaries`.
         comparisons: Preference pairs, likewise, or `bundled:comparisons`, or a judge's verdicts. A list joins several.
-        template: Prompt text with `{column}` placeholders. `None` is the paper's template for each row's schema.
+        template: Prompt text with `{column}` placeholders. By default, the paper's template for each row's schema.
         columns: Maps a role (`prompt`, `completion`, `chosen`, `rejected` or a template field) to your column.
-        truncate_column: The template field that gets cut. `None` is the post or article, or in your own template
+        truncate_column: The template field that gets cut. By default the post or article, or in your own template
             the row's longest field.
         max_query_length: Most tokens in a prompt.
         truncation: What a longer prompt loses: trailing paragraphs, trailing tokens, or its row (`drop`).

@@ -14,9 +14,9 @@ LARGEST_POOL = 4096
 class SamplingConfig:
     """
     Args:
-        temperature: For sampling. The paper's 0.01 is nearly greedy, and 0 is greedy.
-        response_length: Most tokens in a summary.
-        batch_size: Summaries sampled at once.
+        temperature: For sampling. 0 is greedy.
+        response_length: Most tokens in a response. By default the online stages' longest, where they set one.
+        batch_size: Responses sampled at once.
         max_tokens_per_pass: Most tokens scored at once. By default, the device and its free memory decide.
         max_cache_tokens: Most tokens in the sampler's KV cache. By default what memory allows, on a CPU at most 20,000.
     """
@@ -36,7 +36,11 @@ class SamplingConfig:
 
 @dataclass
 class JudgingConfig(SamplingConfig):
-    """`judge` is a name such as `openai:MODEL`, or several for a panel. The rest are the fields of `JudgeSettings`."""
+    """The fields that start with `judge_` are those of `JudgeSettings`.
+
+    Args:
+        judge: `openai:MODEL`, `hf:MODEL`, `trained:FOLDER` or `reward:FOLDER`, or a list of them for a panel.
+    """
 
     judge: list[str] | str | None = None
     judge_mode: Mode = "pairwise"
@@ -73,16 +77,16 @@ class EvalConfig(JudgingConfig):
     """How policies are measured on the validation split. The judge compares each one's summaries with the references.
 
     Args:
-        kl_temperature: At which a policy is compared with the SFT model. PPO's, so that the figure matches its logs.
-        max_eval_rows: Use at most this many posts, and this many pairs.
-        max_judged_rows: Judge at most this many posts for each policy.
-        judge_check_rows: Validation comparisons for the judge's report card. None trusts the judge unchecked.
-        pool_size: SFT samples for each post, for best-of-n and longest-of-n. None draws none.
-        pool_posts: Posts for that pool, and for each checkpoint that was kept. Both use `kl_temperature`.
-        gold: A second opinion on those samples. A stage of the kind reward, or `reward:PATH`, scores them. Any other
+        kl_temperature: At which a policy is compared with its start. It is PPO's, so that the figure matches its logs.
+        max_eval_rows: Use at most this many prompts, and this many pairs.
+        max_judged_rows: Judge at most this many prompts for each policy.
+        judge_check_rows: Validation comparisons for the judge's report card. Null trusts the judge unchecked.
+        pool_size: Further samples for each prompt, for best-of-n, longest-of-n and pass@k. Null draws none.
+        pool_posts: Prompts for those, and for each checkpoint that was kept. Both use `kl_temperature`.
+        gold: A second opinion on the pool and the checkpoints. A stage of the kind reward, or `reward:PATH`, scores them. Any other
             judge compares them with the references.
-        shown_posts: Posts whose summaries are saved token by token, for the report.
-        cnndm_query_length: Most prompt tokens of the comparisons' CNN/DM split, if they have one. None leaves it out.
+        shown_posts: Prompts whose responses are saved token by token, for the report.
+        cnndm_query_length: Most prompt tokens of the comparisons' CNN/DM split, if they have one. Null leaves it out.
     """
 
     kl_temperature: float = 0.7

@@ -26,7 +26,21 @@ NAMES = "openai:MODEL, hf:MODEL, trained:FOLDER or reward:FOLDER"
 
 @dataclass(frozen=True)
 class JudgeSettings:
-    """`template` is a file's path. docs/judges.md describes the others."""
+    """
+    Args:
+        mode: How a language model is asked.
+        template: A file with your own question. It has `{prompt}`, `{a}`, `{b}` and, if the mode needs it, `{reference}`.
+        decide_by: The reply's text, or the probabilities of the verdict tokens. A local model's default is the second.
+        temperature: By default 0, and the model's own in the `nplus` mode or where the model takes none.
+        max_tokens: In a reply. Left at 512, it becomes 8,192 for a model that reasons.
+        base_url: Of an OpenAI-compatible server. The key comes from `OPENAI_API_KEY`, and is never saved.
+        workers: Calls to a server at once.
+        retries: Of a call that meets a rate limit, a server error or a time-out.
+        timeout: Seconds for one call.
+        quantization: Of a local judge, which is otherwise fp32.
+        reasoning_effort: Such as `low` or `high`, for a server or a chat template that takes it.
+        obfuscate_with: A language model that paraphrases both answers before the judge sees them.
+    """
 
     mode: Mode = "pairwise"
     template: str | None = None

@@ -12,7 +12,15 @@ QUANTIZATION = Literal["8bit", "4bit", None]
 
 @dataclass(frozen=True)
 class LoraSettings:
-    """Fields of peft's `LoraConfig`. `lora_alpha` defaults to twice the rank."""
+    """Fields of peft's `LoraConfig`.
+
+    Args:
+        r: The rank.
+        lora_alpha: By default twice the rank.
+        lora_dropout: Any value but 0 needs `disable_dropout: false`, and prompts are then not shared.
+        target_modules: `all-linear`, or a list of layer names.
+        use_rslora: Divide `lora_alpha` by the square root of the rank, and not by the rank.
+    """
 
     r: int = 16
     lora_alpha: float | None = None

@@ -21,8 +21,14 @@ from trl_tldr.pipeline.stages.scored import ScoredStage
 
 @dataclass
 class BestOfNConfig:
+    """
+    Args:
+        n: Samples for each prompt.
+        temperature: Its own, because near-greedy samples would all be alike.
+    """
+
     n: int = 8
-    temperature: float = 0.7  # its own, because near-greedy samples would all be alike
+    temperature: float = 0.7
 
     def __post_init__(self) -> None:
         require_above_zero("temperature", self.temperature)

@@ -30,9 +30,9 @@ logger = logging.getLogger(__name__)
 class LabelConfig(JudgingConfig):
     """
     Args:
-        pairs: One for each of this many training posts, or for all if there are fewer.
+        pairs: One for each of this many training prompts, or for all if there are fewer.
         ballot: Write the pairs into a table for people, and go on once they have voted.
-        min_votes: On the ballot. None is a vote on every pair.
+        min_votes: On the ballot. Null is a vote on every pair.
     """
 
     temperature: float = 0.7

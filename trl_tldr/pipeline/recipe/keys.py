@@ -1,0 +1,87 @@
+"""Every key of a recipe with its default and meaning, read from the config classes."""
+
+import dataclasses
+import inspect
+import json
+import re
+from importlib import import_module
+from typing import Any, Literal, NamedTuple, get_args, get_origin
+
+from trl_tldr.data import DataConfig
+from trl_tldr.evaluation.judges import JudgeSettings
+from trl_tldr.kinds import KINDS
+from trl_tldr.pipeline.recipe.fields import field_defaults, field_types
+from trl_tldr.pipeline.recipe.lora import LoraSettings
+from trl_tldr.pipeline.stages.trained import NOT_IN_RECIPES, STAGE_DEFAULTS
+
+TOP_LEVEL = {
+    "extends": "A shipped recipe, or a path from this file, whose keys this one changes.",
+    "model": "The folder or Hub id that training starts from.",
+    "revision": "Of `model`.",
+    "output_dir": "The run folder. By default, `runs/` and the recipe's name.",
+    "seed": "For every stage. By default 44413.",
+    "stages": "Those to run, in order. By default `sft`, `reward`, `ppo`, `dpo` and `eval`.",
+    "rewards": "Reward stages, models, functions or judges, for every stage that names none. By default `reward`.",
+    "reward_weights": "One for each of `rewards`. By default 1.",
+    "lora": "True, or a section of keys, to train adapters. Null turns LoRA and quantisation off.",
+    "quantization": "`8bit` or `4bit`, for the frozen weights. It turns LoRA on.",
+    "trainer": "A section whose keys go to every stage that trains.",
+}
+# Those that a stage reads itself, beside the fields of its config.
+OF_STAGES = {
+    "from": "Use this folder or Hub id, and train nothing.",
+    "revision": "Of `from`.",
+    "start": "The stage whose model this one begins from.",
+    "max_train_rows": "Use a seeded random subset of the training rows, drawn prompt by prompt.",
+    "max_eval_rows": "The same for the validation rows.",
+    "keep_checkpoints": "Keep the `checkpoint-N` folders once the stage has finished.",
+    "labels": "The label stages whose pairs it also trains on. By default, those before it.",
+    "reference": "The stage whose policy KL is measured against.",
+    "rewards": "In place of the recipe's.",
+    "reward_weights": "One for each of `rewards`.",
+}
+SECTIONS = ("top", "data", "lora", *(name for name in KINDS if name != "original"))
+_ARGUMENT = re.compile(r"^    (\w+): (.*(?:\n        .*)*)", re.M)
+
+
+class Key(NamedTuple):
+    name: str
+    default: str  # in a recipe
+    meaning: str
+    in_python: str = ""  # the config's own default, where that is another
+
+
+def keys_of(section: str, with_inherited: bool = False) -> list[Key]:
+    """`with_inherited` adds the fields that a config has from TRL and transformers."""
+    if section == "top":
+        return [Key(name, "", meaning) for name, meaning in TOP_LEVEL.items()]
+    if section in ("data", "lora"):
+        return _fields(DataConfig if section == "data" else LoraSettings, {}, False)
+    stage = import_module(f"trl_tldr.pipeline.stages.{section}").STAGE
+    preset = stage.CONFIG.PAPER | STAGE_DEFAULTS | stage.DEFAULTS if KINDS[section].trains else {}
+    return [Key(name, "", OF_STAGES[name]) for name in stage.KEYS] + _fields(stage.CONFIG, preset, with_inherited)
+
+
+def _fields(config: Any, preset: dict[str, Any], with_inherited: bool) -> list[Key]:
+    own = [base for base in config.__mro__ if base.__module__.startswith("trl_tldr")]
+    declared = {name for base in own for name in inspect.get_annotations(base)}
+    meanings = {f"judge_{name}": text for name, text in _arguments(JudgeSettings).items()}
+    meanings |= {name: text for base in own[::-1] for name, text in _arguments(base).items()}
+    defaults, types, keys = field_defaults(config), field_types(config), []
+    for spec in (spec for spec in dataclasses.fields(config) if spec.name in types):
+        if (with_inherited or spec.name in declared) and spec.name not in NOT_IN_RECIPES:
+            meaning = meanings.get(spec.name) or spec.metadata["help"].replace("%%", "%")
+            if get_origin(types[spec.name]) is Literal and spec.name in declared:
+                meaning += f" One of {', '.join(f'`{word}`' for word in get_args(types[spec.name]) if word)}."
+            usual, here = (_spelled(value) for value in (defaults[spec.name], (defaults | preset)[spec.name]))
+            name = spec.name.replace("gradient_checkpointing", "activation_checkpointing")
+            keys.append(Key(name, here, " ".join(meaning.split()), "" if usual == here else usual))
+    return sorted({key.name: key for key in keys[::-1] if key.meaning[:10] != "Deprecated"}.values())
+
+
+def _arguments(config: type) -> dict[str, str]:
+    return dict(_ARGUMENT.findall(inspect.cleandoc(config.__doc__ or "")))
+
+
+def _spelled(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
