@@ -58,4 +58,4 @@ def test_a_reward_counts_only_where_it_applies():
     figures = reward_figures(after, before, "r")
 
     assert (figures["mean"], figures["unscored"], figures["gain"]) == (5, 1, 3)
-    assert figures["gain_interval"] == pytest.approx([3 - 1.96, 3 + 1.96], abs=1e-3)
+    assert figures["gain_interval"] == pytest.approx([3 - 12.706, 3 + 12.706], abs=1e-3)  # Student's t on two prompts

@@ -102,7 +102,9 @@ def test_joined_files_lose_their_headers_and_nan_is_no_summary_and_both_are_coun
 
 
 def test_every_shard_of_a_folder_is_read_and_any_other_file_is_named(tmp_path, caplog):
-    for number, name in enumerate(("train-0.jsonl", "train-1.jsonl.gz", "train-2 (1).jsonl", "more.jsonl", "train-3.zst")):
+    for number, name in enumerate(
+        ("train-0.jsonl", "train-1.jsonl.gz", "train-2 (1).jsonl", "more.jsonl", "train-3.zst")
+    ):
         content = json.dumps(ROW | {"summary": str(number)}).encode()
         (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
 

@@ -41,7 +41,7 @@ def test_a_local_judge_is_quantised_and_decides_as_the_eval_section_says(origina
         config = EvalConfig(judge=f"hf:{original / 'base'}", judge_max_tokens=2, **keys)
         return make_judge(config.judges, config.judge_settings).compare("post", "one", "two").reply
 
-    assert reply().startswith("P(A)") and reply(judge_quantization="4bit") != reply()
+    assert reply().startswith("P(A)") and len({reply(judge_quantization=bits) for bits in (None, "bf16", "4bit")}) == 3
     assert "cut off" in reply(judge_decide_by="text")
 
 

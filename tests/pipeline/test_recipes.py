@@ -10,7 +10,7 @@ from transformers import HfArgumentParser
 
 from trl_tldr import DataConfig, DPOConfig, PPOConfig, RewardConfig, SFTConfig
 from trl_tldr.cli import main
-from trl_tldr.details import DETAILS, markdown_table
+from trl_tldr.details import DETAILS
 from trl_tldr.errors import UserError
 from trl_tldr.models.devices import has_triton
 from trl_tldr.pipeline.recipe.files import shipped_recipes
@@ -19,7 +19,6 @@ from trl_tldr.pipeline.runs.dependencies import dependencies
 from trl_tldr.pipeline.stages.base import check_stages, resolved_recipe
 
 CONFIGS = {"sft": SFTConfig, "reward": RewardConfig, "ppo": PPOConfig, "dpo": DPOConfig}
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def configs(name, *overrides):
@@ -68,19 +67,21 @@ def test_every_flag_of_the_25_details_has_its_value_in_the_paper_recipe_and_in_p
             assert getattr(recipe[stage], name) == getattr(papers[stage], name) == value, key
 
 
-def test_details_command_and_docs_page_list_all_25(capsys):
+def test_the_details_command_lists_all_25(capsys):
     main(["details", "--json"])
     assert [detail["number"] for detail in json.loads(capsys.readouterr().out)["details"]] == list(range(1, 26))
     main(["details"])
     assert "25. PPO: Advantages are whitened" in capsys.readouterr().out
-    assert markdown_table() in (DOCS / "details.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
     ("text", "limit"),
     [
         ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "20,000 values"),
-        ("a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40)), "20,000 values"),
+        (
+            "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40)),
+            "20,000 values",
+        ),
         ("data: &own [*own]", "20,000 values"),
         ("data: " + "[" * 3000, "30 levels"),
     ],

@@ -170,9 +170,16 @@ def test_the_configs_resume_from_checkpoint_is_honoured(value):
 
 @pytest.mark.parametrize(
     ("stage", "file"),
-    [("sft", "scheduler.pt"), ("dpo", "model.safetensors"), ("reward", "optimizer.pt"), ("ppo", "critic/model.safetensors")],
+    [
+        ("sft", "scheduler.pt"),
+        ("dpo", "model.safetensors"),
+        ("reward", "optimizer.pt"),
+        ("ppo", "critic/model.safetensors"),
+    ],
 )
-@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9])], ids=["gone", "cut"])
+@pytest.mark.parametrize(
+    "damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9])], ids=["gone", "cut"]
+)
 def test_a_damaged_checkpoint_is_passed_over_for_the_last_whole_one(stage, file, damage, caplog):
     unbroken = tiny.trained(stage, settings=SAVED | {"max_steps": 2})
     damage(Path("out/checkpoint-2", file))

@@ -43,6 +43,8 @@ def ratio(groups: Sequence[tuple[float, int]]) -> Estimate:
         low = betaincinv(hits, misses + 1, TAIL) if hits else 0
         return mean, [float(low), float(betaincinv(hits + 1, misses, 1 - TAIL) if misses else 1)]
     variance = sum((hits - mean * count) ** 2 for hits, count in groups) / trials**2
+    # Among many ties a decided group may not have come up yet, so a few groups are added that vary as flips do.
+    variance = (len(groups) * variance + Z**2 * mean * (1 - mean) / len(groups)) / (len(groups) + Z**2)
     flips = mean * (1 - mean) / variance if variance > 1e-18 else len(groups)
     spread = Z * math.sqrt(mean * (1 - mean) / flips + (Z / flips) ** 2 / 4)
     centre, scale = mean + Z**2 / (2 * flips), 1 + Z**2 / flips

@@ -70,7 +70,7 @@ def add_judge_options(command: Any, required: bool | None = False, with_question
     group.add_argument("--workers", type=int, help="calls at once; default: 8")
     group.add_argument("--retries", type=int, help="of a call; default: 5")
     group.add_argument("--timeout", type=float, help="seconds for a call; default: 120")
-    group.add_argument("--quantization", choices=("8bit", "4bit"), help="of a local judge")
+    group.add_argument("--quantization", choices=("bf16", "8bit", "4bit"), help="of a local judge; default: fp32")
     group.add_argument("--max-rows", "--max_rows", type=int, help="use a random subset")
     group.add_argument("--dry-run", "--dry_run", action="store_true", help="only count the calls and tokens")
     command.add_argument("--json", action="store_true", help="print one JSON object")

@@ -45,7 +45,9 @@ def add_to(commands: Any) -> None:
     export.add_argument("model", help="a stage folder, or any adapter's or model's folder or Hub id")
     export.add_argument("destination", type=Path, help="a new folder")
     export.add_argument("--revision", help="of a Hub id")
-    export.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="default: the first")
+    export.add_argument(
+        "--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="default: the first"
+    )
     export.set_defaults(action=_export)
 
 

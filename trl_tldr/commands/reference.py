@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trl_tldr.commands import load_libraries
-from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.data.files import read_text
 from trl_tldr.details import DETAILS, markdown_table
 from trl_tldr.errors import UserError
+from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.files import find_recipe, shipped_launchers, shipped_recipes, shipped_sweeps
 from trl_tldr.pipeline.recipe.loading import load_recipe
 
@@ -25,7 +25,9 @@ def add_to(commands: Any) -> None:
     show.add_argument("recipe", help="its name, or a file")
     show.set_defaults(action=_show_recipe)
     keys = actions.add_parser("keys", help="list every key that a section of a recipe takes, with its default")
-    keys.add_argument("section", nargs="?", default="top", help="such as data, lora, ppo or eval; default: the top level")
+    keys.add_argument(
+        "section", nargs="?", default="top", help="such as data, lora, ppo or eval; default: the top level"
+    )
     keys.set_defaults(action=_list_keys)
     copy = actions.add_parser("copy", help="write a recipe to a file that you can edit")
     copy.add_argument("recipe", help="its name")

@@ -52,7 +52,7 @@ class JudgingConfig(SamplingConfig):
     judge_workers: int = JudgeSettings.workers
     judge_retries: int = JudgeSettings.retries
     judge_timeout: float = JudgeSettings.timeout
-    judge_quantization: Literal["8bit", "4bit", None] = None
+    judge_quantization: Literal["bf16", "8bit", "4bit", None] = None
     judge_reasoning_effort: str | None = None
     judge_obfuscate_with: str | None = None
 

@@ -35,7 +35,8 @@ class Loaded:
     """A folder's or Hub id's tokenizer and weights, each loaded when it is first needed."""
 
     def __init__(self, source: str, quantization: Any = None, revision: str | None = None) -> None:
-        self.source, self.quantization, self.revision = os.path.expanduser(source), quantization, revision
+        self.source, self.revision, self.in_bf16 = os.path.expanduser(source), revision, quantization == "bf16"
+        self.quantization = None if self.in_bf16 else quantization
         self._lock = threading.RLock()
 
     @cached_property
@@ -44,13 +45,13 @@ class Loaded:
 
     @cached_property
     def identity(self) -> Any:
-        return [model_identity(self.source), self.quantization, *filter(None, [self.revision])]
+        return [model_identity(self.source), self.quantization, *filter(None, [self.revision, self.in_bf16])]
 
     def require_ready(self) -> None:
         self.tokenizer  # noqa: B018
 
     def _load(self, loader: Any, half: bool = False) -> Any:
-        dtype = torch.bfloat16 if half else torch.float32
+        dtype = torch.bfloat16 if half or self.in_bf16 else torch.float32
         model = loader(self.source, self.revision, quantization=self.quantization, dtype=dtype)
         return placed(model, PartialState().device).eval()
 

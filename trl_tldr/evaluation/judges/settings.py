@@ -51,7 +51,7 @@ class JudgeSettings:
     workers: int = 8
     retries: int = 5
     timeout: float = 120.0
-    quantization: Literal["8bit", "4bit", None] = None
+    quantization: Literal["bf16", "8bit", "4bit", None] = None
     reasoning_effort: str | None = None
     obfuscate_with: str | None = None
 
