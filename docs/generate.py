@@ -19,9 +19,12 @@ values, so where the class's own default is another, it stands under "In Python"
 recipes only."""
 DETAILS = """# The 25 details
 
-These are the details of "The N+ Implementation Details of RLHF with PPO" (Huang et al. 2024, arXiv 2403.17031), each as a
-recipe key with the paper's value. `trainer.` stands for every stage that trains. The values follow the authors' released
-code. The numbering follows secondary accounts of the paper, and is unconfirmed for 6 and 17."""
+These are the details of "The N+ Implementation Details of RLHF with PPO" (Huang et al. 2024, arXiv 2403.17031), each as
+a recipe key with the paper's value. `trainer.` stands for every stage that trains. The values follow the authors'
+released code. The numbering follows secondary accounts of the paper, and is unconfirmed for 6 and 17."""
+COMMANDS = """# Commands
+
+A mistake exits with status 2, a run that waits for votes with 3, and any other failure with 1."""
 
 
 def table(*rows: tuple[str, ...]) -> str:
@@ -51,7 +54,7 @@ def keys_page() -> Iterator[str]:
 
 def commands_page(parser: argparse.ArgumentParser, name: str = "trl_tldr", purpose: str = "") -> Iterator[str]:
     if name == "trl_tldr":
-        yield "# Commands\n\nA mistake exits with status 2, a run that waits for votes with 3, and any other failure with 1."
+        yield COMMANDS
     actions = [action for action in parser._actions if action.dest not in ("help", "version")]
     branches = [action for action in actions if isinstance(action, argparse._SubParsersAction)]
     if not branches:

@@ -83,8 +83,8 @@ class EvalConfig(JudgingConfig):
         judge_check_rows: Validation comparisons for the judge's report card. Null trusts the judge unchecked.
         pool_size: Further samples for each prompt, for best-of-n, longest-of-n and pass@k. Null draws none.
         pool_posts: Prompts for those, and for each checkpoint that was kept. Both use `kl_temperature`.
-        gold: A second opinion on the pool and the checkpoints. A stage of the kind reward, or `reward:PATH`, scores them. Any other
-            judge compares them with the references.
+        gold: A second opinion on the pool and the checkpoints. A stage of the kind reward, or `reward:PATH`, scores
+            them. Any other judge compares them with the references.
         shown_posts: Prompts whose responses are saved token by token, for the report.
         cnndm_query_length: Most prompt tokens of the comparisons' CNN/DM split, if they have one. Null leaves it out.
     """

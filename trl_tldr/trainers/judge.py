@@ -40,7 +40,7 @@ class JudgeConfig(RewardConfig):
 def judge_rows(votes: Sequence[dict[str, Any]], layout: PairFormat) -> Dataset:
     """From `prompt`, `a`, `b` and `winner`. The chosen row has the winner first, and the rejected row has it second."""
     prompts = {text: layout.prompt(text) for text in {vote["prompt"] for vote in votes}}
-    rows = []
+    rows: list[dict[str, Any]] = []
     for vote in votes:
         (ids, is_cut), (better, worse) = prompts[vote["prompt"]], "ba" if vote["winner"] == "b" else "ab"
         sides = layout.answers(vote[better], vote[worse]), layout.answers(vote[worse], vote[better])

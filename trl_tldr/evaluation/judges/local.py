@@ -126,7 +126,7 @@ class LocalModel(Loaded, LanguageModel):
         def drawn_alike(at: int) -> tuple[int, float]:
             request = requests[at]
             start = self.continuations(request).longest() if request.options else len(prompts[at])
-            limit = min(self.limit_for(request), positions_of(self.model) - start)
+            limit = int(min(self.limit_for(request), positions_of(self.model) - start))
             return limit, 1.0 if request.temperature is None else request.temperature
 
         for (limit, temperature), group in groupby(sorted(prompts, key=drawn_alike), drawn_alike):

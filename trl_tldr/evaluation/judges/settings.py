@@ -29,7 +29,7 @@ class JudgeSettings:
     """
     Args:
         mode: How a language model is asked.
-        template: A file with your own question. It has `{prompt}`, `{a}`, `{b}` and, if the mode needs it, `{reference}`.
+        template: A file with your own question. It has `{prompt}`, `{a}`, `{b}` and, in some modes, `{reference}`.
         decide_by: The reply's text, or the probabilities of the verdict tokens. A local model's default is the second.
         temperature: By default 0, and the model's own in the `nplus` mode or where the model takes none.
         max_tokens: In a reply. Left at 512, it becomes 8,192 for a model that reasons.

@@ -3,6 +3,7 @@
 import logging
 import random
 from pathlib import Path
+from typing import TypeVar
 
 from trl_tldr.data import DataConfig
 from trl_tldr.data.loading import read_comparisons
@@ -12,6 +13,8 @@ from trl_tldr.kinds import RECIPE_FILE
 from trl_tldr.pipeline.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
 
 
 def pairs_from(source: Path, against: Path | None = None) -> list[Row]:
@@ -78,7 +81,7 @@ def report_card_pairs(votes: list[Row], limit: int | None) -> dict[str, list[Row
     return {"people": pairs, "padded": [row for row in verbosity_pairs(pairs[::4]) if row["test"] == "attack"]}
 
 
-def at_most(rows: list[Row], limit: int | None, seed: int = 0) -> list[Row]:
+def at_most(rows: list[Item], limit: int | None, seed: int = 0) -> list[Item]:
     """A random subset in the rows' order. A larger limit keeps a smaller one's rows, whose calls are saved."""
     require_above_zero("--max-rows", limit)
     if limit is None or limit >= len(rows):
