@@ -8,8 +8,8 @@ data:
 
 trainer:
   bf16: false
-  max_train_rows: 2000
-  max_eval_rows: 300
+  max_train_rows: 1200
+  max_eval_rows: 400
 
 reward:
   learning_rate: 3.0e-4
@@ -25,5 +25,5 @@ ppo:
   per_device_eval_batch_size: 4
 
 eval:
-  max_eval_rows: 300
+  max_eval_rows: 100
   pool_size: null

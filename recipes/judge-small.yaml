@@ -1,5 +1,5 @@
 # A free judge for summaries, trained on human comparisons on two CPU cores. Use it as trained:runs/judge-small/judge.
-model: EleutherAI/pythia-70m
+model: EleutherAI/pythia-14m
 stages: [judge]
 
 data:
@@ -7,7 +7,7 @@ data:
 
 judge:
   bf16: false  # bf16 wrecks the small Pythias
-  learning_rate: 5.0e-5
+  learning_rate: 1.0e-4
   warmup_steps: 10
   max_grad_norm: 1.0
   global_batch_size: 32

@@ -96,7 +96,7 @@ def self_enhancement(verdicts: Sequence[Row], votes: Sequence[Row]) -> dict[str,
         [vote for vote in own if vote["winner"] in ("a", "b") and vote["a"] != vote["b"]] for own in (verdicts, votes)
     ]
     names, prompts = _names(sides[0] + sides[1]), dict[Hashable, int]()
-    size, entries = len(names), []
+    size, entries = len(names), list[tuple[int, int]]()
     for side, vote in ((side, vote) for side, own in enumerate(sides) for vote in own):
         winner, loser = (names[vote[key]] for key in ("ab" if vote["winner"] == "a" else "ba"))
         prompt = prompts.setdefault(vote.get("prompt") or len(entries), len(prompts))

@@ -57,7 +57,7 @@ def _battle(row: Row) -> Row:
     winners = [_winner(row[key]) for key in ("winner", "g1_winner", "g2_winner") if key in row]
     if names is None or not winners:
         raise UserError("it needs a `winner`, and the models' names in `model_a` and `model_b`.")
-    battle = {side: str(row[key]).strip() for side, key in zip("ab", names, strict=True)}
+    battle: Row = {side: str(row[key]).strip() for side, key in zip("ab", names, strict=True)}
     battle["winner"] = None if None in winners else winners[0] if len(set(winners)) == 1 else "tie"
     battle["prompt"] = next((str(row[key]) for key in ("question_id", "item", "prompt") if row.get(key)), None)
     for keys in (("conversation_a", "conversation_b"), ("answer_1", "answer_2"), ("a", "b")):
