@@ -161,6 +161,32 @@ def test_unfit_dialogues_are_dropped_and_counted(tmp_path):
     assert report.dropped == dict.fromkeys(reasons, 1)
 
 
+@pytest.mark.parametrize("role", ["user.", "ｕｓｅｒ", "usér"])
+def test_a_misspelt_role_is_named(role, tokenizer, tmp_path):
+    with pytest.raises(UserError, match=f"line 1: a message's role is '{role}'"):
+        summaries(tmp_path, [{"messages": [*said("a", "b"), {"role": role, "content": "c"}]}], tokenizer=tokenizer)
+    with pytest.raises(UserError, match="no message has the role `user`"):
+        summaries(tmp_path, [{"prompt": [{"role": "me", "content": "a"}], "completion": "b"}], tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize("beside", [{}, {"prompt": said("a")}])
+def test_two_copies_of_a_message_may_differ_in_their_ids(beside, tokenizer, tmp_path):
+    row = {side: [{"id": side} | message for message in said("a", side)] for side in ("chosen", "rejected")}
+
+    dataset, _ = comparisons(tmp_path, [row | beside], tokenizer=tokenizer)
+
+    assert joined(dataset, "rejected") == [ids(tokenizer, said("a", "rejected"))]
+
+
+def test_a_point_that_may_part_thousands_is_not_guessed_at(tokenizer):
+    Path("unclear.csv").write_text("question;answer\nA?;2.000\nB?;1.250\nC?;7\n")
+    Path("clear.csv").write_text("Question,Right Answer\nA?,2.000\nB?,0.250\n")
+
+    with pytest.raises(UserError, match=r"2\.000 may mean 2 or 2000"):
+        prompts("unclear.csv", tokenizer)
+    assert [columns_of(row)["right_answer"] for row in prompts("clear.csv", tokenizer)[0]] == [2, 0.25]
+
+
 def test_text_goes_through_the_template_only_if_asked(tokenizer, tmp_path):
     rows = [{"question": "Why?", "answer": "So."}]
 

@@ -157,3 +157,12 @@ def test_a_bad_row_is_named_by_file_line_and_cause(tmp_path, row, message):
 def test_a_named_column_that_is_absent_never_falls_back(tmp_path, settings):
     with pytest.raises(UserError, match="no column 'typo'"):
         summaries(tmp_path, [ROW], **settings)
+
+
+@pytest.mark.parametrize("spelling", ["Body Text", "body_text"])
+def test_a_space_in_a_columns_name_is_an_underscore(spelling, tmp_path):
+    settings = {"template": f"Q: {{{spelling}}} A:", "truncate_column": spelling}
+
+    dataset, _ = summaries(tmp_path, [{"body text": "Why?", "summary": "So."}], **settings)
+
+    assert dataset[0]["prompt"] == "Q: Why? A:"

@@ -10,6 +10,7 @@ from chat_server import answers_in, prefers_good
 from tiny_runs import rows
 
 from trl_tldr.cli import main
+from trl_tldr.data.fastchat import read_battles, read_questions
 from trl_tldr.data.pairs import write_rows
 
 BENCH = ["--questions", "question.jsonl", "--judge", "openai:judge"]
@@ -94,3 +95,11 @@ def test_a_local_model_answers_and_a_second_models_rows_join_the_first(printed_j
 )
 def test_mistakes_cost_no_call(server, arguments, message, capsys):
     assert main(["bench", *arguments]) == 2 and message in capsys.readouterr().err and not server.requests
+
+
+def test_a_spreadsheets_headers_and_ids_read_as_fastchats():
+    Path("votes.csv").write_text("Question Id,Model A,Model B,Winner\n81.0,x,y,model_b\n")
+    write_rows(Path("asked.jsonl"), [{"question_id": 81.0, "turns": ["Why?"]}])
+
+    assert read_battles(Path("votes.csv")) == [{"a": "x", "b": "y", "winner": "b", "prompt": "81"}]
+    assert read_questions(Path("asked.jsonl"))[0].id == 81

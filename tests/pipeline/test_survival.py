@@ -92,7 +92,7 @@ def test_a_run_opens_with_its_stages_and_ends_with_the_result_and_the_report(rec
     brief = capsys.readouterr()
     assert main(["eval", "tiny.yaml", "--verbose"]) == 0
 
-    assert brief.err.startswith("Stages to run: sft (a minute or less), eval (") and "median" not in brief.err
+    assert brief.err.startswith("Stages to run: sft, eval. Expect a minute or two.") and "median" not in brief.err
     assert "SFT took the loss" in brief.out and brief.out.endswith(f"The report is {Path('run/report.html')}.\n")
     assert "prompt tokens: min" in capsys.readouterr().err
 

@@ -99,7 +99,7 @@ class DataConfig:
 
     def cut_field(self) -> str | None:
         """The field that `truncate_column` names, directly or by its column."""
-        name = (self.truncate_column or "").strip().lower()
+        name = column_key(self.truncate_column or "")
         return next((role for role in self.prompt_fields() if name in (role, self.column(role))), None)
 
     def _check_ranges(self) -> None:

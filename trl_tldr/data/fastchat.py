@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from trl_tldr.data.chat.conversation import messages_in, structured
 from trl_tldr.data.pairs import Row, read_records, read_winner
-from trl_tldr.data.tables import column_key
 from trl_tldr.errors import UserError
 
 _VOTE_COLUMNS = "a b winner model_a model_b model_1 model_2 g1_winner g2_winner question_id prompt item turn"
@@ -24,7 +23,7 @@ def read_questions(path: Path) -> list[Question]:
     def question(row: Row) -> Question:
         turns, reference = _texts(row, "turns"), _texts(row, "reference") if row.get("reference") else []
         is_whole = len(reference) == len(turns) and all(reference)
-        category = column_key(row.get("category") or "other")
+        category = str(row.get("category") or "other").strip().lower()
         return Question(_id_in(row), category, turns, reference if is_whole else [])
 
     questions = read_records(path, ("question_id", "category", "turns", "reference"), question)
@@ -59,7 +58,9 @@ def _battle(row: Row) -> Row:
         raise UserError("it needs a `winner`, and the models' names in `model_a` and `model_b`.")
     battle: Row = {side: str(row[key]).strip() for side, key in zip("ab", names, strict=True)}
     battle["winner"] = None if None in winners else winners[0] if len(set(winners)) == 1 else "tie"
-    battle["prompt"] = next((str(row[key]) for key in ("question_id", "item", "prompt") if row.get(key)), None)
+    battle["prompt"] = next(
+        (str(row[key]).removesuffix(".0") for key in ("question_id", "item", "prompt") if row.get(key)), None
+    )
     for keys in (("conversation_a", "conversation_b"), ("answer_1", "answer_2"), ("a", "b")):
         if keys != names and all(row.get(key) is not None for key in keys):
             battle["lengths"] = [_written(row[key]) for key in keys]
@@ -78,10 +79,10 @@ def _written(answer: Any) -> int:
 
 
 def _id_in(row: Row) -> Any:
-    """A table spells a number as text."""
+    """A table spells a number as text, and pandas may give it a point."""
     if not (text := str(row["question_id"]).strip() if row.get("question_id") is not None else ""):
         raise UserError("it needs a `question_id`.")
-    return int(text) if text.isdecimal() else text
+    return int(digits) if (digits := text.removesuffix(".0")).isdecimal() else text
 
 
 def _texts(row: Row, key: str) -> list[str]:

@@ -35,6 +35,7 @@ POST = "_post"  # a column that names a row's post by its whole text, however th
 COLUMNS = "_columns"  # of a row of `prompts`, as JSON, since their types may differ from row to row
 
 _LITERAL = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d{1,17})?|true|false", re.ASCII | re.IGNORECASE)
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}", re.ASCII)
 _BATCH_ROWS = 1000
 # Taken on import: after an edit, the files no longer hold the code that runs.
 _CODE = [hashlib.sha256(path.read_bytes()).digest() for path in sorted(Path(__file__).parent.rglob("[!.]*.py"))]
@@ -213,7 +214,14 @@ def _with_columns(examples: Iterator[Example], in_table: bool) -> Iterator[Examp
     texts: set[str] = set()
     if in_table:
         examples, again = tee(examples)
-        texts = {name for e in again for name, cell in e.columns.items() if cell and not _LITERAL.fullmatch(cell)}
+        cells = {(name, cell) for example in again for name, cell in example.columns.items() if cell}
+        texts = {name for name, cell in cells if not _LITERAL.fullmatch(cell)}
+        clear = texts | {name for name, cell in cells if "." in cell and not _THOUSANDS.fullmatch(cell)}
+        for name, cell in sorted(pair for pair in cells if pair[0] not in clear and pair[1].endswith(".000")):
+            raise UserError(
+                f"In the column {name!r}, {cell} may mean {cell[:-4]} or {cell.replace('.', '')}. "
+                "Save the numbers without thousands separators and needless zeros, or as JSONL."
+            )
     for example in examples:
         typed = {n: json.loads(c.lower() or "null") for n, c in example.columns.items() if in_table and n not in texts}
         example.labels[COLUMNS] = json.dumps(example.columns | typed, default=str)

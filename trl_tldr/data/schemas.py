@@ -163,6 +163,8 @@ class RowParser:
     def _in_chat(self, chat: Chat, last: Draft | None = None) -> Example:
         """`last` is the draft of the user's last message."""
         config, asked = self._config, [chat.messages[at]["content"] for at in chat.turns_of("user")]
+        if not asked:
+            return replace(_plain(""), drop_reason="no message has the role `user`")
         if not "".join(asked).strip():
             return _plain("")
         if not config.append_eos:

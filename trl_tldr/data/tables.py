@@ -15,7 +15,7 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
 def column_key(name: object) -> str:
-    return str(name).strip().lower()
+    return "_".join(str(name).lower().split())
 
 
 def table_rows(name: str, lines: list[str], wanted: Collection[str]) -> Iterator[tuple[str, Any]]:

@@ -6,6 +6,7 @@ from functools import cache
 from string import Formatter
 
 from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.tables import column_key
 from trl_tldr.errors import UserError
 
 # Keyed by the field that holds the text. The paper's news template ends in a newline, which its code strips for
@@ -55,7 +56,7 @@ def parse_template(template: str) -> tuple[tuple[str, str | None], ...]:
             raise UserError(f"`template` {template!r} has a placeholder that is not a column name. {fix}")
     if not any(name for _, name, _, _ in parts):
         raise UserError(f"`template` {template!r} has no placeholder, so every prompt would be the same. {fix}")
-    return tuple((literal, name and name.strip().lower()) for literal, name, _, _ in parts)
+    return tuple((literal, name and column_key(name)) for literal, name, _, _ in parts)
 
 
 def template_fields(template: str) -> list[str]:

@@ -29,7 +29,7 @@ def findings(run: Results) -> tuple[list[str], list[str]]:
         *_reward_models(run),
         *_labels(run),
         *_flat_rewards(run),
-        *(_card(own["card"], f"the judge of the stage {name}") for name, own in run.stages.items() if "card" in own),
+        *(_card(own["card"], f"the judge in the folder {name}") for name, own in run.stages.items() if "card" in own),
         *_rewards(run),
         *_policies(run),
         *_leader(run),

@@ -118,7 +118,8 @@ def _message(given: Any) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str | int | float):
         raise UserError(f"a message holds {content!r:.60}, but only text can be read.")
-    role = role.strip().lower()
+    if not re.fullmatch(r"[a-z_-]+", role := role.strip().lower()):  # templates skip roles that they don't know
+        raise UserError(f"a message's role is {role!r:.40}, but must be a word such as system, user or assistant.")
     return {"role": ROLES.get(role, role), "content": str(content)} | fields
 
 

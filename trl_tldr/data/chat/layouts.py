@@ -48,7 +48,7 @@ def read_dialogue(row: Row, answers: Sequence[Any], as_chat: bool = False) -> Di
     if any(sides) and not all(sides) and not given:
         return Dialogue(Chat(next(filter(None, sides))), [], "empty completion")
     listed = [side for side in sides if side]
-    is_after_prompt = bool(asked and listed) and listed[0][: len(asked or ())] != asked
+    is_after_prompt = bool(asked and listed) and _said(listed[0][: len(asked or ())]) != _said(asked or [])
     if listed and not is_after_prompt and (listed[0][0]["role"] != "assistant" or not (given or text)):
         return _split(row, listed)  # each side is a whole conversation
     if given is None and not listed:
@@ -79,7 +79,7 @@ def _split(row: Row, sides: list[Messages]) -> Dialogue:
     """Whole conversations, which share all but the assistant's last turn or turns."""
     if len(sides) == 1 and sides[0][-1]["role"] != "assistant":
         return Dialogue(chat_in(row, sides[0]), [""])
-    shared = len(common_prefix(sides[0], *(side[:-1] for side in sides)))
+    shared = len(common_prefix(_said(sides[0]), *(_said(side[:-1]) for side in sides)))
     if not shared:
         reason = "empty prompt" if min(map(len, sides)) == 1 else "sides differ before the last turn"
         return Dialogue(Chat(sides[0]), [], reason)
@@ -88,6 +88,11 @@ def _split(row: Row, sides: list[Messages]) -> Dialogue:
         return Dialogue(prompt, [], "empty completion")
     is_fair = all(response[0]["role"] == "assistant" for response in responses) and not prompt.is_begun
     return Dialogue(prompt, list(map(Chat, responses)), None if is_fair else "sides differ before the last turn")
+
+
+def _said(messages: Messages) -> list[tuple[Any, ...]]:
+    """Without such keys as an id or a time, in which two copies of a message may differ."""
+    return [(message["role"], message["content"], message.get("tool_calls")) for message in messages]
 
 
 def _transcript(cell: Any) -> Messages | None:

@@ -45,6 +45,8 @@ def sustained_tflops(device: torch.device) -> float:
 
 
 def forecast_text(names: list[str], hours: dict[str, float]) -> str:
+    if len(hours) == len(names) and 60 * sum(hours.values()) < 1.5:
+        return f"Stages to run: {', '.join(names)}. Expect a minute or two."
     stages = (f"{name} ({_duration(hours[name])})" if name in hours else name for name in names)
     total = f" In all, expect {_duration(sum(hours.values()))}." if len(hours) > 1 else ""
     return f"Stages to run: {', '.join(stages)}.{total}"

@@ -86,7 +86,7 @@ def _fitting(rows: Dataset, limit: float, split: str, account: Figures) -> Datas
     if not len(kept):
         raise UserError(f"No {split} pair fits in {limit:,.0f} tokens. Lower `data.max_query_length`.")
     account |= {"used": len(kept), "over_max_length": len(rows) - len(kept), "shortened": sum(kept["is_cut"])}
-    text = "The judge has {used:,} {0} pairs. {over_max_length:,} more are too long, and {shortened:,} were shortened."
+    text = "The judge's {0} pairs: kept {used:,}, shortened {shortened:,}, dropped as too long {over_max_length:,}."
     logger.info("%s", text.format(split, **account))
     return kept
 

@@ -56,7 +56,7 @@ def ask_judge(context: Context, stage: Stage, judge: Judge | list[str], pairs: l
     """Saves the verdicts too, and the calls, so that none is made twice."""
     asked = judge if isinstance(judge, Judge) else _judge(judge, stage.config)
     ledger = Ledger(context.folder.path / stage.name / CALLS_FILE)
-    title = f"Judging {file.partition('-')[2] or file}" if PartialState().is_main_process else None
+    title = f"Judging ({file})" if PartialState().is_main_process else None
     verdicts = across_processes(
         lambda share: judge_pairs(asked, pairs[share.start : share.stop], ledger, title=title), len(pairs)
     )
