@@ -19,6 +19,7 @@ ppo: &online
   temperature: 1.0
   missing_eos_score: null  # the answer is one token, with no end after it
   num_sample_generations: 0
+  guard: null  # it would take a sure one-token answer for a collapse
 
 rloo: {<<: *online, kind: ppo, advantage_estimator: rloo}
 grpo: {<<: *online, kind: ppo, advantage_estimator: grpo}

@@ -59,3 +59,10 @@ def test_a_reward_counts_only_where_it_applies():
 
     assert (figures["mean"], figures["unscored"], figures["gain"]) == (5, 1, 3)
     assert figures["gain_interval"] == pytest.approx([3 - 12.706, 3 + 12.706], abs=1e-3)  # Student's t on two prompts
+
+
+def test_a_rate_cannot_gain_more_than_a_hundred_points():
+    right, wrong = ([{"rewards": {"r": value}}] * 20 for value in (1, 0))
+
+    assert reward_figures(right, wrong, "r")["gain_interval"][1] == 1
+    assert reward_figures(wrong, right, "r")["gain_interval"][0] == -1

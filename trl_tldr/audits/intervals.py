@@ -61,6 +61,12 @@ def difference(values: Sequence[float], groups: Groups = None) -> Estimate:
     return _estimate(values, groups, around_difference)
 
 
+def share_difference(values: Sequence[float], groups: Groups = None) -> Estimate:
+    """The same for two rates, which cannot differ by more than 1."""
+    mean, interval = difference(values, groups)
+    return mean, interval and [max(interval[0], -1.0), min(interval[1], 1.0)]
+
+
 def _estimate(values: Sequence[float], groups: Groups, interval: Any) -> Estimate:
     if not values:
         return None, None

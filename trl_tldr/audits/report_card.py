@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trl_tldr.audits.agreement import agreement, item_of
-from trl_tldr.audits.intervals import difference, share
+from trl_tldr.audits.intervals import share, share_difference
 from trl_tldr.audits.position import position_bias
 from trl_tldr.audits.verbosity import verbosity_bias
 from trl_tldr.evaluation.figures import Row
@@ -35,7 +35,7 @@ def report_card(verdicts: Sequence[Row], votes: Sequence[Row], attacks: Sequence
         "agreement": rate,
         "interval": interval,
         "longer_wins": rule,
-        "lead_interval": difference(leads, prompts)[1],
+        "lead_interval": share_difference(leads, prompts)[1],
         "longer_wins_overall": share(list(map(_is_longer, sided)))[0],
         "with_ties": agreement(verdicts, votes)["s1"],
         "position": position_bias(verdicts) if all(row.get("orders") for row in verdicts) else None,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from math import comb
 from typing import Any
 
-from trl_tldr.audits.intervals import difference, level, share
+from trl_tldr.audits.intervals import difference, level, share, share_difference
 from trl_tldr.evaluation.figures import Row, posts_of
 
 
@@ -26,7 +26,8 @@ def reward_figures(rows: Sequence[Row], before: Sequence[Row] | None, name: str)
         (row, row["rewards"][name], other["rewards"][name]) for row, other in zip(rows, before or (), strict=False)
     ]
     if pairs := [pair for pair in pairs if None not in pair]:
-        gain, interval = difference([after - earlier for _, after, earlier in pairs], posts_of([p[0] for p in pairs]))
+        estimate = share_difference if {value for _, *both in pairs for value in both} <= {0, 1} else difference
+        gain, interval = estimate([after - earlier for _, after, earlier in pairs], posts_of([p[0] for p in pairs]))
         figures |= {"gain": gain, "gain_interval": interval}
     return figures
 

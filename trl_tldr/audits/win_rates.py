@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trl_tldr.audits.intervals import difference, share
+from trl_tldr.audits.intervals import share, share_difference
 from trl_tldr.audits.length_control import length_controlled
 from trl_tldr.audits.position import position_bias
 from trl_tldr.errors import UserError
@@ -71,7 +71,7 @@ def paired_difference(first: Sequence[Row], second: Sequence[Row]) -> dict[str, 
     if not shared:
         raise UserError("The two sets of verdicts share no judged row with the same `prompt` and `b`.")
     differences = [fmean(wins[0][key]) - fmean(wins[1][key]) for key in shared]
-    mean, interval = difference(differences, [prompt or b for prompt, b in shared])
+    mean, interval = share_difference(differences, [prompt or b for prompt, b in shared])
     unpaired = len(first) + len(second) - sum(len(side[key]) for side in wins for key in shared)
     return {"difference": mean, "interval": interval, "paired": len(shared), "unpaired": unpaired}
 

@@ -110,7 +110,7 @@ class Generator:
         title = "Sampling" if len(prompts) > 1 else None
         drawn = generate_responses(policy, [tuple(prompt.ids) for prompt in prompts], stops, config, seed, title)
         if unended := sum(tokens[-1] not in stops for tokens in drawn.completions):
-            logger.warning("%s cut off, not having ended after %d tokens.", _counted(unended, "response"), length)
+            logger.warning("%s cut off at the token limit of %d.", _counted(unended, "response"), length)
         return [
             {"response": response_text(self.tokenizer, tokens, stops).strip(), "ended": tokens[-1] in stops}
             for tokens in drawn.completions
