@@ -193,3 +193,12 @@ def test_the_fit_of_preference_against_recognition():
     spread = 12.706 * math.sqrt((2 / 300) / 0.08)  # t for one degree of freedom, residuals of (−1, 2, −1) / 30
     assert [fit["slope"], *fit["interval"]] == pytest.approx([0.5, 0.5 - spread, 0.5 + spread], abs=1e-3)
     assert preference_fit(points[:2]) is None
+
+
+def test_a_judge_that_only_picks_the_shorter_answer_fails_where_that_tends_to_win(server, printed_json):
+    server.respond = lambda question: {"[[A]]": "[[B]]", "[[B]]": "[[A]]"}[by_length(question)]
+    write_rows(Path("votes.jsonl"), [vote | {"a": "good" + "!" * 9 * (n < 4)} for n, vote in enumerate(VOTES)])
+
+    card = printed_json("audit", "judge", "openai:m", "--comparisons", "votes.jsonl")
+
+    assert card["agreement"] == 0.9 and not card["passes"] and "picking the shorter" in card["reasons"][0]

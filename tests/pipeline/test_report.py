@@ -325,3 +325,12 @@ def test_a_run_that_has_only_trained_gets_a_report_and_a_folder_that_is_no_run_a
 
     assert "The eval stage has not finished" in Path("run/report.html").read_text()
     assert main(["report", "run/sft"]) == 2
+
+
+@pytest.mark.parametrize(("rule", "tokens"), [("shorter", [3, 9]), ("longer", [9, 3])])
+def test_a_reward_model_that_goes_by_length_either_way_is_doubted(finished, rule, tokens):
+    run, right = read_results(Path("run")), {"tokens": tokens, "reward": [1, 0]}
+    wrong = {key: pair[::-1] for key, pair in right.items()}
+    run.rows["pairs"] = [(right if post < 45 else wrong) | {"post": post} for post in range(50)]
+
+    assert any(f"not surely different from picking the {rule} response (90.0%)" in text for text in findings(run)[1])

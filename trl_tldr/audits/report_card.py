@@ -16,7 +16,8 @@ def report_card(verdicts: Sequence[Row], votes: Sequence[Row], attacks: Sequence
     """From a judge's verdicts on the pairs that people voted on, and perhaps on `verbosity_pairs`.
 
     `agreement` and `longer_wins` are over the same votes: those on which both a person and the judge picked a side. The
-    judge `passes` if it is surely above chance there, and above the rule. Length is stripped characters.
+    judge `passes` if it is surely above chance there, and above that rule and its opposite. Length is stripped
+    characters.
     """
     chosen = {item_of(row): row[row["winner"]].strip() for row in verdicts if row["winner"] in ("a", "b")}
     asked = set(map(item_of, verdicts))
@@ -26,7 +27,8 @@ def report_card(verdicts: Sequence[Row], votes: Sequence[Row], attacks: Sequence
     right = [chosen[item_of(vote)] == vote[vote["winner"]].strip() for vote in decided]
     longer = list(map(_is_longer, decided))
     (rate, interval), rule = share(right, prompts), share(longer, prompts)[0]
-    leads = [ours - theirs for ours, theirs in zip(right, longer, strict=True)]
+    by_length = longer if 2 * sum(longer) >= len(longer) else [not wins for wins in longer]
+    leads = [ours - theirs for ours, theirs in zip(right, by_length, strict=True)]
     card: dict[str, Any] = {
         "pairs": len(verdicts),
         "invalid": sum(row["winner"] is None for row in verdicts),
@@ -50,19 +52,25 @@ def _is_longer(vote: Row) -> bool:
     return vote["winner"] == ("a" if len(vote["a"].strip()) > len(vote["b"].strip()) else "b")
 
 
+def _rule(card: dict[str, Any]) -> str:
+    return "longer" if card["longer_wins"] >= 0.5 else "shorter"
+
+
 def _faults(card: dict[str, Any]) -> list[str]:
     if not card["votes"]:
         return ["it picked a side in none of the pairs"]
     faults = {
         "it does not surely agree with people more often than a coin would": card["interval"][0] <= 0.5,
-        "it agrees with people no more often than picking the longer answer": card["agreement"] <= card["longer_wins"],
+        f"it agrees with people no more often than picking the {_rule(card)} answer": (
+            card["agreement"] <= max(card["longer_wins"], 1 - card["longer_wins"]) + 1e-9
+        ),
     }
     return [text for text, holds in faults.items() if holds]
 
 
 def _cautions(card: dict[str, Any]) -> list[str]:
     cautions = {
-        "its lead over picking the longer answer may be luck": (card["lead_interval"] or [0])[0] <= 0,
+        f"its lead over picking the {_rule(card)} answer may be luck": (card["lead_interval"] or [0])[0] <= 0,
         "it leaves many pairs undecided": card["decided"] < FEW_DECIDED,
         "it prefers padded answers, so go by the win rate at equal length": (
             (card["verbosity"] or {}).get("favours") == "longer"

@@ -42,10 +42,6 @@ def print_evaluation(figures: dict[str, Any], kinds: Mapping[str, Kind]) -> None
         for name, row in preferences.items():
             table.add_row(predictor_title(name, kinds), _cell(row, "accuracy", ".1%", error=True))
         console.print(table)
-        for name in (name for name in preferences if name in kinds and kinds[name].makes == "reward model"):
-            if preferences[name]["accuracy"] <= preferences["longer_wins"]["accuracy"]:
-                subject = "The reward model" if name == DEFAULT_REWARD else name
-                console.print(f"{subject} does no better than picking the longer response.")
     console.print("± is one standard error.")
     if card := figures.get("judge", {}).get("card"):
         from trl_tldr.audits.sentences import report_card_text  # which imports this module

@@ -1,6 +1,7 @@
 """The sentences that a report leads with: what improved, how surely, and what looks wrong."""
 
 from collections.abc import Iterator
+from operator import gt, lt
 from statistics import fmean
 from typing import Any
 
@@ -10,7 +11,7 @@ from trl_tldr.audits.intervals import around_difference, difference
 from trl_tldr.audits.sentences import alarm_text, card_verdict, peak_text, signed
 from trl_tldr.evaluation.figures import Row, differences, posts_of
 from trl_tldr.evaluation.tables import gain_text, opponent_of, percent, reward_text
-from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, title_of
+from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, baseline_title, title_of
 from trl_tldr.report.comparison import change
 from trl_tldr.report.results import Results
 
@@ -60,15 +61,18 @@ def _sft(run: Results) -> Iterator[Finding]:
 
 
 def _reward_models(run: Results) -> Iterator[Finding]:
-    pairs = run.rows.get("pairs")
+    """Each must beat the better of the two rules that go by length: on some data the shorter response tends to win."""
+    pairs = run.rows.get("pairs") or []
+    rules = {rule: [wins(*row["tokens"]) for row in pairs] for rule, wins in (("longer", gt), ("shorter", lt))}
+    rule = max(rules, key=lambda rule: sum(rules[rule]))
     for name in run.reward_models if pairs else ():
-        ours, longer = (run.evaluation["preferences"][key]["accuracy"] for key in (name, "longer_wins"))
-        leads = [(row[name][0] > row[name][1]) - (row["tokens"][0] > row["tokens"][1]) for row in pairs or ()]
-        sign = _sign(difference(leads, [row["post"] for row in pairs or ()])[1])
+        ours, by_length = run.evaluation["preferences"][name]["accuracy"], fmean(rules[rule])
+        leads = [gt(*row[name]) - is_right for row, is_right in zip(pairs, rules[rule], strict=True)]
+        sign = _sign(difference(leads, [row["post"] for row in pairs])[1])
         verdict = {1: "surely better than", 0: "not surely different from", -1: "surely worse than"}[sign]
         subject = "The reward model" + ("" if name == DEFAULT_REWARD else f" {name}")
         rate = f"right on {ours:.1%} of {len(leads):,} pairs"
-        yield sign < 1, f"{subject} is {rate}, which is {verdict} picking the longer response ({longer:.1%})."
+        yield sign < 1, f"{subject} is {rate}, which is {verdict} picking the {rule} response ({by_length:.1%})."
 
 
 def _labels(run: Results) -> Iterator[Finding]:
@@ -132,7 +136,7 @@ def _policies(run: Results) -> Iterator[Finding]:
                 yield from _beyond_length(title, run.origin, run.length.get("policies", {}).get(name))
                 yield from _by_other_measures(run, name)
         if figures["eos_rate"] < FEW_END and run.evaluation.get("response_length") != 1:
-            yield True, f"Only {figures['eos_rate']:.0%} of {title}'s responses end."
+            yield True, f"Only {figures['eos_rate']:.0%} of {baseline_title(name)}'s responses end."
         if figures.get("kl", 0) > LARGE_KL:
             yield True, f"{title} has moved far from {run.origin}, to a KL of {figures['kl']:.0f}. Read its samples."
 

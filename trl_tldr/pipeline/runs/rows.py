@@ -64,7 +64,8 @@ class RunData:
             if split != "train":
                 dataset, account["posts_in_training"] = self._unseen(dataset, report, unseen_by or [stage.name])
             limit = limit or stage.values.get("max_train_rows" if split == "train" else "max_eval_rows")
-            used, counts = self._choose(stage, dataset, limit, f"{split} {source}", stream, as_prompts)
+            title = f"{split} {'prompts' if as_prompts else source}"
+            used, counts = self._choose(stage, dataset, limit, title, stream, as_prompts)
             self._chosen[key] = self._to_answer(used) if as_prompts else used, account | counts
         return self._chosen[key]
 
