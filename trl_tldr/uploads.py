@@ -43,6 +43,7 @@ def gather(folder: Path, checkpoint: Path | None = None, checkpoint_name: str | 
         source = folder
     else:
         files = [file for pattern in MODEL_FILES for file in source.glob(pattern) if file.is_file()]
+        files = [file for file in files if adapter is None or not file.match("model*.safetensors*")]  # an earlier run's
         files = [file for file in files if checkpoint is None or file.name != "README.md"]  # peft's names the base
     for file in files:
         (copy := draft.name / file.relative_to(source)).parent.mkdir(exist_ok=True)

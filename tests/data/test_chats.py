@@ -16,10 +16,12 @@ from transformers import AutoTokenizer
 
 from trl_tldr.data import DataConfig
 from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import ChatEncoder, borrow_template
 from trl_tldr.data.loading import load_with_posts
 from trl_tldr.errors import UserError
 from trl_tldr.rewards.episodes import columns_of
+from trl_tldr.trainers.chats import as_trl_reads
 
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -257,3 +259,57 @@ def test_the_real_dialogues():
 
     assert report.read == 300 and report.kept > 295
     assert all(tokenizer.decode(row["chosen_ids"]) == f"{row['chosen']}{END}\n" for row in dataset)
+
+
+def test_an_instruction_column_does_not_replace_the_question(tokenizer):
+    tiny_chat.write("asked", train=[{"question": "Why?", "instruction": "Be brief.", "answer": 2}])
+
+    assert prompts("asked", tokenizer)[0][0]["prompt"] == "Why?"
+
+
+def test_a_role_that_the_template_would_skip_drops_its_row_by_name(tmp_path):
+    picky = tiny_chat.TEMPLATE.replace("in messages", "in messages if m.role in ('user', 'assistant', 'tool')")
+    rows = [
+        {"messages": [*said("a"), {"role": role, "content": "b"}, *said("c", "d")]} for role in ("tool", "assistent")
+    ]
+
+    _, report = summaries(tmp_path, rows, tokenizer=tiny_chat.tokenizer(picky))
+
+    assert report.dropped == {"refused by the chat template: it has no place for the role `assistent`": 1}
+
+
+def test_a_tool_call_is_kept_as_text_that_gives_its_own_ids_again(tmp_path):
+    calls = "m.content + ('<call>' + m.tool_calls[0].function.name if m.tool_calls else '')"
+    tokenizer = tiny_chat.tokenizer(tiny_chat.TEMPLATE.replace("m.content", calls))
+    turns = [{"from": "human", "value": "Sum?"}, {"from": "function_call", "value": '{"name": "add"}'}]
+
+    dataset, _ = summaries(tmp_path, [{"conversations": turns}], tokenizer=tokenizer)
+
+    assert dataset[0]["completion"] == "<call>add"
+    assert joined(dataset, "completion") == [ids(tokenizer, said("Sum?", "<call>add"))]
+
+
+def test_a_rows_tools_do_not_gain_the_other_rows_parameters_from_parquet(tokenizer):
+    tools = [[{"name": "f", "properties": {name: {"type": "string"}}}] for name in ("city", "ticker")]
+    pd.DataFrame({"prompt": [said("a"), said("b")], "tools": tools}).to_parquet("asked.parquet")
+
+    first = prompts("asked.parquet", tokenizer)[0][0]["prompt_ids"]
+
+    assert first == ids(tokenizer, said("a"), tools=tools[0], add_generation_prompt=True)
+
+
+def test_a_column_has_one_type_in_both_splits(tokenizer):
+    Path("asked").mkdir()
+    Path("asked/train.csv").write_text("question,answer\nA?,1/2\nB?,3\n")
+    Path("asked/validation.csv").write_text("question,answer\nC?,7\n")
+
+    assert columns_of(prompts("asked", tokenizer, "validation")[0][0])["answer"] == "7"
+
+
+def test_a_trainer_reads_ultrafeedbacks_prompt_and_a_system_column_as_conversations(tokenizer):
+    row = tiny_chat.pairs(1)[0]
+
+    read = as_trl_reads(datasets.Dataset.from_list([row | {"system": "S"}]), tokenizer, ("chosen", "rejected"))
+
+    assert read[0]["prompt"] == [{"role": "system", "content": "S"}, *row["prompt"]]
+    assert prompt_of(LAYOUTS["ultrafeedback"](row)).messages == row["prompt"]

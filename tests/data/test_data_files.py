@@ -172,3 +172,19 @@ def test_a_row_past_the_size_limit_is_refused(tmp_path, layout):
 
     with pytest.raises(UserError, match="1: the row is over the limit of 5,000,000 characters"):
         texts_in(tmp_path / "big.json", content)
+
+
+@pytest.mark.parametrize("text", ["350°F", "5€", "a≥b", "°°°°€€≥≥", "Ã©"])
+def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path, text):
+    rows = [ROW | {"summary": f"Bake at {text} today."}] * 40
+
+    assert texts_in(tmp_path / "a.csv", table(rows=rows).encode())[0][1] == f" Bake at {text} today."
+
+
+@pytest.mark.parametrize(("after_header", "after_row"), [("", "\t"), ("\t", "")])
+def test_a_stray_tab_does_not_make_a_plain_tsvs_quotes_join_rows(tmp_path, after_header, after_row):
+    text = f'prompt\tsummary{after_header}\n"Hello there\tA\nhe is 6"\tB\nplain\tC{after_row}\n'
+
+    found = texts_in(tmp_path / "a.tsv", text.encode())
+
+    assert [prompt for prompt, _ in found] == ['"Hello there', 'he is 6"', "plain"]

@@ -1,5 +1,6 @@
 """`bench`, against the stand-in server."""
 
+import random
 import re
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tiny_runs import rows
 from trl_tldr.cli import main
 from trl_tldr.data.fastchat import read_battles, read_questions
 from trl_tldr.data.pairs import write_rows
+from trl_tldr.evaluation.bench import bench_figures
 
 BENCH = ["--questions", "question.jsonl", "--judge", "openai:judge"]
 CATEGORIES = {81: "writing", 111: "math", 121: "coding"}
@@ -103,3 +105,38 @@ def test_a_spreadsheets_headers_and_ids_read_as_fastchats():
 
     assert read_battles(Path("votes.csv")) == [{"a": "x", "b": "y", "winner": "b", "prompt": "81"}]
     assert read_questions(Path("asked.jsonl"))[0].id == 81
+
+
+def test_a_verdict_over_both_orders_counts_in_the_arena_whatever_each_order_said():
+    row = {"model_1": "x", "model_2": "y", "g1_winner": "model_1", "g2_winner": "model_2", "winner": "a"}
+    write_rows(Path("judged.jsonl"), [row])
+
+    assert read_battles(Path("judged.jsonl"))[0]["winner"] == "a"
+
+
+def test_answers_that_are_all_refused_are_not_sent_to_the_judge(server, capsys):
+    server.intercept = lambda request: (400, {"error": {"message": "too large"}}) if request["model"] == "m" else None
+
+    assert main(["bench", "openai:m", *BENCH, "--answer-tokens", "5000"]) == 2
+
+    assert "too large" in capsys.readouterr().err and all(one["model"] == "m" for one in server.requests)
+
+
+def test_references_that_are_named_serve_every_category(server):
+    write_rows(Path("mine.jsonl"), answers("me", lambda n: [f"truth {n}", "again"]))
+
+    assert main(["bench", "openai:m", *BENCH, "--references", "mine.jsonl"]) == 0
+
+    assert any("truth 81" in request["messages"][-1]["content"] for request in server.requests)
+
+
+@pytest.mark.parametrize("questions", [5, 10, 80])
+def test_the_interval_of_skewed_grades_covers(questions):
+    draw, covered = random.Random(0), 0
+    for _ in range(300):
+        grades = draw.choices([10, 9, 8, 2], [0.4, 0.35, 0.15, 0.1], k=questions)
+        made = [{"question_id": n, "turn": 1, "category": "c", "score": grade} for n, grade in enumerate(grades)]
+        low, high = bench_figures(made)["all"]["interval"]
+        covered += low <= 8.55 <= high
+
+    assert covered >= 0.92 * 300

@@ -10,6 +10,7 @@ from tiny_runs import rows
 
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
+from trl_tldr.evaluation.judges import Judge, Opinion, Panel, judge_pairs
 
 JUDGE = ["judge", "pairs.jsonl", "--judge", "openai:m", "--output", "v.jsonl"]
 TRUTH = ["a", "b"] * 3
@@ -126,3 +127,30 @@ def test_calls_that_an_earlier_release_saved_are_not_made_again(server):
 
     assert main([*JUDGE, "--template", "mine.txt"]) == 0
     assert winners() == ["tie"] and not server.requests and not server.probes
+
+
+def test_a_limit_of_the_users_stands_even_if_it_is_the_usual_one(server):
+    server.intercept = as_openais_reasoning_models
+
+    main([*JUDGE, "--max-tokens", "512"])
+
+    assert {request["max_completion_tokens"] for request in server.requests} == {512}
+
+
+@pytest.mark.parametrize("options", [[], ["--max-tokens", "50000"]])
+def test_a_limit_that_the_server_cannot_hold_stops_at_the_trial_call(server, capsys, options):
+    server.intercept = lambda request: (
+        refusal("max_tokens is too large") if request["max_tokens"] > 4096 else spending(2000, request)
+    )
+
+    assert main([*JUDGE, *options]) == 2
+
+    assert "refused a trial call" in capsys.readouterr().err and not server.requests
+
+
+def test_a_panels_liking_for_one_slot_cancels():
+    class Leaning(Judge):
+        def compare(self, prompt, first, second, reference=None):
+            return Opinion.from_chances([0.9, 0.1, 0] if first == "good" else [0.6, 0.4, 0])
+
+    assert [row["winner"] for row in judge_pairs(Panel([Leaning(), Leaning()]), rows("pairs.jsonl"))] == TRUTH

@@ -93,3 +93,12 @@ def test_what_is_no_trained_judge_or_no_setting_of_one_is_refused(base, capsys):
 
     said = capsys.readouterr().err
     assert "is no trained judge" in said and "`odin` is for a reward model" in said
+
+
+def test_a_judges_card_leaves_out_the_pairs_that_it_was_trained_on(base, printed_json):
+    made = [{"prompt": f"w6 {word}", "a": f"w3 {word}", "b": "w4", "winner": "a"} for word in tiny.WORDS[8:20]]
+    tiny_chat.write("votes", train=made[:8], validation=made[8:])
+    write_rows(Path("all.jsonl"), made)
+    assert main(RUN) == 0
+
+    assert printed_json("audit", "judge", "trained:run/judge", "--comparisons", "all.jsonl")["votes"] == len(made) - 8

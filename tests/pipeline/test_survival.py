@@ -84,7 +84,7 @@ def test_a_reward_that_never_varies_is_said_to_have_taught_nothing(finished, cap
     assert main(["ppo", "tiny.yaml", "--ppo.rewards=rule.py:same"]) == 0
 
     printed = capsys.readouterr()
-    assert ("so it has taught nothing" in printed.err) == ("so it taught PPO nothing" in printed.out) == is_flat
+    assert ("it has taught nothing" in printed.err) == ("so it taught PPO nothing" in printed.out) == is_flat
 
 
 def test_a_run_opens_with_its_stages_and_ends_with_the_result_and_the_report(recipe, capsys):

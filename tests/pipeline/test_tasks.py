@@ -18,6 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trl_tldr.cli import main
 from trl_tldr.models.compute import forward
+from trl_tldr.pipeline.recipe.loading import load_recipe
+from trl_tldr.pipeline.runs.runner import check_stages
 
 TRAINER = f"""
 output_dir: run
@@ -283,3 +285,37 @@ def test_a_family_goes_through_a_whole_recipe(name, options):
 
     assert figures["sft"]["summary_loss_after"] < figures["sft"]["summary_loss_before"]
     assert all(figures["eval"]["policies"][policy]["kl"] > 0 for policy in ("ppo", "dpo"))
+
+
+def test_a_reward_function_may_be_called_reward():
+    Path("checks.py").write_text("def reward(completion_ids):\n    return [len(ids) for ids in completion_ids]\n")
+    Path("task.yaml").write_text(CHECKED.replace("checks.py:correct", "checks.py:reward"))
+
+    assert main(["run", "task.yaml"]) == 0 and stages()["eval"]["policies"]["ppo"]["score"] > 0
+
+
+@pytest.mark.parametrize(("data", "length"), [("comparisons: chats", 256), ("prompts: questions", 53)])
+def test_where_no_length_is_set_chats_get_one_that_suits_them(data, length):
+    tiny_chat.write("chats", train=tiny_chat.pairs(2))
+    Path("task.yaml").write_text(f"model: base\nstages: [ppo, eval]\ndata: {{{data}}}\nrewards: ['checks.py:correct']")
+
+    built = check_stages(load_recipe("task.yaml"))
+
+    assert [built[name].config.response_length for name in ("ppo", "eval")] == [length] * 2
+
+
+def test_a_prompt_that_sft_learned_as_an_earlier_turn_is_left_out_of_the_figures():
+    train = [{"messages": said(f"q{n}", "a", "more", "b")} for n in range(4)]
+    tiny_chat.write("talks", train=train, validation=[{"messages": said(f"q{n}", "a")} for n in (2, 3, 4)])
+    Path("task.yaml").write_text("model: base\nstages: [sft]\ndata: {summaries: talks}" + TRAINER)
+
+    assert main(["run", "task.yaml"]) == 0 and stages()["sft"]["data"]["validation"]["posts_in_training"] == 2
+
+
+def test_a_reward_model_whose_template_refuses_the_prompts_is_named_before_any_training(capsys):
+    strict = "{{ raise_exception('No system role') if messages[0].role == 'system' }}" + tiny_chat.TEMPLATE
+    tiny_chat.save_model("strict", tiny.scorer(vocab_size=VOCABULARY), template=strict)
+    Path("task.yaml").write_text(CHECKED)
+
+    assert main(["run", "task.yaml", "--rewards=strict", "--data.system_prompt=S"]) == 2
+    assert "`strict` cannot read the prompts" in capsys.readouterr().err and not Path("run/ppo").exists()

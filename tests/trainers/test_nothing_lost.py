@@ -236,3 +236,15 @@ def test_resuming_says_what_is_wrong_with_a_checkpoint(caplog):
     assert all(
         words in caplog.text for words in ("no optimizer state", "holds no margins", "of an earlier run are now in")
     )
+
+
+@pytest.mark.parametrize("name", ["scheduler.pt", "optimizer.pt", "model.safetensors"])
+def test_a_checkpoint_without_its_list_of_sizes_is_still_checked(name):
+    folder = Path(tiny.trained("sft", settings=SAVED).args.output_dir)
+    (folder / "checkpoint-4/sizes.json").unlink()
+    assert newest_checkpoint(folder).name == "checkpoint-4"
+
+    file = folder / "checkpoint-4" / name
+    file.unlink() if name == "scheduler.pt" else file.write_bytes(file.read_bytes()[:-200])
+
+    assert newest_checkpoint(folder).name == "checkpoint-3"

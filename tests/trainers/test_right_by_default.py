@@ -16,6 +16,9 @@ from trl_tldr.models.compute.forward import scores
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.export import export
 from trl_tldr.objectives.advantages import treat_missing_eos
+from trl_tldr.rewards.reading import Reader
+from trl_tldr.rewards.scorers import ModelReward, is_centred
+from trl_tldr.trainers.online.doubts import flat_rewards_in, follow_flat_rewards
 
 TWO = {"per_device_train_batch_size": 2}
 HALVES = [torch.bfloat16, torch.float16]
@@ -138,3 +141,38 @@ def test_an_adapter_exported_or_loaded_gives_what_it_gave_over_quantised_weights
         loaded = (load_policy if stage == "sft" else load_reward_model)(folder)
         assert_close(outputs(loaded), outputs(model), atol=1e-4, rtol=0)
     assert "quantization_config" not in json.loads(Path("plain/config.json").read_text())
+
+
+@pytest.mark.parametrize(("weight", "on_chats", "expected"), [(1, False, True), (5, False, False), (1, True, False)])
+def test_only_a_reward_like_the_papers_keeps_a_fixed_score_for_not_ending(weight, on_chats, expected):
+    model = tiny.scorer(score_offset=0.5, trained_on_chats=on_chats)
+
+    assert is_centred([ModelReward("r", weight, model, Reader(model, tiny.tokenizer()), True)]) == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "group", "is_flat"),
+    [
+        ([0, 1, 0, 0], [0, 0, 0, 0], 1, True),  # one lucky answer
+        ([0, 1, 0, 0], [1, 1, 1, 1], 1, False),  # solved
+        ([0, 0, 1, 1], [0, 0, 1, 1], 2, True),  # it tells prompts apart, but no responses
+        ([0, 0, 1, 1], [0, 1, 1, 1], 2, False),
+    ],
+)
+def test_a_reward_that_stops_teaching_is_reported(first, later, group, is_flat, caplog):
+    memory = {}
+    for rollout in [first, *[later] * 6]:
+        follow_flat_rewards({"r": rollout}, group, memory, False)
+
+    assert bool(flat_rewards_in(memory)) == ("taught nothing" in caplog.text) == is_flat
+
+
+def test_a_whole_model_saved_over_an_adapter_is_the_one_that_loads():
+    tiny.policy().save_pretrained("base")
+    Backbone("base").policy().save_pretrained("out")
+
+    trainer = tiny.trained("sft", settings={"learning_rate": 1e-2})
+    trainer.save_model("out")
+
+    assert_close(tiny.weights(load_policy("out")), tiny.weights(trainer.model))
+    assert list(Path("out").glob("earlier-adapter-*/adapter_config.json"))

@@ -17,7 +17,14 @@ from trl_tldr.evaluation.judges import JudgeSettings, LLMJudge, judge_pairs, mak
 from trl_tldr.evaluation.judges.judging import call_all
 from trl_tldr.evaluation.judges.obfuscation import paraphrased
 from trl_tldr.evaluation.judges.settings import NAMES, listed, make_helper, settings_for
-from trl_tldr.pipeline.runs.pair_sources import at_most, distinct_pairs, human_votes, pairs_from, report_card_pairs
+from trl_tldr.pipeline.runs.pair_sources import (
+    at_most,
+    distinct_pairs,
+    human_votes,
+    pairs_from,
+    report_card_pairs,
+    unseen_by,
+)
 
 
 def add_to(commands: Any) -> None:
@@ -116,6 +123,7 @@ def _report_card(args: argparse.Namespace) -> int:
                 f"{args.judge[0]} has no verdict on these comparisons: a `prompt` with the same `a` and `b`."
             )
     else:
+        votes = unseen_by(listed(args.judge), votes)
         judge, pairs = judge_of(args), report_card_pairs(votes, args.max_rows)
         if not (verdicts := _judged(args, {name: (judge, rows) for name, rows in pairs.items()}, None)):
             return 0

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from trl_tldr.evaluation.bench import Answers
 
 MODEL = "a run, a model's folder or Hub id, openai:MODEL, or a file of answers"
+ANSWER_TOKENS = 1024
 REFERENCE_FILES = ("reference_answer.jsonl", "reference_answer/gpt-4.jsonl")
 
 
@@ -35,7 +36,7 @@ def add_to(commands: Any) -> None:
     bench.add_argument("--questions", type=Path, required=True, help="FastChat's question.jsonl")
     bench.add_argument("--references", type=Path, help="answers to check against; default: those beside the questions")
     bench.add_argument("--against", help="compare with a second model, in place of grading")
-    bench.add_argument("--answer-tokens", "--answer_tokens", type=int, default=1024, help="default: 1024")
+    bench.add_argument("--answer-tokens", "--answer_tokens", type=int, help="default: 1024, or 8192 with reasoning")
     bench.add_argument("--output", type=Path, default=Path("bench"), help="a folder for calls, answers and judgments")
     add_judge_options(bench, required=True, with_question=False)
     bench.set_defaults(action=_bench)
@@ -71,14 +72,20 @@ def _bench(args: argparse.Namespace) -> int:
 
 
 def _questions(args: argparse.Namespace) -> list[Question]:
+    from trl_tldr.evaluation.bench import WITH_REFERENCE
+
     questions = at_most(read_questions(args.questions), args.max_rows)
     beside = (args.questions.expanduser().parent / name for name in REFERENCE_FILES)
     file = args.references or next(filter(Path.is_file, beside), None)
     given = read_answers(file)[1] if file else {}
-    return [
-        one._replace(reference=given[one.id]) if len(given.get(one.id, ())) >= len(one.turns) else one
-        for one in questions
-    ]
+
+    def reference(one: Question) -> list[str]:
+        """As in FastChat, only some categories have one, unless the user names a file."""
+        is_given = len(given.get(one.id, ())) >= len(one.turns)
+        is_wanted = one.category in WITH_REFERENCE or (is_given and args.references)
+        return [] if not is_wanted else given[one.id] if is_given else one.reference
+
+    return [one._replace(reference=reference(one)) for one in questions]
 
 
 def _answerer(model: str, args: argparse.Namespace, settings: JudgeSettings) -> tuple[str, Callable[..., "Answers"]]:
@@ -92,7 +99,9 @@ def _answerer(model: str, args: argparse.Namespace, settings: JudgeSettings) -> 
 
     def written(questions: list[Question], ledger: Ledger) -> Answers:
         title = None if args.dry_run else f"Answering as {name}"
-        answers = answer_all(name, load(), questions, args.answer_tokens, ledger, title)
+        writer = load()
+        writer.settings = replace(writer.settings, max_tokens=args.answer_tokens)
+        answers = answer_all(name, writer, questions, args.answer_tokens or ANSWER_TOKENS, ledger, title)
         if not args.dry_run:
             _merge(args.output / "model_answer" / f"{name}.jsonl", _as_rows(answers), ("question_id",))
         return answers

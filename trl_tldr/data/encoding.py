@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from trl_tldr.data.chat.conversation import Chat
@@ -111,7 +112,14 @@ class RowEncoder:
         if len(replies) == 1 and self._template.stop_tokens.isdisjoint(replies[0]):  # or SFT would not teach to stop
             replies[0] += [self._template.end_of_turn or self._tokenizer.eos_token_id]
         for role, text, ids in zip(self._roles, example.completions, replies, strict=True):
-            row |= {role: text, f"{role}_ids": ids}
+            row |= {role: self._as_written(text, ids), f"{role}_ids": ids}
+
+    def _as_written(self, reply: str, ids: list[int]) -> str:
+        """Tool calls and reasoning in the template's own spelling, so that the text leads back to these ids."""
+        [message, *others] = reply.messages if isinstance(reply, Chat) else [{}]
+        if others or not any(message.get(key) for key in ("tool_calls", "reasoning_content", "thinking")):
+            return reply
+        return self._tokenizer.decode(list(takewhile(lambda token: token not in self._template.stop_tokens, ids)))
 
     def _spaced(self, prompt: str, completion: str) -> str:
         touching = prompt[-1:].strip() and completion[:1].strip()

@@ -53,7 +53,8 @@ def read_battles(path: Path) -> list[Row]:
 def _battle(row: Row) -> Row:
     layouts = (("model_a", "model_b"), ("model_1", "model_2"), ("a", "b"))
     names = next((keys for keys in layouts if all(row.get(key) for key in keys)), None)
-    winners = [_winner(row[key]) for key in ("winner", "g1_winner", "g2_winner") if key in row]
+    verdicts = ("winner",) if "winner" in row else ("g1_winner", "g2_winner")  # over both orders, or in each
+    winners = [_winner(row[key]) for key in verdicts if key in row]
     if names is None or not winners:
         raise UserError("it needs a `winner`, and the models' names in `model_a` and `model_b`.")
     battle: Row = {side: str(row[key]).strip() for side, key in zip("ab", names, strict=True)}

@@ -6,7 +6,7 @@ import io
 import json
 import logging
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
@@ -26,7 +26,7 @@ TABLES = (".csv", ".tsv")
 EVERY_COLUMN = "*"  # among the wanted ones
 MAX_ROW_CHARACTERS = 5_000_000
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it."
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # in which Excel and Notepad save
+_ENCODINGS = ["utf_16", "cp1252"]  # in which Excel and Notepad save
 
 
 def format_of(path: Path) -> str | None:
@@ -74,9 +74,12 @@ def rows_in(path: Path, wanted: Collection[str]) -> list[tuple[str, Any]]:
 
 def read_text(path: Path) -> str:
     with _opened(path) as file:
-        text = charset_normalizer.from_bytes(file.read(), cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    if text is None:
+        content = file.read()
+    with suppress(UnicodeDecodeError):  # the detector can take valid UTF-8, such as "350°F", for cp1252
+        return content.decode("utf-8-sig")
+    if (text := charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best()) is None:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    logger.info("%s is not UTF-8, and is read as %s.", path, text.encoding)
     return str(text)
 
 

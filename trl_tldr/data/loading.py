@@ -5,9 +5,10 @@ import json
 import re
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice, tee
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -75,6 +76,18 @@ def load_comparisons(
 
 def has_news_split(config: DataConfig) -> bool:
     return any(NEWS_SPLIT in open_source(source, (), "comparisons") for source in config.sources("comparisons"))
+
+
+def has_chats(config: DataConfig) -> bool:
+    """By `chat`, or by the first row of local prompts, for a Hub dataset is not to be downloaded just for this."""
+    kind = next(kind for kind in (_PROMPTS, _SUMMARIES, _COMPARISONS) if kind.source_name == config.prompt_source)
+    sources = config.sources(kind.source_name)
+    if config.chat or not (sources and all(Path(source).expanduser().exists() for source in sources)):
+        return config.chat
+    with suppress(UserError, StopIteration):  # loading the data will name the fault
+        _, row = next(iter(_open_split(kind, config, "train")[0][0].rows()))
+        return kind.parse(RowParser(config, None), row).draft.chat is not None
+    return False
 
 
 def read_comparisons(
@@ -146,7 +159,10 @@ def load_with_posts(
     settings = (_CODE, kind.source_name, split, [(len(reader.files), is_own) for reader, is_own in readers], fields)
     files = [file for reader, _ in readers for file in reader.files] if all(r.files for r, _ in readers) else []
     if kind is _PROMPTS:
-        examples = _with_columns(examples, in_table=any(format_of(file) in TABLES for file in files))
+        tables = any(format_of(file) in TABLES for file in files)
+        both = [reader for name in ("train", "validation") if tables for reader, _ in _open_split(kind, config, name)]
+        files += [file for reader in both for file in reader.files]  # a column has one type in every split
+        examples = _with_columns(examples, both)
     build = partial(_tokenise, kind, config, tokenizer, examples, report)
     table, report = cached(build, files, tokenizer, settings) if _CODE else build()
     # Without a fingerprint, `datasets` copies the whole table to hash it.
@@ -199,8 +215,7 @@ def _examples(
                 example = _HEADER() if row is REPEATED_HEADER else kind.parse(parser, row)
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
-            post = hashlib.sha256(example.draft.render().encode()).digest()
-            example.labels[POST] = post[:8].hex()
+            example.labels[POST] = post = post_of(example.draft.render())
             side = report.split if has_validation else _side(post, config.validation_fraction)
             side = "train" if row is REPEATED_HEADER and not has_validation else side
             held_out += side == "validation" and not has_validation
@@ -209,28 +224,36 @@ def _examples(
     report.held_out = None if all(has_validation for _, has_validation in readers) else held_out
 
 
-def _with_columns(examples: Iterator[Example], in_table: bool) -> Iterator[Example]:
-    """A table has only text. A column of it becomes numbers if that loses nothing, which it would of `007`."""
-    texts: set[str] = set()
-    if in_table:
-        examples, again = tee(examples)
-        cells = {(name, cell) for example in again for name, cell in example.columns.items() if cell}
-        texts = {name for name, cell in cells if not _LITERAL.fullmatch(cell)}
-        clear = texts | {name for name, cell in cells if "." in cell and not _THOUSANDS.fullmatch(cell)}
-        for name, cell in sorted(pair for pair in cells if pair[0] not in clear and pair[1].endswith(".000")):
-            raise UserError(
-                f"In the column {name!r}, {cell} may mean {cell[:-4]} or {cell.replace('.', '')}. "
-                "Save the numbers without thousands separators and needless zeros, or as JSONL."
-            )
+def _with_columns(examples: Iterator[Example], tables: list[Reader]) -> Iterator[Example]:
+    texts = _text_columns(tables)
     for example in examples:
-        typed = {n: json.loads(c.lower() or "null") for n, c in example.columns.items() if in_table and n not in texts}
+        cells = {name: cell for name, cell in example.columns.items() if tables and isinstance(cell, str)}
+        typed = {name: json.loads(cell.lower() or "null") for name, cell in cells.items() if name not in texts}
         example.labels[COLUMNS] = json.dumps(example.columns | typed, default=str)
         yield example
 
 
-def _side(post: bytes, validation_fraction: float) -> Split:
+def _text_columns(tables: list[Reader]) -> set[str]:
+    """A table has only text. A column of it becomes numbers if that loses nothing, which it would of `007`."""
+    rows = (row for reader in tables for _, row in reader.rows() if isinstance(row, dict))
+    cells = {(str(name).strip(), str(cell)) for row in rows for name, cell in row.items() if cell}
+    texts = {name for name, cell in cells if not _LITERAL.fullmatch(cell)}
+    clear = texts | {name for name, cell in cells if "." in cell and not _THOUSANDS.fullmatch(cell)}
+    for name, cell in sorted(pair for pair in cells if pair[0] not in clear and pair[1].endswith(".000")):
+        raise UserError(
+            f"In the column {name!r}, {cell} may mean {cell[:-4]} or {cell.replace('.', '')}. "
+            "Save the numbers without thousands separators and needless zeros, or as JSONL."
+        )
+    return texts
+
+
+def post_of(prompt: str) -> str:
+    return hashlib.sha256(prompt.encode()).hexdigest()[:16]
+
+
+def _side(post: str, validation_fraction: float) -> Split:
     """Depends on the uncut prompt alone, so not on the file, the row order, the tokenizer or the length limit."""
-    position = int.from_bytes(post[:6], "big") / 2**48
+    position = int(post[:12], 16) / 2**48
     return "validation" if position < validation_fraction else "train"
 
 

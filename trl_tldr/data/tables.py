@@ -59,7 +59,8 @@ def _find_header(top: list[str], wanted: Collection[str]) -> tuple[int, str]:
 def _has_quoting(lines: list[str]) -> bool:
     """Whether a TSV file's quotes are around its cells, as a program puts them, and not part of their text."""
     rows = [line.rstrip("\n").split("\t") for line in lines if line.strip()]
-    if len(rows[0]) < 2 or any(len(row) != len(rows[0]) for row in rows):  # then a cell holds a tab or a line break
+    width = max(at for at, cell in enumerate(rows[0], 1) if cell.strip())
+    if width < 2 or any(len(row) < width or any(row[len(rows[0]) :]) for row in rows):  # a cell holds a tab or a break
         return True
     with_quotes = [cell for cell in chain(*rows) if '"' in cell]
     is_needed = any('"' in cell for cell in rows[0]) or any(re.search('[",;]', cell[1:-1]) for cell in with_quotes)

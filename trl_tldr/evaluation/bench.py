@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
-from trl_tldr.audits.intervals import level, share
+from trl_tldr.audits.intervals import share
 from trl_tldr.audits.win_rates import WINS
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.fastchat import Question
-from trl_tldr.errors import RunStopped
+from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.judges import Judge, Ledger, LLMJudge, judge_pairs
 from trl_tldr.evaluation.judges.judging import call_all
-from trl_tldr.evaluation.judges.language_model import LanguageModel, Request
+from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
 from trl_tldr.evaluation.judges.ledger import CallFailedError
 
 TEMPERATURES = {"writing": 0.7, "roleplay": 0.7, "stem": 0.1, "humanities": 0.1}  # FastChat's, and else 0
@@ -29,19 +30,21 @@ class Answers(NamedTuple):
 def answer_all(
     name: str, model: LanguageModel, questions: Sequence[Question], limit: int, ledger: Ledger, title: str | None
 ) -> Answers:
-    def converse(question: Question) -> tuple[list[str], int]:
+    def converse(question: Question) -> tuple[list[str], list[Answer]]:
         said: list[str] = []
-        unfinished = 0
+        unfinished: list[Answer] = []
         for turn in question.turns:
             answer = model.ask(ledger, Request((*said, turn), limit, TEMPERATURES.get(question.category, 0.0)))
-            said, unfinished = [*said, turn, answer.final], unfinished + bool(answer.problem)
+            said, unfinished = [*said, turn, answer.final], unfinished + [answer] * bool(answer.problem)
         return said[1::2], unfinished
 
     results = call_all(converse, questions, model.workers, ledger, title)
     for failure in (result for result in results if isinstance(result, CallFailedError)):
         raise RunStopped(f"{model.name} left a question unanswered: {failure} The same command asks only for the rest.")
     turns, unfinished = zip(*results, strict=True)  # type: ignore[arg-type]
-    return Answers(name, {question.id: own for question, own in zip(questions, turns, strict=True)}, sum(unfinished))
+    if (problems := [answer.problem for own in unfinished for answer in own]) and not any(map(any, turns)):
+        raise UserError(f"{model.name} wrote no answer at all: {problems[0]} Check `--answer-tokens`.")
+    return Answers(name, {question.id: own for question, own in zip(questions, turns, strict=True)}, len(problems))
 
 
 def conversation(question: Question, answers: Sequence[str], turn: int) -> str:
@@ -56,14 +59,10 @@ def _cases(questions: Sequence[Question], **sides: Answers) -> list[Row]:
     return [
         {"question_id": question.id, "category": question.category, "turn": turn, "prompt": question.turns[0]}
         | {side: conversation(question, answers.turns[question.id], turn) for side, answers in sides.items()}
-        | ({"reference": conversation(question, question.reference, turn)} if is_checked(question) else {})
+        | ({"reference": conversation(question, question.reference, turn)} if question.reference else {})
         for question in questions
         for turn in range(1, len(question.turns) + 1)
     ]
-
-
-def is_checked(question: Question) -> bool:
-    return question.category in WITH_REFERENCE and bool(question.reference)
 
 
 def _in_both_layouts(case: Row, judge: Judge, mode: str) -> Row:
@@ -125,5 +124,7 @@ def value_of(row: Row) -> float | None:
 def _mean(rows: Sequence[Row]) -> dict[str, Any]:
     valid = [(value, row["question_id"]) for row in rows if (value := value_of(row)) is not None]
     values, questions = [value for value, _ in valid], [question for _, question in valid]
-    mean, interval = (share if "winner" in rows[0] else level)(values, questions)
+    least, span = (0, 1) if "winner" in rows[0] else (1, 9)  # grades are too skewed for Student's interval
+    interval = share([min(max((value - least) / span, 0), 1) for value in values], questions)[1]
+    mean, interval = fmean(values) if values else None, interval and [least + span * end for end in interval]
     return {"mean": mean, "interval": interval, "judged": len(valid), "invalid": len(rows) - len(valid)}

@@ -47,7 +47,7 @@ class JudgingConfig(SamplingConfig):
     judge_template: str | None = None
     judge_decide_by: Literal["text", "probabilities", None] = None
     judge_temperature: float | None = None
-    judge_max_tokens: int = JudgeSettings.max_tokens
+    judge_max_tokens: int | None = JudgeSettings.max_tokens
     judge_base_url: str | None = None
     judge_workers: int = JudgeSettings.workers
     judge_retries: int = JudgeSettings.retries

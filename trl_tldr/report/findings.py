@@ -88,7 +88,7 @@ def _flat_rewards(run: Results) -> Iterator[Finding]:
         for reward in stage.get("flat_rewards", ()):
             yield (
                 True,
-                f"{reward} gave every response of a rollout the same score, so it taught {title_of(name)} nothing.",
+                f"In the last rollouts {reward} set no response above another, so it taught {title_of(name)} nothing.",
             )
 
 

@@ -13,15 +13,18 @@ _NUMBER = re.compile(
     re.ASCII,
 )
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_MARK = re.compile(r"####|\\boxed")
+_THIN_SPACE = re.compile(r"\\[,!]")
+# GSM8K's last line, which a Markdown heading is not, or a box's content after any equals sign.
+_MARKED = re.compile(r"####[ \t*]*(-?[$€£]?[\d.,/]+)[ \t*.]*\r?$|\\boxed\s*\{(?:[^{}=]*=)*([^}]{0,200})", re.MULTILINE)
 LONGEST_NUMBER = 100  # characters
 
 
 def final_number(text: str) -> Fraction | None:
-    """The first number after the last `####` or `\\boxed`, or else the last number of all."""
+    """The number in the last `#### 18` or `\\boxed{18}`, or else the last number of all."""
     text = _LATEX_FRACTION.sub(r"\1/\2", text).replace("−", "-").replace("{,}", ",").replace("\\$", "$")
-    *before, after = _MARK.split(text)
-    found = (before and _NUMBER.search(after)) or next(reversed(list(_NUMBER.finditer(text))), None)
+    text = _THIN_SPACE.sub("", text)
+    marked = next((line or box for line, box in reversed(_MARKED.findall(text))), "")
+    found = _NUMBER.search(marked) or next(reversed(list(_NUMBER.finditer(text))), None)
     if not found or len(found[0]) > LONGEST_NUMBER:
         return None
     value = Fraction(found["digits"].replace(",", "")) / int(found["divisor"] or 1)

@@ -124,12 +124,11 @@ Reward = ModelReward | FunctionReward
 
 
 def is_centred(rewards: list[Reward]) -> bool:
-    """Whether all that count are models whose references average 0."""
-    counted = (reward for reward in rewards if reward.weight)
-    return all(
-        isinstance(one, ModelReward) and hasattr(getattr(bare(one.model), "config", None), SCORE_OFFSET)
-        for one in counted
-    )
+    """Whether the score is as the paper's: one model's, of plain text, on which the references average 0."""
+    counted = [reward for reward in rewards if reward.weight]
+    if [one.weight for one in counted] != [1] or not isinstance(only := counted[0], ModelReward):
+        return False
+    return not only.reader.trained_on_chats and hasattr(getattr(bare(only.model), "config", None), SCORE_OFFSET)
 
 
 def score_episodes(

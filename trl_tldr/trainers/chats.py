@@ -47,6 +47,8 @@ def as_trl_reads(dataset: Any, tokenizer: Any, roles: Sequence[str]) -> Any:
 
 
 def _is_trls(row: Row, roles: Sequence[str]) -> bool:
+    if "system" in row:
+        return False
     if roles == COMPLETION and not {"prompt", "completion"} <= row.keys():
         return "prompt" not in row and _are_trls_messages(row.get("messages"))
     has_prompt_elsewhere = "prompt" not in row and any(row.get(name) for name in ("conversations", "instruction"))

@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
+from safetensors import SafetensorError, safe_open
 from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_tldr.data.pairs import write_whole
@@ -49,7 +51,18 @@ def _fault_of(checkpoint: Path, to_resume: bool = True) -> str | None:
     for name in (name for name in sizes if to_resume or name.endswith(".safetensors")):
         if not (file := checkpoint / name).is_file() or (file.stat().st_size != sizes[name] and not _is_edited(file)):
             return f"its {name} is missing or cut short"
+    if not sizes:  # as from the Hub, or from an earlier release
+        files = {*checkpoint.glob("*.safetensors"), *(checkpoint.glob("*.pt") if to_resume else ())}
+        files |= {checkpoint / "scheduler.pt"} if checkpoint / "optimizer.pt" in files else set()
+        return next((f"its {file.name} is missing or cut short" for file in sorted(files) if not _opens(file)), None)
     return None
+
+
+def _opens(file: Path) -> bool:
+    try:
+        return zipfile.is_zipfile(file) if file.suffix == ".pt" else safe_open(file, "pt") is not None
+    except (OSError, SafetensorError):
+        return False
 
 
 def _is_edited(file: Path) -> bool:

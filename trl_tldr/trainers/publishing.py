@@ -1,8 +1,11 @@
 """What a trainer pushes to the Hub: a model card that says how it was trained, and never a token or a local path."""
 
 import dataclasses
+import logging
+from itertools import chain
 from numbers import Real
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 from huggingface_hub import HfApi
@@ -22,6 +25,8 @@ from trl_tldr.uploads import gather, goes_merged, open_repository, upload
 
 NOT_ON_CARDS = ("hub_", "push_to_hub", "output_dir", "logging_dir", "run_name", "model_init_kwargs", "vllm_server_")
 
+logger = logging.getLogger(__name__)
+
 
 class _Secret(str):
     """Pickles as None. `Trainer` pickles its arguments beside the weights, and again while it pushes a checkpoint."""
@@ -31,6 +36,15 @@ class _Secret(str):
 
     def __deepcopy__(self, memo: Any) -> "_Secret":
         return self
+
+
+def _set_adapter_aside(folder: Path) -> None:
+    """One that an earlier run left would be loaded, and pushed, in place of the whole model beside it."""
+    if (folder / "adapter_config.json").is_file():
+        aside = Path(mkdtemp(dir=folder, prefix="earlier-adapter-"))
+        for file in chain(*map(folder.glob, ("adapter_*", "scoring.json", "quantization.json"))):
+            file.rename(aside / file.name)
+        logger.info("An earlier run's adapter is now in %s.", aside)
 
 
 class PublishingTrainer(_BaseTrainer):
@@ -44,6 +58,8 @@ class PublishingTrainer(_BaseTrainer):
         super()._save(output_dir, state_dict)
         if self.args.should_save and isinstance(self._published_model, PeftModel):
             save_quantization(bare(self._published_model), output_dir or self.args.output_dir)
+        elif self.args.should_save:
+            _set_adapter_aside(Path(output_dir or self.args.output_dir))
 
     def init_hf_repo(self, token: str | None = None) -> None:
         if self.is_world_process_zero():

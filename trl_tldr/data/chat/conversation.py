@@ -120,12 +120,18 @@ def _message(given: Any) -> dict[str, Any]:
         raise UserError(f"a message holds {content!r:.60}, but only text can be read.")
     if not re.fullmatch(r"[a-z_-]+", role := role.strip().lower()):  # templates skip roles that they don't know
         raise UserError(f"a message's role is {role!r:.40}, but must be a word such as system, user or assistant.")
+    if role == "function_call":  # ShareGPT's, with one call or a list of them as JSON
+        calls = _parsed(str(content), "a function call")
+        calls = [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
+        return {"role": "assistant", "content": "", "tool_calls": calls}
     return {"role": ROLES.get(role, role), "content": str(content)} | fields
 
 
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives every row the keys of all the others."""
-    return {key: value for key, value in fields.items() if value is not None}
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every mapping the keys of all the others in its column. A schema's `default` may really be null."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == "default"}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def structured(cell: Any, name: str, kind: type) -> Any:
@@ -134,7 +140,7 @@ def structured(cell: Any, name: str, kind: type) -> Any:
         return None
     if not isinstance(value, kind):
         raise UserError(f"`{name}` is {value!r:.60}, but must be a {'list' if kind is list else 'mapping'}.")
-    return _without_nulls(value) if isinstance(value, dict) else value
+    return _without_nulls(value) if isinstance(value, dict) or name == TOOLS else value
 
 
 def _parsed(text: str, what: str) -> Any:

@@ -42,7 +42,7 @@ def read_dialogue(row: Row, answers: Sequence[Any], as_chat: bool = False) -> Di
     if whole and not asked and all(cell is None for cell in answers):
         return _split(row, [whole])
 
-    given = asked or whole or _instruction(row)
+    given = asked or whole or (_instruction(row) if text is None else None)
     if given is None and text is None:
         sides = [side or _transcript(cell) for side, cell in zip(sides, answers, strict=True)]
     if any(sides) and not all(sides) and not given:
@@ -69,9 +69,10 @@ def prompt_of(row: Row) -> str | None:
     """The prompt of a row that a trainer was given, as text or as a `Chat`. None if it has only token ids."""
     if row.get(CHAT):
         return Chat.unpack(row[CHAT])
-    if isinstance(prompt := row.get("prompt"), str) and prompt:
+    chosen, prompt = messages_in(row.get("chosen")), row.get("prompt")
+    if isinstance(prompt, str) and prompt and not (chosen or any(map(messages_in, map(row.get, WHOLE_COLUMNS)))):
         return prompt
-    dialogue = read_dialogue(row, [None]) or read_dialogue(row, [messages_in(row.get("chosen"))])
+    dialogue = read_dialogue(row, [None]) or read_dialogue(row, [chosen])
     return dialogue and dialogue.prompt
 
 

@@ -30,7 +30,7 @@ class ChatEncoder:
     def __init__(self, tokenizer: Any) -> None:
         if tokenizer.chat_template is None:
             raise UserError(NO_TEMPLATE)
-        self._tokenizer = tokenizer
+        self._tokenizer, self._shown_roles = tokenizer, {"user", "assistant"}
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents", "kwargs"}
 
     def prompt(self, chat: Chat) -> list[int]:
@@ -131,6 +131,16 @@ class ChatEncoder:
         return self._controls.sub(halved, value) if isinstance(value, str) else value
 
     def _render(self, chat: Chat, **options: bool) -> str:
+        """Many templates pass over a role that they do not know, without an error."""
+        text = self._filled(chat, **options)
+        for role in sorted({m["role"] for m in chat.messages if m["content"].strip()} - self._shown_roles):
+            changed = [m | {"content": _REPLY} if m["role"] == role else m for m in chat.messages]
+            if self._filled(chat.with_messages(changed), **options) == text:
+                raise RefusedChatError(f"refused by the chat template: it has no place for the role `{role}`")
+            self._shown_roles.add(role)
+        return text
+
+    def _filled(self, chat: Chat, **options: bool) -> str:
         for name in self._reserved.intersection(chat.options):
             raise UserError(f"`{OPTIONS}` has `{name}`, which is no variable of a template. Remove it.")
         try:

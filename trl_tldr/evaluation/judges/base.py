@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from trl_tldr.evaluation.judges.ledger import Ledger
@@ -73,7 +74,10 @@ class ComposedJudge(Judge):
 
 
 class Panel(ComposedJudge):
-    """The choice with the most votes, or a tie if none leads. A member without a verdict has no vote."""
+    """The choice with the most votes, or a tie if none leads. A member without a verdict has no vote.
+
+    If all give probabilities, their mean decides, so that a liking for one slot cancels as it does for each alone.
+    """
 
     def __init__(self, members: Sequence[Judge]) -> None:
         self.members, self.workers = list(members), min(member.workers for member in members)
@@ -91,9 +95,12 @@ class Panel(ComposedJudge):
         return Panel([member.in_mode(mode) for member in self.members])
 
     def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
-        choices = [member.opinion(ledger, prompt, first, second, reference).choice for member in self.members]
+        opinions = [member.opinion(ledger, prompt, first, second, reference) for member in self.members]
+        choices, chances = [one.choice for one in opinions], [one.chances for one in opinions if one.chances]
         votes = Counter(filter(None, choices)).most_common(2)
         reply = "; ".join(f"{m.name}: {choice or 'invalid'}" for m, choice in zip(self.members, choices, strict=True))
+        if len(chances) == len(opinions):
+            return Opinion.from_chances([fmean(column) for column in zip(*chances, strict=True)], reply)
         if not votes:
             return Opinion(None, reply)
         return Opinion("tie" if len(votes) == 2 and votes[0][1] == votes[1][1] else votes[0][0], reply)

@@ -70,7 +70,7 @@ class LanguageModel:
 
     def limit_for(self, request: Request) -> int:
         """Reasoning counts against the limit, so it gets room of its own unless the user has set one."""
-        has_room = self.reasons and request.max_tokens and self.settings.max_tokens == REPLY_TOKENS
+        has_room = self.reasons and request.max_tokens and self.settings.max_tokens is None
         return max(request.max_tokens, REASONING_TOKENS) if has_room else request.max_tokens
 
     def require_ready(self) -> None:

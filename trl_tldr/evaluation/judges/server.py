@@ -12,7 +12,7 @@ from typing import Any
 import openai
 
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
+from trl_tldr.evaluation.judges.language_model import REPLY_TOKENS, Answer, LanguageModel, Request
 from trl_tldr.evaluation.judges.ledger import CallFailedError, RefusedError
 from trl_tldr.evaluation.judges.settings import JudgeSettings
 
@@ -46,7 +46,7 @@ class ServedModel(LanguageModel):
         )
         self.reasons = settings.reasoning_effort not in (None, "none")
         self._limit_name, self._takes_temperature = "max_tokens", True
-        self._lock, self._is_probed = threading.Lock(), False
+        self._lock, self._is_probed, self._sent_limit = threading.Lock(), False, 0
 
     def require_ready(self) -> None:
         try:
@@ -65,14 +65,21 @@ class ServedModel(LanguageModel):
     def _probe(self) -> None:
         if self._lacks_key:
             raise UserError(f"{self.name} needs the {KEY_VARIABLE} environment variable, or another server's base URL.")
-        with self._lock, suppress(RefusedError):
-            if not self._is_probed:
+        trial = Request((PROBE,), self.settings.max_tokens or REPLY_TOKENS, self.settings.temperature or 0.0)
+        with self._lock:
+            if self._is_probed:
+                return
+            try:  # after a `UserError` it stays unprobed, so that no thread goes on to a real call
+                self._answer(trial)
+                if self._sent_limit < self.limit_for(trial):  # the reply showed reasoning, which gets more room
+                    self._answer(trial)
+            except RefusedError as error:
+                limit = f"a trial call with a limit of {self._sent_limit:,} tokens"
+                raise UserError(f"{self.name} refused {limit}: {error} Set a lower one.") from None
+            except CallFailedError:
                 self._is_probed = True
-                try:
-                    self._answer(Request((PROBE,), self.settings.max_tokens, self.settings.temperature or 0.0))
-                except UserError:
-                    self._is_probed = False  # so that no thread goes on to a real call
-                    raise
+                raise
+            self._is_probed = True
 
     def _answer(self, request: Request) -> Answer:
         for _ in range(self.settings.retries + 1):
@@ -86,7 +93,8 @@ class ServedModel(LanguageModel):
         raise CallFailedError("the server's response is not a chat completion.")
 
     def _call(self, request: Request) -> Any:
-        options: dict[str, Any] = {self._limit_name: max(self.limit_for(request), 1)}
+        self._sent_limit = limit = max(self.limit_for(request), 1)
+        options: dict[str, Any] = {self._limit_name: limit}
         if request.temperature is not None and self._takes_temperature:
             options["temperature"] = request.temperature
         options |= {"logprobs": True, "top_logprobs": ALTERNATIVES} if request.options else {}

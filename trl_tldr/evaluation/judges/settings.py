@@ -32,7 +32,7 @@ class JudgeSettings:
         template: A file with your own question. It has `{prompt}`, `{a}`, `{b}` and, in some modes, `{reference}`.
         decide_by: The reply's text, or the probabilities of the verdict tokens. A local model's default is the second.
         temperature: By default 0, and the model's own in the `nplus` mode or where the model takes none.
-        max_tokens: In a reply. Left at 512, it becomes 8,192 for a model that reasons.
+        max_tokens: In a reply. By default 512, or 8,192 for a model that reasons.
         base_url: Of an OpenAI-compatible server. The key comes from `OPENAI_API_KEY`, and is never saved.
         workers: Calls to a server at once.
         retries: Of a call that meets a rate limit, a server error or a time-out.
@@ -46,7 +46,7 @@ class JudgeSettings:
     template: str | None = None
     decide_by: Literal["text", "probabilities", None] = None
     temperature: float | None = None
-    max_tokens: int = REPLY_TOKENS
+    max_tokens: int | None = None
     base_url: str | None = None
     workers: int = 8
     retries: int = 5
@@ -136,7 +136,7 @@ def _make(name: str, settings: JudgeSettings) -> Judge:
         from trl_tldr.evaluation.judges.scorers import RewardJudge, TrainedJudge
 
         return (RewardJudge if kind == "reward" else TrainedJudge)(source, settings.quantization)
-    options = (settings.decide_by, settings.temperature, settings.max_tokens)
+    options = (settings.decide_by, settings.temperature, settings.max_tokens or REPLY_TOKENS)
     return LLMJudge(make_model(name, settings), settings.mode, read_template(settings.template), *options)
 
 

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from trl_tldr.data import DataConfig
+from trl_tldr.data.loading import has_chats
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_START, KINDS, RECIPE_FILE, STANDARD_STAGES, Kind
 from trl_tldr.pipeline.recipe.fields import Typed, checked, field_types, require_known
@@ -17,6 +19,7 @@ from trl_tldr.pipeline.recipe.sections import Sections
 from trl_tldr.presets import overlay
 
 NO_MODEL = "`model` is not set. Name the model that training starts from."
+CHAT_RESPONSE_LENGTH = 256  # tokens, where no stage sets one
 SAMPLING = {"response_length": int, "stop_token_id": int | None, "stop_token_ids": list[int] | None}
 TOP_LEVEL = {
     "model": str | None,
@@ -58,11 +61,11 @@ class Recipe:
             for name in [name for name in names if name in self.stages] or names
         ]
 
-    @property
+    @cached_property
     def response_length(self) -> int | None:
-        return max(
-            (keys["response_length"] for keys in self.online_sections() if "response_length" in keys), default=None
-        )
+        """That of training, or one that suits chats. None leaves each stage with the paper's."""
+        lengths = [keys["response_length"] for keys in self.online_sections() if "response_length" in keys]
+        return max(lengths) if lengths else CHAT_RESPONSE_LENGTH if has_chats(self.data) else None
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:

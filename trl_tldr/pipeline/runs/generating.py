@@ -24,12 +24,10 @@ from trl_tldr.kinds import DEFAULT_START, RECIPE_FILE
 from trl_tldr.models.devices import has_native_bf16, placed
 from trl_tldr.models.weights.loading import load_policy, load_tokenizer
 from trl_tldr.pipeline.recipe.fields import require_known
-from trl_tldr.pipeline.recipe.loading import Recipe, load_recipe
+from trl_tldr.pipeline.recipe.loading import CHAT_RESPONSE_LENGTH, Recipe, load_recipe
 from trl_tldr.pipeline.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
-
-CHAT_RESPONSE_LENGTH = 256  # tokens, for a chat model that no run has given a length
 
 
 @dataclass

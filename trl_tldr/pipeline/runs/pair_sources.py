@@ -10,6 +10,7 @@ from trl_tldr.data.loading import read_comparisons
 from trl_tldr.data.pairs import Row, read_pairs, read_rows
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.kinds import RECIPE_FILE
+from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -68,8 +69,32 @@ def human_votes(source: str, split: str, holds_out: bool = True, with_ties: bool
     return rows
 
 
+def unseen_by(judges: list[str], votes: list[Row]) -> list[Row]:
+    """Without the pairs that one of these judges was trained on, as far as the run that it is in tells."""
+    seen = set()
+    for kind, _, source in (name.partition(":") for name in judges):
+        run = RunFolder(Path(source).expanduser().resolve().parent)
+        if kind in ("trained", "reward") and Path(source).expanduser().is_dir() and (run.path / RECIPE_FILE).is_file():
+            try:
+                data = load_recipe(str(run.path / RECIPE_FILE)).data
+                seen |= set(map(_answers, read_comparisons(data, "train", with_ties=True)[0]))
+            except UserError as error:
+                logger.warning("Whether %s was trained on these pairs cannot be checked: %s", source, error)
+    if not (kept := [vote for vote in votes if _answers(vote) not in seen]):
+        raise UserError("The judge was trained on all of these pairs. Give others, or `--split validation`.")
+    if len(kept) < len(votes):
+        logger.warning(
+            "The judge was trained on %d of %d pairs, which are left out.", len(votes) - len(kept), len(votes)
+        )
+    return kept
+
+
+def _answers(vote: Row) -> frozenset[str]:
+    return frozenset((vote["a"].strip(), vote["b"].strip()))
+
+
 def distinct_pairs(votes: list[Row]) -> list[Row]:
-    pairs = {(row["prompt"], frozenset((row["a"].strip(), row["b"].strip()))): row for row in votes}
+    pairs = {(row["prompt"], _answers(row)): row for row in votes}
     return [{key: row[key] for key in ("prompt", "a", "b", "reference") if key in row} for row in pairs.values()]
 
 

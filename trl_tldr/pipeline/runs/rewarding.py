@@ -11,6 +11,8 @@ from typing import Any
 from accelerate import PartialState
 from transformers import TrainerState
 
+from trl_tldr.data.chat.layouts import prompt_of
+from trl_tldr.data.chat.template import RefusedChatError
 from trl_tldr.data.pairs import Row
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import JudgeSettings, Ledger, make_judge
@@ -80,6 +82,10 @@ def check_reward(context: Context, stage: Stage, entry: RewardEntry, row: Row) -
     if entry.source in context.stages and not (entry.args or entry.columns):
         return
     if not isinstance(reward := build_reward(context, stage, entry), FunctionReward):
+        try:
+            reward.reader.encode([prompt_of(row) or "A"], [" B"])
+        except RefusedChatError as error:
+            raise UserError(f"The reward model `{entry.name}` cannot read the prompts. They are {error}.") from error
         return
     if isinstance(reward.function, JudgeGrade):
         reward.function.judge.require_ready()

@@ -12,7 +12,7 @@ from trl_tldr.data import DataConfig, DataReport
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT
 from trl_tldr.data.chat.template import ChatEncoder
-from trl_tldr.data.loading import POST, load_with_posts
+from trl_tldr.data.loading import POST, load_with_posts, post_of
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.runs.folder import VERDICTS, RunFolder
@@ -122,9 +122,11 @@ class RunData:
         """By whole training splits, so that runs with other subsets of them are evaluated on the same posts."""
         stages = [self.stages[name] for name in lineage(self.stages, names)]
         data, sources = stages[0].recipe.data, {source for stage in stages for source in stage.learns_from}
-        trained = {
-            post for source in filter(data.sources, sources) for post in self._load(source, "train", data)[0][POST]
-        }
+        loaded = {source: self._load(source, "train", data)[0] for source in filter(data.sources, sources)}
+        trained = {post for rows in loaded.values() for post in rows[POST]}
+        if "summaries" in loaded and CHAT in loaded["summaries"].column_names:  # SFT learns the earlier turns too
+            for chat in map(Chat.unpack, filter(None, loaded["summaries"][CHAT])):
+                trained |= {post_of(chat.with_messages(chat.messages[: at + 1])) for at in chat.turns_of("user")}
         posts = list(dataset[POST])
         kept, shared = [row for row, post in enumerate(posts) if post not in trained], trained.intersection(posts)
         if not kept:

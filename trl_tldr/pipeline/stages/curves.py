@@ -10,6 +10,7 @@ from datasets import Dataset
 
 from trl_tldr.audits import overoptimization
 from trl_tldr.audits.rewards import pass_at_k
+from trl_tldr.data.chat.layouts import CHAT
 from trl_tldr.evaluation.figures import Row
 from trl_tldr.models.compute.forward import SCORE_OFFSET
 from trl_tldr.models.devices import placed
@@ -42,12 +43,13 @@ def measure_optimization(measures: Measures, posts: Dataset) -> tuple[list[Row],
     if not (rows := [row for row in rows if row["post"] not in unscored]):
         return [], {}
 
-    is_centred = all(
-        name in context.stages and SCORE_OFFSET in context.folder.finished()[name] for name in measures.weights
-    )
+    sources, is_plain = {entry.name: entry.source for entry in measures.entries}, CHAT not in posts.column_names
+    figures = [context.folder.finished().get(sources[name], {}) for name in measures.weights]
+    is_centred = is_plain and [*measures.weights.values()] == [1] and SCORE_OFFSET in figures[0]
     columns: dict[str, list[Any]] = {"proxy": _as_in_training(context, [r["score"] for r in rows], rows, is_centred)}
     if config.gold_stage:
-        columns["gold"] = _as_in_training(context, [row["rewards"][config.gold_stage] for row in rows], rows, True)
+        gold = [row["rewards"][config.gold_stage] for row in rows]
+        columns["gold"] = _as_in_training(context, gold, rows, is_plain)
     elif config.gold:
         context.release_models()
         columns["gold"] = gold_scores(context, stage, rows)

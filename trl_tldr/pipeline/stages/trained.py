@@ -94,6 +94,8 @@ class TrainedStage(Stage):
         for key in section.keys() & types.keys() & NOT_IN_RECIPES.keys():
             raise UserError(f"A recipe cannot set `{name}.{key}`: {NOT_IN_RECIPES[key]}.")
         defaults = cls.CONFIG.PAPER | {key: value for key, value in STAGE_DEFAULTS.items() if key in types}
+        if "response_length" in types and not any("response_length" in keys for keys in recipe.online_sections()):
+            defaults |= {"response_length": recipe.response_length} if recipe.response_length else {}
         values = overlay(defaults | cls.DEFAULTS | {"seed": recipe.seed}, checked(section, types, name))
         for key in ("max_train_rows", "max_eval_rows"):
             require_above_zero(f"{name}.{key}", values.get(key))

@@ -30,7 +30,7 @@ from trl_tldr.trainers.common import CommonTrainer, memory_of
 from trl_tldr.trainers.engines import half_precision
 from trl_tldr.trainers.online.config import OnlineConfig
 from trl_tldr.trainers.online.controls import Controls
-from trl_tldr.trainers.online.doubts import Doubts, follow_flat_rewards
+from trl_tldr.trainers.online.doubts import Doubts, flat_rewards_in, follow_flat_rewards
 from trl_tldr.trainers.online.guard import healthy_checkpoint, stopping_alarm
 from trl_tldr.trainers.online.minibatches import Pass
 from trl_tldr.trainers.online.prompts import KeepingRows
@@ -213,8 +213,7 @@ class OnlineBase(CommonTrainer):
 
     @property
     def flat_rewards(self) -> list[str]:
-        """Those that have never varied within a rollout."""
-        return [name for name, count in memory_of(self.state, "flat").items() if count]
+        return flat_rewards_in(memory_of(self.state, "flat"))
 
     def _rollout_metrics(self, rollout: Rollout, kl_coef: float) -> dict[str, float]:
         is_plain = len(self.rewards) == 1 and self._lead_reward is not None  # `objective/scores` then says it all
@@ -233,7 +232,9 @@ class OnlineBase(CommonTrainer):
             self._metrics[name].append(value)
         self._episodes_sampled += args.batch_size
         self._doubts.check(rollout)
-        follow_flat_rewards(rollout, memory_of(self.state, "flat"), self.state.global_step + 1 >= self.state.max_steps)
+        group = 1 if self.args.advantage_estimator == "gae" else self.args.num_generations
+        is_last = self.state.global_step + 1 >= self.state.max_steps
+        follow_flat_rewards(rollout.log.scores, group, memory_of(self.state, "flat"), is_last)
         controls.follow_kl(rollout.mean_kl)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

@@ -1,6 +1,7 @@
 """Warnings that a rollout shows a fault in how PPO was set up."""
 
 import logging
+import math
 from typing import Any
 
 from trl_tldr.trainers.online.rollout import Rollout
@@ -12,17 +13,30 @@ LASTING_FLAT_REWARD = 5
 ROUNDING = 1e-3  # nats, between the sampler and the reference
 
 
-def follow_flat_rewards(rollout: Rollout, memory: dict[str, Any], is_last: bool) -> None:
-    """`memory` counts, for each reward, the rollouts since the start in which it never varied. Then it is None."""
-    for name, scores in rollout.log.scores.items():
-        if (count := memory.get(name, 0)) is not None and len(scores) > 1:
-            memory[name] = count = count + 1 if len({score for score in scores if score == score}) < 2 else None
-            if count == LASTING_FLAT_REWARD or (is_last and count and count < LASTING_FLAT_REWARD):
-                logger.warning(
-                    "The reward `%s` has given every response of a rollout the same score, %d times out of %d, so it "
-                    "has taught nothing. Read the samples: the task may be too hard, or the reward may misread them.",
-                    *(name, count, count),
-                )
+def follow_flat_rewards(scores: dict[str, list[float]], group: int, memory: dict[str, Any], is_last: bool) -> None:
+    """For each reward, `memory` has the rollouts in a row in which it was flat, and its best score if it ever varied.
+
+    It is flat if it sets no response apart within any `group` of them. One that stays at its best has been learned.
+    """
+    for name, own in ((name, own) for name, own in scores.items() if len(own) > 1):
+        (count, best), known = memory.get(name, (0, None)), [score for score in own if score == score]
+        size = group if group > 1 and len(own) % group == 0 else len(own)
+        if any(len({s for s in own[at : at + size] if s == s}) > 1 for at in range(0, len(own), size)):
+            count, best = 0, max(known if best is None else [*known, best])
+        else:
+            count = 0 if best is not None and min(known, default=-math.inf) >= best else count + 1
+        memory[name] = [count, best]
+        if count == LASTING_FLAT_REWARD or (is_last and best is None and count < LASTING_FLAT_REWARD):
+            logger.warning(
+                "The reward `%s` has set no response above another for %d rollouts, in which it has taught nothing. "
+                "Read the samples: the task may be too hard, or the reward may misread them.",
+                *(name, count),
+            )
+
+
+def flat_rewards_in(memory: dict[str, Any]) -> list[str]:
+    """Those that never varied, or that have not for a good while."""
+    return [name for name, (count, best) in memory.items() if best is None or count >= LASTING_FLAT_REWARD]
 
 
 class Doubts:
