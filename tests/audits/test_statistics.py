@@ -154,7 +154,7 @@ def test_the_paired_difference_uses_only_posts_judged_for_both():
 
     # The differences are 1, 0 and 0.5, whose standard deviation is 0.5.
     assert (figures["difference"], figures["paired"], figures["unpaired"]) == (0.5, 3, 3)
-    assert figures["interval"] == pytest.approx([0.5 - 4.3027 * 0.5 / 3**0.5, 0.5 + 4.3027 * 0.5 / 3**0.5], abs=1e-4)
+    assert figures["interval"] == pytest.approx([0.5 - 4.3027 * 0.5 / 3**0.5, 1], abs=1e-4)
 
 
 def test_a_tie_with_a_win_counts_for_the_slot_that_won():

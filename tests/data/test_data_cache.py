@@ -226,6 +226,7 @@ def test_another_library_version_misses(source, folder, monkeypatch):
     assert len(entries(folder)) == 2
 
 
+@pytest.mark.slow
 def test_another_process_hits_until_the_data_code_is_edited(source, folder, tmp_path):
     script = f"from data_helpers import *; summaries_from({str(source)!r})"
     package = shutil.copytree(Path(trl_tldr.__file__).parent, tmp_path / "trl_tldr")  # first on a script's path

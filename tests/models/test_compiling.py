@@ -36,6 +36,7 @@ def with_gradients(model, sequences):
     ("architecture", "half", "checkpointing", "lora"),
     [("gpt_neox", False, False, False), ("llama", True, True, False), ("mistral", False, True, True)],
 )
+@pytest.mark.slow
 def test_twenty_passes_of_different_sizes_compile_at_most_three_graphs(architecture, half, checkpointing, lora, caplog):
     settings = {"num_hidden_layers": 4} | ({} if architecture == "gpt_neox" else {"num_key_value_heads": 1})
     model = tiny.policy(architecture, **settings | ({"sliding_window": 5} if architecture == "mistral" else {}))

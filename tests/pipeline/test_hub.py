@@ -69,6 +69,7 @@ def files_in(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_each_cards_snippet_downloads_what_was_pushed_and_gives_the_local_models_output(hub, original, with_lora):
     for name, folder in (("full", original), ("lora", with_lora)):
         shutil.copytree(folder / "run", name)

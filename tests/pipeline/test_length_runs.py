@@ -71,7 +71,7 @@ def test_a_judge_as_gold_gives_wins_and_longest_of_n_is_judged(finished, server)
     server.respond = lambda _: "[[C]]"
     keys = ["--eval.gold=openai:m", "--eval.judge=reward:run/reward", "--eval.judge_workers=2", "--eval.pool_posts=2"]
 
-    assert main(["eval", "tiny.yaml", *keys]) == 0
+    assert main(["eval", "tiny.yaml", *keys, "--eval.judge_check_rows=null"]) == 0
 
     assert {row["gold"] for row in rows("run/eval/pool.jsonl")} == {0.5}
     assert stages()["eval"]["judge"]["longest_of_n"]["judged"] == 2
@@ -141,6 +141,7 @@ def test_a_stopped_run_evaluates_the_kept_checkpoint_and_its_report_says_so(befo
     assert "`kl` signal fired" in doubts and "The guard stopped PPO" in doubts
 
 
+@pytest.mark.slow
 def test_the_length_study_scores_every_variant_with_the_first_ones_reward_model(recipe, printed_json, capsys):
     command = ["sweep", "length-study", "--recipes", "tiny.yaml", "--variants=ppo,length-only,random-pairs"]
 

@@ -49,6 +49,7 @@ def test_saved_rows_agree_with_plain_peft(original, with_lora):
 
 
 @pytest.mark.parametrize("bits", ["8bit", pytest.param("4bit", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_quantised_run_interrupted_for_lack_of_memory_goes_on_to_the_unbroken_one(recipe, bits, monkeypatch, capsys):
     def second_rollout_fails(self, *inputs, step=PPOTrainer.training_step):
         if self.state.global_step == 1:

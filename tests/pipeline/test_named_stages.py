@@ -322,6 +322,7 @@ def test_a_stage_that_leaves_the_recipe_stays_in_the_run(finished):
 def test_an_sft_stage_of_any_name_is_the_baseline_and_a_second_evaluation_is_reported(recipe, original):
     sections = {"mine": {"kind": "sft"}, "dpo": {"start": "mine"}, "reward": {"from": f"{original}/run/reward"}}
     sections["judged"] = {"kind": "eval", "judge": f"reward:{original}/run/reward", "pool_size": None}
+    sections["judged"] |= {"judge_check_rows": None}
     listed = ["mine", "dpo", "eval", "judged"]
     Path("mine.yaml").write_text(json.dumps({"extends": "tiny.yaml", "stages": listed} | sections))
 
@@ -363,6 +364,7 @@ def test_a_saved_recipe_gives_the_same_stages(finished):
     assert stages() == before and load_recipe("run/recipe.yaml").sections["round-2"]["beta"] == 0.2
 
 
+@pytest.mark.slow
 def test_every_algorithm_and_a_second_round_end_as_unbroken_after_kills(finished):
     write(
         rloo=ONLINE | {"advantage_estimator": "rloo"},

@@ -65,6 +65,7 @@ def test_the_eval_stage_judges_each_policy_once_and_sets_the_reward_model_beside
 
 def test_a_judge_that_fails_costs_no_other_figure_and_is_asked_only_for_the_rest(finished, server, capsys):
     before, command = stages()["eval"]["policies"], ["run", "tiny.yaml", *UNCHECKED, "--eval.judge_retries", "0"]
+    command += ["--eval.pool_size", "null"]
     post = rows("run/eval/samples-sft.jsonl")[0]["prompt"].strip()
     server.respond = lambda question: (500, {}) if post in question else prefers_longer(question)
 
@@ -90,7 +91,7 @@ def test_a_post_that_moderation_refuses_is_one_invalid_row_and_unreadable_verdic
 
 @pytest.mark.parametrize("goes_by", ["people", "length", "slot"])
 def test_only_a_judge_that_passes_its_report_card_gets_a_headline(finished, server, capsys, goes_by):
-    chosen = {row["chosen"].strip() for row in rows(SAMPLE / "comparisons/validation.jsonl")}
+    chosen = {row["summaries"][row["choice"]]["text"].strip() for row in rows(SAMPLE / "comparisons/validation.jsonl")}
 
     def like_people(question):
         first, second = (answer in chosen for answer in chat_server.answers_in(question))
@@ -188,24 +189,32 @@ def test_a_gain_is_doubted_if_it_may_be_length(original, printed_json, interval,
     assert (doubt in doubts[0] and not shown) if doubt else ("+0.40" in shown[0] and not doubts)
 
 
-def test_a_gain_that_comes_from_summaries_without_an_end_is_doubted(original):
+def on_many_prompts(original):
+    """Six are too few for any gain to be sure."""
     run = read_results(original / "run")
+    for name in (name for name in run.rows if name.startswith("samples-")):
+        run.rows[name] = [row | {"post": at, "post_id": str(at)} for at, row in enumerate(run.rows[name] * 100)]
+    return run
+
+
+def test_a_gain_that_comes_from_summaries_without_an_end_is_doubted(original):
+    run = on_many_prompts(original)
     run.evaluation["policies"]["ppo"] |= {"score_gain": 1.5, "score_gain_se": 0.1}
     for number, (ours, sft) in enumerate(zip(run.rows["samples-ppo"], run.rows["samples-sft"], strict=True)):
         sft |= {"ended": True, "score": 0.0}
-        ours |= {"ended": number > 0, "score": 0.2 if number else 8.0}
+        ours |= {"ended": number % 6 > 0, "score": 0.2 if number % 6 else 8.0}
 
-    assert any("only +0.20 on the 5 prompts where both responses end" in doubt for doubt in findings(run)[1])
+    assert any("only +0.20 on the 500 prompts where both responses end" in doubt for doubt in findings(run)[1])
 
 
 def test_a_second_reward_model_that_only_unfinished_summaries_turn_is_quoted_without_them(original):
-    run = read_results(original / "run")
+    run = on_many_prompts(original)
     run.kinds["gold"], run.evaluation["models"] = run.kinds["reward"], [*run.evaluation["models"], "gold"]
     run.evaluation["policies"]["ppo"] |= {"score_gain": 1.5, "score_gain_se": 0.1}
     run.evaluation["policies"].pop("dpo"), run.rows.pop("pairs")
     for number, (ours, sft) in enumerate(zip(run.rows["samples-ppo"], run.rows["samples-sft"], strict=True)):
         sft |= {"ended": True, "rewards": {"gold": 0.0}}
-        ours |= {"ended": number > 0, "rewards": {"gold": 0.5 if number else -20.0}}
+        ours |= {"ended": number % 6 > 0, "rewards": {"gold": 0.5 if number % 6 else -20.0}}
 
     [doubt] = [text for text in findings(run)[1] if "gold does not confirm" in text]
 
@@ -213,10 +222,10 @@ def test_a_second_reward_model_that_only_unfinished_summaries_turn_is_quoted_wit
 
 
 def test_findings_follow_the_figures(original):
-    run = read_results(original / "run")
+    run = on_many_prompts(original)
     ppo = run.evaluation["policies"]["ppo"]
     for ours, sft in zip(run.rows["samples-ppo"], run.rows["samples-sft"], strict=True):
-        ours["score"] = sft["score"] + 1
+        ours |= {"score": sft["score"] + 1, "rougeL": sft["rougeL"]}
 
     def said(**figures):
         ppo.update(figures)

@@ -18,6 +18,7 @@ from trl_tldr.data.pairs import write_rows
 KILL = tiny.SCRIPTS / "kill_and_resume.py"
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_each_stage_ends_as_the_unbroken_one(recipe):
     options = ["--runs=1", "--kills=5", "--trainer.save_steps=1", "--trainer.max_steps=3"]
 

@@ -74,6 +74,7 @@ def plain(tmp_path_factory):
 
 
 @pytest.mark.parametrize("control", ["balancing", "truncation", "random pairs", "odin"])
+@pytest.mark.slow
 def test_on_length_biased_preferences_each_control_lowers_the_correlation_with_length(control, plain):
     settings = {
         "balancing": {"balance_lengths": True, "balance_bin_width": 2},

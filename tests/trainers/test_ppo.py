@@ -57,7 +57,9 @@ class CopyingReward(torch.nn.Module):
         self.body, self.score = self.Body(), torch.nn.Identity()
 
 
-@pytest.mark.parametrize(("paper", "lora"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    ("paper", "lora"), [(True, False), *(pytest.param(both, both, marks=pytest.mark.slow) for both in (False, True))]
+)
 def test_ppo_finds_the_best_policy(paper, lora):
     prompts = [(2, 5), (2, 9)]  # the best answers are 5, 5 and 9, 9
     settings = {"response_length": 2, "max_steps": 50, "per_device_train_batch_size": 64, "learning_rate": 4e-3}

@@ -77,10 +77,10 @@ def unseen_by(judges: list[str], votes: list[Row]) -> list[Row]:
         if kind in ("trained", "reward") and Path(source).expanduser().is_dir() and (run.path / RECIPE_FILE).is_file():
             try:
                 data = load_recipe(str(run.path / RECIPE_FILE)).data
-                seen |= set(map(_answers, read_comparisons(data, "train", with_ties=True)[0]))
+                seen |= set(map(_identity, read_comparisons(data, "train", with_ties=True)[0]))
             except UserError as error:
                 logger.warning("Whether %s was trained on these pairs cannot be checked: %s", source, error)
-    if not (kept := [vote for vote in votes if _answers(vote) not in seen]):
+    if not (kept := [vote for vote in votes if _identity(vote) not in seen]):
         raise UserError("The judge was trained on all of these pairs. Give others, or `--split validation`.")
     if len(kept) < len(votes):
         logger.warning(
@@ -89,12 +89,12 @@ def unseen_by(judges: list[str], votes: list[Row]) -> list[Row]:
     return kept
 
 
-def _answers(vote: Row) -> frozenset[str]:
-    return frozenset((vote["a"].strip(), vote["b"].strip()))
+def _identity(vote: Row) -> tuple[str, frozenset[str]]:
+    return vote["prompt"], frozenset((vote["a"].strip(), vote["b"].strip()))
 
 
 def distinct_pairs(votes: list[Row]) -> list[Row]:
-    pairs = {(row["prompt"], _answers(row)): row for row in votes}
+    pairs = {_identity(row): row for row in votes}
     return [{key: row[key] for key in ("prompt", "a", "b", "reference") if key in row} for row in pairs.values()]
 
 

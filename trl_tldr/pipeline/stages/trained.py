@@ -75,9 +75,9 @@ class TrainedStage(Stage):
         fields = cls.config_fields(values) | {"output_dir": str(Path(recipe.output_dir).expanduser() / name)}
         fields |= {"bf16": None if fields["bf16"] == "auto" else fields["bf16"], "run_name": tracker_name(name, recipe)}
         compiles_if_it_can = fields.get("torch_compile") == "auto" and fields.pop("torch_compile")
-        for name in [name for name in fields if name.startswith(CHECKPOINTING)]:  # either name, under any release
+        for key in [key for key in fields if key.startswith(CHECKPOINTING)]:  # either name, under any release
             known = next(one for one in CHECKPOINTING if hasattr(cls.CONFIG, one))
-            fields[known + "_kwargs" * name.endswith("_kwargs")] = fields.pop(name)
+            fields[known + "_kwargs" * key.endswith("_kwargs")] = fields.pop(key)
         if fields.get("hub_strategy", "end") == "end":  # the run pushes when it ends, and only what is fit to publish
             fields["push_to_hub"] = False
         config = cls.CONFIG(**fields)
