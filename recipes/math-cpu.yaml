@@ -7,7 +7,7 @@ trainer:
 
 ppo:
   learning_rate: 1.0e-4
-  total_episodes: 256
+  total_episodes: 128
   global_batch_size: 64
   num_sample_generations: 1
   per_device_eval_batch_size: 2
