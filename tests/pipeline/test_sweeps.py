@@ -139,10 +139,13 @@ def swapped_in(original, tmp_path_factory):
     return [f"--{key}={value}" for key, value in (overrides | {"ppo.num_sample_generations": 0}).items()]
 
 
+ON_POSTS = [name for name in shipped_recipes() if not name.startswith(("chat", "math", "judge"))]  # see test_manual.py
+
+
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n == "pythia-6.9b-8bit" else pytest.mark.slow) for n in shipped_recipes()]
+    "name", [pytest.param(n, marks=() if n == "pythia-6.9b-8bit" else pytest.mark.slow) for n in ON_POSTS]
 )
-def test_every_shipped_recipe_runs(name, swapped_in):
+def test_every_shipped_recipe_of_the_papers_task_runs(name, swapped_in):
     assert main(["run", name, *swapped_in]) == 0
 
     figures = stages(f"runs/{name}")
