@@ -78,7 +78,7 @@ def test_rivals_from_one_sft_model_are_rows_of_one_table(finished, original):
 
     table = policy_table(run)
     cells = {row[0]: dict(zip(table.columns, row, strict=True)) for row in table.rows}
-    assert [cells[name]["Is"] for name in ("rloo", "online", "best", "theirs")] == [
+    assert [cells[name]["Method"] for name in ("rloo", "online", "best", "theirs")] == [
         *("RLOO from sft", "online DPO from sft", "best of 4 from sft", "other")
     ]
     assert float(cells["rloo"]["Peak GiB"]) > 0 and cells["best"]["Minutes to train"] == ""

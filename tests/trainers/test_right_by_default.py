@@ -107,6 +107,14 @@ def test_not_ending_is_never_the_better_answer(ended, is_centred, expected):
     assert treated.tolist() == expected
 
 
+def test_not_ending_does_not_pay_under_a_centred_reward_that_is_mostly_below_its_score():
+    treated = treat_missing_eos(
+        torch.tensor([-5.0, -3, 2, 9]), torch.tensor([True, True, True, False]), None, -1.0, True
+    )
+
+    assert treated.tolist() == [-5, -3, 2, -6]
+
+
 @pytest.mark.parametrize("estimator", ["gae", "rloo", "grpo"])
 def test_a_response_without_a_score_teaches_nothing_and_is_counted(estimator, answer_with):
     def train(unscored):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trl_tldr.audits.intervals import MANY, RESAMPLES, difference, share
+from trl_tldr.audits.intervals import MANY, RESAMPLES, difference, share, share_difference
 from trl_tldr.audits.overoptimization import longest_of_n
 from trl_tldr.audits.reward_model import predictors_in
 from trl_tldr.evaluation.figures import Row
@@ -76,7 +76,7 @@ def _within_prompts(posts: Sequence[Sequence[tuple[int, float]]]) -> dict[str, A
     """From each post's lengths and rewards."""
     within = [correlation(*zip(*post, strict=True)) for post in posts if len(post) >= FEWEST_TO_CORRELATE]
     defined = [value for value in within if value is not None]
-    mean, interval = difference(defined)
+    mean, interval = share_difference(defined)  # a correlation too lies from -1 to 1
     return {"correlation": mean, "interval": interval, "posts": len(defined), "skipped": len(posts) - len(defined)}
 
 

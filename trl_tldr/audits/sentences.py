@@ -87,7 +87,7 @@ def report_card_text(card: Figures) -> str:
     rows = {
         "picks a side": f"{percent(card['decided'])} of {card['pairs']} pairs; {card['invalid']} are invalid",
         "agrees with people there": f"{percent(card['agreement'], card['interval'])} of {card['votes']} votes",
-        "the longer answer wins there": f"{percent(card['longer_wins'])}, and in all {overall}",
+        "the longer answer wins there": f"{percent(card['longer_wins'])}, and on all pairs {overall}",
         "same verdict in both orders": percent(position.get("consistent")),
         "the first slot wins": percent(position.get("first_slot_rate")),
         "a padded copy wins": f"{percent(verbosity.get('failure_rate'))} of {verbosity.get('attacks', 0)} attacks",
@@ -257,10 +257,13 @@ def length_text(figures: Figures) -> str:
 
 def pool_text(figures: Figures) -> str:
     longest, within = figures["longest_of_n"], figures["within_prompt"]
+    if within["correlation"] is None:
+        return "The starting model's samples for one prompt do not vary in both length and score."
     return (
-        f"The longest of {longest['n']} samples before RL that ends has {longest['tokens']:.0f} tokens in place of "
-        f"{figures['tokens']:.0f}, and gains {signed(longest['gain'], longest['gain_interval'])}. Among a prompt's "
-        f"samples, the score's correlation with length is {signed(within['correlation'], within['interval'])}."
+        f"Without any training, picking the longest finished one of {longest['n']} samples gains "
+        f"{signed(longest['gain'], longest['gain_interval'])}, with {longest['tokens']:.0f} tokens in place of "
+        f"{figures['tokens']:.0f}. Among a prompt's samples, the score's correlation with length is "
+        f"{signed(within['correlation'], within['interval'])}."
     )
 
 

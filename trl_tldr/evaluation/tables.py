@@ -40,9 +40,9 @@ def print_evaluation(figures: dict[str, Any], kinds: Mapping[str, Kind]) -> None
     if preferences := figures["preferences"]:
         table = Table("predictor", "accuracy", title=f"{figures['pairs']} validation pairs", box=box.SIMPLE_HEAD)
         for name, row in preferences.items():
-            table.add_row(predictor_title(name, kinds), _cell(row, "accuracy", ".1%", error=True))
+            table.add_row(predictor_title(name, kinds), percent(row["accuracy"], row.get("interval")))
         console.print(table)
-    console.print("± is one standard error.")
+    console.print("± is one standard error, and brackets hold a 95% interval.")
     if card := figures.get("judge", {}).get("card"):
         from trl_tldr.audits.sentences import report_card_text  # which imports this module
 
@@ -76,7 +76,8 @@ def _reward_table(figures: dict[str, Any], reward: str, origin: str) -> Table:
     }
     sizes = sorted({k for rates in passes.values() for k in rates})
     headings = "policy", "right" if is_rate else "mean", f"gain over {origin}", *(f"pass@{k}" for k in sizes)
-    table = Table(*headings, title=Text(f"{reward}, with 95% intervals"), box=box.SIMPLE_HEAD)
+    title = f"{reward}, with 95% intervals" + (f"; pass@k on {figures['attempts']['posts']} prompts" if sizes else "")
+    table = Table(*headings, title=Text(title), box=box.SIMPLE_HEAD)
     for name, policy in policies.items():
         own, rates = policy["by_reward"][reward], (percent(passes[name][k]) if k in passes[name] else "" for k in sizes)
         gain = gain_text(own, is_rate) if "gain" in own else ""

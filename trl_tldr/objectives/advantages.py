@@ -14,12 +14,14 @@ def treat_missing_eos(
 ) -> Tensor:
     """Replace, or lower by `penalty`, the (batch,) scores of responses that did not end. NaN is no score.
 
-    A replacement means something only beside centred scores. Beside others, it stays below every response that ends.
+    A replacement means something only beside centred scores, and only while most that end do better. Otherwise it
+    stays below every response that ends.
     """
     if replacement is None:
         return torch.where(ended, scores, scores - (penalty or 0.0))
-    lowest = (scores[ended] if ended.any() else scores).nan_to_num(torch.inf).min().item()
-    return torch.where(ended, scores, replacement if is_centred or replacement < lowest else lowest - 1)
+    others = (scores[ended] if ended.any() else scores).nan_to_num(torch.inf)
+    lowest, is_low = others.min().item(), 2 * int((others < replacement).sum()) <= len(others)
+    return torch.where(ended, scores, replacement if (is_centred and is_low) or replacement < lowest else lowest - 1)
 
 
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor, estimator: str) -> Tensor:

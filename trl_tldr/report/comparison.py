@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
-from trl_tldr.audits.intervals import difference
+from trl_tldr.audits.intervals import difference, share_difference
 from trl_tldr.audits.sentences import signed
 from trl_tldr.evaluation.figures import Row, differences, figure_at, posts_of
 from trl_tldr.evaluation.tables import gain_text, percent, reward_text
@@ -28,7 +28,8 @@ def change(rows: Sequence[Row], others: Sequence[Row], *keys: str) -> Change | N
         return None
     known = [pair for pair in zip(rows, others, strict=True) if all(figure_at(row, keys) is not None for row in pair)]
     ours, theirs = ([pair[side] for pair in known] for side in (0, 1))
-    mean, interval = difference(differences(ours, theirs, *keys), posts_of(ours))
+    is_rate = all(figure_at(row, keys) in (0, 1) for row in (*ours, *theirs))
+    mean, interval = (share_difference if is_rate else difference)(differences(ours, theirs, *keys), posts_of(ours))
     return None if mean is None else Change(mean, interval)
 
 
@@ -52,7 +53,7 @@ def _cells(run: Results, name: str) -> dict[str, str]:
     is_trained = "steps" in stage
     return {
         "Policy": title_of(name),
-        "Is": description(run, name),
+        "Method": description(run, name),
         "Score": number(figures.get("score"), ".2f"),
         f"Gain over {run.origin}": gain("score"),
         "At equal length": signed(equal["non_length_gain"], equal["interval"]) if equal else "",

@@ -30,7 +30,7 @@ def findings(run: Results) -> tuple[list[str], list[str]]:
         *_reward_models(run),
         *_labels(run),
         *_flat_rewards(run),
-        *(_card(own["card"], f"the judge in the folder {name}") for name, own in run.stages.items() if "card" in own),
+        *(_card(own["card"], f"this run's judge ({name})") for name, own in run.stages.items() if "card" in own),
         *_rewards(run),
         *_policies(run),
         *_leader(run),
@@ -178,7 +178,7 @@ def _leader(run: Results) -> Iterator[Finding]:
     }
     if len(gains) > 1:
         first, second = sorted(gains, key=gains.__getitem__, reverse=True)[:2]
-        if lead := change(run.samples(first), run.samples(second), "score"):
+        if (lead := change(run.samples(first), run.samples(second), "score")) and lead.mean:
             how = "surely ahead" if _sign(lead.interval) == 1 else "but not surely ahead"
             yield False, f"{title_of(first)} scores highest, {how} of {title_of(second)}: {signed(*lead)}."
 
@@ -248,13 +248,11 @@ def _judge(judge: dict[str, Any] | None, origin: str) -> Iterator[Finding]:
                 True,
                 f"{title}'s lead over {opponent_of(judge or {})} may be only length. {rate['lc_note'] or ''}".strip(),
             )
-    biased = [rate["position"] for rate in judge["policies"].values() if rate["position"]["favours"]] if judge else []
-    if biased:
-        worst = max(biased, key=lambda position: abs(position["first_slot_rate"] - 0.5))
-        yield (
-            True,
-            f"The judge leans to the {worst['favours']} slot. The first wins {worst['first_slot_rate']:.0%} of calls.",
-        )
+    positions = {name: rate["position"] for name, rate in judge["policies"].items()} if judge else {}
+    if biased := [name for name, position in positions.items() if position["favours"]]:
+        worst = positions[name := max(biased, key=lambda name: abs(positions[name]["first_slot_rate"] - 0.5))]
+        rate = f"on {title_of(name)}'s pairs the first wins {worst['first_slot_rate']:.0%} of calls"
+        yield True, f"The judge leans to the answer that it sees {worst['favours']}: {rate}."
     for name in judge["shares_base"] if judge else ():
         yield True, f"The judge {name} shares a base model with the policy, and may favour its responses."
 

@@ -55,4 +55,4 @@ def forecast_text(names: list[str], hours: dict[str, float]) -> str:
 def _duration(hours: float) -> str:
     if hours >= 1.5:
         return f"about {hours:,.0f} hours"
-    return f"about {60 * hours:.0f} minutes" if 60 * hours >= 1.5 else "a minute or less"
+    return f"about {60 * hours:.0f} minutes" if 60 * hours >= 1.5 else "a minute or so"

@@ -8,6 +8,7 @@ from accelerate import PartialState
 from datasets import Dataset
 
 from trl_tldr.audits import length_audit
+from trl_tldr.audits.intervals import share
 from trl_tldr.audits.reward_model import predictors_in
 from trl_tldr.audits.rewards import reward_figures, right_or_wrong
 from trl_tldr.data.chat.conversation import Chat
@@ -269,7 +270,11 @@ def _with_scores(samples: dict[str, list[Row]]) -> list[int]:
 
 
 def _accuracies(rows: list[Row]) -> Figures:
-    return {name: accuracy(rows, name) for name in predictors_in(rows)} | {"longer_wins": accuracy(rows, "tokens")}
+    def figures(name: str) -> Figures:
+        is_right = [row[name][0] > row[name][1] for row in rows]
+        return accuracy(rows, name) | {"interval": share(is_right, [row["post"] for row in rows])[1]}
+
+    return {name: figures(name) for name in predictors_in(rows)} | {"longer_wins": figures("tokens")}
 
 
 def _parameters(policy: Any) -> int:
