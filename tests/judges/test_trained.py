@@ -65,7 +65,7 @@ def test_a_judge_learns_a_planted_preference_and_serves_wherever_a_judge_goes(ba
     assert sum(ours["winner"] == theirs["winner"] for ours, theirs in zip(verdicts, held, strict=True)) >= 57
     card = printed_json("audit", "judge", "trained:run/judge", "--comparisons", "votes")
     assert card == stages()["judge"]["card"] and card["passes"] and card["position"]["consistent"] > 0.9
-    assert "judge (judge): it surely beats" in Path("run/report.html").read_text()
+    assert "Use this run&#39;s judge (judge)" in Path("run/report.html").read_text()
     assert main(["judge", "votes/validation.jsonl", "--judge", "reward:run/judge", "--output", "v.jsonl"]) == 2
 
 

@@ -44,7 +44,7 @@ def test_every_run_has_the_audits_and_the_commands_give_the_same(finished, print
     for audit, words in (
         ("cartography", "mean margin"),
         ("overoptimization", "--eval.gold"),
-        ("length", "longest of 8"),
+        ("length", "longest finished one of 8"),
     ):
         assert main(["audit", audit, "run"]) == 0 and words in capsys.readouterr().out
 
