@@ -51,7 +51,7 @@ def serving(model, monkeypatch):
 
         def receive(_, metadata, weights):
             server.syncs += 1
-            model.load_state_dict(dict(weights))
+            model.load_state_dict({name: weight.clone() for name, weight in weights})  # while an adapter is merged
 
         for module in (vllm_client, vllm_generation):
             monkeypatch.setattr(module, "is_vllm_available", lambda *_, **__: True)

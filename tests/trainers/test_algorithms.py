@@ -222,6 +222,8 @@ def test_without_kl_there_is_no_reference_and_with_one_update_no_scoring_pass(ep
 
 @pytest.mark.parametrize(("guard", "watches"), [({}, False), ({"guard_limits": {"kl": 9}}, True), (STOPS, True)])
 def test_without_a_kl_penalty_the_guard_watches_kl_or_says_that_it_does_not(guard, watches, caplog):
+    caplog.set_level("INFO", "trl_tldr")
+
     trainer = ours(RLOO | {"kl_coef": 0, "guard": "warn"} | guard, ref_model=None)
 
     assert bool(tiny.logged(trainer, "objective/kl")) == watches != ("does not watch KL" in caplog.text)

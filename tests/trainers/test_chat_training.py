@@ -167,7 +167,11 @@ def test_a_mixture_that_reports_its_router_samples_and_trains():
 
 @pytest.mark.parametrize("stage", ["sft", "dpo"])
 def test_the_routers_loss_offline_equals_trls(stage):
-    assert_equals_trl(stage, {"router_aux_loss_coef": 0.5}, make_model=lambda: tiny.policy("mixtral", **EXPERTS))
+    settings = {"router_aux_loss_coef": 0.5}
+    if stage == "sft" and trl.__version__.startswith("1.12."):  # which adds that loss whole for each micro-batch
+        settings["gradient_accumulation_steps"] = 1
+
+    assert_equals_trl(stage, settings, make_model=lambda: tiny.policy("mixtral", **EXPERTS))
 
 
 @pytest.mark.parametrize("architecture", ["granite", "lfm2"])
