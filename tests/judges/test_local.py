@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.judges import Judge, JudgeSettings, Opinion, judge_pairs, make_judge
-from trl_tldr.evaluation.judges.language_model import Request
+from trl_tldr.evaluation.judges import Judge, JudgeSettings, LLMJudge, Opinion, judge_pairs, make_judge
+from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
 from trl_tldr.evaluation.judges.local import LocalModel
 from trl_tldr.models.generation.sampler import Response
 
@@ -97,3 +97,25 @@ def test_a_slot_bias_cancels_in_the_mean_of_the_two_orders():
     assert [row["winner"] for row in verdicts] == ["a", "b", "tie"]
     assert verdicts[0]["chances"] == pytest.approx({"a": 0.6, "b": 0.4, "tie": 0})
     assert all(row["orders"] == {"ab": "a", "ba": "b"} for row in verdicts)
+
+
+@pytest.mark.parametrize(
+    ("good_first", "good_second", "winner", "chances"),
+    [
+        ([0.4, 0.1, 0.5], [0.24, 0.16, 0.6], "a", [0.6, 0.4, 0]),  # 0.8 and 0.4 of what is not a tie
+        ([0.3, 0.2, 0.5], [0.3, 0.2, 0.5], "tie", [0.5, 0.5, 0]),
+        ([0.04, 0.01, 0.95], [0.0, 0.0, 1.0], "tie", [0.02, 0.005, 0.975]),
+    ],
+    ids=["likes-the-marker", "cannot-tell", "sure-of-a-tie"],
+)
+def test_a_liking_for_the_ties_marker_does_not_tie_every_pair(good_first, good_second, winner, chances):
+    class Hedging(LanguageModel):
+        name, settings, decides_by_probabilities = "hedging", JudgeSettings(), True
+
+        def respond(self, request):
+            is_first = request.turns[0].index("Splendid.") < request.turns[0].index("Dreadful.")
+            return Answer(probabilities=good_first if is_first else good_second)
+
+    [verdict] = judge_pairs(LLMJudge(Hedging()), [{"prompt": "post", "a": "Splendid.", "b": "Dreadful."}])
+
+    assert verdict["winner"] == winner and [*verdict["chances"].values()] == pytest.approx(chances)

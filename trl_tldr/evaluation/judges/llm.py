@@ -15,6 +15,8 @@ Mode = Literal["pairwise", "single", "reference", "single-reference", "cot", "fe
 MODES = get_args(Mode)
 GRADES = range(1, 11)
 TIED_GRADES = 0.1
+# A small model gives the tie's marker about half of its probability, whatever the pair, and no swap cancels that.
+SURE_TIE = 0.9
 
 
 @dataclass
@@ -112,7 +114,9 @@ class LLMJudge(ComposedJudge):
             return Opinion(slots.get((read_preferred if is_nplus else read_letter)(answer.text)), answer.text)
         chances = dict(zip(letters, answer.probabilities, strict=True))
         reply = answer.text + " ".join(f"P({name}) = {chance:.3f}" for name, chance in chances.items())
-        return Opinion.from_chances([chances.get(str(letter), 0.0) for letter in slots], reply)
+        first, second, tie = (chances.get(str(letter), 0.0) for letter in slots)
+        between = (first, second, tie) if tie >= SURE_TIE else (first / (1 - tie), second / (1 - tie), 0.0)
+        return Opinion.from_chances(between, reply)
 
     def _examples(self) -> list[str]:
         turns, names = [], {"name_a": self.names[0], "name_b": self.names[1]}
