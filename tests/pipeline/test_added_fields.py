@@ -17,6 +17,7 @@ from trl_tldr.evaluation.generation import generate_responses
 from trl_tldr.evaluation.judges import judge_pairs, make_judge
 from trl_tldr.models.generation.decoder import Decoder
 from trl_tldr.pipeline.runs.reporting import read_results
+from trl_tldr.pipeline.stages import policy as policy_stage
 
 
 def test_the_eval_sections_keys_reach_the_server_and_the_saved_rows(finished, server):
@@ -34,6 +35,55 @@ def test_the_eval_sections_keys_reach_the_server_and_the_saved_rows(finished, se
     assert {request["reasoning_effort"] for request in named.requests} == {"low"}
     assert stages()["eval"]["judge"]["policies"]["ppo"]["ties"] == 2
     assert {view["post"] for view in rows("run/eval/tokens.jsonl")} == {0, 1, 2}
+
+
+def run_with(**sections):
+    Path("mine.yaml").write_text(json.dumps({"extends": "tiny.yaml", "stages": [*sections, "eval"]} | sections))
+    assert main(["run", "mine.yaml"]) == 0
+
+
+def test_a_label_stage_samples_at_its_temperature_and_decides_by_its_weights(finished):
+    Path("rule.py").write_text("def letters(completions):\n    return [text.count('e') for text in completions]\n")
+    label = {"kind": "label", "pairs": 6, "rewards": ["rule.py:letters"], "response_length": 8}
+    run_with(fewest=label | {"reward_weights": [-1]})
+    cold = {"extends": "tiny.yaml", "cold": label | {"temperature": 1e-6}}
+    Path("cold.yaml").write_text(json.dumps(cold))
+
+    assert main(["run", "cold.yaml", "--stages=cold"]) == 2  # two greedy responses tie
+
+    decided = [row for row in rows("run/fewest/verdicts.jsonl") if row["winner"] != "tie"]
+    assert decided and all(row[row["winner"]].count("e") == min(row[s].count("e") for s in "ab") for row in decided)
+    assert [row["a"] == row["b"] for row in rows("run/cold/verdicts.jsonl")] == [True] * 6
+
+
+def test_best_of_n_samples_at_its_temperature_and_ranks_by_its_weights(finished):
+    Path("rule.py").write_text("def letters(completions):\n    return [text.count('e') for text in completions]\n")
+    most = {"kind": "best_of_n", "rewards": ["rule.py:letters"]}
+    fewest, cold = {"reward_weights": [-1]}, {"temperature": 1e-6}
+
+    run_with(most=most, fewest=most | fewest, cold_most=most | cold, cold_fewest=most | fewest | cold)
+
+    def letters(name):
+        return sum(row["summary"].count("e") for row in rows(f"run/eval/samples-{name}.jsonl"))
+
+    assert letters("most") > letters("fewest") and letters("cold_most") == letters("cold_fewest")
+
+
+def test_a_stage_reads_only_the_labels_that_it_lists(finished):
+    label = {"kind": "label", "pairs": 4, "rewards": ["reward"], "response_length": 8}
+
+    run_with(first=label, second=label, again={"kind": "dpo", "labels": ["second"]})
+
+    assert list(stages()["again"]["data"]["labels"]) == ["second"]
+
+
+def test_a_policy_stage_loads_its_revision(finished, original, monkeypatch):
+    loaded, load = [], policy_stage.load_policy
+    monkeypatch.setattr(policy_stage, "load_policy", lambda *at, **options: loaded.append(at) or load(*at, **options))
+
+    run_with(theirs={"kind": "policy", "from": str(original / "base"), "revision": "v2"})
+
+    assert set(loaded) == {(str(original / "base"), "v2")}
 
 
 def test_a_local_judge_is_quantised_and_decides_as_the_eval_section_says(original):

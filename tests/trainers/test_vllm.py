@@ -1,6 +1,8 @@
 """Sampling through TRL's own vLLM client, against a stand-in for the server."""
 
 import math
+import os
+from unittest import mock
 
 import pytest
 import tiny
@@ -8,6 +10,7 @@ import torch
 import vllm_stand_in
 from ppo_helpers import ppo, share_of_w5
 from tiny import assert_close
+from trl.generation import vllm_generation
 
 from trl_tldr import PPOConfig
 from trl_tldr.errors import UserError
@@ -45,6 +48,53 @@ def test_each_token_is_weighed_by_its_truncated_ratio(vllm, rollouts):
     ratios = (plain.logprobs - plain.sampler_logprobs).exp()
     assert ratios.max() > 2 and plain.advantages.any()
     assert_close(weighed.advantages, plain.advantages * ratios.clamp(max=2))
+
+
+def test_the_mode_and_the_bounds_decide_the_weights(vllm, rollouts):
+    vllm.distortion = 0.3
+    for weighing in ({"correction": False}, {"mode": "token_mask", "clip_min": 0.8, "clip_max": 1.5}):
+        vllm.generator.manual_seed(0)
+        settings = {f"vllm_importance_sampling_{name}": value for name, value in weighing.items()}
+        served(vllm, per_device_train_batch_size=32, **settings)
+
+    plain, masked = rollouts
+    ratios = (plain.logprobs - plain.sampler_logprobs).exp()
+    taught = ratios[plain.advantages != 0]
+    assert (taught < 0.8).any() and ((taught > 1.5) & (taught < 2)).any()
+    assert_close(masked.advantages, plain.advantages * ratios * ((ratios >= 0.8) & (ratios <= 1.5)))
+
+
+class Reached(Exception):
+    """Ends a run at the call that would start vLLM or connect to it."""
+
+
+@pytest.mark.parametrize(
+    ("callee", "options", "expected"),
+    [
+        (
+            "VLLMClient",
+            {"mode": "server", "server_host": "localhost", "server_port": 1, "server_timeout": 2, "group_port": 3},
+            {"base_url": "http://localhost:1", "connection_timeout": 2, "group_port": 3},
+        ),
+        (
+            "LLM",
+            {"gpu_memory_utilization": 0.5, "max_model_length": 99, "enable_sleep_mode": True, "model_impl": "auto"},
+            {"gpu_memory_utilization": 0.5, "max_model_len": 99, "enable_sleep_mode": True, "model_impl": "auto"},
+        ),
+    ],
+)
+def test_the_fields_of_each_mode_reach_vllm(vllm, monkeypatch, callee, options, expected):
+    monkeypatch.setattr(vllm_generation, callee, start := mock.Mock(side_effect=Reached), raising=False)
+
+    with mock.patch.dict(os.environ), pytest.raises(Reached):  # TRL sets the ranks there
+        ppo({"use_vllm": True} | {f"vllm_{name}": value for name, value in options.items()})
+
+    assert expected.items() <= start.call_args.kwargs.items()
+
+
+def test_one_process_cannot_share_an_engine_among_two_gpus(vllm):
+    with pytest.raises(ValueError, match=r"tensor_parallel_size \(2\) must divide"):
+        ppo({"use_vllm": True, "vllm_tensor_parallel_size": 2})
 
 
 @pytest.mark.parametrize(
