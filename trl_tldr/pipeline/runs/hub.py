@@ -57,12 +57,17 @@ def push_run(
     return [push_stage(folder, stage, name, private) for stage, name in names.items()]
 
 
+def repository_of(stage: Stage) -> str:
+    """Where a recipe's `push_to_hub` sends the stage's model."""
+    return stage.values.get("hub_model_id") or stage.name
+
+
 def open_repositories(stages: Sequence[Stage]) -> None:
     """Find out before training whether these stages can be pushed."""
-    _require_distinct([str(stage.repository) for stage in stages])
+    _require_distinct([repository_of(stage) for stage in stages])
     for stage in stages:
-        with _explained(stage.name, str(stage.repository)):
-            open_repository(HfApi(), str(stage.repository), stage.values.get("hub_private_repo"))
+        with _explained(stage.name, repository_of(stage)):
+            open_repository(HfApi(), repository_of(stage), stage.values.get("hub_private_repo"))
 
 
 def _require_distinct(names: list[str]) -> None:

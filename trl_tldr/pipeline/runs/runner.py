@@ -23,8 +23,8 @@ from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.continuing import has_raised_budget, reopen
 from trl_tldr.pipeline.runs.dependencies import dependencies
-from trl_tldr.pipeline.runs.folder import RunFolder
-from trl_tldr.pipeline.runs.hub import open_repositories, push_stage, stage_card
+from trl_tldr.pipeline.runs.folder import RunFolder, row_files
+from trl_tldr.pipeline.runs.hub import open_repositories, push_stage, repository_of, stage_card
 from trl_tldr.pipeline.runs.reporting import REPORT_FILE, read_results, write_report
 from trl_tldr.pipeline.stages.base import Stage, check_stage, check_stages, lineage, resolved_recipe
 from trl_tldr.pipeline.stages.trained import check_adapters
@@ -46,7 +46,7 @@ def run(recipe: Recipe, only: str | None = None) -> None:
         stages[name].check(context)
     context.check_model()
     with folder.locked() if is_main else nullcontext():
-        pushed = [stages[name] for name in wanted if stages[name].repository]
+        pushed = [stages[name] for name in wanted if stages[name].is_pushed]
         if is_main:
             open_repositories(pushed)
         _announce(context, prepare_device(context))
@@ -68,7 +68,7 @@ def run(recipe: Recipe, only: str | None = None) -> None:
             for name in (name for name in wanted if stages[name].evaluates):
                 print_evaluation(folder.figures(name) or {}, folder.kinds())
             for stage in pushed:
-                push_stage(folder, stage.name, str(stage.repository))
+                push_stage(folder, stage.name, repository_of(stage))
             _conclude(folder)
     for reason in filter(None, (stages[name].shortfall(folder.figures(name) or {}) for name in wanted)):
         raise RunStopped(reason)
@@ -170,7 +170,10 @@ def _run_stage(context: Context, name: str) -> None:
         subsets = context.data.subsets.get(name)
         logger.info("\n== %s ==%s", name, f"\nIt uses {', '.join(subsets)}." if subsets else "")
     if state.is_main_process:
-        if not stage.evaluates:  # the saved evaluations are of other models than the folder is about to hold
+        if stage.evaluates:  # an earlier evaluation's rows would pass for this one's
+            for file in row_files(folder.path / name, folder.kinds()):
+                file.unlink()
+        else:  # the saved evaluations are of other models than the folder is about to hold
             for evaluation in folder.evaluations():
                 folder.write_record(evaluation, (folder.record(evaluation) or {})["settings"])
         if stage.trains and folder.figures(name) is not None:

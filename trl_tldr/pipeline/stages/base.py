@@ -101,10 +101,8 @@ class Stage:
         return self.datasets
 
     @property
-    def repository(self) -> str | None:
-        """Where the recipe asks for the trained model to be pushed. `Trainer`'s default is its folder's name."""
-        is_asked = self.values.get("push_to_hub") and self.trains
-        return (self.values.get("hub_model_id") or self.name) if is_asked else None
+    def is_pushed(self) -> bool:
+        return bool(self.values.get("push_to_hub")) and self.trains
 
     def reference(self, stages: dict[str, "Stage"]) -> str:
         """The policy that this one was held close to, and so the KL reference of a further round."""

@@ -27,12 +27,12 @@ from trl_tldr.models.inspection import bare
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.folder import RunFolder, row_files
+from trl_tldr.pipeline.runs.folder import RunFolder
 from trl_tldr.pipeline.stages.base import Figures, check_stage
 from trl_tldr.pipeline.stages.curves import measure_optimization, measure_passes
-from trl_tldr.pipeline.stages.judging import check_judge, judge_identities, judge_samples, unanswered_text
+from trl_tldr.pipeline.stages.judging import check_judge, judge_samples, unanswered_text
 from trl_tldr.pipeline.stages.measures import Measures
-from trl_tldr.pipeline.stages.scored import ScoredStage, excess_of
+from trl_tldr.pipeline.stages.scored import ScoredStage, excess_of, judge_identities
 from trl_tldr.pipeline.stages.views import save_token_views, send_to_trackers
 from trl_tldr.rewards.episodes import Episodes
 
@@ -107,9 +107,6 @@ class EvalStage(ScoredStage):
     def run(self, context: Context) -> Figures:
         config, baseline = self.config, context.baseline()
         figures: Figures = {"models": context.models(), "baseline": baseline, "policies": {}, "preferences": {}}
-        if PartialState().is_main_process:  # an earlier evaluation's rows would pass for this one's
-            for file in row_files(context.folder.path / self.name, context.folder.kinds()):
-                file.unlink()
         splits = self._rows(context)
         figures["data"] = {name: account for name, (_, account) in splits.items()}
         samples: dict[str, list[Row]] = {}

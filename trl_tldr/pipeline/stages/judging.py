@@ -17,7 +17,7 @@ from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.judges import Ledger, judge_pairs, make_judge
 from trl_tldr.evaluation.judges.base import Judge
 from trl_tldr.evaluation.judges.scorers import RewardJudge
-from trl_tldr.evaluation.judges.settings import listed, make_helper, read_template, settings_for, split_name
+from trl_tldr.evaluation.judges.settings import listed, make_helper, settings_for, split_name
 from trl_tldr.evaluation.rescoring import rescored
 from trl_tldr.kinds import REFERENCES
 from trl_tldr.models.processes import across_processes
@@ -39,11 +39,6 @@ def check_judge(names: list[str], config: JudgingConfig, run: Path) -> None:
         if run.resolve() not in Path(split_name(name)[1]).resolve().parents:  # or else the run has yet to train it
             own = replace(config.judge_settings, obfuscate_with=None)
             (make_judge(name, settings_for([name], own)) if name in names else make_helper(name, own)).require_ready()
-
-
-def judge_identities(stage: Stage) -> dict[str, Any]:
-    template = read_template(stage.config.judge_template)
-    return {} if template is None else {f"{stage.name}.judge_template": template}
 
 
 def _judge(names: list[str], config: JudgingConfig) -> Judge:

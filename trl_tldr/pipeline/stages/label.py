@@ -20,8 +20,8 @@ from trl_tldr.pipeline.recipe.rewards import ENTRIES
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.folder import BALLOT_FILE, VERDICTS, RunFolder
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
-from trl_tldr.pipeline.stages.judging import ask_judge, check_judge, judge_identities, unanswered_text
-from trl_tldr.pipeline.stages.scored import ScoredStage
+from trl_tldr.pipeline.stages.judging import ask_judge, check_judge, unanswered_text
+from trl_tldr.pipeline.stages.scored import ScoredStage, judge_identities
 
 logger = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_tldr.errors import UserError
+from trl_tldr.evaluation.judges.settings import read_template
 from trl_tldr.kinds import DEFAULT_REWARD
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning.shapes import parameters_of
@@ -33,6 +34,11 @@ def excess_of(recipe: Recipe, name: str) -> int:
     return max(
         parameters_of(expanduser(keys["from"]), keys.get("revision")) - parameters_of(recipe.model, recipe.revision), 0
     )
+
+
+def judge_identities(stage: Stage) -> dict[str, Any]:
+    template = read_template(stage.config.judge_template)
+    return {} if template is None else {f"{stage.name}.judge_template": template}
 
 
 class ScoredStage(Stage):

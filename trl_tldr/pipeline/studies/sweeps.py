@@ -74,7 +74,7 @@ def check_runs(runs: list[Run]) -> dict[str, dict[str, Any]]:
             stages = check_stages(run.recipe)
         except UserError as error:
             raise UserError(f"In {run.recipe_name}, {run.variant}: {error}") from error
-        if any(stage.repository for stage in stages.values()):
+        if any(stage.is_pushed for stage in stages.values()):
             raise UserError("A sweep's runs would overwrite one repository. Push those you want with `trl_tldr push`.")
         for name in run.recipe.stages:
             is_unfinished(stages, name, _folder(run))
