@@ -5,12 +5,10 @@ It runs `doctor`, races each trainer against TRL at the 1B shape, and holds each
 
 import argparse
 import json
-import os
-import re
-import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -18,26 +16,16 @@ from typing import Any
 
 import torch
 from against_trl import best_peer, compare, known_peer, print_speed
-from arithmetic import PYTHIAS, Shape
+from arithmetic import PYTHIAS
 from bench import OLD_TRL, Bench
-from random_models import random_policy, word_tokenizer, write_random_posts
+from cards import check_cards
+from random_models import word_tokenizer, write_random_posts
 from workloads import workloads
 
 from trl_tldr import DataConfig, load_comparisons, load_summaries
-from trl_tldr.pipeline.planning.plan import RESERVE_GIB
-from trl_tldr.pipeline.recipe.files import shipped_recipes
 
 PARTS = ("doctor", "race", "cards")
-SHAPES = {"1b": PYTHIAS["1B"], "2.8b": Shape(2560, 32, heads=32), "6.9b": PYTHIAS["6.9B"]}
 SEARCH_ROWS, SMALLEST_MICRO_BATCH = 64, 16
-TWO_STEPS = {"trainer.max_steps": 2, "trainer.global_batch_size": 32, "trainer.save_strategy": "no"}
-TWO_STEPS |= {"trainer.max_train_rows": 64, "ppo.global_batch_size": 64, "ppo.num_ppo_epochs": 1}
-TWO_STEPS |= {
-    "ppo.num_sample_generations": 0,
-    "eval.pool_size": "null",
-    "eval.temperature": 0.7,
-    "trainer.disable_tqdm": "true",
-}
 
 
 def doctor() -> bool:
@@ -85,65 +73,6 @@ def race(options: argparse.Namespace, data: DataConfig) -> bool:
     return not failed
 
 
-def cards(options: argparse.Namespace, data: DataConfig) -> bool:
-    """All five stages of each recipe. Nothing is timed, so as many run at once as the GPU has room for."""
-    named = {name: re.search(r"(\d+) GB card", path.read_text()) for name, path in shipped_recipes().items()}
-    waiting = sorted(((int(card[1]), name) for name, card in named.items() if card), reverse=True)
-    room, running, rows = torch.cuda.mem_get_info()[0] / 2**30, [], []
-    for card, name in waiting:
-        if card > room:
-            rows.append((name, card, "not run: this GPU is smaller", True))
-            continue
-        while card + sum(other for _, other, _ in running) > room:
-            rows.append(finish_recipe(options.work, *running.pop(0)))
-        running.append((name, card, start_recipe(options.work, name, card, data)))
-    rows += [finish_recipe(options.work, *run) for run in running]
-    print("\n| Recipe | Card, GB | Result |\n|---|---|---|")
-    print("\n".join(f"| {name} | {card} | {result} |" for name, card, result, _ in sorted(rows)))
-    return all(passed for *_, passed in rows)
-
-
-def start_recipe(work: Path, name: str, card: int, data: DataConfig) -> subprocess.Popen[bytes]:
-    size, tokenizer = name.split("-")[1], word_tokenizer()
-    if not (model := work / f"random-{size}").is_dir():
-        with torch.device("cuda"):
-            random_policy(SHAPES[size], tokenizer).bfloat16().save_pretrained(model)
-        tokenizer.save_pretrained(model)
-        torch.cuda.empty_cache()
-    shutil.rmtree(work / name, ignore_errors=True)
-    overrides = TWO_STEPS | {"model": model, "output_dir": work / name}
-    overrides |= {"data.summaries": data.summaries, "data.comparisons": data.comparisons}
-    command = [
-        sys.executable,
-        __file__,
-        "--within",
-        str(card),
-        name,
-        *(f"--{key}={value}" for key, value in overrides.items()),
-    ]
-    with (work / f"{name}.log").open("w") as log:
-        return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"OMP_NUM_THREADS": "2"})
-
-
-def run_within(card: str, *arguments: str) -> int:
-    """PyTorch may take the card's memory, less what the plan leaves for the driver and a desktop."""
-    from trl_tldr.cli import main
-
-    torch.cuda.set_per_process_memory_fraction((int(card) - RESERVE_GIB["gpu"]) * 2**30 / torch.cuda.mem_get_info()[1])
-    status = main(["run", *arguments])
-    print(f"\nPeak: {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
-    return status
-
-
-def finish_recipe(work: Path, name: str, card: int, process: subprocess.Popen[bytes]) -> tuple[str, int, str, bool]:
-    status, log = process.wait(), (work / f"{name}.log").read_text()
-    if status or "failed its check" in log:
-        print(log[-2000:], file=sys.stderr)
-        return name, card, f"failed: see {name}.log", False
-    peak, retries = re.search(r"Peak: (.*)", log)[1], log.count("Memory ran out")
-    return name, card, f"fits: peak {peak}, {retries} retries with less", True
-
-
 def read_options() -> argparse.Namespace:
     stages: Any = ("sft", "reward", "dpo", "ppo")
     parser = argparse.ArgumentParser(description=__doc__)
@@ -169,10 +98,11 @@ def main() -> int:
     options, passed = read_options(), {}
     data = DataConfig(*write_random_posts(options.work / "data", max(options.episodes, options.batch) * 2))
     print(f"On {torch.cuda.get_device_name()}, with PyTorch {torch.__version__}\n", flush=True)
-    for name, part in {"doctor": lambda *_: doctor(), "race": race, "cards": cards}.items():
+    parts = {"doctor": doctor, "race": partial(race, options, data), "cards": partial(check_cards, options.work, data)}
+    for name, part in parts.items():
         if name in options.parts:
             started = time.perf_counter()
-            passed[name] = part(options, data)
+            passed[name] = part()
             print(
                 f"\n{name}: {'passed' if passed[name] else 'FAILED'} in {time.perf_counter() - started:.0f} s\n",
                 flush=True,
@@ -181,4 +111,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(run_within(*sys.argv[2:]) if sys.argv[1:2] == ["--within"] else main())
+    sys.exit(main())

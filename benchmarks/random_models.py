@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from arithmetic import Shape
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import GPTNeoXConfig, GPTNeoXForCausalLM, GPTNeoXForSequenceClassification, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, GPTNeoXConfig, GPTNeoXForSequenceClassification, PreTrainedTokenizerFast
 
 TEMPERATURE = 0.7  # PPO's default
 TOKENS_PER_EOS = 50  # which, cut at 53 tokens, makes responses average 33, about what real summaries do
@@ -28,10 +28,10 @@ def _config(shape: Shape, tokenizer: Any) -> GPTNeoXConfig:
 
 
 @torch.no_grad()
-def random_policy(shape: Shape, tokenizer: Any) -> Any:
+def random_policy(shape: Shape, tokenizer: Any, dtype: torch.dtype = torch.float32) -> Any:
     """A Pythia of this shape that picks EOS once in `TOKENS_PER_EOS` tokens, and the others about evenly."""
     torch.manual_seed(0)
-    model = GPTNeoXForCausalLM(_config(shape, tokenizer))
+    model = AutoModelForCausalLM.from_config(_config(shape, tokenizer), dtype=dtype)
     norm, head = model.gpt_neox.final_layer_norm, model.get_output_embeddings().weight
     norm.weight[0], norm.bias[0] = 0, 1  # the head's first input is now always 1
     head *= 0.01
@@ -63,7 +63,7 @@ def write_random_posts(folder: Path, posts: int) -> tuple[str, str]:
     def summary() -> str:
         return text([length - 1 for length in SUMMARY_DECILES])  # and EOS
 
-    for split, count in (("train", posts), ("validation", 8)):
+    for split, count in (("train", posts), ("validation", 64)):
         prompts = [text(PROMPT_DECILES) for _ in range(count)]
         summaries = [{"prompt": prompt, "completion": summary()} for prompt in prompts]
         comparisons = [

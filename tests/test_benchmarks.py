@@ -2,9 +2,12 @@ import json
 import random
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 
+import cards
 import pytest
 import tiny
+import torch
 from arithmetic import Shape
 from random_models import random_policy
 from scale import write_varied
@@ -72,3 +75,30 @@ def test_varied_rows_never_repeat_a_post():
     write_varied(SAMPLE / "summaries/validation.jsonl", Path("many.jsonl"), 50)
 
     assert len({row["post"] for row in rows("many.jsonl")}) == 50
+
+
+def test_every_card_that_a_recipe_promises_is_tried():
+    promised = {trial.name: trial.card for trial in cards.trials()}
+
+    assert len(promised) == 7
+    assert (promised["pythia-6.9b-8bit"], promised["pythia-6.9b-8bit-as-4bit"]) == (12, 8)
+    assert not any("batch_size" in key for key in cards.TWO_STEPS)
+
+
+def test_a_recipe_that_was_not_run_has_not_passed(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (15 * 2**30, 16 * 2**30))
+    monkeypatch.setattr(cards, "start", lambda *_: None)
+    monkeypatch.setattr(cards, "finish", lambda _, trial, __: cards.Outcome(trial, True, "fits"))
+
+    assert not cards.check_cards(Path("work"), None)
+    assert "| pythia-6.9b-lora | 24 | not run" in capsys.readouterr().out
+
+
+def test_a_recipes_peak_is_that_of_its_highest_stage():
+    Path("recipe").mkdir()
+    Path("recipe.log").touch()
+    Path("recipe/summary.json").write_text(json.dumps({"stages": {"ppo": {"peak_gib": 5.0}, "eval": {"peak_gib": 2}}}))
+
+    outcome = cards.finish(Path(), cards.Trial(8, "recipe"), SimpleNamespace(wait=lambda: 0))
+
+    assert "5.0 GiB in ppo" in outcome.text

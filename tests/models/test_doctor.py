@@ -1,4 +1,5 @@
 import socket
+from types import SimpleNamespace
 
 import flash_stand_in
 import pytest
@@ -102,3 +103,40 @@ def test_checks_leave_the_random_numbers_and_the_gradients_alone():
 
     assert torch.equal(torch.get_rng_state(), before) and all(weight.grad is None for weight in model.parameters())
     assert model.training
+
+
+def test_its_passes_are_sized_to_the_free_memory(statuses, monkeypatch):
+    tiny.policy().save_pretrained("model")
+    monkeypatch.setattr(doctor, "tokens_that_fit", lambda *_, **__: 200)
+    sizes, lay_out = [], doctor.lay_out
+
+    def measuring(*arguments):
+        layout = lay_out(*arguments)
+        sizes.append(layout.inputs["input_ids"].numel())
+        return layout
+
+    monkeypatch.setattr(doctor, "lay_out", measuring)
+
+    assert statuses("model")["attention by blocks"] == "ok"
+    assert 100 < max(sizes) <= 200
+
+
+def test_a_check_that_runs_out_of_memory_is_a_row_of_the_report(statuses, monkeypatch):
+    def too_large(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    tiny.policy().save_pretrained("model")
+    monkeypatch.setattr(doctor, "stats_from_logits", too_large)
+
+    found = statuses("model")
+
+    assert (found["LM head by blocks"], found["decoding in slots"]) == ("not checked", "ok")
+
+
+def test_a_model_that_does_not_fit_the_device_is_refused(monkeypatch, capsys):
+    tiny.policy().save_pretrained("model")
+    monkeypatch.setattr(doctor, "PartialState", lambda: SimpleNamespace(device=torch.device("cuda")))
+    monkeypatch.setattr(doctor, "free_bytes", lambda _: 1000)
+
+    assert main(["doctor", "model"]) == 2
+    assert "Name a smaller model" in capsys.readouterr().err

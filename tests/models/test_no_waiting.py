@@ -19,14 +19,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from trl_tldr.models.compute import checks, flash
 from trl_tldr.models.compute.forward import scores, token_logprobs
 from trl_tldr.models.generation.drafts import Drafts
-from trl_tldr.models.generation.graphs import refusing_to_wait
+from trl_tldr.models.generation.graphs import GraphCapture, refusing_to_wait
 from trl_tldr.models.generation.native import NativeSampler, Way
 from trl_tldr.models.generation.sampler import draw_noise
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.trainers.engines import EngineTrainer
 
 SEQUENCES = Sequences.of([[2, 3, 4], [2, 3, 4], [5, 6]], [[7], [8, 9], [7, 7, 7]])
-MODELS = [("gpt_neox", {}), ("llama", {"num_key_value_heads": 1}), ("mistral", {"sliding_window": 3})]
+MODELS = [("gpt_neox", {}), ("llama", {"num_key_value_heads": 1}), ("mistral", {"sliding_window": 3}), ("gpt2", {})]
 without_a_gpu = pytest.mark.skipif(not tiny.ON_CPU, reason="The real device is tested instead.")
 
 
@@ -64,6 +64,10 @@ class FakeCuda(TorchFunctionMode):
         return model
 
 
+def capture_with(function, monkeypatch):
+    monkeypatch.setattr(GraphCapture, "__call__", lambda _, step: function(step))
+
+
 @pytest.fixture
 def cuda(monkeypatch):
     monkeypatch.setattr(checks, "fault_of", lambda *_: None)
@@ -75,26 +79,28 @@ def cuda(monkeypatch):
 @without_a_gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("architecture", "settings"), MODELS)
-def test_a_scoring_pass_and_a_decoding_step_run_on_fake_cuda_tensors(architecture, settings, dtype, cuda):
+def test_a_scoring_pass_and_a_decoding_step_run_on_fake_cuda_tensors(architecture, settings, dtype, cuda, monkeypatch):
     policy, scorer = (make(architecture, **settings).to(dtype).eval() for make in (tiny.policy, tiny.scorer))
     token_logprobs(policy, SEQUENCES, SEQUENCES.mask()), scores(scorer, SEQUENCES)
     sampler, device = NativeSampler(cuda.moved(policy), 4), torch.device("cuda:0")
-    sampler._capture = lambda step: step() or step
+    capture_with(lambda step: step() or step, monkeypatch)
     cuda.moved(scorer)
 
     with cuda, torch.no_grad(), Operations() as operations:
         outputs = [token_logprobs(policy, SEQUENCES, SEQUENCES.mask()), scores(scorer, SEQUENCES)]
         way = Way(slots=True, flash=dtype == torch.bfloat16, graph=True)
-        decoder = sampler.decoder(way, SEQUENCES.prompts, Drafts(torch.rand(3, 5), 0.7, [tiny.EOS], device), 99)
-        decoder.admit()
-        decoder.step(1)
-        decoder.keep([False, True, True])
-        decoder.step(2)
+        drafts = Drafts(torch.rand(3, 5), 0.7, [tiny.EOS], device)
+        with sampler.decoder(way, SEQUENCES.prompts, drafts, 99) as decoder:
+            decoder.admit()
+            decoder.step(1)
+            decoder.keep([False, True, True])
+            decoder.step(2)
+            outputs.append(decoder.logits)
 
-        assert {output.device for output in (*outputs, decoder.logits)} == {device}
+        assert {output.device for output in outputs} == {device}
         assert any("varlen" in str(operation) for operation, *_ in operations.seen) == way.flash
         with pytest.raises(RuntimeError):
-            decoder.logits.sum().item()
+            outputs[2].sum().item()
         with pytest.raises(RuntimeError, match="device"):
             outputs[1] + torch.ones(3)
 
@@ -121,7 +127,7 @@ class Operations(TorchDispatchMode):
 @without_a_gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize(("architecture", "settings"), MODELS)
-def test_a_recorded_step_when_replayed_gives_the_eager_tokens(architecture, settings, dtype):
+def test_a_recorded_step_when_replayed_gives_the_eager_tokens(architecture, settings, dtype, monkeypatch):
     generator, model, recordings = random.Random(0), tiny.policy(architecture, **settings).to(dtype), []
     prompts, noise = (
         generator.choices([tuple(tiny.tokens(generator, 1, 9)) for _ in range(6)], k=20),
@@ -138,11 +144,8 @@ def test_a_recorded_step_when_replayed_gives_the_eager_tokens(architecture, sett
     with flash_stand_in.registered() as stand_in:
         sampler = NativeSampler(model, 6)
         eager, way = sampler.sample(prompts, noise, 1.0, [tiny.EOS]), sampler.way()
-        sampler.way, sampler._capture, steps = (
-            lambda: way._replace(graph=True),
-            record,
-            tiny.count_embedded_tokens(model),
-        )
+        sampler.way, steps = lambda: way._replace(graph=True), tiny.count_embedded_tokens(model)
+        capture_with(record, monkeypatch)
         replayed = sampler.sample(prompts, noise, 1.0, [tiny.EOS])
 
     assert [response.tokens for response in replayed] == [response.tokens for response in eager]

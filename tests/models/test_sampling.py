@@ -8,6 +8,7 @@ from tiny import assert_close, sample
 from trl_tldr.models.compute.forward import token_logprobs
 from trl_tldr.models.generation import decoder, native
 from trl_tldr.models.generation.drafts import pick_tokens
+from trl_tldr.models.generation.graphs import GraphCapture
 from trl_tldr.models.generation.native import NativeSampler, Way
 from trl_tldr.models.generation.sampler import draw_noise
 from trl_tldr.models.generation.slots import SlotDecoder, extent_for
@@ -95,7 +96,8 @@ def test_any_cache_gives_the_same_responses_and_is_never_exceeded(seed, is_fixed
     noise[draw_noise(14, 7, [seed, 1]) < 0.2] = 0.0
     sampler = NativeSampler(model, generator.randint(1, 9), max_cache_tokens=limit)
     if is_fixed and tiny.ON_CPU:  # every step covers the whole cache, as a captured one does
-        sampler.way, sampler._capture = lambda: Way(slots=True, graph=True), lambda step: step() or step
+        sampler.way = lambda: Way(slots=True, graph=True)
+        monkeypatch.setattr(GraphCapture, "__call__", lambda _, step: step() or step)
     sampler.way()
     monkeypatch.setattr(
         native, "new_cache", lambda calls, extent, *rest: extents.append(extent) or make(calls, extent, *rest)

@@ -32,5 +32,10 @@ def _as_text(report: dict[str, Any]) -> str:
     for check in report["checks"]:
         detail = check["error"] or f"{check['speedup']:.2f} times as fast as {check['against']}"
         lines.append(f"{check['name']:<30}{check['status']:<13}{detail}")
-    verdict = "Every path that applies here is right." if report["ok"] else "Training leaves out the paths that failed."
+    if not report["ok"]:
+        verdict = "Training leaves out the paths that failed."
+    elif any(check["status"] == "not checked" for check in report["checks"]):
+        verdict = "Every path that could be checked is right. Training checks the others before it uses them."
+    else:
+        verdict = "Every path that applies here is right."
     return "\n".join([*lines, "", verdict])

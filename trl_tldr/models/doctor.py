@@ -17,14 +17,16 @@ from huggingface_hub import constants as hub_settings
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from trl_tldr import __version__
+from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.models.compute import checks, routes
+from trl_tldr.models.compute.budget import USABLE_SHARE, release_memory, tokens_that_fit
 from trl_tldr.models.compute.compiling import COMPILED
 from trl_tldr.models.compute.forward import is_head_trusted, logits_at
 from trl_tldr.models.compute.head import BLOCKWISE_HEAD, stats_from_logits, stats_from_states
 from trl_tldr.models.compute.layers import layer_options, layers_of, overriding
 from trl_tldr.models.compute.layout import Kernel, lay_out
 from trl_tldr.models.compute.shortcuts import has_plain_head
-from trl_tldr.models.devices import has_native_bf16, has_triton
+from trl_tldr.models.devices import free_bytes, has_native_bf16, has_triton
 from trl_tldr.models.generation import native, quantized
 from trl_tldr.models.generation.drafts import Drafts
 from trl_tldr.models.generation.sampler import draw_noise
@@ -34,6 +36,7 @@ from trl_tldr.models.weights.loading import load_policy, merged
 
 LIBRARIES = ("torch", "triton", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "deepspeed")
 SECONDS_PER_TIMING = 0.5
+ROOM_FOR_WIDE_MODEL = 4 * 2**30  # bytes; it has 0.6 billion weights
 
 
 class Path(NamedTuple):
@@ -49,8 +52,7 @@ class Path(NamedTuple):
 
 def examine(source: str | None = None) -> dict[str, Any]:
     device, dtype = PartialState().device, torch.bfloat16 if has_native_bf16() else torch.float32
-    model = _random_model(device, dtype) if source is None else merged(load_policy(source, dtype=dtype))
-    model.to(device).requires_grad_(False).eval().enable_input_require_grads()
+    model = _load(source, device, dtype)
     sequences = _workload(model, device)
     with overriding(checks.logger, disabled=True), overriding(routes.logger, disabled=True):  # the report says it all
         results = [_result(model, path) for path in _training_paths(model, sequences)]
@@ -66,6 +68,18 @@ def examine(source: str | None = None) -> dict[str, Any]:
         "dtype": str(dtype).removeprefix("torch."),
         "versions": _versions(),
     }
+
+
+def _load(source: str | None, device: torch.device, dtype: torch.dtype) -> Any:
+    model = _random_model(device, dtype) if source is None else merged(load_policy(source, dtype=dtype))
+    needed, free = model.get_memory_footprint(), free_bytes(device)
+    if model.device != device and needed > USABLE_SHARE * free:
+        raise UserError(
+            f"The weights of {source} take {needed / 2**30:.1f} GiB, and the device has {free / 2**30:.1f} free. "
+            "Name a smaller model of the same family, or none."
+        )
+    model.to(device).requires_grad_(False).eval().enable_input_require_grads()
+    return model
 
 
 def _result(model: Any, path: Path) -> dict[str, Any]:
@@ -84,8 +98,15 @@ def _result(model: Any, path: Path) -> dict[str, Any]:
         if path.name not in checks.failed_paths(backbone(model)):
             result["speedup"] = round(_seconds(path.plain, model.device) / _seconds(path.fast, model.device), 2)
 
-    fault = checks.fault_of(model, check_and_time) or checks.failed_paths(backbone(model)).get(path.name)
-    return result | {"status": "failed" if fault else "ok", "error": fault}
+    try:
+        fault = checks.fault_of(model, check_and_time) or checks.failed_paths(backbone(model)).get(path.name)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    else:
+        return result | {"status": "failed" if fault else "ok", "error": fault}
+    release_memory()
+    return result | {"status": "not checked", "error": "the device has too little free memory for this check"}
 
 
 def _training_paths(model: Any, sequences: Sequences) -> list[Path]:
@@ -149,7 +170,8 @@ def _sampling_paths(model: Any, sequences: Sequences) -> list[Path]:
     noise = draw_noise(len(sequences), len(sequences.completions[0]), [0])
 
     def sample(way: native.Way) -> None:
-        sampler.decoder(way, sequences.prompts, Drafts(noise, 1.0, (), device), torch.inf).run()
+        with sampler.decoder(way, sequences.prompts, Drafts(noise, 1.0, (), device), torch.inf) as decoder:
+            decoder.run()
 
     best, kernel, slots = sampler.way(), routes.kernel_for(model), native.Way(slots=True)
     unfit = None if kernel else "it needs a packed pass"
@@ -196,7 +218,7 @@ def _int8_path(model: Any) -> Path:
 
 def _random_model(device: torch.device, dtype: torch.dtype) -> Any:
     """It has grouped heads, and a sliding window in half of its layers."""
-    width, layers = (256, 4) if device.type == "cpu" else (2048, 8)
+    width, layers = (256, 4) if device.type == "cpu" or free_bytes(device) < ROOM_FOR_WIDE_MODEL else (2048, 8)
     sizes = {
         "hidden_size": width,
         "intermediate_size": 3 * width,
@@ -212,10 +234,12 @@ def _random_model(device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def _workload(model: Any, device: torch.device) -> Sequences:
-    """Prompts with four completions each, in the proportions of TL;DR."""
+    """Prompts with four completions each, in the proportions of TL;DR. Padded, they fit the free memory."""
     config, generator = model.config.get_text_config(), torch.Generator().manual_seed(0)
     prompts, length = (2, 8) if device.type == "cpu" else (8, 32)
     length = min(length, getattr(config, "max_position_embeddings", 11 * length) // 11)
+    while prompts * length > 2 and 4 * prompts * 11 * length > tokens_that_fit([model], keeps_activations=True):
+        prompts, length = (prompts // 2, length) if prompts > 1 else (prompts, length // 2)
     drawn = (
         torch.randint(config.vocab_size, shape, generator=generator).tolist()
         for shape in ((prompts, 10 * length), (4 * prompts, length))

@@ -68,10 +68,13 @@ def attending(body: Any) -> Iterator[None]:
     config = body.config.get_text_config()
     own = config._attn_implementation
     config._attn_implementation = UNCAPPED if own in ("sdpa", UNCAPPED) else NAME
+    # Given no mask, GPT-2 and its kin would search the tokens for padding, which makes the host wait for the device.
+    body.warn_if_padding_and_no_attention_mask = lambda *_: None
     try:
         yield
     finally:
         config._attn_implementation = own
+        vars(body).pop("warn_if_padding_and_no_attention_mask", None)
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 
 import torch
 
@@ -10,29 +11,54 @@ from trl_tldr.models.compute.costs import DONE
 
 
 class GraphCapture:
-    """Takes a step, captures the next, and returns what replays it. Each graph reuses the memory of the one before."""
+    """Takes a step, captures the next, and returns what replays it until `release` or the next capture."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.stream = device, torch.cuda.Stream(device)
+        self.device = device
         self.graph: torch.cuda.CUDAGraph | None = None
+        self.pool: torch.cuda.MemPool | None = None
 
     def __call__(self, step: Callable[[], None]) -> Callable[[], None]:
-        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
-        self.stream.wait_stream(main)
-        # `torch.cuda.graph` would also collect garbage and empty the allocator's cache, once in every rollout.
-        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
-            with refusing_to_wait():  # a capture that fails halfway leaves the device's random numbers unusable
-                step()
-            done = dict(vars(DONE))
-            graph.capture_begin(pool=self.graph.pool() if self.graph else None, capture_error_mode="thread_local")
-            try:
-                step()
-            finally:
-                graph.capture_end()
-                vars(DONE).update(done)
-        main.wait_stream(self.stream)
-        self.graph = graph
-        return graph.replay
+        # Destroying a graph frees its stream's cuBLAS workspace, so it must not happen while a later graph uses that.
+        self.release()
+        main, side = torch.cuda.current_stream(self.device), _capture_stream(self.device)
+        side.wait_stream(main)
+        try:
+            with torch.cuda.device(self.device), torch.cuda.stream(side):
+                with refusing_to_wait():  # a capture that fails halfway leaves the device's random numbers unusable
+                    step()
+                with suppress(torch.OutOfMemoryError):
+                    return self._capture(step)
+                # During a capture, the allocator cannot give back what it has cached. Doing so first in every rollout,
+                # as `torch.cuda.graph` would, makes training allocate all its memory anew.
+                self.release()
+                torch.cuda.empty_cache()
+                return self._capture(step)
+        finally:
+            main.wait_stream(side)
+
+    def release(self) -> None:
+        """Give the graph's memory back. Until then, it looks free to `free_bytes` and nothing else can use it."""
+        if self.graph is not None:
+            self.graph.reset()
+        self.graph, self.pool = None, None
+
+    def _capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        self.graph, self.pool = torch.cuda.CUDAGraph(), torch.cuda.MemPool()
+        done = dict(vars(DONE))
+        self.graph.capture_begin(pool=self.pool.id, capture_error_mode="thread_local")
+        try:
+            step()
+        finally:
+            self.graph.capture_end()
+            vars(DONE).update(done)
+        return self.graph.replay
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process, since the allocator and cuBLAS keep memory for each stream that they have seen."""
+    return torch.cuda.Stream(device)
 
 
 @contextmanager

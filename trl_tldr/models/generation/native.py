@@ -1,8 +1,9 @@
 """The sampler that runs the policy itself, by the fastest decoder that passes its check."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -76,8 +77,7 @@ class NativeSampler:
 
         def sample_within(cache_tokens: int) -> list[Response]:
             drafts = Drafts(noise, temperature, stop_tokens, computes_in(self.model)[0])
-            decoder = self.decoder(way, prompts, drafts, cache_tokens)
-            with ready_for_steps(self.model):
+            with self.decoder(way, prompts, drafts, cache_tokens) as decoder, ready_for_steps(self.model):
                 decoder.run(progress)
             return drafts.responses()
 
@@ -107,21 +107,23 @@ class NativeSampler:
             return way
         return Way(own_cache=False)
 
-    def decoder(self, way: Way, prompts: Sequence[Tokens], drafts: Drafts, cache_tokens: float) -> Decoder:
+    @contextmanager
+    def decoder(self, way: Way, prompts: Sequence[Tokens], drafts: Drafts, cache_tokens: float) -> Iterator[Decoder]:
         if not way.slots:
             rows = min(self.batch_size, len(prompts), cache_tokens // (max(map(len, prompts)) + drafts.limit))
-            return (PaddedDecoder if way.own_cache else UncachedDecoder)(self.model, prompts, drafts, max(int(rows), 1))
+            yield (PaddedDecoder if way.own_cache else UncachedDecoder)(self.model, prompts, drafts, max(int(rows), 1))
+            return
+        device, dtype = computes_in(self.model)
         extent = extent_for(prompts, drafts.limit, self.batch_size, cache_tokens)
-        cache = new_cache(calls_of(backbone(self.model)), extent, way.flash, *computes_in(self.model))
+        cache = new_cache(calls_of(backbone(self.model)), extent, way.flash, device, dtype)
         wanted = largest_pass(self.model, Sequences(list(prompts), [()] * len(prompts)), self.max_tokens)
         pass_tokens = min(wanted, tokens_that_fit([self.model]))
-        return SlotDecoder(
-            self.model, prompts, drafts, extent, cache, pass_tokens, self._capture if way.graph else None
-        )
-
-    @cached_property
-    def _capture(self) -> GraphCapture:
-        return GraphCapture(computes_in(self.model)[0])
+        capture = GraphCapture(device) if way.graph else None
+        decoder = SlotDecoder(self.model, prompts, drafts, extent, cache, pass_tokens, capture)
+        try:
+            yield decoder
+        finally:
+            decoder.close()
 
     def _cache_limit(self, way: Way) -> float:
         (device, dtype), config = computes_in(self.model), self.model.config.get_text_config()
@@ -135,14 +137,19 @@ class NativeSampler:
         return min(fits, self.max_cache_tokens or (CPU_CACHE_TOKENS if device.type == "cpu" else math.inf))
 
     def _check(self, way: Way) -> None:
+        for _ in range(2 if way.graph else 1):  # every rollout but the first captures after a graph was destroyed
+            self._check_steps(way)
+
+    def _check_steps(self, way: Way) -> None:
         """The logits of a third step, against those of a plain pass over the same tokens."""
         model, (device, dtype), words = self.model, computes_in(self.model), probe_tokens(self.model).tolist()
         prompts = [tuple(words[at] for at in prompt) for prompt in PROBE.prompts]
         drafts = Drafts(draw_noise(len(prompts), 4, [0]), 1.0, (), device)
-        decoder = NativeSampler(model, len(prompts)).decoder(way, prompts, drafts, math.inf)
-        decoder.admit()
-        for length in (1, 2, 3):
-            decoder.step(length)
+        with NativeSampler(model, len(prompts)).decoder(way, prompts, drafts, math.inf) as decoder:
+            decoder.admit()
+            for length in (1, 2, 3):
+                decoder.step(length)
+            decoded = _centred(decoder.logits)
         responses = [response.tokens[:-1] for response in drafts.responses()]
         layout = lay_out(Sequences(prompts, responses).select(decoder.growing), None, device)
 
@@ -150,7 +157,7 @@ class NativeSampler:
             with shaken_embeddings(model, amount), layer_options([model], compiler=None):
                 return _centred(logits_at(model, layout, layout.places[:, -1]))
 
-        require_same(_centred(decoder.logits), plain, device, dtype)
+        require_same(decoded, plain, device, dtype)
 
 
 def _centred(logits: Any) -> dict[str, Tensor]:

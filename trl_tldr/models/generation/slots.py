@@ -20,10 +20,10 @@ from trl_tldr.models.devices import send
 from trl_tldr.models.generation.cache import Extent, LayerCache, StepAttention, Store, storing_prompts
 from trl_tldr.models.generation.decoder import Decoder
 from trl_tldr.models.generation.drafts import Drafts
+from trl_tldr.models.generation.graphs import GraphCapture
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 
 Item = TypeVar("Item")
-Capture = Callable[[Callable[[], None]], Callable[[], None]]  # takes a step, and returns what repeats it
 
 
 def extent_for(prompts: Sequence[Tokens], response_length: int, most_slots: int, most_tokens: float) -> Extent:
@@ -56,7 +56,7 @@ class SlotDecoder(Decoder):
         extent: Extent,
         cache: list[LayerCache],
         pass_tokens: int,
-        capture: Capture | None = None,
+        capture: GraphCapture | None = None,
     ) -> None:
         super().__init__(model, prompts, drafts, extent.slots)
         self.extent, self.cache, self.pass_tokens, self.capture = extent, cache, pass_tokens, capture
@@ -97,6 +97,11 @@ class SlotDecoder(Decoder):
             self.replay()
             DONE.tokens += len(self.growing)
             DONE.operations += len(self.growing) * operations_per_token(self.model)
+
+    def close(self) -> None:
+        if self.capture is not None:
+            self.logits, self.replay = torch.empty(0), None  # the latest logits lie in the graph's memory
+            self.capture.release()
 
     def _step(self, extent: Extent) -> None:
         entries, rows = self.entries[: extent.slots], self.rows[: extent.slots]
