@@ -46,7 +46,7 @@ class GraphCapture:
     def _capture(self, step: Callable[[], None]) -> Callable[[], None]:
         self.graph, self.pool = torch.cuda.CUDAGraph(), torch.cuda.MemPool()
         done = dict(vars(DONE))
-        self.graph.capture_begin(pool=self.pool.id, capture_error_mode="thread_local")
+        self.graph.capture_begin(pool=self.pool.id, capture_error_mode="thread_local")  # type: ignore[arg-type]
         try:
             step()
         finally:
