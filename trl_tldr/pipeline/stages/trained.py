@@ -21,6 +21,7 @@ from trl_tldr.pipeline.recipe.fields import checked, field_defaults, field_types
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.continuing import Continuity
+from trl_tldr.pipeline.runs.folder import RunFolder
 from trl_tldr.pipeline.runs.progress import StageProgress, tracker_name
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
 from trl_tldr.presets import overlay
@@ -80,6 +81,8 @@ class TrainedStage(Stage):
             fields[known + "_kwargs" * key.endswith("_kwargs")] = fields.pop(key)
         if fields.get("hub_strategy", "end") == "end":  # the run pushes when it ends, and only what is fit to publish
             fields["push_to_hub"] = False
+        elif fields.get("push_to_hub") and not fields.get("hub_model_id"):  # `Trainer` would take the stage's bare name
+            fields["hub_model_id"] = f"{RunFolder(Path(recipe.output_dir).expanduser()).name}-{name}"
         config = cls.CONFIG(**fields)
         if compiles_if_it_can and has_triton(config.device) and not why_layers_cannot_compile(config):
             config.torch_compile, config.torch_compile_backend = True, config.torch_compile_backend or "inductor"
