@@ -2,6 +2,7 @@ import copy
 import os
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -359,3 +360,35 @@ def test_only_the_owner_can_read_an_entry(source, folder):
     load(source)
 
     assert [entry.stat().st_mode & 0o777 for entry in entries(folder)] == [0o600]
+
+
+def set_idle(path, days):
+    os.utime(path, (time.time() - days * 86400,) * 2)
+
+
+def test_what_has_long_been_unused_is_removed_and_use_keeps_a_split(source, folder):
+    load(source)
+    [used] = entries(folder)
+    load(source, max_query_length=99)
+    (folder / "tmp-of-a-killed-process").mkdir()
+    for path in entries(folder):
+        set_idle(path, 40)
+    (folder / "tmp-being-written").mkdir()
+
+    load(source)
+
+    assert entries(folder) == sorted([used, folder / "tmp-being-written"])
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MOST_FILES", 3), ("MOST_BYTES", 2500)])
+def test_a_full_cache_loses_the_splits_that_were_used_longest_ago(source, folder, monkeypatch, limit, value):
+    load(source)
+    [own] = entries(folder)
+    for days in (1, 2, 3):
+        (folder / f"idle-{days}").write_bytes(bytes(1000))
+        set_idle(folder / f"idle-{days}", days)
+    monkeypatch.setattr(f"trl_tldr.data.cache.{limit}", value + own.stat().st_size * (limit == "MOST_BYTES"))
+
+    load(source)
+
+    assert {path.name for path in entries(folder)} == {own.name, "idle-1", "idle-2"}

@@ -3,8 +3,11 @@
 import hashlib
 import json
 import logging
+import shutil
 import sys
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +22,9 @@ from trl_tldr.data.report import DataReport
 
 logger = logging.getLogger(__name__)
 
+MOST_BYTES, MOST_FILES, MOST_IDLE_SECONDS = 2 << 30, 64, 30 * 24 * 3600
+LONGEST_WRITE_SECONDS = 3600
+
 Tokenised = tuple[pa.Table, DataReport]
 
 
@@ -30,6 +36,7 @@ def cached(build: Callable[[], Tokenised], files: list[Path], tokenizer: Any, se
     key = hashlib.sha256(repr((content, rules, settings, versions)).encode()).hexdigest()
     path = Path(datasets.config.HF_DATASETS_CACHE).expanduser() / "trl_tldr_tokens" / key
     if found := _read(path):
+        _prune(path)
         return found
     built = build()
     if content == _content(files):  # or else a file changed while it was read
@@ -37,7 +44,27 @@ def cached(build: Callable[[], Tokenised], files: list[Path], tokenizer: Any, se
             _write(path, *built)
         except OSError as error:
             _warn_once(path.parent, error.strerror or str(error))
+    _prune(path)
     return built
+
+
+def _prune(used: Path) -> None:
+    """Mark this file as used now, and remove the longest unused ones beyond the limits, and drafts that were left."""
+    with suppress(OSError):  # the folder may be read-only, or another process may be doing the same
+        now = time.time()
+        if used.is_file():
+            used.touch()
+        entries = sorted(((path.stat(), path) for path in used.parent.iterdir()), key=lambda entry: -entry[0].st_mtime)
+        size = files = 0
+        for status, path in entries:
+            idle = now - status.st_mtime
+            if path.is_dir():
+                if idle > LONGEST_WRITE_SECONDS:
+                    shutil.rmtree(path)
+                continue
+            size, files = size + status.st_size, files + 1
+            if path != used and (size > MOST_BYTES or files > MOST_FILES or idle > MOST_IDLE_SECONDS):
+                path.unlink(missing_ok=True)
 
 
 def _content(files: list[Path]) -> list[tuple[str, bytes]] | None:
