@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import logging
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -14,7 +15,9 @@ from zlib import error as ZlibError
 
 import charset_normalizer
 
-from trl_tldr.data.tables import REPEATED_HEADER, column_key, table_rows
+from trl_tldr.data.report import format_counts
+from trl_tldr.data.summary_rows import with_summary_rows_marked
+from trl_tldr.data.tables import LeftOut, column_key, table_rows
 from trl_tldr.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -48,8 +51,12 @@ def require_columns(raw: Any) -> None:
 def read_file(path: Path, wanted: Collection[str]) -> Rows:
     """`wanted` holds the column keys of interest: they find a table's header and spare decoding other columns.
 
-    A table's header that comes again is `REPEATED_HEADER`.
+    A table's header that comes again, and a row that sums up the others, are `LeftOut`.
     """
+    return with_summary_rows_marked(_read_rows(path, wanted))
+
+
+def _read_rows(path: Path, wanted: Collection[str]) -> Rows:
     if (suffix := format_of(path)) in TABLES:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         yield from table_rows(str(path), list(_lines(path, io.StringIO(read_text(path), None))), wanted)
@@ -67,9 +74,9 @@ def rows_in(path: Path, wanted: Collection[str]) -> list[tuple[str, Any]]:
         raise UserError(f"{path} is not a file.")
     require_format(path)
     found = list(read_file(path, {*wanted, EVERY_COLUMN}))
-    if headers := sum(row is REPEATED_HEADER for _, row in found):
-        logger.warning("%d rows of %s repeat its header, and are left out.", headers, path)
-    return [(place, row) for place, row in found if row is not REPEATED_HEADER]
+    if reasons := Counter(row.reason for _, row in found if isinstance(row, LeftOut)):
+        logger.warning("These rows of %s are left out: %s.", path, format_counts(reasons))
+    return [(place, row) for place, row in found if not isinstance(row, LeftOut)]
 
 
 def read_text(path: Path) -> str:

@@ -12,15 +12,17 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT
 from trl_tldr.data.chat.template import ChatEncoder, borrow_template
 from trl_tldr.data.config import SOURCES, DataConfig
 from trl_tldr.data.encoding import RowEncoder, text_encoder
 from trl_tldr.data.files import EVERY_COLUMN, TABLES, format_of
+from trl_tldr.data.prompt_keys import prompt_key
 from trl_tldr.data.report import DataReport, LengthStats, format_counts
 from trl_tldr.data.schemas import TEXT_LABELS, Example, RowParser, wanted_columns
 from trl_tldr.data.sources import NEWS_SPLIT, Reader, open_source
-from trl_tldr.data.tables import REPEATED_HEADER
+from trl_tldr.data.tables import LeftOut
 from trl_tldr.data.templates import Draft
 from trl_tldr.data.truncation import Prompt, fit_chat, fit_prompts
 from trl_tldr.errors import UserError
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 Split = Literal["train", "validation", "validation_cnndm"]
 
 POST = "_post"  # a column that names a row's post by its whole text, however that was cut
+KEYS = "_keys"  # the `prompt_key` of its prompt and, after a space, that of its own fields if it is another
 COLUMNS = "_columns"  # of a row of `prompts`, as JSON, since their types may differ from row to row
 
 _LITERAL = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d{1,17})?|true|false", re.ASCII | re.IGNORECASE)
@@ -49,10 +52,10 @@ class _Kind(NamedTuple):
     parse: Callable[[RowParser, Any], Example]
 
 
-_HEADER = partial(Example, Draft(("", ""), ""), drop_reason=REPEATED_HEADER)
 _SUMMARIES = _Kind("summaries", "max_summary_length", ("completion",), RowParser.summary)
 _PROMPTS = _Kind("prompts", None, ("completion",), RowParser.prompt)
 _COMPARISONS = _Kind("comparisons", "max_comparison_length", ("chosen", "rejected"), RowParser.comparison)
+_KINDS = {kind.source_name: kind for kind in (_PROMPTS, _SUMMARIES, _COMPARISONS)}
 
 
 def load_summaries(
@@ -60,7 +63,7 @@ def load_summaries(
 ) -> tuple["Dataset", DataReport]:
     """Unpadded rows of `prompt`, `prompt_ids`, `completion` and `completion_ids`."""
     dataset, report = load_with_posts("summaries", config, tokenizer, split)
-    return dataset.remove_columns(POST), report
+    return dataset.remove_columns([POST, KEYS]), report
 
 
 def load_comparisons(
@@ -71,7 +74,7 @@ def load_comparisons(
     `batch`, `split`, `confidence`, `chosen_policy` and `rejected_policy` are null where the source lacks them.
     """
     dataset, report = load_with_posts("comparisons", config, tokenizer, split)
-    return dataset.remove_columns(POST), report
+    return dataset.remove_columns([POST, KEYS]), report
 
 
 def has_news_split(config: DataConfig) -> bool:
@@ -80,7 +83,7 @@ def has_news_split(config: DataConfig) -> bool:
 
 def has_chats(config: DataConfig) -> bool:
     """By `chat`, or by the first row of local prompts, for a Hub dataset is not to be downloaded just for this."""
-    kind = next(kind for kind in (_PROMPTS, _SUMMARIES, _COMPARISONS) if kind.source_name == config.prompt_source)
+    kind = _KINDS[config.prompt_source]
     sources = config.sources(kind.source_name)
     if config.chat or not (sources and all(Path(source).expanduser().exists() for source in sources)):
         return config.chat
@@ -103,10 +106,28 @@ def read_comparisons(
         else:
             sides = dict(zip("ab" if example.winner == "a" else "ba", example.completions, strict=True))
             rows.append({"prompt": example.draft.render(), **sides, "winner": example.winner})
-    report.kept = len(rows)
+    report.kept, report.prompts = len(rows), len({prompt_key(str(row["prompt"])) for row in rows})
     if not rows:
         raise UserError(f"{report.source} has no {split} rows left: {_why_empty(config, report)}")
     return rows, report
+
+
+def read_training_keys(name: str, config: DataConfig) -> set[str]:
+    """The `KEYS` of the training split of one of `SOURCES`, for which nothing is tokenised."""
+    kind, report, keys = _KINDS[name], DataReport(name, "train"), set[str]()
+    for example in _examples(kind, config, RowParser(config, None), report, _open_split(kind, config, "train")):
+        if not example.drop_reason:
+            keys.update(example.labels[KEYS].split())
+            keys.update(turn_keys(example.draft.chat) if kind is _SUMMARIES else ())
+    return keys
+
+
+def turn_keys(packed: str | None) -> set[str]:
+    """Those of a conversation up to each turn of the user's, for SFT learns to answer all of them."""
+    if not packed:
+        return set()
+    chat = Chat.unpack(packed)
+    return {prompt_key(chat.with_messages(chat.messages[: at + 1])) for at in chat.turns_of("user")}
 
 
 def encode_prompt(
@@ -141,12 +162,12 @@ def build_prompt(config: DataConfig, tokenizer: "PreTrainedTokenizerBase", row: 
 def load_with_posts(
     name: str, config: DataConfig, tokenizer: "PreTrainedTokenizerBase", split: str
 ) -> tuple["Dataset", DataReport]:
-    """One of `SOURCES`, with the column `POST`."""
+    """One of `SOURCES`, with the columns `POST` and `KEYS`."""
     from datasets import Dataset
 
     from trl_tldr.data.cache import cached
 
-    kind = next(kind for kind in (_PROMPTS, _SUMMARIES, _COMPARISONS) if kind.source_name == name)
+    kind = _KINDS[name]
     source = ", ".join(config.sources(name))
     borrow_template(tokenizer, config.chat_template)
     if not config.sources(name):
@@ -185,6 +206,7 @@ def _tokenise(
     if not report.kept:
         raise UserError(f"{report.source} has no {report.split} rows left: {_why_empty(config, report)}")
     table = pa.Table.from_batches([batch for batch in batches if batch.num_rows])
+    report.prompts = len(table[POST].unique())
     unanswered = table["completion"].null_count if kind is _PROMPTS else 0
     if 0 < unanswered < len(table):
         report.notes["no reference, so none is used"] = unanswered
@@ -209,17 +231,24 @@ def _examples(
     kind: _Kind, config: DataConfig, parser: RowParser, report: DataReport, readers: list[tuple[Reader, bool]]
 ) -> Iterator[Example]:
     held_out = 0
+    posts: dict[str, str] = {}  # by key, so that every spelling of a prompt is the post of the first
     for reader, has_validation in readers:
         for place, row in reader.rows():
+            if isinstance(row, LeftOut):
+                if has_validation or report.split == "train":
+                    yield Example(Draft(("", ""), ""), drop_reason=row.reason)
+                continue
             try:
-                example = _HEADER() if row is REPEATED_HEADER else kind.parse(parser, row)
+                example = kind.parse(parser, row)
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
-            example.labels[POST] = post = post_of(example.draft.render())
+            prompt = example.draft.render()
+            post = post_of(prompt)
             side = report.split if has_validation else _side(post, config.validation_fraction)
-            side = "train" if row is REPEATED_HEADER and not has_validation else side
             held_out += side == "validation" and not has_validation
             if side == report.split:
+                keys = [prompt_key(text) for text in dict.fromkeys([prompt, example.given or prompt])]
+                example.labels |= {POST: posts.setdefault(keys[0], post), KEYS: " ".join(keys)}
                 yield example
     report.held_out = None if all(has_validation for _, has_validation in readers) else held_out
 
@@ -266,7 +295,7 @@ def _schema(kind: _Kind, config: DataConfig) -> "pa.Schema":
         types |= dict.fromkeys(TEXT_LABELS, pa.string()) | {"confidence": pa.int32()}
     else:
         types |= dict.fromkeys([COLUMNS] if kind is _PROMPTS else config.reward_keys, pa.string())
-    return pa.schema(types | {POST: pa.string(), CHAT: pa.string()})
+    return pa.schema(types | dict.fromkeys([POST, KEYS, CHAT], pa.string()))
 
 
 def _why_empty(config: DataConfig, report: DataReport) -> str:

@@ -32,6 +32,7 @@ class DataReport:
     """Row counts for one split: `read` is `kept` plus everything in `dropped`.
 
     Args:
+        prompts: The distinct prompts of the kept rows.
         shortened: Kept rows whose prompt was cut.
         dropped: Rows left out, by reason.
         notes: Kept rows with something odd, such as an empty title or a special token's string.
@@ -50,6 +51,7 @@ class DataReport:
     held_out: int | None = None
     lengths: dict[str, LengthStats] = field(default_factory=dict)
     policy_pairs: dict[str, int] = field(default_factory=dict)
+    prompts: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -62,15 +64,16 @@ class DataReport:
 
     def losses(self) -> str:
         dropped = f"; dropped: {format_counts(self.dropped)}" if self.dropped else ""
-        return (
-            f"{self.source} ({self.split}): kept {self.kept:,} of {self.read:,}, shortened {self.shortened:,}{dropped}."
-        )
+        kept = f"kept {self.kept:,} of {self.read:,}{with_distinct(self.prompts, self.kept)}"
+        return f"{self.source} ({self.split}): {kept}, shortened {self.shortened:,}{dropped}."
 
     def __str__(self) -> str:
         lines = [
             f"{self.source} ({self.split}): read {self.read:,}, kept {self.kept:,}, shortened {self.shortened:,}, "
             f"dropped {sum(self.dropped.values()):,}"
         ]
+        if 0 < self.prompts < self.kept:
+            lines.append(f"distinct prompts: {self.prompts:,}")
         if self.dropped:
             lines.append(f"dropped: {format_counts(self.dropped)}")
         if self.notes:
@@ -81,6 +84,11 @@ class DataReport:
         if self.policy_pairs:
             lines.append(f"distinct policy pairs: {len(self.policy_pairs):,}")
         return "\n  ".join(lines)
+
+
+def with_distinct(prompts: int, rows: int) -> str:
+    """What follows a count of rows, if their prompts repeat."""
+    return f" ({prompts:,} distinct prompt{'s' * (prompts > 1)})" if 0 < prompts < rows else ""
 
 
 def format_counts(counts: dict[str, int]) -> str:

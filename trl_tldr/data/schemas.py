@@ -33,6 +33,7 @@ class Example:
     drop_reason: str | None = None
     columns: dict[str, Any] = field(default_factory=dict)  # for reward functions
     winner: str | None = "a"  # where a pair's first completion stood in its row, or a tie
+    given: str = ""  # the row's own prompt or fields, without the recipe's template and system prompt
 
 
 def wanted_columns(config: DataConfig) -> frozenset[str]:
@@ -171,7 +172,7 @@ class RowParser:
             raise UserError("a conversation ends as its template says, so `append_eos` must be true.")
         messages = layouts.chat_in({"system": config.system_prompt}, chat.messages).messages
         packed = _text(Chat(messages, chat.tools, config.chat_template_kwargs | chat.options).packed(), "prompt")
-        return Example(replace(last or split_ready_made(asked[-1]), chat=packed))
+        return Example(replace(last or split_ready_made(asked[-1]), chat=packed), given=chat)
 
     def _as_configured(self, example: Example, row: dict[str, Any]) -> Example:
         """Plain text, or with `chat` a message of the user's."""
@@ -205,6 +206,7 @@ class RowParser:
 
     def _templated(self, template: str, values: dict[str, str], main_field: str) -> Example:
         example = Example(fill_template(template, values, main_field))
+        example.given = " | ".join(values[name] for name in sorted(values))
         if not values[main_field].strip():
             example.drop_reason = "empty prompt"
         elif cut_field := self._cut_field(list(values)):
@@ -249,7 +251,7 @@ class RowParser:
 
 def _plain(prompt: str) -> Example:
     return (
-        Example(split_ready_made(prompt))
+        Example(split_ready_made(prompt), given=prompt)
         if prompt.strip()
         else Example(Draft(("", ""), ""), drop_reason="empty prompt")
     )

@@ -3,15 +3,22 @@
 import csv
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from trl_tldr.errors import UserError
 
-REPEATED_HEADER = "repeated header"  # stands for such a row, so that it can be counted
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 20
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Stands for a row that holds no data, so that it can be counted."""
+
+    reason: str
 
 
 def column_key(name: object) -> str:
@@ -32,7 +39,7 @@ def table_rows(name: str, lines: list[str], wanted: Collection[str]) -> Iterator
         own = [column_key(cell) for cell in cells]
         if own == keys or (sorted(filter(None, own)) == names and any(len(key) > 1 for key in names)):
             header = [header[[*map(column_key, header)].index(key)] if key else "" for key in own]
-            yield place, REPEATED_HEADER
+            yield place, LeftOut("repeated header")
         elif len(cells) < named or any(cell.strip() for cell in cells[len(header) :]):
             raise UserError(
                 f"{place}: the header has {len(header)} columns but this row has {len(cells)}. Give every row a "

@@ -8,6 +8,7 @@ from typing import TypeVar
 from trl_tldr.data import DataConfig
 from trl_tldr.data.loading import read_comparisons
 from trl_tldr.data.pairs import Row, read_pairs, read_rows
+from trl_tldr.data.prompt_keys import prompt_key
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.kinds import RECIPE_FILE
 from trl_tldr.pipeline.recipe.loading import load_recipe
@@ -77,16 +78,20 @@ def unseen_by(judges: list[str], votes: list[Row]) -> list[Row]:
         if kind in ("trained", "reward") and Path(source).expanduser().is_dir() and (run.path / RECIPE_FILE).is_file():
             try:
                 data = load_recipe(str(run.path / RECIPE_FILE)).data
-                seen |= set(map(_identity, read_comparisons(data, "train", with_ties=True)[0]))
+                seen |= set(map(_likeness, read_comparisons(data, "train", with_ties=True)[0]))
             except UserError as error:
                 logger.warning("Whether %s was trained on these pairs cannot be checked: %s", source, error)
-    if not (kept := [vote for vote in votes if _identity(vote) not in seen]):
+    if not (kept := [vote for vote in votes if _likeness(vote) not in seen]):
         raise UserError("The judge was trained on all of these pairs. Give others, or `--split validation`.")
     if len(kept) < len(votes):
         logger.warning(
             "The judge was trained on %d of %d pairs, which are left out.", len(votes) - len(kept), len(votes)
         )
     return kept
+
+
+def _likeness(vote: Row) -> tuple[str, frozenset[str]]:
+    return prompt_key(vote["prompt"]), frozenset(prompt_key(vote[side]) for side in "ab")
 
 
 def _identity(vote: Row) -> tuple[str, frozenset[str]]:

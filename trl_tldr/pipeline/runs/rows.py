@@ -6,16 +6,19 @@ import random
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from accelerate import PartialState
 from datasets import Dataset, concatenate_datasets
 
 from trl_tldr.data import DataConfig, DataReport
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT
 from trl_tldr.data.chat.template import ChatEncoder
-from trl_tldr.data.loading import POST, load_with_posts, post_of
+from trl_tldr.data.loading import KEYS, POST, load_with_posts, turn_keys
+from trl_tldr.data.report import with_distinct
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.runs.folder import VERDICTS, RunFolder
+from trl_tldr.pipeline.runs.seen_prompts import OutsideModels, write_seen
 from trl_tldr.pipeline.stages.base import Stage, lineage
 from trl_tldr.trainers.offline import row_lengths
 from trl_tldr.trainers.pairs import rows_by_prompt
@@ -37,6 +40,8 @@ class RunData:
     subsets: dict[str, list[str]] = field(default_factory=dict)  # by stage, the splits of which it uses only a part
     _loaded: dict[tuple[str, str, str], tuple[Dataset, DataReport]] = field(default_factory=dict)
     _chosen: dict[tuple[str, str, str, bool], tuple[Dataset, Account]] = field(default_factory=dict)
+    _keys: dict[str, set[str]] = field(default_factory=dict)  # by post
+    _outside: OutsideModels = field(default_factory=OutsideModels)
 
     def rows(
         self,
@@ -62,7 +67,7 @@ class RunData:
                     len(dataset) - len(firsts),
                 )
             if split != "train":
-                dataset, account["posts_in_training"] = self._unseen(dataset, report, unseen_by or [stage.name])
+                dataset, account["posts_in_training"] = self._unseen(stage, source, dataset, report, unseen_by)
             limit = limit or stage.values.get("max_train_rows" if split == "train" else "max_eval_rows")
             title = f"{split} {'prompts' if as_prompts else source}"
             used, counts = self._choose(stage, dataset, limit, title, stream, as_prompts)
@@ -84,7 +89,12 @@ class RunData:
         return rows.remove_columns("prompt_ids").flatten_indices(keep_in_memory=True).add_column("prompt_ids", opened)
 
     def for_training(self, stage: Stage, source: str, as_prompts: bool) -> tuple[Dataset, Dataset | None, Account]:
-        """The training rows, with all those that the stage's `labels` decided, and the validation rows if any."""
+        """The training rows, with all those that the stage's `labels` decided, and the validation rows if any.
+
+        It notes in the stage's folder what the model will have seen, for runs that take that model.
+        """
+        if PartialState().is_main_process:
+            write_seen(self.folder.path / stage.name, self._known(stage, [stage.name]))
         parts, validation, accounts = [], None, dict[str, Any]()
         if source in stage.datasets:
             train, accounts["train"] = self.rows(stage, source, "train", as_prompts=as_prompts)
@@ -111,35 +121,59 @@ class RunData:
 
     def _load(self, source: str, split: str, config: DataConfig) -> tuple[Dataset, DataReport]:
         if (key := (source, split, repr(config))) not in self._loaded:
-            self._loaded[key] = load_with_posts(source, config, self.tokenizer, split)
-            report = self._loaded[key][1]
+            dataset, report = load_with_posts(source, config, self.tokenizer, split)
+            for post, keys in zip(dataset[POST], dataset[KEYS], strict=True):
+                self._keys.setdefault(post, set()).update(keys.split())
+            self._loaded[key] = dataset.remove_columns(KEYS), report
             logger.debug("%s", report)
-            if not logger.isEnabledFor(logging.DEBUG) and (report.dropped or report.shortened):
+            repeats = source != "comparisons" and report.prompts < report.kept  # a prompt often has several pairs
+            if not logger.isEnabledFor(logging.DEBUG) and (report.dropped or report.shortened or repeats):
                 self.losses.append(report.losses())
         return self._loaded[key]
 
-    def _unseen(self, dataset: Dataset, report: DataReport, names: list[str]) -> tuple[Dataset, int]:
-        """By whole training splits, so that runs with other subsets of them are evaluated on the same posts."""
-        stages = [self.stages[name] for name in lineage(self.stages, names)]
-        data, sources = stages[0].recipe.data, {source for stage in stages for source in stage.learns_from}
-        loaded = {source: self._load(source, "train", data)[0] for source in filter(data.sources, sources)}
-        trained = {post for rows in loaded.values() for post in rows[POST]}
-        if "summaries" in loaded and CHAT in loaded["summaries"].column_names:  # SFT learns the earlier turns too
-            for chat in map(Chat.unpack, filter(None, loaded["summaries"][CHAT])):
-                trained |= {post_of(chat.with_messages(chat.messages[: at + 1])) for at in chat.turns_of("user")}
-        posts = list(dataset[POST])
-        kept, shared = [row for row, post in enumerate(posts) if post not in trained], trained.intersection(posts)
-        if not kept:
+    def _unseen(
+        self, stage: Stage, source: str, dataset: Dataset, report: DataReport, unseen_by: list[str] | None
+    ) -> tuple[Dataset, int]:
+        """The rows whose prompts no model has seen, and the number of distinct prompts that are left out."""
+        posts, names = list(dataset[POST]), unseen_by or [stage.name]
+        known, presumed = (
+            {post for post in posts if not keys.isdisjoint(self._keys[post])}
+            for keys in (self._known(stage, names), self._presumed(stage, names, source))
+        )
+        if known.issuperset(posts):
             raise UserError(
                 f"All {report.split} prompts of {report.source} are also in the training data, so no figure on them "
                 "would be fair. Give other prompts, or remove that split to have some held out."
             )
-        if shared:
-            logger.warning(
-                "%d %s prompts of %s are also in the training data, and are left out of %s's figures.",
-                *(len(shared), report.split, report.source, names[0] if len(names) == 1 else "the evaluation"),
-            )
-        return dataset.select(kept) if shared else dataset, len(shared)
+        # No run trains on a split that holds all its validation prompts, so that presumption would be wrong.
+        shared = known if (known | presumed).issuperset(posts) else known | presumed
+        if not shared:
+            return dataset, 0
+        logger.warning(
+            "%d %s prompts of %s are also in the training data, and are left out of %s's figures.",
+            *(len(shared), report.split, report.source, names[0] if len(names) == 1 else "the evaluation"),
+        )
+        return dataset.select([row for row, post in enumerate(posts) if post not in shared]), len(shared)
+
+    def _known(self, reader: Stage, names: list[str]) -> set[str]:
+        """The keys of the prompts that these stages, those before them and their models from other runs train on.
+
+        By whole training splits, so that runs with other subsets of them are evaluated on the same posts.
+        """
+        stages, data = [self.stages[name] for name in lineage(self.stages, names)], reader.recipe.data
+        keys: set[str] = set()
+        for source in filter(data.sources, {source for stage in stages for source in stage.learns_from}):
+            rows = self._load(source, "train", data)[0]
+            keys.update(key for post in rows[POST] for key in self._keys[post])
+            if source == "summaries" and CHAT in rows.column_names:
+                keys.update(key for chat in rows[CHAT] for key in turn_keys(chat))
+        for stage in (*stages, reader):
+            keys |= self._outside.known(stage)
+        return keys
+
+    def _presumed(self, reader: Stage, names: list[str], source: str) -> set[str]:
+        stages = (self.stages[name] for name in lineage(self.stages, names))
+        return set().union(*(self._outside.presumed(stage, source) for stage in (*stages, reader)))
 
     def _choose(
         self, stage: Stage, dataset: Dataset, limit: int | None, title: str, stream: int = 0, as_prompts: bool = False
@@ -153,9 +187,13 @@ class RunData:
         if over:
             logger.warning("%s leaves out %d %s that do not fit in %s.", stage.name, over, title, bound)
         logger.debug("%s uses %s %s.", stage.name, f"{len(used):,} of {len(dataset):,}", title)
+        prompts = len(set(used[POST]))
         if len(used) < len(fitting):
-            self.subsets.setdefault(stage.name, []).append(f"{len(used):,} of {len(fitting):,} {title}")
-        return used, {"over_max_length": over, "used": len(used)}
+            part = f"{len(used):,} of {len(fitting):,} {title}{with_distinct(prompts, len(used))}"
+            if as_prompts and (distinct := len(set(fitting[POST]))) < len(fitting):
+                part = f"{prompts:,} of {distinct:,} {title}, in {len(used):,} of {len(fitting):,} rows"
+            self.subsets.setdefault(stage.name, []).append(part)
+        return used, {"over_max_length": over, "used": len(used), "used_prompts": prompts}
 
     def loaded(self) -> dict[tuple[str, str], tuple[Dataset, DataReport]]:
         """By source and split."""
