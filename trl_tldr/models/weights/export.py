@@ -17,6 +17,7 @@ from trl_tldr.models.weights.loading import (
     load_tokenizer,
     merged,
 )
+from trl_tldr.models.weights.older_names import add_older_names
 
 
 def export(source: str, destination: Path, revision: str | None = None, dtype: torch.dtype = torch.float32) -> None:
@@ -45,6 +46,7 @@ def export(source: str, destination: Path, revision: str | None = None, dtype: t
         with TemporaryDirectory(dir=destination.parent) as drafts:
             for part in (model, tokenizer):
                 part.save_pretrained(Path(drafts, "model"))
+            add_older_names(Path(drafts, "model"))
             if destination.is_dir():
                 destination.rmdir()
             os.replace(Path(drafts, "model"), destination)

@@ -30,6 +30,7 @@ from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.scoring import READS_CHATS
 from trl_tldr.models.weights import paper_format
+from trl_tldr.models.weights.older_names import add_older_names
 from trl_tldr.models.weights.quantization import (
     Quantization,
     copy_unpacked,
@@ -234,6 +235,7 @@ def save_weights(model: nn.Module, folder: Path, weights: dict[str, Tensor] | No
         options = {"save_embedding_layers": False} if isinstance(model, PeftModel) else {}
         model.save_pretrained(folder, state_dict=weights, **options)
         save_adapter_scoring(model, folder)
+        add_older_names(folder)
         return
     folder.mkdir(parents=True, exist_ok=True)
     if weights is None:
