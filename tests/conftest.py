@@ -3,13 +3,17 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
 import trl_tldr
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+TRACKIO_FOLDER = tempfile.TemporaryDirectory()  # Trackio reads the variable when TRL imports it
+os.environ["TRACKIO_DIR"] = TRACKIO_FOLDER.name
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,6 +65,15 @@ def server(monkeypatch):
     with chat_server.serving() as running:
         monkeypatch.setenv("OPENAI_API_KEY", chat_server.KEY)
         monkeypatch.setenv("OPENAI_BASE_URL", running.url)
+        yield running
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A stand-in for the Hub, on loopback."""
+    import hub_stand_in
+
+    with hub_stand_in.serving(monkeypatch, tmp_path / "cache") as running:
         yield running
 
 

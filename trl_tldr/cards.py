@@ -1,5 +1,6 @@
 """The model card of a trained model. Loads no torch."""
 
+import html
 import re
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -7,10 +8,14 @@ from typing import Any
 
 import yaml
 
+from trl_tldr.card_files import GENERATED_TAG, with_checksum
 from trl_tldr.details import DETAILS
 from trl_tldr.kinds import KINDS, method_of
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+TAG_START = re.compile(r"<(?=[A-Za-z/!?])")
+MARKUP = re.compile(r"[<>&*`\[\]\\#~$@:|!\r\n]|(?<![^\W_])_|_(?![^\W_])")  # `_` within a word is plain
+SOURCE_KIND = re.compile(r"[a-z_]+:(?=[/~]|\.\./)")  # as in `trained:/models/judge`
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Card:
         metadata = {
             "library_name": "peft" if self.is_adapter else "transformers",
             "pipeline_tag": "text-generation" if KINDS[self.kind].answers else "text-classification",
-            "tags": sorted({"generated_from_trainer", "trl", "trl_tldr", self.kind, *self.tags}),
+            "tags": sorted({GENERATED_TAG, "trl", "trl_tldr", self.kind, *self.tags}),
         } | {key: value for key, value in self.hub_ids.items() if value}
         form = ", as a LoRA adapter" if self.is_adapter else ""
         sections = {
@@ -57,25 +62,26 @@ class Card:
             "Details of the paper": self._details(),
             "Recipe": _as_yaml(self.recipe),
         }
-        return (
-            f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n# {PurePath(self.source).name}\n\n"
+        opening = (
+            f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n# {_as_text(PurePath(self.source).name)}\n\n"
             f"{self._description()}{form}. It was trained with trl_tldr, which follows "
             '"The N+ Implementation Details of RLHF with PPO" (Huang et al. 2024, arXiv 2403.17031).\n'
-        ) + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
+        )
+        return with_checksum(opening + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items()))
 
     def _description(self) -> str:
         own = {key.removeprefix(f"{self.kind}."): value for key, value in self.settings.items()}
-        return str(KINDS[self.kind].card).format(method_of(KINDS[self.kind], own))
+        return str(KINDS[self.kind].card).format(_as_text(method_of(KINDS[self.kind], own)))
 
     def _snippet(self) -> str:
         if KINDS[self.kind].makes == "judge":
-            judge = f"judge = make_judge({'trained:' + self.source!r})"
-            asking = f'print(judge.compare({self.prompt!r}, "One response.", "Another response."))'
+            judge = f"judge = make_judge({_literal('trained:' + self.source)})"
+            asking = f'print(judge.compare({_literal(self.prompt)}, "One response.", "Another response."))'
             return f"from trl_tldr.evaluation.judges import make_judge\n\n{judge}\n{asking}"
         is_reward = KINDS[self.kind].makes == "reward model"
         auto = "AutoModelForSequenceClassification" if is_reward else "AutoModelForCausalLM"
         options = 'dtype="float32"' + (", num_labels=1" if is_reward else "")
-        lines = [f"from transformers import {auto}, AutoTokenizer", "", f"name = {self.source!r}"]
+        lines = [f"from transformers import {auto}, AutoTokenizer", "", f"name = {_literal(self.source)}"]
         lines.append("tokenizer = AutoTokenizer.from_pretrained(name)")
         if self.has_own_head:
             lines[:1] = ["from transformers import AutoTokenizer", "from trl_tldr import load_reward_model"]
@@ -88,7 +94,7 @@ class Card:
             lines.append("model = PeftModel.from_pretrained(base, name)")
         else:
             lines.append(f"model = {auto}.from_pretrained(name, {options})")
-        lines += ["", f"prompt = {self.prompt!r}"]
+        lines += ["", f"prompt = {_literal(self.prompt)}"]
         if self.is_chat:
             reply = ', {"role": "assistant", "content": "Its response."}' * is_reward
             lines.append(f'messages = [{{"role": "user", "content": prompt}}{reply}]')
@@ -135,8 +141,21 @@ def _as_in_paper(value: Any, paper: Any) -> bool:
     return value == paper or (paper == "auto" and value is True)
 
 
+def _as_text(text: str) -> str:
+    """For a line of Markdown, in which it then makes no tag, link or emphasis."""
+    return MARKUP.sub(lambda found: f"&#{ord(found[0])};", text)
+
+
+def _literal(text: str) -> str:
+    """A Python string that holds no tag."""
+    return TAG_START.sub(r"\\x3c", repr(text))
+
+
 def _as_yaml(values: dict[str, Any]) -> str:
-    return _fenced(yaml.safe_dump(without_folders(values), sort_keys=False, allow_unicode=True).rstrip(), "yaml")
+    text = yaml.safe_dump(without_folders(values), sort_keys=False, allow_unicode=True).rstrip()
+    if TAG_START.search(text):  # fences are an extension of Markdown, and a viewer without it would obey the tag
+        return f"<pre>{html.escape(text, quote=False)}</pre>"
+    return _fenced(text, "yaml")
 
 
 def without_folders(value: Any) -> Any:
@@ -145,12 +164,11 @@ def without_folders(value: Any) -> Any:
         return {key: without_folders(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(without_folders, value))
-    is_path = (
-        isinstance(value, str)
-        and "\n" not in value
-        and (value.startswith(("~", "../")) or PurePath(value).is_absolute())
-    )
-    return PurePath(value).name if is_path else value
+    if not isinstance(value, str) or "\n" in value:
+        return value
+    if "://" not in value and (kind := SOURCE_KIND.match(value)):
+        return kind[0] + without_folders(value[kind.end() :])
+    return PurePath(value).name if value.startswith(("~", "../")) or PurePath(value).is_absolute() else value
 
 
 def _fenced(text: str, language: str) -> str:

@@ -1,18 +1,19 @@
 """The real Hub client against a stand-in on loopback."""
 
+import ast
+import html
 import json
 import re
 import shutil
-import threading
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import tiny
 import torch
-import transformers
-from hub_stand_in import TOKEN, Hub
-from huggingface_hub import HfApi, ModelCard
+import yaml
+from hub_stand_in import TOKEN
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 from tiny_runs import stages
 from transformers import AutoTokenizer
 
@@ -35,19 +36,6 @@ for snippet in json.load(open("snippets.json")):
     printed.append(output.getvalue())
 print(json.dumps([printed, load_reward_model("owner/lora-reward").config.score_offset]))
 """
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setattr(transformers.trainer, "hf_api", lambda: HfApi(server.url))
-        for name, value in {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HUB_CACHE": tmp_path / "cache"}.items():
-            monkeypatch.setenv(name, str(value))
-        yield server
-        server.shutdown()
 
 
 def snippet(card):
@@ -119,16 +107,154 @@ def test_a_private_push_to_a_public_repository_is_refused_before_any_upload(hub,
     assert not hub.uploads
 
 
-def test_a_repository_holds_exactly_what_was_pushed_and_a_new_branch_is_made(hub, finished):
-    earlier = dict.fromkeys(("adapter_config.json", "adapter_model.safetensors", "old[1].bin", ".gitattributes"), b"{}")
-    hub.repositories |= {"owner/run-sft": dict(earlier), "owner/tiny": dict(earlier)}
+STALE = ("adapter_config.json", "adapter_model.safetensors", "model-00001-of-00002.safetensors", "vocab.json")
+OWNERS = ("LICENSE", ".gitattributes", "model.Q4_K_M.gguf", "onnx/model.onnx", "onnx/config.json", "old[1].bin")
+OWNERS += ("tokenizer_notes.md", "model-int4.safetensors", "fp16/model.safetensors", "checkpoint-9/optimizer.pt")
 
-    assert main(["push", "run", "--stages", "sft"]) == 0 == main(["push", "run", "--stages", "sft", "--repo", "new"])
+
+def test_a_push_deletes_and_names_the_earlier_models_files_and_no_other(hub, finished, capsys):
+    earlier = dict.fromkeys((*STALE, *OWNERS), b"{}")
+    hub.repositories |= {"owner/old-sft": dict(earlier), "owner/tiny": dict(earlier)}
+
+    assert main(["push", "run", "--stages", "sft"]) == 0 == main(["push", "run", "--stages", "sft", "--repo", "old"])
+    [deletion] = [line for line in capsys.readouterr().err.splitlines() if "Deleted" in line]
     tiny.trained("sft", settings={"hub_model_id": "tiny", "hub_revision": "v2", "max_steps": 1}).push_to_hub()
 
-    assert hub.repositories["owner/run-sft"].keys() == {*hub.repositories["owner/new-sft"], ".gitattributes"}
+    assert hub.repositories["owner/old-sft"].keys() == {*hub.repositories["owner/run-sft"], *OWNERS}
+    assert [name for name in earlier if name in deletion] == list(STALE)
     assert hub.repositories["owner/tiny"] == earlier and "model.safetensors" in hub.repositories["owner/tiny@v2"]
-    assert "adapter_config.json" not in hub.repositories["owner/tiny@v2"]
+    assert hub.repositories["owner/tiny@v2"].keys() & earlier.keys() == set(OWNERS)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda card: card + b"\n## Limits\n\nNot for medical use.\n",
+        lambda card: card.replace(b"library_name:", b"license: mit\nlibrary_name:"),
+        lambda card: b"# My own words\n",
+    ],
+    ids=["text", "metadata", "rewritten"],
+)
+def test_a_card_that_was_edited_on_the_hub_stays_and_the_model_is_still_replaced(hub, finished, edit, capsys):
+    push = ["push", "run", "--stages", "sft"]
+    assert main(push) == 0
+    files = hub.repositories["owner/run-sft"]
+    files["README.md"] = edited = edit(files["README.md"])
+    shutil.copy("run/dpo/model.safetensors", "run/sft")
+
+    assert main(push) == 0
+
+    assert files["README.md"] == edited and "so it stays" in capsys.readouterr().err
+    assert files["model.safetensors"] == Path("run/dpo/model.safetensors").read_bytes()
+    del files["README.md"]
+    assert main(push) == 0 and files["README.md"] == Path("run/sft/README.md").read_bytes()
+
+
+def test_an_adapters_unedited_card_is_renewed_and_one_edited_in_its_folder_is_kept_and_pushed(hub):
+    tiny.policy().save_pretrained("base")
+    tiny.tokenizer().save_pretrained("base")
+    trainer = tiny.trained("sft", tiny.adapted(load_policy("base")), settings={"max_steps": 1})
+    trainer.push_to_hub()
+    trainer.push_to_hub(tags="second")
+    files = hub.repositories["owner/out"]
+    assert "second" in ModelCard(files["README.md"].decode()).data.tags
+
+    Path("out/README.md").write_bytes(edited := files["README.md"] + b"Mine.\n")
+    trainer.push_to_hub()
+
+    assert files["README.md"] == Path("out/README.md").read_bytes() == edited
+
+
+def test_a_card_edited_in_a_run_stays_and_one_that_may_have_been_is_set_aside(hub, finished):
+    Path("run/sft/README.md").write_text("# Mine\n")
+    unmarked = re.sub("trl_tldr_checksum.*\n", "", Path("run/dpo/README.md").read_text())
+    Path("run/dpo/README.md").write_text(unmarked)
+
+    assert main(["push", "run", "--stages", "sft,dpo"]) == 0
+
+    assert hub.repositories["owner/run-sft"]["README.md"] == Path("run/sft/README.md").read_bytes() == b"# Mine\n"
+    assert b"name = 'owner/run-dpo'" in hub.repositories["owner/run-dpo"]["README.md"]
+    assert Path("run/dpo/README.earlier-1.md").read_text() == unmarked
+
+
+def test_a_repository_made_on_the_website_gets_a_card_and_keeps_its_licence(hub, finished):
+    hub.repositories["owner/run-sft"] = {"README.md": b"---\r\nlicense: mit\r\n---\r\n"}
+
+    assert main(["push", "run", "--stages", "sft"]) == 0
+
+    card = ModelCard(hub.repositories["owner/run-sft"]["README.md"].decode())
+    assert (card.data.license, card.data.pipeline_tag) == ("mit", "text-generation") and "## Use" in card.text
+
+
+def test_each_run_has_its_own_repository_and_pushes_only_what_has_changed(hub, finished, capsys):
+    shutil.copytree("run", "second")
+    again = ["sft", "tiny.yaml", "--sft.push_to_hub"]
+    assert main(again) == 0 == main([*again, "--output_dir", "second"])
+    assert hub.commits == ["owner/run-sft", "owner/second-sft"]
+    files = hub.repositories["owner/run-sft"]
+    files |= {"generation_config.json": b'{"temperature": 0.5}', "LICENSE": b"MIT"}
+
+    assert main(again) == 0 == main(["push", "run", "--stages", "sft"])
+
+    assert len(hub.commits) == 2 and "has not changed" in capsys.readouterr().err
+    files.clear()
+    assert main(again) == 0 and "model.safetensors" in files
+
+
+def test_a_run_of_the_same_name_is_refused_before_training_unless_it_names_the_repository(hub, finished, capsys):
+    assert main(["push", "run", "--stages", "sft"]) == 0
+    first = hub.repositories["owner/run-sft"]["model.safetensors"]
+    other = ["sft", "tiny.yaml", "--sft.push_to_hub", "--output_dir", "elsewhere/run", "--seed", "3"]
+
+    assert main(other) == 2
+
+    assert "was not pushed from" in capsys.readouterr().err and not Path("elsewhere/run/sft").exists()
+    Path("run/.pushed.json").unlink()  # as an earlier release left it: the weights show whose the repository is
+    assert main(["push", "run", "--stages", "sft"]) == 0
+    shutil.rmtree("run/sft")
+    assert main(["sft", "tiny.yaml", "--sft.push_to_hub"]) == 0
+    assert main([*other, "--sft.hub_model_id", "run-sft"]) == 0
+    assert hub.repositories["owner/run-sft"]["model.safetensors"] != first
+    assert main(["push", "run", "--stages", "sft"]) == 2
+
+
+def test_a_trainer_replaces_only_its_own_folders_model_in_a_repository_that_nobody_named(hub):
+    settings = {"push_to_hub": True, "max_steps": 1}
+    first, at_the_same_time = (tiny.trained("sft", settings=settings | {"output_dir": f"{run}/sft"}) for run in "ab")
+    first.push_to_hub()
+    at_the_same_time.train()
+
+    with pytest.raises(UserError, match="hub_model_id"):
+        at_the_same_time.push_to_hub()
+    with pytest.raises(UserError, match="hub_model_id"):
+        tiny.trainer("sft", settings=settings | {"output_dir": "c/sft"})
+    tiny.trained("sft", tiny.policy(seed=4), settings=settings | {"output_dir": "a/sft"}).push_to_hub()
+
+    assert hub.commits == ["owner/sft"] * 2
+
+
+@pytest.mark.parametrize(
+    ("strategy", "kept"),
+    [("all_checkpoints", {"checkpoint-1", "checkpoint-2"}), ("checkpoint", {"last-checkpoint"})],
+)
+def test_pushed_checkpoints_outlast_the_runs_last_commit(hub, recipe, strategy, kept):
+    hub.repositories["owner/run-sft"] = {f"{folder}/adapter_config.json": b"{}" for folder in kept}
+
+    assert main(["sft", "tiny.yaml", "--sft.push_to_hub", "--sft.hub_strategy", strategy]) == 0
+
+    files = hub.repositories["owner/run-sft"]
+    assert {name.partition("/")[0] for name in files if name.endswith("/optimizer.pt")} == kept
+    assert not [name for name in files if "adapter" in name] and list(hub.repositories) == ["owner/run-sft"]
+    assert files["model.safetensors"] == Path("run/sft/model.safetensors").read_bytes()
+
+
+def test_a_checkpoint_that_could_not_be_pushed_is_reported(hub, caplog):
+    hub.refuses_commits = True
+
+    trainer = tiny.trained("sft", settings={"push_to_hub": True, "save_strategy": "steps", "max_steps": 1})
+
+    trainer._uploads.shutdown()
+    assert "Storage limit reached" in caplog.text
 
 
 def test_each_trained_stage_has_a_model_card(original):
@@ -215,7 +341,8 @@ def test_every_trainer_pushes_checkpoints_and_its_model_without_the_token(hub, s
 def test_a_push_holds_the_model_and_no_checkpoint_or_other_file(hub):
     settings = {"push_to_hub": True, "hub_model_id": "tiny", "save_strategy": "steps", "max_steps": 1}
     trainer = tiny.trained("ppo", settings=settings | {"num_sample_generations": 1}, eval_dataset=tiny.prompts())
-    Path("out/notes.txt").write_text("private")
+    for name in ("notes.txt", "tokenizer_notes.md", "vocabulary.csv", "topics.model", "model-old.safetensors"):
+        Path("out", name).write_text("private")
 
     trainer.push_to_hub()
 
@@ -229,3 +356,28 @@ def test_a_users_text_stays_inside_its_block():
 
     assert "\n# Heading" not in card and "````yaml" in card
     assert f"prompt = {hostile!r}\n" in card
+
+
+@pytest.mark.parametrize(
+    "text", ["<img src=x onerror=alert(1)>", "<!-- `a` --> &lt;", "[a](b) *c* _d_ ![e](f)", "```\n# g\n<b>"]
+)
+def test_html_and_markdown_in_a_users_text_are_shown_and_not_obeyed(text):
+    results = {"rewards": {text: 1.0}}
+    card = Card("ppo", text, "base", {}, {"rewards": [{"name": text}]}, {}, results, prompt=text).text()
+
+    page = MarkdownIt().render(ModelCard(card).text)
+
+    assert set(re.findall(r"<([^/>\s]+)", page)) <= {"h1", "h2", "p", "pre", "code"} and page.count("<h1>") == 1
+    assert not re.search("<(?!/?pre>)", card)
+    assert html.unescape(re.search("<h1>(.*)</h1>", page, re.DOTALL)[1]) == text
+    blocks = [html.unescape(block) for block in re.findall("<pre>(?:<code.*?>)?(.*?)</", page, re.DOTALL)]
+    assert yaml.safe_load(blocks[2]) == results
+    assert ast.literal_eval(re.search("prompt = (.*)", blocks[0])[1]) == text
+
+
+def test_a_card_names_no_folder_of_a_judge_or_a_reward():
+    recipe = {"judge": ["trained:/home/ada/judge", "reward:~/ada/model"], "rewards": ["/home/ada/rewards.py:short"]}
+
+    card = Card("ppo", "a/b", "base", {}, recipe, {}, {}).text()
+
+    assert "ada" not in card and "trained:judge" in card and "rewards.py:short" in card

@@ -13,6 +13,7 @@ from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.models.devices import has_native_bf16
 from trl_tldr.presets import overlay
 from trl_tldr.trainers.engines import engine_of, require_installed_engine
+from trl_tldr.trainers.tracker_callbacks import keep_trackio_local
 
 Config = TypeVar("Config", bound="CommonConfig")
 
@@ -85,6 +86,7 @@ class CommonConfig(_Arguments):
         require_installed_engine(self.deepspeed)
         self._join_cpu_processes()
         self._check_choices()
+        keep_trackio_local(self)
         self.require_positive("per_device_train_batch_size", "gradient_accumulation_steps", "global_batch_size")
         self.require_positive("per_device_eval_batch_size")
         self.require_between(0, float("inf"), "learning_rate", "weight_decay", "num_train_epochs")

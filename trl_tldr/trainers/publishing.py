@@ -2,6 +2,10 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
 from itertools import chain
 from numbers import Real
 from pathlib import Path
@@ -15,15 +19,28 @@ from transformers.trainer_utils import HubStrategy
 from transformers.utils import PushInProgress
 from trl.trainer.base_trainer import _BaseTrainer
 
+from trl_tldr.card_files import CARD_FILE, write_card
 from trl_tldr.cards import Card, on_hub
 from trl_tldr.models.compute.forward import SCORE_SKIPS, score_offset
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.scoring import READS_CHATS
+from trl_tldr.models.weights.older_names import add_older_names
 from trl_tldr.models.weights.quantization import quantization_of, save_quantization
 from trl_tldr.models.weights.score_heads import OWN_HEAD
-from trl_tldr.uploads import gather, goes_merged, open_repository, upload
+from trl_tldr.repositories import Repository, open_repository
+from trl_tldr.trainers.tracker_callbacks import repair_trackers
+from trl_tldr.uploads import gather, goes_merged
 
-NOT_ON_CARDS = ("hub_", "push_to_hub", "output_dir", "logging_dir", "run_name", "model_init_kwargs", "vllm_server_")
+NOT_ON_CARDS = (
+    "hub_",
+    "push_to_hub",
+    "output_dir",
+    "logging_dir",
+    "run_name",
+    "model_init_kwargs",
+    "vllm_server_",
+    "trackio_",
+)
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +64,39 @@ def _set_adapter_aside(folder: Path) -> None:
         logger.info("An earlier run's adapter is now in %s.", aside)
 
 
+@contextmanager
+def _card_untouched(folder: Path) -> Iterator[None]:
+    """peft writes its own card, with the base model's path, or edits the one that it finds."""
+    file = folder / CARD_FILE
+    card = file.read_bytes() if file.is_file() else None
+    try:
+        yield
+    finally:
+        if card is None:
+            file.unlink(missing_ok=True)
+        elif card != file.read_bytes():
+            file.write_bytes(card)
+
+
+def _report_failure(job: Future[Any]) -> None:
+    """Of a push that nobody waits for."""
+    if (error := job.exception()) is not None:
+        logger.warning("A push to the Hub failed, and the local files are intact: %s", " ".join(str(error).split()))
+
+
 class PublishingTrainer(_BaseTrainer):
+    push_in_progress: Any = None
+
+    @cached_property
+    def _uploads(self) -> ThreadPoolExecutor:
+        """One at a time, so that the newest model is the one that stays."""
+        return ThreadPoolExecutor(max_workers=1)
+
+    def add_callback(self, callback: Any) -> None:
+        """`Trainer` calls this once it has made its trackers, too."""
+        super().add_callback(callback)
+        repair_trackers(self.callback_handler.callbacks)
+
     @property
     def _published_model(self) -> nn.Module:
         return self.model
@@ -55,18 +104,30 @@ class PublishingTrainer(_BaseTrainer):
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         if isinstance(self.args.hub_token, str):
             self.args.hub_token = _Secret(self.args.hub_token)
-        super()._save(output_dir, state_dict)
-        if self.args.should_save and isinstance(self._published_model, PeftModel):
-            save_quantization(bare(self._published_model), output_dir or self.args.output_dir)
-        elif self.args.should_save:
-            _set_adapter_aside(Path(output_dir or self.args.output_dir))
+        if not self.args.should_save:
+            super()._save(output_dir, state_dict)
+            return
+        folder = Path(output_dir or self.args.output_dir)
+        with _card_untouched(folder):
+            super()._save(output_dir, state_dict)
+        add_older_names(folder)
+        if isinstance(self._published_model, PeftModel):
+            save_quantization(bare(self._published_model), folder)
+        else:
+            _set_adapter_aside(folder)
 
     def init_hf_repo(self, token: str | None = None) -> None:
         if self.is_world_process_zero():
             name = self.args.hub_model_id or Path(self.args.output_dir).absolute().name
             api = HfApi(token=token or self.args.hub_token)
             self.hub_model_id: Any = open_repository(api, name, self.args.hub_private_repo)
-            self.push_in_progress: Any = getattr(self, "push_in_progress", None)
+            self._repository(token).require_own()
+
+    def _repository(self, token: str | None = None, revision: str | None = None) -> Repository:
+        args = self.args
+        api = HfApi(token=token or args.hub_token)
+        revision = revision or args.hub_revision
+        return Repository(api, self.hub_model_id, Path(args.output_dir), revision, is_named=bool(args.hub_model_id))
 
     def push_to_hub(
         self,
@@ -87,27 +148,28 @@ class PublishingTrainer(_BaseTrainer):
         self.create_model_card(**card)
         self._finish_current_push()
         job = self._start_upload(gather(Path(self.args.output_dir)), commit_message, token, revision)
-        return job.result() if blocking else job
+        if blocking:
+            return job.result()
+        job.add_done_callback(_report_failure)
+        return job
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         args, checkpoint = self.args, Path(checkpoint_folder)
         if not self.is_world_process_zero() or args.hub_strategy == HubStrategy.END:
             return
         running = self.push_in_progress.jobs if self.push_in_progress and not self.push_in_progress.is_done() else []
-        if args.hub_always_push or not running:
+        if args.hub_always_push or args.hub_strategy == HubStrategy.ALL_CHECKPOINTS or not running:
             names = {HubStrategy.CHECKPOINT: "last-checkpoint", HubStrategy.ALL_CHECKPOINTS: checkpoint.name}
             draft = gather(Path(args.output_dir), checkpoint, names.get(args.hub_strategy))
             job = self._start_upload(draft, f"Step {self.state.global_step}")
+            job.add_done_callback(_report_failure)
             self.push_in_progress = PushInProgress([*running, job])
 
     def _start_upload(
         self, draft: Any, message: str | None, token: str | None = None, revision: str | None = None
-    ) -> Any:
+    ) -> Future[Any]:
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
-        api, revision = HfApi(token=token or self.args.hub_token), revision or self.args.hub_revision
-        has_checkpoints = self.args.hub_strategy in (HubStrategy.CHECKPOINT, HubStrategy.ALL_CHECKPOINTS)
-        kept = ("README.md", *("checkpoint-", "last-checkpoint/") * has_checkpoints)
-        return api.run_as_future(upload, api, draft, self.hub_model_id, revision, message, kept)
+        return self._uploads.submit(self._repository(token, revision).upload, draft, message)
 
     def create_model_card(
         self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
@@ -135,8 +197,7 @@ class PublishingTrainer(_BaseTrainer):
             hub_ids={"base_model": on_hub(base), "datasets": on_hub(dataset_name)},
             tags=(tags,) if isinstance(tags, str) else tuple(tags or ()),
         )
-        Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
-        Path(self.args.output_dir, "README.md").write_text(card.text(), encoding="utf-8")
+        write_card(Path(self.args.output_dir), card.text())
 
 
 def _plain_settings(args: Any) -> dict[str, Any]:

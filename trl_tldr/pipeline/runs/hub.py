@@ -9,12 +9,14 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
+from trl_tldr.card_files import CARD_FILE, write_card
 from trl_tldr.cards import Card, on_hub
 from trl_tldr.data.config import SOURCES
 from trl_tldr.data.sources import hub_id
 from trl_tldr.data.templates import PAPER_TEMPLATES
 from trl_tldr.errors import UserError
-from trl_tldr.kinds import RECIPE_FILE
+from trl_tldr.fingerprints import content_name
+from trl_tldr.kinds import RECIPE_FILE, REFERENCES
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.weights.loading import ADAPTER_SCORING_FILE, adapter_config
 from trl_tldr.models.weights.score_heads import OWN_HEAD
@@ -23,7 +25,8 @@ from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.recipe.rewards import without_addresses
 from trl_tldr.pipeline.runs.folder import RunFolder
 from trl_tldr.pipeline.stages.base import Stage, class_of, lineage
-from trl_tldr.uploads import gather, goes_merged, open_repository, upload
+from trl_tldr.repositories import Repository, open_repository
+from trl_tldr.uploads import gather, goes_merged, model_files
 
 logger = logging.getLogger(__name__)
 
@@ -45,29 +48,45 @@ def push_run(
         raise UserError(
             f"{path} has not trained {' or '.join(absent)} stage to its end, so there is no such model to push."
         )
-    recipe = folder.recipe()
-    names = {
-        stage: f"{prefix}-{stage}" if prefix else recipe[stage].get("hub_model_id") or f"{folder.name}-{stage}"
-        for stage in stages or trained
-    }
-    _require_distinct(list(names.values()))
-    for stage, name in names.items():  # so that a refusal comes before any upload
-        with _explained(stage, name):
-            open_repository(HfApi(), name, private or recipe[stage].get("hub_private_repo"))
-    return [push_stage(folder, stage, name, private) for stage, name in names.items()]
+    recipe, chosen = folder.recipe(), stages or trained
+    asked = {stage: recipe[stage] | ({"hub_model_id": f"{prefix}-{stage}"} if prefix else {}) for stage in chosen}
+    repositories = _open_all(folder, asked, private)  # so that a refusal comes before any upload
+    return [_push(folder, stage, repository) for stage, repository in repositories.items()]
 
 
 def repository_of(stage: Stage) -> str:
     """Where a recipe's `push_to_hub` sends the stage's model."""
-    return stage.values.get("hub_model_id") or stage.name
+    return _name(_folder_of(stage), stage.name, stage.values)
 
 
 def open_repositories(stages: Sequence[Stage]) -> None:
-    """Find out before training whether these stages can be pushed."""
-    _require_distinct([repository_of(stage) for stage in stages])
-    for stage in stages:
-        with _explained(stage.name, repository_of(stage)):
-            open_repository(HfApi(), repository_of(stage), stage.values.get("hub_private_repo"))
+    """Find out before training whether these stages of one run can be pushed."""
+    if stages:
+        _open_all(_folder_of(stages[0]), {stage.name: stage.values for stage in stages})
+
+
+def push_stage(folder: RunFolder, stage: str, name: str) -> str:
+    return _push(folder, stage, _open(folder, stage, name, folder.recipe()[stage]))
+
+
+def write_stage_card(folder: RunFolder, stage: str, repository: str | None = None) -> None:
+    write_card(folder.path / stage, stage_card(folder, stage, repository).text())
+
+
+def _folder_of(stage: Stage) -> RunFolder:
+    return RunFolder(Path(stage.recipe.output_dir).expanduser())
+
+
+def _name(folder: RunFolder, stage: str, asked: dict[str, Any]) -> str:
+    return asked.get("hub_model_id") or f"{folder.name}-{stage}"
+
+
+def _open_all(folder: RunFolder, asked: dict[str, Any], private: bool | None = None) -> dict[str, Repository]:
+    names = {stage: _name(folder, stage, values) for stage, values in asked.items()}
+    _require_distinct(list(names.values()))
+    repositories = {stage: _open(folder, stage, name, asked[stage], private) for stage, name in names.items()}
+    _require_distinct([repository.id for repository in repositories.values()])  # NAME and OWNER/NAME can be one
+    return repositories
 
 
 def _require_distinct(names: list[str]) -> None:
@@ -75,15 +94,26 @@ def _require_distinct(names: list[str]) -> None:
         raise UserError(f"Several stages would push to '{twice}'. Set `hub_model_id` in each stage's own section.")
 
 
-def push_stage(folder: RunFolder, stage: str, name: str, private: bool | None = None) -> str:
-    api, asked = HfApi(), folder.recipe()[stage]
+def _open(folder: RunFolder, stage: str, name: str, asked: dict[str, Any], private: bool | None = None) -> Repository:
+    api, is_named = HfApi(), bool(asked.get("hub_model_id"))
     with _explained(stage, name):
-        repository = open_repository(api, name, private or asked.get("hub_private_repo"))
-    folder.write(f"{stage}/README.md", stage_card(folder, stage, repository).text())
-    with _explained(stage, name):
-        upload(api, gather(folder.path / stage), repository, asked.get("hub_revision"), f"Upload the {stage} model")
-    logger.info("Pushed %s to %s.", stage, repository)
+        full_name = open_repository(api, name, private or asked.get("hub_private_repo"))
+        repository = Repository(api, full_name, folder.path / stage, asked.get("hub_revision"), is_named)
+        repository.require_own()
     return repository
+
+
+def _push(folder: RunFolder, stage: str, repository: Repository) -> str:
+    write_stage_card(folder, stage, repository.id)
+    place = folder.path / stage
+    content = content_name([*model_files(place).values(), place / CARD_FILE], whole=True)
+    with _explained(stage, repository.id):
+        if repository.is_up_to_date(content):
+            logger.info("%s has not changed since it was pushed to %s.", stage, repository.id)
+        else:
+            repository.upload(gather(place), f"Upload the {stage} model", content)
+            logger.info("Pushed %s to %s.", stage, repository.id)
+    return repository.id
 
 
 @contextmanager
@@ -161,7 +191,9 @@ def _results(stage: str, figures: dict[str, Any], evaluation: dict[str, Any]) ->
                 evaluation["judge"]["policies"][stage],
                 ("win_rate", "interval", "lc_win_rate", "judged", "invalid"),
             )
-            results["against_references"] = {"judges": evaluation["judge"]["judges"]} | {key: rate[key] for key in keys}
+            opponent = evaluation["judge"].get("against", REFERENCES)
+            title = "against_references" if opponent == REFERENCES else f"against_{opponent}"
+            results[title] = {"judges": evaluation["judge"]["judges"]} | {key: rate[key] for key in keys}
         results["validation_samples"] = evaluation["policies"][stage] | {"temperature": evaluation["temperature"]}
     if stage in evaluation.get("preferences", ()):
         baseline = {"longer_summary_wins": evaluation["preferences"]["longer_wins"]["accuracy"]}
