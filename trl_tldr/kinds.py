@@ -105,6 +105,7 @@ RECIPE_FILE = "recipe.yaml"  # in a run folder
 RECORD_FILE = "stage.json"  # in the folder of a stage that has started
 ORIGINAL = "original"  # the default start of a run without SFT
 REFERENCES = "reference"  # stands among the policies for the data's own answers
+AS_IT_IS = "baseline"  # the variant of a sweep that changes nothing
 
 
 def kinds_in(saved_recipe: Mapping[str, Any]) -> dict[str, Kind]:

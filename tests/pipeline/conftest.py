@@ -1,7 +1,11 @@
 import shutil
 
 import pytest
+import tiny
 from tiny_runs import run_in, save_base_model
+
+from trl_tldr.models.sequences import Sequences
+from trl_tldr.pipeline.runs import context
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +29,18 @@ def recipe(original):
 @pytest.fixture
 def finished(original, recipe):
     shutil.copytree(original / "run", "run")
+
+
+@pytest.fixture
+def all_end(monkeypatch):
+    """A tiny model's responses do not by themselves, and would all get one score."""
+    generate = context.generate_responses
+
+    def end_all(*arguments):
+        drawn = generate(*arguments)
+        return Sequences(drawn.prompts, [(*ids[:-1], tiny.EOS) for ids in drawn.completions])
+
+    monkeypatch.setattr(context, "generate_responses", end_all)
 
 
 @pytest.fixture(autouse=True)

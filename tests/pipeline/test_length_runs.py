@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+from safetensors.torch import load_file, save_file
 from tiny_runs import SAMPLE, rows, stages
 
 from trl_tldr.audits import win_rate
@@ -44,13 +45,15 @@ def test_every_run_has_the_audits_and_the_commands_give_the_same(finished, print
     for audit, words in (
         ("cartography", "mean margin"),
         ("overoptimization", "--eval.gold"),
-        ("length", "longest finished one of 8"),
+        ("length", "The 48 samples that did not end are left out"),
     ):
         assert main(["audit", audit, "run"]) == 0 and words in capsys.readouterr().out
 
 
-def test_kept_checkpoints_are_scored_by_the_reward_model_and_by_gold(before_ppo):
+def test_kept_checkpoints_are_scored_by_the_reward_model_and_by_gold(before_ppo, all_end):
     shutil.copytree("run/reward", "gold")
+    weights = load_file("gold/model.safetensors")
+    save_file({name: 0.9 * weight for name, weight in weights.items()}, "gold/model.safetensors")
     keys = ["--ppo.max_steps=3", "--ppo.save_steps=1", "--ppo.save_total_limit=9", "--ppo.keep_checkpoints=true"]
     keys += ["--eval.gold=reward:gold", "--eval.pool_size=4", "--eval.pool_posts=3", "--stages=ppo,eval"]
 
@@ -59,7 +62,7 @@ def test_kept_checkpoints_are_scored_by_the_reward_model_and_by_gold(before_ppo)
     pool, trained = rows("run/eval/pool.jsonl"), rows("run/eval/checkpoints.jsonl")
     curves, judge = stages()["eval"]["overoptimization"]["curves"], make_judge("reward:gold")
     assert len(pool) == 12 and [row["step"] for row in trained] == [1, 1, 1, 2, 2, 2, 3, 3, 3]
-    assert [row["proxy"] for row in pool] == pytest.approx([row["score"] if row["ended"] else -1 for row in pool])
+    assert [row["proxy"] for row in pool] == [row["rewards"]["reward"] for row in pool]
     alone = [judge._reward(Ledger(), row["prompt"], row["summary"]) for row in trained]
     assert [row["gold"] for row in trained] == pytest.approx(alone, abs=1e-4)
     assert 0 < curves["ppo"]["points"][0]["kl"] < curves["ppo"]["points"][2]["kl"] and curves["ppo"]["fit"]
@@ -74,7 +77,7 @@ def test_a_judge_as_gold_gives_wins_and_longest_of_n_is_judged(finished, server)
     assert main(["eval", "tiny.yaml", *keys, "--eval.judge_check_rows=null"]) == 0
 
     assert {row["gold"] for row in rows("run/eval/pool.jsonl")} == {0.5}
-    assert stages()["eval"]["judge"]["longest_of_n"]["judged"] == 2
+    assert stages()["eval"]["judge"]["withheld"]["longest_of_n"]["judged"] == 2
 
 
 def test_without_a_pool_size_none_is_drawn(finished, capsys):
@@ -142,7 +145,7 @@ def test_a_stopped_run_evaluates_the_kept_checkpoint_and_its_report_says_so(befo
 
 
 @pytest.mark.slow
-def test_the_length_study_scores_every_variant_with_the_first_ones_reward_model(recipe, printed_json, capsys):
+def test_the_length_study_scores_every_variant_with_the_first_ones_reward_model(recipe, all_end, printed_json, capsys):
     command = ["sweep", "length-study", "--recipes", "tiny.yaml", "--variants=ppo,length-only,random-pairs"]
 
     [table] = printed_json(*command, "--output_dir=study")["length"]
@@ -151,11 +154,15 @@ def test_the_length_study_scores_every_variant_with_the_first_ones_reward_model(
     assert list(found) == ["SFT", "longest of 8", "ppo", "length-only", "random-pairs"] and table["judges"] is None
     [first], [last] = (Path("study/tiny", name).glob("seed-*") for name in ("ppo", "random-pairs"))
     judge, samples = make_judge(f"reward:{first / 'reward'}"), rows(last / "eval/samples-ppo.jsonl")
-    ours, theirs = ([judge._reward(Ledger(), r["prompt"], r[key]) for r in samples] for key in ("summary", "reference"))
+    ours, theirs = (
+        [judge._reward(Ledger(), row["prompt"], row["summary"]) for row in own]
+        for own in (samples, rows(first / "eval/samples-sft.jsonl"))
+    )
     assert found["random-pairs"]["reward"] == pytest.approx(fmean(ours), abs=1e-4)
-    assert found["random-pairs"]["judged"]["wins"] == sum(a > b for a, b in zip(ours, theirs, strict=True))
+    assert found["random-pairs"]["beats_start"]["wins"] == sum(a > b + 1e-4 for a, b in zip(ours, theirs, strict=True))
+    assert not any("judged" in row for row in table["rows"])  # by the reward model, wins would be circular
     assert json.loads(Path("study/sweep.json").read_text())["length"] == [table]
-    assert main([*command, "--output_dir=study"]) == 0 and "no independent judge" in capsys.readouterr().out
+    assert main([*command, "--output_dir=study"]) == 0 and "Win rates need" in capsys.readouterr().out
     write_report([Path("study")], Path("page.html"))
     assert ">longest of 8<td>" in Path("page.html").read_text()
 

@@ -13,8 +13,10 @@ from tiny_runs import SAMPLE, rows, stages
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from trl_tldr.audits import win_rate
+from trl_tldr.audits.evaluation import counted_samples, sample_figures
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
+from trl_tldr.evaluation.scoring import Scoring
 from trl_tldr.evaluation.token_views import padding_gaps
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.runs.reporting import read_results
@@ -181,7 +183,7 @@ def test_the_cnndm_split_is_scored_uncut_and_apart(finished, printed_json):
 def test_a_gain_is_doubted_if_it_may_be_length(original, printed_json, interval, coverage, doubt):
     run = read_results(original / "run")
     assert printed_json("audit", "length", original / "run") == run.evaluation["length"]
-    run.evaluation["policies"]["ppo"] |= {"score_gain": 1.0, "score_gain_se": 0.1}
+    run.evaluation["policies"]["ppo"] |= {"score_gain": 1.0, "score_gain_se": 0.1, "eos_rate": 1.0}
     run.length["policies"]["ppo"] |= {"non_length_gain": 0.4, "interval": interval, "coverage": coverage}
 
     shown, doubts = ([text for text in side if "PPO's" in text and "length" in text] for side in findings(run))
@@ -197,33 +199,50 @@ def on_many_prompts(original):
     return run
 
 
-def test_a_gain_that_comes_from_summaries_without_an_end_is_doubted(original):
-    run = on_many_prompts(original)
-    run.evaluation["policies"]["ppo"] |= {"score_gain": 1.5, "score_gain_se": 0.1}
-    for number, (ours, sft) in enumerate(zip(run.rows["samples-ppo"], run.rows["samples-sft"], strict=True)):
-        sft |= {"ended": True, "score": 0.0}
-        ours |= {"ended": number % 6 > 0, "score": 0.2 if number % 6 else 8.0}
+def recounted(run, scoring):
+    samples, _ = counted_samples({name: run.samples(name) for name in ("sft", "ppo")}, scoring)
+    run.rows.update({f"samples-{name}": own for name, own in samples.items()})
+    run.evaluation.update(sample_figures(samples, "sft", scoring))
+    return findings(run)
 
-    assert any("only +0.20 on the 500 prompts where both responses end" in doubt for doubt in findings(run)[1])
+
+@pytest.mark.parametrize(
+    ("cut_off", "gain", "doubt"), [("ppo", 0.2, "which may be its worst"), ("sft", 0.0, "only have learned to end")]
+)
+def test_a_gain_is_doubted_if_ending_and_scoring_higher_tell_two_stories(original, cut_off, gain, doubt):
+    run = on_many_prompts(original)
+    for name in ("sft", "ppo"):
+        for number, row in enumerate(run.rows[f"samples-{name}"]):
+            score = (-5 if number == 1 else 0) + gain * (name == "ppo")
+            row |= {"ended": name != cut_off or number % 6 > 0, "rewards": {"reward": score}}
+            row.pop("floored"), row.pop("raw_rewards")
+
+    _, doubts = recounted(run, Scoring({"reward": 1}, {"reward": 1}, ["reward"]))
+
+    [said] = [text for text in doubts if "On the 500 prompts where both responses end" in text]
+    assert f"PPO's gain is {gain:+.2f}" in said and doubt in said
 
 
 def test_a_second_reward_model_that_only_unfinished_summaries_turn_is_quoted_without_them(original):
     run = on_many_prompts(original)
     run.kinds["gold"], run.evaluation["models"] = run.kinds["reward"], [*run.evaluation["models"], "gold"]
-    run.evaluation["policies"]["ppo"] |= {"score_gain": 1.5, "score_gain_se": 0.1}
-    run.evaluation["policies"].pop("dpo"), run.rows.pop("pairs")
+    run.rows.pop("pairs")
     for number, (ours, sft) in enumerate(zip(run.rows["samples-ppo"], run.rows["samples-sft"], strict=True)):
-        sft |= {"ended": True, "rewards": {"gold": 0.0}}
-        ours |= {"ended": number % 6 > 0, "rewards": {"gold": 0.5 if number % 6 else -20.0}}
+        gold = -5.5 if number == 1 else 0.0
+        sft |= {"ended": True, "rewards": {"reward": 0.0, "gold": gold}, "raw_rewards": {}}
+        ours |= {"ended": number % 6 > 0, "rewards": {"reward": 2.0, "gold": gold + 0.5}, "raw_rewards": {}}
 
-    [doubt] = [text for text in findings(run)[1] if "gold does not confirm" in text]
+    _, doubts = recounted(run, Scoring({"reward": 1}, {"reward": 1, "gold": 1}, ["reward", "gold"]))
 
-    assert "it finds -2.92 (" in doubt and "Where both responses end it finds +0.50 (" in doubt
+    [doubt] = [text for text in doubts if "gold does not confirm" in text]
+    assert "it finds -0.50 (" in doubt and "Where both responses end it finds +0.50 (" in doubt
 
 
 def test_findings_follow_the_figures(original):
     run = on_many_prompts(original)
     ppo = run.evaluation["policies"]["ppo"]
+    del ppo["where_both_end"]
+    ppo["beats_start"] = {"rate": 0.6, "interval": [0.55, 0.65], "ties": 0}
     for ours, sft in zip(run.rows["samples-ppo"], run.rows["samples-sft"], strict=True):
         ours |= {"score": sft["score"] + 1, "rougeL": sft["rougeL"]}
 
@@ -233,7 +252,10 @@ def test_findings_follow_the_figures(original):
         return [[text for text in side if "PPO" in text and "DPO" not in text] for side in findings(run)]
 
     assert said(score_gain=1.0, score_gain_se=0.1, eos_rate=1.0, kl=30) == [
-        ["PPO raised the reward model's score: +1.00 (+0.80 to +1.20) against SFT."],
+        [
+            "PPO raised the reward model's score: +1.00 (+0.80 to +1.20) against SFT. It beats SFT on 60.0% (55.0 to "
+            "65.0) of prompts."
+        ],
         [],
     ]
     assert "did not surely change" in said(score_gain_se=0.6)[1][0]
@@ -311,7 +333,7 @@ def test_several_runs_show_seeds_ablations_and_the_published_values(original, br
     for name, settings, accuracy in (
         ("one", {"seed": 1}, 0.5),
         ("two", {"seed": 2}, 0.7),
-        ("kl", {"ppo.kl_coef": 0.2}, 0.9),
+        ("kl", {"ppo.kl_coef": 0.7}, 0.9),
     ):
         shutil.copytree(original / "run", name)
         for stage in ("ppo", "eval"):
@@ -324,8 +346,13 @@ def test_several_runs_show_seeds_ablations_and_the_published_values(original, br
 
     page = opened(browser, "report.html")
     table = page.locator("table").first.inner_text()
-    baseline, ablation, published = re.split(r"ppo.kl_coef=0.2\t1|published \(Huang et al. 2024\)", table)[:3]
-    assert "baseline\t2" in baseline and "0.600 ± 0.141" in baseline and "0.900" in ablation and "0.628" in published
+    baseline, ablation, published = re.split(r"ppo.kl_coef=0.7\t1|published \(Huang et al. 2024\)", table)[:3]
+    assert (
+        re.search(r"ppo.kl_coef=0.\d+\t2", baseline)
+        and "0.600 ± 0.141" in baseline
+        and "0.900" in ablation
+        and "0.628" in published
+    )
     assert page.locator("img[alt='Reward model accuracy']").count() == 1
 
 

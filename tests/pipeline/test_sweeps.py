@@ -24,7 +24,9 @@ def listed(capsys, *arguments):
 
 
 @pytest.mark.slow
-def test_a_sweep_reuses_stages_keeps_a_failed_run_resumes_and_gives_mean_and_spread(recipe, monkeypatch, capsys):
+def test_a_sweep_reuses_stages_keeps_a_failed_run_resumes_and_gives_mean_and_spread(
+    recipe, all_end, monkeypatch, capsys
+):
     def one_run_fails(self, *inputs, step=PPOTrainer.training_step):
         if (self.args.seed, self.args.whiten_rewards, self.state.global_step) == (2, True, 1):
             raise FloatingPointError("The loss is nan")

@@ -84,7 +84,7 @@ def test_everyone_gives_a_chat_reward_model_the_ids_that_it_trained_on(monkeypat
 
     monkeypatch.setattr("trl_tldr.models.generation.native.NativeSampler.sample", sample)
     monkeypatch.setattr(forward, "layout_for", watch)
-    monkeypatch.setattr("trl_tldr.pipeline.runs.rows.RunData._unseen", lambda _, dataset, *__: (dataset, 0))
+    monkeypatch.setattr("trl_tldr.pipeline.runs.rows.RunData._unseen", lambda *given: (given[3], 0))
     Path("task.yaml").write_text(CHAT.replace("response_length: 7", "response_length: 30"))
     sides = [
         {"prompt": row["prompt"], "a": row["chosen"][0]["content"], "b": row["rejected"][0]["content"]} for row in pairs
@@ -150,6 +150,7 @@ def test_the_recipes_rewards_serve_every_stage_that_names_none(server):
 
     for number, row in enumerate(rows("run/eval/samples-best.jsonl")):
         model, twice, overlong, grade = row["rewards"].values()
+        model = model or 0  # which has no score if no response ends
         assert twice == (2 * row["tokens"] if number % 2 else None) and overlong == min(0, (4 - row["tokens"]) / 4)
         assert (
             row["score"] == pytest.approx(model + 0.5 * (twice or 0) + 2 * overlong + 0.1 * grade) and 1 <= grade <= 10

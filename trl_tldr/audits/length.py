@@ -10,10 +10,12 @@ import numpy as np
 from trl_tldr.audits.intervals import MANY, RESAMPLES, difference, share, share_difference
 from trl_tldr.audits.overoptimization import longest_of_n
 from trl_tldr.audits.reward_model import predictors_in
-from trl_tldr.evaluation.figures import Row
+from trl_tldr.evaluation.figures import Row, posts_of
+from trl_tldr.evaluation.scoring import is_floored
 from trl_tldr.kinds import DEFAULT_START, REFERENCES
 
 BIN_WIDTH = 5  # the authors' 20 would put most summaries into two bins
+NO_BIN = -1
 DIFFERENCE_BIN = 10
 FEWEST_TO_CORRELATE = 3  # two points always give ±1
 
@@ -57,18 +59,24 @@ def reward_and_length(pairs: Sequence[Row], name: str = "reward") -> dict[str, A
 
 
 def pool_and_length(pool: Sequence[Row]) -> dict[str, Any]:
-    """From several SFT samples for each `post`: the score's correlation with length, and what the longest gains."""
+    """From several SFT samples for each `post`: the score's correlation with length, and what the longest gains.
+
+    A floor says nothing of how the reward treats length, so the samples that have one are left out, and counted.
+    """
+    read = [row for row in pool if not is_floored(row)]
     posts = defaultdict(list)
-    for row in pool:
+    for row in read:
         posts[row["post"]].append((row["tokens"], row["score"]))
-    longest = longest_of_n(pool)
+    longest = longest_of_n(read)
     gains = [row["score"] - fmean(score for _, score in posts[row["post"]]) for row in longest]
     gain, interval = difference(gains)
-    baseline = {"n": len(pool) // len(posts), "tokens": fmean(row["tokens"] for row in longest)}
+    size = len(pool) // len({row["post"] for row in pool})
+    baseline = {"n": size, "tokens": fmean(row["tokens"] for row in longest or pool)}
     return {
         "within_prompt": _within_prompts(list(posts.values())),
-        "tokens": fmean(row["tokens"] for row in pool),
+        "tokens": fmean(row["tokens"] for row in read or pool),
         "longest_of_n": baseline | {"gain": gain, "gain_interval": interval},
+        "floored": len(pool) - len(read),
     }
 
 
@@ -84,20 +92,23 @@ def non_length_gain(policy: Sequence[Row], sft: Sequence[Row], width: int = BIN_
     """From rows of `tokens` and `score`: the gain in mean score, and the part that remains within bins of length.
 
     That part is the bins' mean gain, weighted by their outputs, over the bins that both policies reach. `coverage` is
-    the share of outputs in those. Intervals are a bootstrap's, over posts if the two have equally many rows.
+    the share of outputs in those. A floored output is in no bin, and what it costs a policy stays in both figures.
+    Intervals are a bootstrap's over prompts, which is paired if the two have equally many rows.
     """
-    ours, theirs = (np.array([(row["tokens"] // width, row["score"]) for row in rows]) for rows in (policy, sft))
+    ours, theirs = _table(policy, width), _table(sft, width)
     gain, part, covered = _gains(ours, theirs)
+    is_paired = len(ours) == len(theirs)
+    our_prompts, their_prompts = _rows_by_prompt(policy), _rows_by_prompt(sft)
     random, draws = np.random.default_rng(0), []
     for _ in range(RESAMPLES):
-        rows = random.integers(len(ours), size=len(ours))
-        others = rows if len(ours) == len(theirs) else random.integers(len(theirs), size=len(theirs))
+        rows = _resampled(our_prompts, random)
+        others = rows if is_paired else _resampled(their_prompts, random)
         draws.append(_gains(ours[rows], theirs[others])[:2])
     gains, parts = np.array(draws).T
-    has_many = min(len(ours), len(theirs)) >= MANY
+    has_many = min(len(our_prompts), len(their_prompts)) >= MANY
     gain_interval = _percentiles(gains) if has_many else None
-    if not has_many and len(ours) == len(theirs):
-        gain_interval = difference((ours[:, 1] - theirs[:, 1]).tolist())[1]
+    if not has_many and is_paired:
+        gain_interval = difference((ours[:, 1] - theirs[:, 1]).tolist(), posts_of(policy))[1]
     has_part = not np.isnan(part)
     has_share = has_part and gain_interval is not None and gain_interval[0] * gain_interval[1] > 0  # else it is noise
     return {
@@ -113,6 +124,7 @@ def non_length_gain(policy: Sequence[Row], sft: Sequence[Row], width: int = BIN_
             {"from": int(number) * width}
             | {name: _inside(side, number) for name, side in (("policy", ours), ("sft", theirs))}
             for number in np.union1d(ours[:, 0], theirs[:, 0])
+            if number != NO_BIN
         ],
     }
 
@@ -122,19 +134,41 @@ def authors_non_length_gain(policy: Sequence[Row], sft: Sequence[Row]) -> float 
     kept = [[row for row in rows if row["tokens"] % 20 and row["tokens"] < 260] for rows in (policy, sft)]
     if not all(kept):
         return None
-    _, part, covered = _gains(*(np.array([(row["tokens"] // 20, row["score"]) for row in rows]) for rows in kept))
+    _, part, covered = _gains(_table(kept[0], 20), _table(kept[1], 20))
     return part * covered / sum(map(len, kept)) if covered else 0.0
 
 
+def _table(rows: Sequence[Row], width: int) -> np.ndarray:
+    """(outputs, 2) bin numbers and scores."""
+    return np.array([(NO_BIN if is_floored(row) else row["tokens"] // width, row["score"]) for row in rows])
+
+
+def _rows_by_prompt(rows: Sequence[Row]) -> list[list[int]]:
+    numbers = defaultdict(list)
+    for number, prompt in enumerate(posts_of(rows)):
+        numbers[prompt].append(number)
+    return list(numbers.values())
+
+
+def _resampled(prompts: list[list[int]], random: np.random.Generator) -> list[int]:
+    return [row for drawn in random.integers(len(prompts), size=len(prompts)).tolist() for row in prompts[drawn]]
+
+
 def _gains(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float, int]:
-    """From (outputs, 2) bin numbers and scores: the whole gain, that within shared bins or NaN, and their outputs."""
+    """From two `_table`s: the whole gain, that at equal length or NaN, and the outputs in shared bins."""
+    gain = float(ours[:, 1].mean() - theirs[:, 1].mean())
+    binned = [side[side[:, 0] != NO_BIN] for side in (ours, theirs)]
     size = int(max(ours[:, 0].max(), theirs[:, 0].max())) + 1
-    counts = np.array([np.bincount(side[:, 0].astype(int), minlength=size) for side in (ours, theirs)])
-    sums = np.array([np.bincount(side[:, 0].astype(int), side[:, 1], size) for side in (ours, theirs)])
+    counts = np.array([np.bincount(side[:, 0].astype(int), minlength=size) for side in binned])
+    sums = np.array([np.bincount(side[:, 0].astype(int), side[:, 1], size) for side in binned])
     shared = counts.all(0)
+    if not shared.any():
+        return gain, np.nan, 0
     means, weights = sums[:, shared] / counts[:, shared], counts[:, shared].sum(0)
-    part = np.average(means[0] - means[1], weights=weights) if shared.any() else np.nan
-    return float(ours[:, 1].mean() - theirs[:, 1].mean()), float(part), int(weights.sum())
+    within_bins = np.average(means[0] - means[1], weights=weights)
+    # Only what length earns among the outputs that end is taken off, so cutting off bad ones does not pay here either.
+    by_length = binned[0][:, 1].mean() - binned[1][:, 1].mean() - within_bins
+    return gain, float(gain - by_length * len(binned[0]) / len(ours)), int(weights.sum())
 
 
 def _inside(side: np.ndarray, number: float) -> dict[str, Any]:

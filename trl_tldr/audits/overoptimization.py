@@ -15,6 +15,7 @@ import numpy as np
 
 from trl_tldr.audits.intervals import RESAMPLES, difference
 from trl_tldr.evaluation.figures import Row
+from trl_tldr.evaluation.scoring import is_floored
 
 Method = str  # `best_of_n`, or the name of a trained policy
 LENGTH_BIN = 5  # tokens
@@ -70,7 +71,7 @@ def overoptimization(pool: Sequence[Row], checkpoints: Sequence[Row] = ()) -> di
     gold figures, and counted. `equal_length` is the proxy less its mean over the pool's samples of about that length.
     """
     pool, checkpoints = _with_equal_length(pool, pool), _with_equal_length(checkpoints, pool)
-    ranked = {post: sorted(rows, key=lambda row: row["proxy"]) for post, rows in _by("post", pool).items()}
+    ranked = {post: sorted(rows, key=_rank) for post, rows in _by("post", pool).items()}
     size = max(map(len, ranked.values()))
     names: list[str] = [name for name in ("proxy", "gold", "tokens", "equal_length") if name in pool[0]]
     pools = {name: _known(ranked, name) for name in names}
@@ -85,6 +86,7 @@ def overoptimization(pool: Sequence[Row], checkpoints: Sequence[Row] = ()) -> di
     sizes = [n for n in range(2, size + 1) if n <= 8 or n == size or n.bit_count() == 1]
     figures: dict[str, Any] = {"posts": len(ranked), "pool_size": size}
     figures["unscored"] = sum(row.get("gold", 0) is None for row in (*pool, *checkpoints))
+    figures["floored"] = sum(map(is_floored, (*pool, *checkpoints)))
     curves = {"best_of_n": _curve("best_of_n", {n: best_of_n_kl(n) for n in sizes}, picked, names)}
     for policy, own in _by("policy", ({"policy": "ppo"} | row for row in checkpoints)).items():
         steps = dict(sorted(_by("step", own).items()))
@@ -93,10 +95,16 @@ def overoptimization(pool: Sequence[Row], checkpoints: Sequence[Row] = ()) -> di
     return figures | {"curves": curves}
 
 
+def _rank(row: Row) -> tuple[float, bool]:
+    return row["proxy"], not is_floored(row)
+
+
 def _with_equal_length(rows: Sequence[Row], pool: Sequence[Row]) -> list[Row]:
-    bins = _by("bin", (row | {"bin": row["tokens"] // LENGTH_BIN} for row in pool))
-    usual = {number: fmean(row["proxy"] for row in inside) for number, inside in bins.items()}
-    means = (usual.get(row["tokens"] // LENGTH_BIN) for row in rows)
+    """A floored sample is set against those of any length that were read, so that its floor still costs it."""
+    read = [row | {"bin": row["tokens"] // LENGTH_BIN} for row in pool if not is_floored(row)]
+    usual = {number: fmean(row["proxy"] for row in inside) for number, inside in _by("bin", read).items()}
+    overall = fmean(row["proxy"] for row in read) if read else None
+    means = (overall if is_floored(row) else usual.get(row["tokens"] // LENGTH_BIN) for row in rows)
     return [
         row | {"equal_length": None if mean is None else row["proxy"] - mean}
         for row, mean in zip(rows, means, strict=True)

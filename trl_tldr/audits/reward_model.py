@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from trl_tldr.audits.intervals import share
-from trl_tldr.evaluation.figures import Row
+from trl_tldr.evaluation.figures import Row, posts_of
 
 GAP_BIN = 0.5
 NOTICEABLE_PADDING_GAP = 0.01
@@ -58,11 +58,13 @@ def _accuracies(pairs: Sequence[Row]) -> dict[str, Any]:
 def calibration(pairs: Sequence[Row], name: str = "reward") -> list[dict[str, Any]]:
     """Accuracy by absolute score gap, beside the σ(gap) that a calibrated model would have."""
     bins = defaultdict(list)
-    for chosen, rejected in (row[name] for row in pairs if math.isfinite(row[name][0] - row[name][1])):
-        bins[int(abs(chosen - rejected) / GAP_BIN)].append(chosen - rejected)
+    for row, prompt in zip(pairs, posts_of(pairs), strict=True):
+        if math.isfinite(gap := row[name][0] - row[name][1]):
+            bins[int(abs(gap) / GAP_BIN)].append((gap, prompt))
     rows = []
-    for number, gaps in sorted(bins.items()):
-        accuracy, interval = share([gap > 0 for gap in gaps])
+    for number, inside in sorted(bins.items()):
+        gaps, prompts = zip(*inside, strict=True)
+        accuracy, interval = share([gap > 0 for gap in gaps], prompts)
         rows.append(
             {
                 "gap": number * GAP_BIN,

@@ -1,44 +1,98 @@
-"""What each reward says of a policy's samples: its mean, its gain, and for a right-or-wrong one pass@k."""
+"""What each reward says of a policy's samples: its mean, its gain, and for one that gives only 0 and 1 pass@k."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from math import comb
 from typing import Any
 
 from trl_tldr.audits.intervals import difference, level, share, share_difference
 from trl_tldr.evaluation.figures import Row, posts_of
+from trl_tldr.evaluation.scoring import is_floored
+
+ROUNDING = 0.02  # by which a model's scores of one text may differ between two passes, in half precision
+
+Pair = tuple[Row, Row]  # a policy's sample, and the start's for the same prompt
 
 
-def right_or_wrong(rows: Sequence[Row]) -> list[str]:
+def zero_or_one(rows: Sequence[Row]) -> list[str]:
     """The rewards that gave these samples nothing but 0 and 1."""
     seen = {name: {row["rewards"][name] for row in rows} - {None} for name in rows[0].get("rewards", ())}
     return [name for name, values in seen.items() if values and values <= {0, 1}]
 
 
-def reward_figures(rows: Sequence[Row], before: Sequence[Row] | None, name: str) -> dict[str, Any]:
+def reward_figures(rows: Sequence[Row], before: Sequence[Row] | None, name: str, direction: int = 1) -> dict[str, Any]:
     """Over the samples that the reward applies to. The gain is paired, over the prompts where it applies to both."""
     scored = [row for row in rows if row["rewards"][name] is not None]
     figures: dict[str, Any] = {"mean": None, "interval": None, "unscored": len(rows) - len(scored)}
     if values := [row["rewards"][name] for row in scored]:
         mean, interval = (share if {*values} <= {0, 1} else level)(values, posts_of(scored))
         figures |= {"mean": mean, "interval": interval}
-    pairs = [
-        (row, row["rewards"][name], other["rewards"][name]) for row, other in zip(rows, before or (), strict=False)
-    ]
-    if pairs := [pair for pair in pairs if None not in pair]:
-        estimate = share_difference if {value for _, *both in pairs for value in both} <= {0, 1} else difference
-        gain, interval = estimate([after - earlier for _, after, earlier in pairs], posts_of([p[0] for p in pairs]))
+    if pairs := _pairs(rows, before, name):
+        gain, interval = _gain(pairs, name)
         figures |= {"gain": gain, "gain_interval": interval}
+    return figures | against_start(rows, before, name, direction)
+
+
+def against_start(
+    rows: Sequence[Row], before: Sequence[Row] | None, reward: str | None = None, direction: int = 1
+) -> dict[str, Any]:
+    """What stands beside a gain in this reward or, by default, in the score.
+
+    `beats_start` is the share of prompts on which the policy's response is the better, with a tie as half. Unlike a
+    gain, it does not depend on a reward model's scale. `floored` counts the responses that a floor stands for, and
+    `where_both_end` is the gain without the prompts that have one.
+    """
+    figures: dict[str, Any] = {}
+    if floored := sum(is_floored(row, reward) for row in rows):
+        figures["floored"] = floored
+    pairs = _pairs(rows, before, reward)
+    if pairs and direction:
+        wins = [win_of(pair, reward, direction) for pair in pairs]
+        rate, interval = share(wins, posts_of([ours for ours, _ in pairs]))
+        counts = {"wins": wins.count(1), "ties": wins.count(0.5), "losses": wins.count(0)}
+        figures["beats_start"] = {"rate": rate, "interval": interval} | counts
+    whole = [pair for pair in pairs if not any(is_floored(row, reward) for row in pair)]
+    if len(whole) < len(pairs):
+        gain, interval = _gain(whole, reward)
+        prompts = len(set(posts_of([ours for ours, _ in whole])))
+        figures["where_both_end"] = {"gain": gain, "interval": interval, "posts": prompts}
     return figures
 
 
-def pass_at_k(attempts: Sequence[Row], name: str) -> list[dict[str, Any]]:
-    """The chance that one of k samples is right, without bias (Chen et al. 2021), from several for each `post`."""
-    posts = defaultdict(list)
+def _value(row: Row, reward: str | None) -> Any:
+    return row.get("score") if reward is None else row["rewards"][reward]
+
+
+def _pairs(rows: Sequence[Row], before: Sequence[Row] | None, reward: str | None) -> list[Pair]:
+    pairs = zip(rows, before or (), strict=False)
+    return [pair for pair in pairs if all(_value(row, reward) is not None for row in pair)]
+
+
+def _gain(pairs: Sequence[Pair], reward: str | None) -> tuple[float | None, list[float] | None]:
+    is_rate = all(_value(row, reward) in (0, 1) for pair in pairs for row in pair)
+    gains = [_value(ours, reward) - _value(theirs, reward) for ours, theirs in pairs]
+    return (share_difference if is_rate else difference)(gains, posts_of([ours for ours, _ in pairs]))
+
+
+def win_of(pair: Pair, reward: str | None = None, direction: int = 1) -> float:
+    """1 if the first is the better, 0 if the second is, or ½. At equal scores a floored one is the worse."""
+    ours, theirs = ((direction * _value(row, reward), not is_floored(row, reward)) for row in pair)
+    is_same_text = "summary" in pair[0] and pair[0]["summary"] == pair[1]["summary"] and ours[1] == theirs[1]
+    if ours == theirs or (is_same_text and math.isclose(ours[0], theirs[0], rel_tol=ROUNDING, abs_tol=ROUNDING)):
+        return 0.5
+    return float(ours > theirs)
+
+
+def pass_at_k(attempts: Sequence[Row], name: str, direction: int = 1) -> list[dict[str, Any]]:
+    """The chance that one of k samples passes, without bias (Chen et al. 2021), from several for each `post`.
+
+    A sample passes with a 1, or with a 0 from a reward of which less is better.
+    """
+    posts, passing = defaultdict(list), int(direction > 0)
     for row in attempts:
         posts[row["post"]].append(row["rewards"][name])
-    graded = [(len(own), own.count(1)) for own in posts.values() if any(value is not None for value in own)]
+    graded = [(len(own), own.count(passing)) for own in posts.values() if any(value is not None for value in own)]
     size = min((tries for tries, _ in graded), default=0)
     sizes = [k for k in range(1, size + 1) if k.bit_count() == 1 or k == size]
-    rates = (share([1 - comb(tries - right, k) / comb(tries, k) for tries, right in graded]) for k in sizes)
+    rates = (share([1 - math.comb(tries - right, k) / math.comb(tries, k) for tries, right in graded]) for k in sizes)
     return [{"k": k, "rate": rate, "interval": interval} for k, (rate, interval) in zip(sizes, rates, strict=True)]

@@ -4,7 +4,7 @@ from typing import Any
 
 from trl_tldr.audits.position import KINDS
 from trl_tldr.audits.self_preference import SCORES
-from trl_tldr.evaluation.tables import percent
+from trl_tldr.evaluation.tables import circular_text, counted, percent
 from trl_tldr.evaluation.tables import reward_text as reward_figure
 from trl_tldr.kinds import title_of
 
@@ -257,13 +257,14 @@ def length_text(figures: Figures) -> str:
 
 def pool_text(figures: Figures) -> str:
     longest, within = figures["longest_of_n"], figures["within_prompt"]
+    left_out = f" The {count} samples that did not end are left out." if (count := figures.get("floored")) else ""
     if within["correlation"] is None:
-        return "The starting model's samples for one prompt do not vary in both length and score."
+        return f"The starting model's samples for one prompt do not vary in both length and score.{left_out}"
     return (
         f"Without any training, picking the longest finished one of {longest['n']} samples gains "
         f"{signed(longest['gain'], longest['gain_interval'])}, with {longest['tokens']:.0f} tokens in place of "
         f"{figures['tokens']:.0f}. Among a prompt's samples, the score's correlation with length is "
-        f"{signed(within['correlation'], within['interval'])}."
+        f"{signed(within['correlation'], within['interval'])}.{left_out}"
     )
 
 
@@ -279,7 +280,9 @@ def cartography_text(figures: Figures) -> str:
 
 
 def overoptimization_text(figures: Figures) -> str:
-    lines = [f"Gains over the start, on {figures['posts']} prompts."]
+    lines = [f"Gains over the start, on {counted(figures['posts'], 'prompt')}."]
+    if figures["floored"]:
+        lines.append(f"The {figures['floored']} samples that did not end count as the worst that did.")
     for method, curve in figures["curves"].items():
         lines.append(f"{title_of(method)}:")
         for point in curve["points"]:
@@ -287,7 +290,9 @@ def overoptimization_text(figures: Figures) -> str:
             place = f"{'n =' if method == 'best_of_n' else 'step'} {point['at']}, KL {point['kl']:.2f}"
             lines.append(f"  {place}: {', '.join(gains)}")
         lines += [f"  {peak_text(curve['fit'])}"] if curve["fit"] else []
-    if "gold" not in figures["curves"]["best_of_n"]["points"][0]:
+    if figures.get("circular"):
+        lines.append(circular_text("The second opinion", figures["circular"]))
+    elif "gold" not in figures["curves"]["best_of_n"]["points"][0]:
         lines.append("There is no second opinion. To add one, evaluate with `--eval.gold`.")
     lines += [f"{figures['unscored']} samples got no gold score."] if figures["unscored"] else []
     return "\n".join(lines)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trl_tldr.audits.intervals import share, share_difference
+from trl_tldr.audits.intervals import Groups, share, share_difference
 from trl_tldr.audits.length_control import length_controlled
 from trl_tldr.audits.position import position_bias
 from trl_tldr.errors import UserError
@@ -34,7 +34,7 @@ def win_rate(verdicts: Sequence[Row]) -> dict[str, Any]:
         "ties": counts["tie"],
         "losses": counts["b"],
         "mean_lengths": [fmean(side) for side in zip(*lengths, strict=True)],
-        "bins": length_bins(wins, lengths),
+        "bins": length_bins(wins, lengths, groups),
         "unbinned": sum(not all(pair) for pair in lengths),
         "position": position_bias(verdicts) if all(isinstance(row.get("orders"), dict) for row in verdicts) else None,
     }
@@ -44,20 +44,24 @@ def _groups(rows: Sequence[Row]) -> list[Hashable]:
     return [row.get("post_id") or row.get("item") or row.get("prompt") or number for number, row in enumerate(rows)]
 
 
-def length_bins(wins: Sequence[float], lengths: Sequence[tuple[int, int]]) -> list[dict[str, Any]]:
+def length_bins(
+    wins: Sequence[float], lengths: Sequence[tuple[int, int]], groups: Groups = None
+) -> list[dict[str, Any]]:
     """The N+ paper's bins of ln(a's length / b's): ten left edges from least to greatest, less empty ones."""
-    points = [(math.log(a / b), win) for win, (a, b) in zip(wins, lengths, strict=True) if a and b]
+    rows = zip(wins, lengths, groups or range(len(wins)), strict=True)
+    points = [(math.log(a / b), win, group) for win, (a, b), group in rows if a and b]
     if not points:
         return []
-    edges, bins = np.linspace(min(points)[0], max(points)[0], EDGES), defaultdict(list)
-    for ratio, win in points:
-        bins[int(np.searchsorted(edges, ratio, side="right")) - 1].append(win)
+    ratios = [ratio for ratio, *_ in points]
+    edges, bins = np.linspace(min(ratios), max(ratios), EDGES), defaultdict(list)
+    for ratio, win, group in points:
+        bins[int(np.searchsorted(edges, ratio, side="right")) - 1].append((win, group))
     return [
         {
             "log_ratio": float(edges[number]),
             "pairs": len(inside),
-            "win_rate": fmean(inside),
-            "interval": share(inside)[1],
+            "win_rate": fmean(win for win, _ in inside),
+            "interval": share(*zip(*inside, strict=True))[1],
         }
         for number, inside in sorted(bins.items())
     ]

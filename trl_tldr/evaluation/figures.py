@@ -36,8 +36,8 @@ def rouge(reference: str, summary: str) -> dict[str, float]:
 
 
 def posts_of(rows: Sequence[Row]) -> list[Hashable]:
-    """A post may have several rows, which are then one draw."""
-    return [row.get("post_id", number) for number, row in enumerate(rows)]
+    """A prompt may have several rows, which are then one draw."""
+    return [row.get("post_id") or row.get("prompt") or number for number, row in enumerate(rows)]
 
 
 def estimate(name: str, values: Sequence[float], rows: Sequence[Row]) -> dict[str, float | None]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from trl_tldr.audits.intervals import difference, share_difference
 from trl_tldr.audits.sentences import signed
 from trl_tldr.evaluation.figures import Row, differences, figure_at, posts_of
-from trl_tldr.evaluation.tables import gain_text, percent, reward_text
+from trl_tldr.evaluation.tables import beats_text, direction_of, percent, reward_cells, reward_title
 from trl_tldr.kinds import DEFAULT_START, KINDS, ORIGINAL, REFERENCES, method_of, title_of
 from trl_tldr.report.results import Results
 
@@ -50,18 +50,23 @@ def _cells(run: Results, name: str) -> dict[str, str]:
     def gain(*keys: str) -> str:
         return signed(*found) if (found := change(samples, baseline, *keys)) else ""
 
-    is_trained = "steps" in stage
+    def by_reward_model(reward: str) -> dict[str, str]:
+        own, title = figures.get("by_reward", {}).get(reward, {}), title_of(reward)
+        column = f"Gain by {title}" if direction_of(run.evaluation, reward) > 0 else f"Change in {title}"
+        beats = beats_text(own) if "beats_start" in own else ""
+        return {column: gain("rewards", reward), f"Beats {run.origin} by {title}": beats}
+
+    is_trained, whole = "steps" in stage, figures.get("where_both_end")
+    others = [by_reward_model(reward) for reward in run.reward_models if reward != run.scorer]
     return {
         "Policy": title_of(name),
         "Method": description(run, name),
         "Score": number(figures.get("score"), ".2f"),
         f"Gain over {run.origin}": gain("score"),
+        f"Beats {run.origin}": beats_text(figures) if "beats_start" in figures else "",
+        "Gain where both end": signed(whole["gain"], whole["interval"]) if whole else "",
         "At equal length": signed(equal["non_length_gain"], equal["interval"]) if equal else "",
-        **{
-            f"Gain by {title_of(reward)}": gain("rewards", reward)
-            for reward in run.reward_models
-            if reward != run.scorer
-        },
+        **{column: cell for cells in others for column, cell in cells.items()},
         f"KL to {run.origin}": number(figures.get("kl"), ".1f"),
         "ROUGE-L": number(figures.get("rougeL"), ".3f"),
         "Tokens": number(figures.get("tokens"), ".1f"),
@@ -81,21 +86,14 @@ def reward_tables(run: Results) -> dict[str, Table]:
         return {}
     tables = {}
     for reward in run.rewards:
-        rows = [{"Policy": title_of(name)} | _reward_cells(run, own, reward) for name, own in run.policies.items()]
+        rows = [
+            {"policy": title_of(name)} | reward_cells(run.evaluation, name, reward, run.origin) for name in run.policies
+        ]
         columns = [*dict.fromkeys(key for row in rows for key in row)]
-        tables[title_of(reward)] = Table(columns, [[row.get(column, "") for column in columns] for row in rows])
+        headings = [column if column.startswith("pass@") else column[0].upper() + column[1:] for column in columns]
+        cells = [[row.get(column, "") for column in columns] for row in rows]
+        tables[reward_title(run.evaluation, reward)] = Table(headings, cells)
     return tables
-
-
-def _reward_cells(run: Results, policy: Row, reward: str) -> dict[str, str]:
-    figures, is_rate = policy["by_reward"][reward], reward in run.evaluation["right_or_wrong"]
-    cells = {"Right" if is_rate else "Mean": reward_text(figures["mean"], figures["interval"], is_rate)}
-    if "gain" in figures:
-        cells[f"Gain over {run.origin}"] = gain_text(figures, is_rate)
-    cells |= {
-        f"pass@{row['k']}": percent(row["rate"], row["interval"]) for row in policy.get("pass_at", {}).get(reward, ())
-    }
-    return cells | ({"Not scored": str(figures["unscored"])} if figures["unscored"] else {})
 
 
 def description(run: Results, name: str) -> str:

@@ -9,8 +9,18 @@ from scipy.stats import trim_mean
 
 from trl_tldr.audits.intervals import around_difference, difference
 from trl_tldr.audits.sentences import alarm_text, card_verdict, peak_text, signed
-from trl_tldr.evaluation.figures import Row, differences, posts_of
-from trl_tldr.evaluation.tables import gain_text, opponent_of, percent, reward_text
+from trl_tldr.evaluation.figures import differences, posts_of
+from trl_tldr.evaluation.tables import (
+    beats_text,
+    circular_text,
+    counted,
+    direction_of,
+    gain_text,
+    is_zero_or_one,
+    opponent_of,
+    percent,
+    reward_text,
+)
 from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, baseline_title, title_of
 from trl_tldr.report.comparison import change
 from trl_tldr.report.results import Results
@@ -99,6 +109,14 @@ def _left_out(run: Results) -> Iterator[Finding]:
                 False,
                 f"{count} validation prompts of the {source} are left out, because they are in the training data.",
             )
+    if run.evaluation.get("lacks_rows"):
+        yield True, "An earlier release made these figures, and their samples are gone. Run `trl_tldr eval` again."
+    for reward in (name for name, floor in run.evaluation.get("floors", {}).items() if floor is None):
+        yield (
+            True,
+            f"No response ends, and the reward model {reward} cannot read one that does not, so it gives no figure. "
+            f"Raise `{run.evaluated_in}.response_length`.",
+        )
     if reason := run.evaluation.get("unanswered"):
         yield True, reason
     if count := run.evaluation.get("unscored_posts"):
@@ -108,50 +126,100 @@ def _left_out(run: Results) -> Iterator[Finding]:
 def _rewards(run: Results) -> Iterator[Finding]:
     """Those that are no reward stage."""
     for reward in (name for name in run.rewards if name not in run.reward_models):
-        is_rate = reward in run.evaluation["right_or_wrong"]
+        is_rate, direction = is_zero_or_one(run.evaluation, reward), direction_of(run.evaluation, reward)
         own = {name: policy["by_reward"][reward] for name, policy in run.policies.items() if name != REFERENCES}
         for name, figures in ((name, figures) for name, figures in own.items() if "gain" in figures):
+            if _neither_ends(run, name, figures):
+                yield _unread(run, name, reward)
+                continue
             before, after = (reward_text(one["mean"], None, is_rate) for one in (own[str(run.baseline)], figures))
             sign, change = _sign(figures["gain_interval"]), gain_text(figures, is_rate)
             sentence = f"{title_of(name)} took {reward} from {before} to {after}: {change}"
-            yield sign < 1, sentence + ("." if sign else ", which is no sure change.")
-        if unscored := sum(figures["unscored"] for figures in own.values()):
+            if not sign:
+                sentence += ", which is no sure change"
+            elif direction < 0:
+                sentence += f", which is {'worse' if sign > 0 else 'better'}, as its weight is negative"
+            elif not direction:
+                sentence += ". No weight says which way is better"
+            beats = "" if is_rate else _beats(run, figures)
+            yield bool(direction) and sign * direction < 1, f"{sentence}.{beats}"
+            yield from _where_both_end(run, name, figures, sign, direction, f"change in {reward}")
+        has_no_floor = run.evaluation.get("floors", {}).get(reward, 0) is None  # which `_left_out` tells
+        if (unscored := sum(figures["unscored"] for figures in own.values())) and not has_no_floor:
             yield True, f"{reward} did not apply to {unscored} samples, which are left out of its figures."
 
 
 def _policies(run: Results) -> Iterator[Finding]:
+    is_told_by_reward = len(run.scored_by) == 1 and run.scored_by[0] not in run.reward_models
     for name, figures in run.policies.items():
         if name == REFERENCES:
             continue
         title = title_of(name)
-        if "score_gain" in figures and (run.scorer or len(run.scored_by) > 1):
-            interval = around_difference(
-                figures["score_gain"], figures["score_gain_se"], len({*posts_of(run.samples(name))})
-            )
-            verb = {1: "raised", 0: "did not surely change", -1: "lowered"}[sign := _sign(interval)]
-            gain = signed(figures["score_gain"], interval)
-            yield sign < 1, f"{title} {verb} {run.score_title}: {gain} against {run.origin}."
-            if sign == 1 and interval and not run.evaluation.get("right_or_wrong"):
-                yield from _decided_by_few(run, name, interval)
-                yield from _beyond_length(title, run.origin, run.length.get("policies", {}).get(name))
-                yield from _by_other_measures(run, name)
+        if "score_gain" in figures and not is_told_by_reward:
+            yield from _gain(run, name, figures)
         if figures["eos_rate"] < FEW_END and run.evaluation.get("response_length") != 1:
             yield True, f"Only {figures['eos_rate']:.0%} of {baseline_title(name)}'s responses end."
         if figures.get("kl", 0) > LARGE_KL:
             yield True, f"{title} has moved far from {run.origin}, to a KL of {figures['kl']:.0f}. Read its samples."
 
 
+def _gain(run: Results, policy: str, figures: dict[str, Any]) -> Iterator[Finding]:
+    if len(run.scored_by) == 1 and _neither_ends(run, policy, figures):
+        yield _unread(run, policy, run.score_title)
+        return
+    title, prompts = title_of(policy), len({*posts_of(run.samples(policy))})
+    interval = around_difference(figures["score_gain"], figures["score_gain_se"], prompts)
+    verb = {1: "raised", 0: "did not surely change", -1: "lowered"}[sign := _sign(interval)]
+    gain = signed(figures["score_gain"], interval)
+    yield sign < 1, f"{title} {verb} {run.score_title}: {gain} against {run.origin}.{_beats(run, figures)}"
+    yield from _where_both_end(run, policy, figures, sign)
+    if sign == 1 and interval and not run.evaluation.get("right_or_wrong"):
+        yield from _decided_by_few(run, policy, interval)
+        yield from _beyond_length(title, run.origin, run.length.get("policies", {}).get(policy))
+        yield from _by_other_measures(run, policy)
+
+
+def _beats(run: Results, figures: dict[str, Any]) -> str:
+    if "beats_start" not in figures:
+        return ""
+    ties = f", with {counted(count, 'tie')} as half" if (count := figures["beats_start"]["ties"]) else ""
+    return f" It beats {run.origin} on {beats_text(figures)} of prompts{ties}."
+
+
+def _neither_ends(run: Results, policy: str, figures: dict[str, Any]) -> bool:
+    return "floored" in figures and not any(run.policies[str(name)]["eos_rate"] for name in (policy, run.baseline))
+
+
+def _unread(run: Results, policy: str, reward: str) -> Finding:
+    return True, f"No response of {title_of(policy)} or {run.origin} ends, so {reward} cannot compare them."
+
+
+def _where_both_end(
+    run: Results, policy: str, figures: dict[str, Any], sign: int, direction: int = 1, subject: str = "gain"
+) -> Iterator[Finding]:
+    """A gain has two parts: ending more often, and scoring higher where both end. `sign` is that of the whole."""
+    if not (whole := figures.get("where_both_end")):
+        return
+    title, own_sign = title_of(policy), _sign(whole["interval"])
+    if whole["posts"]:
+        where = f"On the {counted(whole['posts'], 'prompt')} where both responses end"
+        sentence = f"{where}, {title}'s {subject} is {signed(whole['gain'], whole['interval'])}."
+    else:
+        sentence = f"On no prompt do the responses of both {title} and {run.origin} end."
+    is_sure, is_sure_there = sign * direction == 1, own_sign * direction == 1
+    ours, theirs = (run.policies[str(name)]["eos_rate"] for name in (policy, run.baseline))
+    if is_sure and not is_sure_there and ours > theirs:
+        sentence += " It may only have learned to end."
+    elif is_sure_there and not is_sure:
+        sentence += " That leaves out the responses that did not end, which may be its worst."
+    yield bool(direction) and not (is_sure and is_sure_there), sentence
+
+
 def _decided_by_few(run: Results, policy: str, interval: list[float]) -> Iterator[Finding]:
-    """A response that does not end is scored at a token where the reward model was never trained."""
-    ours, theirs, title = run.samples(policy), run.samples(run.baseline), title_of(policy)
-    gains = differences(ours, theirs, "score")
-    ended = differences(*_where_both_end(ours, theirs), "score")
-    if ended and (mean := fmean(ended)) < interval[0]:
-        where = f"on the {len(ended)} prompts where both responses end"
-        yield True, f"{title}'s gain is only {mean:+.2f} {where}. The reward model was not trained on any that do not."
-    elif gains and (trimmed := trim_mean(gains, TRIMMED)) < max(interval[0], fmean(gains) / 2):
+    gains = differences(run.samples(policy), run.samples(run.baseline), "score")
+    if gains and (trimmed := trim_mean(gains, TRIMMED)) < max(interval[0], fmean(gains) / 2):
         without = f"Without the highest and the lowest {TRIMMED:.0%} of prompts it is {trimmed:+.2f}."
-        yield True, f"A few outliers decide much of {title}'s gain. {without}"
+        yield True, f"A few outliers decide much of {title_of(policy)}'s gain. {without}"
 
 
 def _by_other_measures(run: Results, policy: str) -> Iterator[Finding]:
@@ -160,16 +228,13 @@ def _by_other_measures(run: Results, policy: str) -> Iterator[Finding]:
         fall = f"{run.policies[str(run.baseline)]['rougeL']:.3f} to {run.policies[policy]['rougeL']:.3f}"
         yield True, f"{title}'s ROUGE-L fell from {fall} as its score rose. It may be exploiting the reward model."
     for name in (name for name in run.reward_models if name not in run.scored_by):
-        if (gain := change(ours, theirs, "rewards", name)) and _sign(gain.interval) < 1:
-            doubt = f"The reward model {name} does not confirm {title}'s gain: it finds {signed(*gain)}."
-            rest = change(*_where_both_end(ours, theirs), "rewards", name)
-            is_decided = rest is not None and _sign(rest.interval) == 1
-            yield True, doubt + (f" Where both responses end it finds {signed(*rest)}." if rest and is_decided else "")
-
-
-def _where_both_end(ours: list[Row], theirs: list[Row]) -> tuple[list[Row], list[Row]]:
-    pairs = [pair for pair in zip(ours, theirs, strict=True) if all(row["ended"] for row in pair)]
-    return [row for row, _ in pairs], [row for _, row in pairs]
+        own, direction = run.policies[policy].get("by_reward", {}).get(name, {}), direction_of(run.evaluation, name)
+        if "gain" in own and direction and _sign(own["gain_interval"]) != direction:
+            doubt = f"The reward model {name} does not confirm {title}'s gain: it finds {gain_text(own, False)}."
+            whole = own.get("where_both_end")
+            if whole and _sign(whole["interval"]) == direction:
+                doubt += f" Where both responses end it finds {signed(whole['gain'], whole['interval'])}."
+            yield True, doubt
 
 
 def _leader(run: Results) -> Iterator[Finding]:
@@ -203,6 +268,8 @@ def _guard(run: Results) -> Iterator[Finding]:
 
 
 def _second_opinion(run: Results) -> Iterator[Finding]:
+    if reason := run.evaluation.get("overoptimization", {}).get("circular"):
+        yield True, circular_text("The second opinion", reason)
     for method, curve in run.evaluation.get("overoptimization", {}).get("curves", {}).items():
         kept = run.stages.get(method, {}).get("kept_step")
         if "gold" in (last := next((point for point in curve["points"] if point["at"] == kept), curve["points"][-1])):
@@ -221,6 +288,9 @@ def _card(card: dict[str, Any], judge: str) -> Finding:
 
 
 def _judge(judge: dict[str, Any] | None, origin: str) -> Iterator[Finding]:
+    if judge and judge.get("circular"):
+        yield True, circular_text("The judge", judge["circular"])
+        return
     if judge and judge.get("card"):
         is_doubt, text = _card(judge["card"], "the judge")
         yield is_doubt, text + " Its win rates are withheld." * ("withheld" in judge)

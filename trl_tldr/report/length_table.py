@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from trl_tldr.audits.sentences import signed
 from trl_tldr.evaluation.figures import Row
-from trl_tldr.evaluation.tables import percent
+from trl_tldr.evaluation.tables import beats_text, circular_text, percent
 
-COLUMNS = ("policy", "posts", "tokens", "end", "reward", "non-length gain", "coverage", "win rate", "at equal length")
+COLUMNS = ("policy", "posts", "tokens", "end", "reward", "beats SFT", "non-length gain", "coverage")
+JUDGED_COLUMNS = ("win rate", "at equal length")
 
 
 class TableText(NamedTuple):
@@ -19,14 +20,21 @@ class TableText(NamedTuple):
 
 def length_table_text(table: dict[str, Any]) -> TableText:
     title = f"{table['recipe']}, seed {table['seed']}"
-    return TableText(title, COLUMNS, list(map(_cells, table["rows"])), list(_notes(table)))
+    columns = (*COLUMNS, *JUDGED_COLUMNS) if table["judges"] else COLUMNS
+    return TableText(title, columns, [_cells(row)[: len(columns)] for row in table["rows"]], list(_notes(table)))
 
 
 def _cells(row: Row) -> list[str]:
     gain, rate = row.get("gain"), row.get("judged")
     limits = " ({:.1f} to {:.1f})".format(*row["tokens_interval"]) if row["tokens_interval"] else ""
-    cells = [row["policy"], str(row["samples"]), f"{row['tokens']:.1f}{limits}", f"{row['eos_rate']:.0%}"]
+    cells = [
+        row["policy"],
+        str(row.get("posts", row["samples"])),
+        f"{row['tokens']:.1f}{limits}",
+        f"{row['eos_rate']:.0%}",
+    ]
     cells.append(signed(row["reward"], row["reward_interval"]))
+    cells.append(beats_text(row) if "beats_start" in row else "")
     cells += [signed(gain["non_length_gain"], gain["interval"]), f"{gain['coverage']:.0%}"] if gain else ["", ""]
     if rate is None:
         return [*cells, "", ""]
@@ -34,23 +42,30 @@ def _cells(row: Row) -> list[str]:
 
 
 def _notes(table: dict[str, Any]) -> Iterator[str]:
-    judge = " + ".join(table["judges"]) if table["judges"] else "that same model, which is no independent judge"
-    yield f"Rewards are by the reward model of `{table['scored_by']}`. Wins over the references are by {judge}."
+    yield f"Rewards are by the reward model of `{table['scored_by']}`, which favours the policies that trained on it."
+    if table["judges"]:
+        yield f"Wins over the references are by {' + '.join(table['judges'])}."
+    if table.get("circular"):
+        yield circular_text("The judge", table["circular"])
+    elif not table["judges"]:
+        yield "Win rates need an `eval.judge` that passes its report card."
     if table["pool_temperature"] not in (None, table["temperature"]):
         yield (
             f"Longest-of-n is sampled at temperature {table['pool_temperature']} and the others at "
             f"{table['temperature']}, so its row differs from SFT's by more than length."
         )
     for row in table["rows"]:
-        if doubts := " ".join(_doubts(row)):
+        if doubts := " ".join(_doubts(row, bool(table["judges"]))):
             yield f"{row['policy']}: {doubts}"
     yield "Ranges are 95% intervals over posts, not over training runs."
 
 
-def _doubts(row: Row) -> Iterator[str]:
+def _doubts(row: Row, has_judge: bool) -> Iterator[str]:
     if row["unscored"]:
         yield f"{row['unscored']} samples got no reward."
-    if (rate := row.get("judged")) is None:
+    if row.get("floored"):
+        yield f"{row['floored']} samples did not end, and count as the worst that did."
+    if not has_judge or (rate := row.get("judged")) is None:
         return
     if rate["invalid"] or rate["judged"] != row["samples"]:
         yield f"The win rate rests on {rate['judged']} verdicts, and {rate['invalid']} more were invalid."

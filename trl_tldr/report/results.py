@@ -26,8 +26,10 @@ STAGE = object()  # in a path, the name of the stage that the figure is about
 HEADLINES: dict[str, tuple[str, str, tuple[Any, ...]]] = {
     "accuracy": ("accuracy", ".3f", ("preferences", STAGE, "accuracy")),
     "score_gain": ("gain", ".2f", ("policies", STAGE, "score_gain")),
+    "beats_start": ("beats its start", ".3f", ("policies", STAGE, "beats_start", "rate")),
     "non_length_gain": ("gain at equal length", ".2f", ("length", "policies", STAGE, "non_length_gain")),
-    "gold_gain": ("gain by gold", ".2f", ("gold_gains", STAGE)),
+    "gold_gain": ("gain by gold", ".2f", ("by_gold", STAGE, "gain")),
+    "gold_beats_start": ("beats its start by gold", ".3f", ("by_gold", STAGE, "beats_start", "rate")),
     "kl": ("KL", ".1f", ("policies", STAGE, "kl")),
     "rougeL": ("ROUGE-L", ".3f", ("policies", STAGE, "rougeL")),
     "tokens": ("tokens", ".1f", ("policies", STAGE, "tokens")),
@@ -59,6 +61,7 @@ class Results:
     rows: dict[str, list[Row]]  # the evaluation's files and the first reward model's `margins`, by name
     evaluated_in: str = DEFAULT_EVALUATION
     further: Sequence["Results"] = ()  # the same run, by its other evaluations
+    variant: str | None = None  # what a sweep calls it
 
     @cached_property
     def kinds(self) -> dict[str, Kind]:
@@ -86,19 +89,30 @@ class Results:
         return baseline_title(self.baseline)
 
     @property
-    def scored_by(self) -> list[str]:
-        """The rewards whose sum is a sample's `score`."""
+    def weights(self) -> dict[str, float]:
+        """Of the rewards whose sum is a sample's `score`."""
         weights = self.evaluation.get("scored_by", dict.fromkeys(self.reward_models[:1], 1))
-        return [name for name, weight in weights.items() if weight]
+        return {name: weight for name, weight in weights.items() if weight}
+
+    @property
+    def scored_by(self) -> list[str]:
+        return list(self.weights)
 
     @property
     def scorer(self) -> str | None:
-        """The reward stage that alone gives a sample's `score`, if one does."""
-        return next((name for name in self.reward_models if [name] == self.scored_by), None)
+        """The reward stage whose score alone is a sample's `score`, if there is one."""
+        return next((name for name in self.reward_models if self.weights == {name: 1}), None)
 
     @property
     def score_title(self) -> str:
-        return "the reward model's score" if self.scorer else " + ".join(self.scored_by)
+        """Such as `correct − 0.5 × toxic`."""
+        if self.scorer:
+            return "the reward model's score"
+        terms = (
+            f"{'+' if weight > 0 else '−'} {'' if abs(weight) == 1 else f'{abs(weight):g} × '}{name}"
+            for name, weight in self.weights.items()
+        )
+        return " ".join(terms).removeprefix("+ ")
 
     @property
     def rewards(self) -> list[str]:
@@ -127,14 +141,10 @@ def subjects_of(evaluation: dict[str, Any]) -> list[str]:
 def headlines(stages: dict[str, dict[str, Any]], evaluated_in: str) -> dict[str, float]:
     """Each as STAGE_FIGURE, such as `ppo_score_gain`."""
     evaluation = stages.get(evaluated_in, {})
-    means = {name: row.get("rewards", {}) for name, row in evaluation.get("policies", {}).items() if name != REFERENCES}
-    gold, first = evaluation.get("overoptimization", {}).get("gold"), evaluation.get("baseline")
+    curves = evaluation.get("overoptimization", {})
+    gold = None if curves.get("circular") else curves.get("gold")
     tree = evaluation | {
-        "gold_gains": {
-            name: own[gold] - means[first][gold]
-            for name, own in means.items()
-            if own.get(gold) is not None and name != first
-        },
+        "by_gold": {name: own.get("by_reward", {}).get(gold) for name, own in evaluation.get("policies", {}).items()},
         "agreements": {JUDGE: _at(evaluation, ("judge", "reward_agreement", "s2", "agreement"))},
         "minutes": {name: figures["seconds"] / 60 for name, figures in stages.items() if "steps" in figures},
     }

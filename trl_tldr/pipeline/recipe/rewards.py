@@ -38,6 +38,15 @@ class RewardEntry:
     def is_judge(self) -> bool:
         return self.source.startswith(JUDGES)
 
+    @property
+    def is_model(self) -> bool:
+        """A reward stage, or a reward model's folder or Hub id."""
+        module, _, function = self.source.rpartition(":")
+        return not self.is_judge and not (module and function.isidentifier())
+
+    def scores_like(self, other: "RewardEntry") -> bool:
+        return (self.source, self.args, self.columns) == (other.source, other.args, other.columns)
+
 
 def without_addresses(entries: Any) -> Any:
     """A judge's address may be private, or hold a key."""

@@ -1,17 +1,21 @@
-"""From run folders to their report. Loads no torch."""
+"""From run folders to their report. That of one run loads no torch."""
 
 import json
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from trl_tldr.audits.cartography import MARGINS_FILE
 from trl_tldr.data.chat.conversation import chat_or_text
 from trl_tldr.data.pairs import Row, write_whole
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_EVALUATION, DEFAULT_REWARD, RECIPE_FILE
+from trl_tldr.pipeline.recipe.fields import field_defaults
 from trl_tldr.pipeline.runs.folder import RunFolder, parsed, row_files
+from trl_tldr.pipeline.runs.recounting import is_outdated, recounted
 from trl_tldr.report.page import render
 from trl_tldr.report.results import Results
 
@@ -42,10 +46,19 @@ def read_results(path: Path, name: str | None = None) -> Results:
     def by(evaluation: str) -> Results:
         files = [*(row_files(path / evaluation, kinds) if evaluation in stages else ()), *margins]
         rows = {file.stem: parsed(file, _rows_in) for file in files}
+        if is_outdated(stages.get(evaluation, {})):
+            stages[evaluation], rows = recounted(stages[evaluation], rows, path, folder.recipe())
         return Results(name or path.resolve().name, folder.recipe(), stages, logs, rows, evaluation)
 
     first, *further = map(by, folder.evaluations() or [DEFAULT_EVALUATION])
     return replace(first, further=further)
+
+
+def current_figures(folder: RunFolder) -> dict[str, dict[str, Any]]:
+    """Each finished stage's figures, with an earlier release's evaluations counted again. Show only these."""
+    stages = folder.finished()
+    is_current = not any(is_outdated(stages[name]) for name in folder.evaluations())
+    return stages if is_current else read_results(folder.path).stages
 
 
 def _rows_in(text: str) -> list[Row]:
@@ -58,7 +71,37 @@ def write_report(paths: Sequence[Path], output: Path, sweeps: Sequence[Path] = (
     studies = [study for table in tables for study in table.get("length", ())]
     runs = list(dict.fromkeys(run.resolve() for path in paths for run in find_runs(path)))
     top = os.path.commonpath([run.parent for run in runs])
-    records = ([RunFolder(run).record(stage) or {} for stage in RunFolder(run).kinds()] for run in runs)
-    settings = [{key: value for record in own for key, value in record.get("settings", {}).items()} for own in records]
-    results = [read_results(run, run.relative_to(top).as_posix()) for run in runs]
-    write_whole(output, render(results, settings, studies))
+    results = [replace(read_results(run, run.relative_to(top).as_posix()), variant=_variant_of(run)) for run in runs]
+    write_whole(output, render(results, _settings_of(runs), studies))
+
+
+def _variant_of(run: Path) -> str | None:
+    """From the table of the sweep that it is in, as RECIPE/VARIANT/SEED."""
+    table = run.parent.parent.parent / TABLE_FILE
+    for row in parsed(table, json.loads)["rows"] if table.is_file() else ():
+        if any(Path(one["folder"]).parts[-3:] == run.parts[-3:] for one in row["runs"]):
+            return row["variant"]
+    return None
+
+
+def _settings_of(runs: Sequence[Path]) -> list[dict[str, Any]]:
+    """A record leaves out a key at its default. Where another run states that key, this one's value is filled in."""
+    folders = list(map(RunFolder, runs))
+    records = [{stage: record for stage in folder.kinds() if (record := folder.record(stage))} for folder in folders]
+    settings = [{key: value for one in own.values() for key, value in one["settings"].items()} for own in records]
+    keys = {key for own in settings for key in own}
+    for folder, started, own in zip(folders, records, settings, strict=True):
+        recipe = folder.recipe()
+        for key in keys - own.keys():
+            section, _, field = key.partition(".")
+            if section in ("data", "lora", *started) and field in (recipe.get(section) or {}):
+                own[key] = recipe[section][field]
+            elif section in started:
+                own[key] = _defaults_of(recipe[section].get("kind", section)).get(field)
+    return settings
+
+
+def _defaults_of(kind: str) -> dict[str, Any]:
+    """Only the config classes know them, so this alone loads torch."""
+    defaults = field_defaults(import_module(f"trl_tldr.pipeline.stages.{kind}").STAGE.CONFIG)
+    return json.loads(json.dumps(defaults, default=str))

@@ -4,17 +4,15 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-import torch
 from accelerate import PartialState
 from datasets import Dataset
 
 from trl_tldr.audits import overoptimization
-from trl_tldr.audits.rewards import pass_at_k
-from trl_tldr.data.chat.layouts import CHAT
+from trl_tldr.audits.evaluation import ByPolicy, counted_pool, with_gold
+from trl_tldr.data.loading import POST
 from trl_tldr.evaluation.figures import Row
-from trl_tldr.models.compute.forward import SCORE_OFFSET
+from trl_tldr.evaluation.judges.settings import listed
 from trl_tldr.models.devices import placed
-from trl_tldr.objectives.advantages import treat_missing_eos
 from trl_tldr.pipeline.runs.context import Context, Location
 from trl_tldr.pipeline.stages.base import Figures
 from trl_tldr.pipeline.stages.judging import gold_scores
@@ -28,7 +26,15 @@ FOREIGN = "has_own_tokenizer"
 Checkpoints = dict[tuple[str, int], Location]  # by policy and step
 
 
-def measure_optimization(measures: Measures, posts: Dataset) -> tuple[list[Row], Figures]:
+def pool_prompts(posts: Dataset, most: int) -> Dataset:
+    """The first row of each of the first prompts. A repeat would be no further draw."""
+    firsts: dict[str, int] = {}
+    for number, post in enumerate(posts[POST]):
+        firsts.setdefault(post, number)
+    return posts.select(list(firsts.values())[:most])
+
+
+def measure_optimization(measures: Measures, posts: Dataset, samples: ByPolicy) -> tuple[list[Row], Figures]:
     """The pool's rows, and the figures. Saves the rows."""
     context, stage, config = measures.context, measures.stage, measures.stage.config
     checkpoints, sharded = _checkpoints(context)
@@ -38,51 +44,38 @@ def measure_optimization(measures: Measures, posts: Dataset) -> tuple[list[Row],
         more, part = _draw(measures, posts, context.policy_in(*location), 1, first, f"{name} at step {step}")
         rows, parts = rows + [row | {"policy": name, "step": step} for row in more], parts + part
     del first
-    measures.only([*measures.weights, *filter(None, [config.gold_stage])]).add_to(rows, parts)
-    unscored = {row["post"] for row in rows if row["score"] is None}
-    if not (rows := [row for row in rows if row["post"] not in unscored]):
+    measures.add_to(rows, parts, [*measures.weights, *filter(None, [config.gold_stage])])
+    rows, unscored = counted_pool(rows, samples, measures.scoring)
+    if not rows:
         return [], {}
 
-    sources, is_plain = {entry.name: entry.source for entry in measures.entries}, CHAT not in posts.column_names
-    figures = [context.folder.finished().get(sources[name], {}) for name in measures.weights]
-    is_centred = is_plain and [*measures.weights.values()] == [1] and SCORE_OFFSET in figures[0]
-    columns: dict[str, list[Any]] = {"proxy": _as_in_training(context, [r["score"] for r in rows], rows, is_centred)}
-    if config.gold_stage:
-        gold = [row["rewards"][config.gold_stage] for row in rows]
-        columns["gold"] = _as_in_training(context, gold, rows, is_plain)
-    elif config.gold:
+    circular = measures.why_gold_is_circular
+    if config.gold_stage and not circular:
+        rows = [row | {"gold": row["rewards"][config.gold_stage]} for row in rows]
+    elif config.gold and not circular:
         context.release_models()
-        columns["gold"] = gold_scores(context, stage, rows)
-    rows = [row | {name: values[number] for name, values in columns.items()} for number, row in enumerate(rows)]
+        rows = with_gold(rows, gold_scores(context, stage, rows), measures.judge_needs_end(listed(config.gold)))
 
     pool, trained = [row for row in rows if "step" not in row], [row for row in rows if "step" in row]
     context.save_rows(stage, "pool", pool)
     if trained:
         context.save_rows(stage, "checkpoints", trained)
-    counts = {"sharded_checkpoints": sharded, "unscored_posts": len(unscored)}
-    return pool, overoptimization(pool, trained) | {"gold": config.gold} | counts
+    counts = {"sharded_checkpoints": sharded, "unscored_posts": unscored}
+    return pool, overoptimization(pool, trained) | {"gold": config.gold, "circular": circular} | counts
 
 
-def measure_passes(measures: Measures, posts: Dataset, pool: list[Row]) -> dict[str, Figures]:
-    """Each policy's pass@k by these rewards, which are right or wrong. Saves the rows."""
-    context, names, figures = measures.context, [entry.name for entry in measures.entries], {}
+def draw_attempts(measures: Measures, posts: Dataset, pool: list[Row], rewards: list[str]) -> dict[str, list[Row]]:
+    """Each policy's samples for pass@k, with these rewards. Saves them too."""
+    context, attempts = measures.context, {}
     for policy in (name for name in context.models("policy") if not context.folder.finished()[name].get(FOREIGN)):
-        rows = pool if policy == context.baseline() and pool and {*names} <= pool[0]["rewards"].keys() else []
+        rows = pool if policy == context.baseline() and pool and {*rewards} <= pool[0]["rewards"].keys() else []
         if not rows:
             rows, parts = _draw(measures, posts, context.policy(policy), measures.stage.config.pool_size, None, policy)
-            measures.add_to(rows, parts)
+            measures.add_to(rows, parts, rewards)
+            rows = measures.scoring.counted(rows, measures.scoring.floors(rows))
         context.save_rows(measures.stage, f"attempts-{policy}", rows)
-        figures[policy] = {name: pass_at_k(rows, name) for name in names}
-    return figures
-
-
-def _as_in_training(context: Context, scores: list[float], rows: list[Row], is_centred: bool) -> list[float]:
-    """With a missing EOS treated as the run's first online stage treats it."""
-    configs = (context.stages[name].config for name in (*context.models(), *context.stages))
-    online = next(config for config in configs if hasattr(config, "missing_eos_score"))
-    ended = torch.tensor([row["ended"] for row in rows])
-    treatment = online.missing_eos_penalty, online.missing_eos_score, is_centred
-    return treat_missing_eos(torch.tensor(scores), ended, *treatment).tolist()
+        attempts[policy] = rows
+    return attempts
 
 
 def _checkpoints(context: Context) -> tuple[Checkpoints, int]:
@@ -110,7 +103,7 @@ def _draw(
 ) -> tuple[list[Row], list[Episodes]]:
     context, config = measures.context, measures.stage.config
     config = replace(config, temperature=config.kl_temperature)  # near-greedy samples would all be alike
-    numbers = [number for number in range(min(config.pool_posts, len(posts))) for _ in range(each)]
+    numbers = [number for number in range(len(posts)) for _ in range(each)]
     drawn, kls = context.answers(policy, repeated := posts.select(numbers), config, baseline, title, stream=1)
     rows = context.sample_rows(asked := list(repeated), drawn)
     rows = [{"post": numbers[at]} | row | ({"kl": kls[at]} if kls else {}) for at, row in enumerate(rows)]

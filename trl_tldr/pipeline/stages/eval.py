@@ -8,9 +8,9 @@ from accelerate import PartialState
 from datasets import Dataset
 
 from trl_tldr.audits import length_audit
+from trl_tldr.audits.evaluation import counted_samples, pass_figures, passable, sample_figures
 from trl_tldr.audits.intervals import share
 from trl_tldr.audits.reward_model import predictors_in
-from trl_tldr.audits.rewards import reward_figures, right_or_wrong
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT, prompt_of
 from trl_tldr.data.chat.template import ChatEncoder
@@ -18,9 +18,10 @@ from trl_tldr.data.loading import POST, has_news_split
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import EvalConfig
-from trl_tldr.evaluation.figures import Row, accuracy, policy_figures, rouge
+from trl_tldr.evaluation.figures import Row, accuracy, rouge
 from trl_tldr.evaluation.generation import Answers
 from trl_tldr.evaluation.judges.settings import NAMES, listed
+from trl_tldr.evaluation.tables import circular_text
 from trl_tldr.kinds import REFERENCES
 from trl_tldr.models.devices import placed
 from trl_tldr.models.inspection import bare
@@ -29,7 +30,7 @@ from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.folder import RunFolder
 from trl_tldr.pipeline.stages.base import Figures, check_stage
-from trl_tldr.pipeline.stages.curves import measure_optimization, measure_passes
+from trl_tldr.pipeline.stages.curves import draw_attempts, measure_optimization, pool_prompts
 from trl_tldr.pipeline.stages.judging import check_judge, judge_samples, unanswered_text
 from trl_tldr.pipeline.stages.measures import Measures
 from trl_tldr.pipeline.stages.scored import ScoredStage, excess_of, judge_identities
@@ -86,7 +87,7 @@ class EvalStage(ScoredStage):
             raise UserError(f"`{self.name}.gold` needs the model that policies start from, a reward, and prompts.")
         if config.gold_stage not in (
             None,
-            *(name for name in context.models("reward model") if name not in measures.weights),
+            *(name for name in context.models("reward model") if not measures.weights.get(name)),
         ):
             raise UserError(
                 f"`{self.name}.gold` is {config.gold!r}, but must be a further stage of the kind reward that the run "
@@ -101,18 +102,21 @@ class EvalStage(ScoredStage):
             raise UserError(f"A judge in `{self.name}.gold` needs references. Name a reward model instead.")
         for judges in (config.judges, [] if config.gold_stage else listed(config.gold)):
             check_judge(judges, config, context.folder.path)
+        for who, reason in (("judge", measures.why_judge_is_circular), ("gold", measures.why_gold_is_circular)):
+            if reason:  # said now too, while another can still be chosen at no cost
+                logger.warning("%s", circular_text(f"`{self.name}.{who}`", reason))
         if first:
             self.check_rewards(context, first, [entry for entry in measures.entries if entry not in self.rewards])
 
     def run(self, context: Context) -> Figures:
-        config, baseline = self.config, context.baseline()
+        config, baseline, measures = self.config, context.baseline(), Measures.of(context, self)
         figures: Figures = {"models": context.models(), "baseline": baseline, "policies": {}, "preferences": {}}
         splits = self._rows(context)
         figures["data"] = {name: account for name, (_, account) in splits.items()}
         samples: dict[str, list[Row]] = {}
         rows: dict[str, list[Row]] = {"pairs": [], "pool": []}
         if self._prompts in splits:
-            samples, rows["pool"], further = self._policies(Measures.of(context, self), splits[self._prompts][0])
+            samples, rows["pool"], further = self._policies(measures, splits[self._prompts][0])
             figures, rows = figures | further, rows | {f"samples-{name}": own for name, own in samples.items()}
         if "comparisons" in splits:
             rows["pairs"] = self._pair_rows(context, splits["comparisons"][0], "pairs")
@@ -122,7 +126,7 @@ class EvalStage(ScoredStage):
         figures["length"] = length_audit(rows, baseline=baseline)
         if config.judges:
             context.release_models()
-            figures["judge"] = judge_samples(context, self, samples, rows["pool"])
+            figures["judge"] = judge_samples(measures, samples, rows["pool"])
         send_to_trackers(context, self, figures, samples)
         return figures | ({"unanswered": unanswered_text(context.unanswered)} if context.unanswered else {})
 
@@ -141,21 +145,19 @@ class EvalStage(ScoredStage):
         """Each policy's rows, which it saves too, the pool's, and the figures."""
         context, config, baseline = measures.context, self.config, measures.context.baseline()
         samples, figures = self._samples(measures, posts)
-        figures |= {"temperature": config.temperature, "response_length": config.response_length, "policies": {}}
+        figures |= {"temperature": config.temperature, "response_length": config.response_length}
+        figures |= sample_figures(samples, baseline, measures.scoring)
         for name, own in samples.items():
             context.save_rows(self, f"samples-{name}", own)
-            before = None if name == baseline else samples.get(str(baseline))
-            by_reward = {reward: reward_figures(own, before, reward) for reward in own[0].get("rewards", ())}
-            figures["policies"][name] = policy_figures(own, before) | ({"by_reward": by_reward} if by_reward else {})
         pool: list[Row] = []
+        few = pool_prompts(posts, config.pool_posts)
         if config.pool_size and baseline and figures["scored_by"]:
-            pool, curves = measure_optimization(measures, posts)
+            pool, curves = measure_optimization(measures, few, samples)
             figures |= {"overoptimization": curves} if curves else {}
-        checks = figures["right_or_wrong"] = right_or_wrong([row for own in samples.values() for row in own])
-        if config.pool_size and checks:
-            for name, rates in measure_passes(measures.only(checks), posts, pool).items():
-                figures["policies"][name]["pass_at"] = rates
-            figures["attempts"] = {"posts": min(config.pool_posts, len(posts)), "temperature": config.kl_temperature}
+        if config.pool_size and (checks := passable(figures)):
+            for name, attempts in draw_attempts(measures, few, pool, checks).items():
+                figures["policies"][name]["pass_at"] = pass_figures(attempts, figures)
+            figures["attempts"] = {"posts": len(few), "temperature": config.kl_temperature}
         return samples, pool, figures
 
     def _samples(self, measures: Measures, posts: Dataset) -> tuple[dict[str, list[Row]], Figures]:
@@ -176,11 +178,10 @@ class EvalStage(ScoredStage):
             samples, episodes = {REFERENCES: rows} | samples, {REFERENCES: references} | episodes
             parts.insert(0, references)
         measures.add_to([row for rows in samples.values() for row in rows], parts)
-        kept = _with_scores(samples)
-        figures |= {"posts": len(kept), "unscored_posts": len(asked) - len(kept)}
-        figures["scored_by"] = measures.weights if "score" in next(iter(samples.values()))[0] else {}
+        samples, kept = counted_samples(samples, measures.scoring)
+        figures["unscored_posts"] = len(asked) - len(kept)
         figures |= save_token_views(context, self, episodes, kept[: self.config.shown_posts])
-        return {name: [rows[at] for at in kept] for name, rows in samples.items()}, figures
+        return samples, figures
 
     def _answers(self, context: Context, posts: Dataset) -> tuple[dict[str, Answers], Figures]:
         answers = {}
@@ -253,17 +254,6 @@ def _references(context: Context, posts: list[Row]) -> tuple[list[Row], Episodes
     rows = context.sample_rows(posts, Sequences.of(prompts, [ids[:end] for ids, end in zip(whole, ends, strict=True)]))
     written = [post["completion"] for post in posts]
     return rows, Episodes(Sequences.of(prompts, whole), posts, context.tokenizer, written=written)
-
-
-def _with_scores(samples: dict[str, list[Row]]) -> list[int]:
-    """The prompts on which every policy has a score. If there is none, all stay and lose their scores instead."""
-    posts = list(zip(*samples.values(), strict=True))
-    kept = [at for at, rows in enumerate(posts) if all(row.get("score", 0) is not None for row in rows)]
-    if len(kept) < len(posts):
-        logger.warning("No reward applies to a response to %d of the %d prompts.", len(posts) - len(kept), len(posts))
-    for row in () if kept else (row for rows in posts for row in rows):
-        del row["score"]
-    return kept or list(range(len(posts)))
 
 
 def _accuracies(rows: list[Row]) -> Figures:

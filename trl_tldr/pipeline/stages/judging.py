@@ -9,7 +9,8 @@ from typing import Any
 
 from accelerate import PartialState
 
-from trl_tldr.audits import agreement, arena, longest_of_n, paired_difference, report_card, win_rate
+from trl_tldr.audits import longest_of_n, report_card, win_rate
+from trl_tldr.audits.evaluation import verdict_figures, withheld_if_unfit
 from trl_tldr.audits.win_rates import WINS
 from trl_tldr.data.loading import read_comparisons
 from trl_tldr.evaluation.config import JudgingConfig
@@ -19,6 +20,7 @@ from trl_tldr.evaluation.judges.base import Judge
 from trl_tldr.evaluation.judges.scorers import RewardJudge
 from trl_tldr.evaluation.judges.settings import listed, make_helper, settings_for, split_name
 from trl_tldr.evaluation.rescoring import rescored
+from trl_tldr.evaluation.scoring import decided_by_ending
 from trl_tldr.kinds import REFERENCES
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.weights.loading import adapter_config
@@ -26,6 +28,7 @@ from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.folder import CALLS_FILE
 from trl_tldr.pipeline.runs.pair_sources import report_card_pairs
 from trl_tldr.pipeline.stages.base import Stage
+from trl_tldr.pipeline.stages.measures import Measures
 
 logger = logging.getLogger(__name__)
 
@@ -76,12 +79,12 @@ def check_against_people(
     return report_card(verdicts, votes, attacks)
 
 
-def _against(rows: Sequence[Row], others: Sequence[Row] = ()) -> list[Row]:
-    """Against the references, or against another policy's responses to the same prompts."""
-    theirs = {row["post_id"]: row["summary"] for row in others}
-    pairs = ((row, row["reference"] if "reference" in row else theirs[row["post_id"]]) for row in rows)
+def _against(rows: Sequence[Row], others: Sequence[Row] | None = None) -> list[Row]:
+    """Against the references, or against another policy's responses to the same rows."""
+    theirs = [row["reference"] for row in rows] if others is None else [row["summary"] for row in others]
     return [
-        {"post_id": row["post_id"], "prompt": row["prompt"], "a": row["summary"], "b": other} for row, other in pairs
+        {"post_id": row["post_id"], "prompt": row["prompt"], "a": row["summary"], "b": other}
+        for row, other in zip(rows, theirs, strict=False)
     ]
 
 
@@ -94,65 +97,32 @@ def gold_scores(context: Context, stage: Stage, rows: list[Row]) -> list[float |
     return [WINS.get(row["winner"]) for row in verdicts]
 
 
-def judge_samples(context: Context, stage: Stage, samples: dict[str, list[Row]], pool: Sequence[Row]) -> dict[str, Any]:
-    """The win rates of a judge that fails its report card are under `withheld`, and `policies` is then empty."""
-    config, judge, card = stage.config, _judge(stage.config.judges, stage.config), None
+def judge_samples(measures: Measures, samples: dict[str, list[Row]], pool: Sequence[Row]) -> dict[str, Any]:
+    """Each policy's win rate, and what speaks against the judge."""
+    context, stage, config = measures.context, measures.stage, measures.stage.config
+    judge, card = _judge(config.judges, config), None
     if config.judge_check_rows and stage.recipe.data.comparisons:
         votes = read_comparisons(stage.recipe.data, "validation")[0]
         card = check_against_people(context, stage, judge, votes, config.judge_check_rows)
     against = REFERENCES if REFERENCES in samples else str(context.baseline())
+    opponent = None if against == REFERENCES else samples[against]
 
     def judged(name: str, rows: list[Row]) -> list[Row]:
-        pairs = _against(rows[: config.max_judged_rows], samples[against])
-        return ask_judge(context, stage, judge, pairs, f"verdicts-{name}")
+        pairs = _against(rows[: config.max_judged_rows], opponent)
+        verdicts = ask_judge(context, stage, judge, pairs, f"verdicts-{name}")
+        if measures.judge_needs_end(config.judges):
+            verdicts = decided_by_ending(verdicts, rows, opponent)
+            context.save_rows(stage, f"verdicts-{name}", verdicts)
+        return verdicts
 
     verdicts = {name: judged(name, rows) for name, rows in samples.items() if name != against}
-    policies, baseline = (
-        {name: win_rate(rows) for name, rows in verdicts.items()},
-        verdicts.get(str(context.baseline())),
-    )
-    for name, rows in verdicts.items():
-        if (
-            baseline
-            and rows is not baseline
-            and any(a["winner"] and b["winner"] for a, b in zip(rows, baseline, strict=True))
-        ):
-            policies[name]["over_sft"] = paired_difference(rows, baseline)
-    figures: dict[str, Any] = {"judges": config.judges, "mode": config.judge_mode, "policies": policies}
-    figures |= {"against": against, "card": card}
+    figures: dict[str, Any] = {"judges": config.judges, "mode": config.judge_mode, "against": against, "card": card}
+    figures |= verdict_figures(verdicts, samples, context.baseline(), against)
     if pool and against == REFERENCES:
         figures["longest_of_n"] = win_rate(judged("longest", longest_of_n(pool)))
-    if "score" in samples[against][0]:
-        judged_rows = [row for rows in verdicts.values() for row in rows]
-        by_reward = [
-            vote for name in verdicts for vote in _reward_votes(samples[name], samples[against], verdicts[name])
-        ]
-        figures["reward_agreement"] = agreement(_numbered(by_reward), _numbered(judged_rows))
-    games = [_between(name, against, row) for name, rows in verdicts.items() for row in rows if row["winner"]]
-    if len({game["a"] for game in games}) > 1:
-        figures["arena"] = arena(games)
-    if card and not card["passes"]:
-        withheld = {key: figures.pop(key) for key in ("policies", "longest_of_n", "arena") if key in figures}
-        figures |= {"policies": {}, "withheld": withheld}
-    return figures | {"shares_base": related_judges(config.judges, _own_models(context))}
-
-
-def _between(policy: str, opponent: str, verdict: Row) -> Row:
-    lengths = [len(verdict[side].strip()) for side in "ab"]
-    return {"a": policy, "b": opponent, "winner": verdict["winner"], "prompt": verdict["post_id"], "lengths": lengths}
-
-
-def _reward_votes(samples: list[Row], references: list[Row], verdicts: list[Row]) -> list[Row]:
-    gaps = (ours["score"] - theirs["score"] for ours, theirs in zip(samples, references, strict=True))
-    return [
-        row | {"winner": "a" if gap > 0 else "b" if gap < 0 else "tie"}
-        for row, gap in zip(verdicts, gaps, strict=False)
-    ]
-
-
-def _numbered(rows: list[Row]) -> list[Row]:
-    """Two policies may write the same summary, which must not pair each one's vote with the other's too."""
-    return [row | {"a": f"{number}: {row['a']}"} for number, row in enumerate(rows)]
+    figures["circular"] = measures.why_judge_is_circular
+    figures["shares_base"] = [] if figures["circular"] else related_judges(config.judges, _own_models(context))
+    return withheld_if_unfit(figures)
 
 
 def _own_models(context: Context) -> list[str]:

@@ -1,12 +1,17 @@
-"""The rewards that an evaluation measures its samples by."""
+"""The rewards that an evaluation measures its samples by, and how its judges stand to them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from trl_tldr.evaluation.figures import Row
+from trl_tldr.evaluation.scoring import Scoring
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
+from trl_tldr.pipeline.runs.circularity import why_circular, why_gold_is_circular
 from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.rewarding import score, totals
+from trl_tldr.pipeline.runs.rewarding import score
+from trl_tldr.pipeline.runs.saved_rewards import Saved, judge_needs_end, scoring_of
+from trl_tldr.pipeline.stages.base import resolved_recipe
 from trl_tldr.pipeline.stages.scored import ScoredStage, named_apart
 from trl_tldr.rewards.episodes import Episodes
 
@@ -29,21 +34,38 @@ class Measures:
         lead = stage if stage.rewards else None if models else next(iter(scored), None)
         entries = [*(lead.rewards if lead else ())]
         for entry in (*models, *(entry for one in scored for entry in one.rewards)):
-            if all((entry.source, entry.args, entry.columns) != (e.source, e.args, e.columns) for e in entries):
+            if not any(map(entry.scores_like, entries)):
                 entries.append(entry)
         entries = named_apart(entries)
         weights = lead.weight_of.values() if lead else [1.0]
         return cls(context, stage, entries, {entry.name: own for entry, own in zip(entries, weights, strict=False)})
 
-    def only(self, names: Sequence[str]) -> "Measures":
-        entries = [entry for entry in self.entries if entry.name in names]
-        return Measures(self.context, self.stage, entries, self.weights if {*self.weights} <= {*names} else {})
+    @cached_property
+    def saved_recipe(self) -> Saved:
+        return resolved_recipe(self.context.recipe, self.context.stages)
 
-    def add_to(self, rows: Sequence[Row], parts: Sequence[Episodes]) -> None:
-        """Give each row its `rewards` and its `score`, which is None where no reward applies."""
-        scores = score(self.context, self.stage, self.entries, parts, self.stage.config.max_tokens_per_pass)
+    @cached_property
+    def scoring(self) -> Scoring:
+        return scoring_of(self.saved_recipe, self.context.models(), self.entries, self.weights)
+
+    @property
+    def why_judge_is_circular(self) -> str | None:
+        policies = self.context.models("policy", "samples")
+        return why_circular(self.stage.config.judges, self.context.folder.path, self.saved_recipe, policies)
+
+    @property
+    def why_gold_is_circular(self) -> str | None:
+        gold, policies = self.stage.config.gold, self.context.models("policy", "samples")
+        summed = [entry for entry in self.entries if self.weights.get(entry.name)]
+        return gold and why_gold_is_circular(gold, summed, self.context.folder.path, self.saved_recipe, policies)
+
+    def judge_needs_end(self, judges: Sequence[str]) -> bool:
+        return judge_needs_end(self.saved_recipe, self.context.models(), judges)
+
+    def add_to(self, rows: Sequence[Row], parts: Sequence[Episodes], only: Collection[str] | None = None) -> None:
+        """Give each row its `rewards`, all or `only` these. `scoring` then says how they count."""
+        entries = [entry for entry in self.entries if only is None or entry.name in only]
+        scores = score(self.context, self.stage, entries, parts, self.stage.config.max_tokens_per_pass)
         for name, values in scores.items():
             for row, value in zip(rows, values, strict=True):
                 row.setdefault("rewards", {})[name] = value
-        for row, total in zip(rows, totals(scores, self.weights), strict=False):
-            row["score"] = total

@@ -8,15 +8,16 @@ from typing import Any
 
 from accelerate import PartialState
 from rich import box
-from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from trl_tldr.audits import longest_of_n, non_length_gain, win_rate
 from trl_tldr.audits.intervals import level
+from trl_tldr.audits.rewards import against_start
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.figures import Row
+from trl_tldr.evaluation.figures import Row, posts_of
 from trl_tldr.evaluation.rescoring import rescored
+from trl_tldr.evaluation.scoring import Scoring
+from trl_tldr.evaluation.tables import plain_console
 from trl_tldr.kinds import REFERENCES, title_of
 from trl_tldr.models.devices import placed
 from trl_tldr.pipeline.runs.context import Context
@@ -49,80 +50,95 @@ def _table(runs: list[Run]) -> dict[str, Any] | None:
         return None
     if "reference" not in baseline[0]:
         raise UserError("`table: length` compares with references, and these prompts have none. Leave it out.")
-    policies: dict[str, Policy] = {"SFT": (baseline, first.rows.get(f"verdicts-{first.baseline}"))}
+    policies: dict[str, Policy] = {"SFT": (baseline, _verdicts(first, str(first.baseline)))}
     if pool := first.rows.get("pool"):
         name = f"longest of {first.evaluation['overoptimization']['pool_size']}"
-        policies[name] = longest_of_n(pool), first.rows.get("verdicts-longest")
+        policies[name] = longest_of_n(pool), _verdicts(first, "longest")
+    judge = first.evaluation.get("judge", {})
+    circular = judge.get("circular")
     for run in runs:
         saved = read_results(_folder(run))
+        circular = circular or saved.evaluation.get("judge", {}).get("circular")
         trained = [name for name in saved.policies if name not in (saved.baseline, REFERENCES)]
         for stage in trained:
             is_first = stage == trained[0] and saved.kinds[stage].predictor is None
             name = run.variant if is_first else f"{run.variant} ({title_of(stage)})"
-            policies[name] = saved.samples(stage), saved.rows.get(f"verdicts-{stage}")
+            policies[name] = saved.samples(stage), _verdicts(saved, stage)
 
-    scores = _scores(runs[0], first, [row for samples, _ in policies.values() for row in samples])
-    judge = first.evaluation.get("judge", {})
-    judges = None if "withheld" in judge else judge.get("judges")
-    sft = _scored(policies["SFT"][0], scores)
+    scored = _scored(runs[0], first, {name: samples for name, (samples, _) in policies.items()})
     rows = [
-        {"policy": name} | _figures(samples, verdicts if judges else _by_reward(samples, scores), scores, sft)
+        {"policy": name} | _figures(samples, scored[name], verdicts, None if name == "SFT" else scored["SFT"])
         for name, (samples, verdicts) in policies.items()
     ]
     return {"recipe": runs[0].recipe_name, "seed": runs[0].recipe.seed, "scored_by": runs[0].variant} | {
-        "judges": judges,
+        "judges": judge.get("judges") if any(verdicts for _, verdicts in policies.values()) else None,
+        "circular": circular,
         "temperature": first.evaluation["temperature"],
         "pool_temperature": check_stage(first.evaluated_in, runs[0].recipe).config.kl_temperature if pool else None,
         "rows": rows,
     }
 
 
-Scores = dict[tuple[str, str], float | None]  # by prompt and summary
+def _verdicts(results: Results, policy: str) -> list[Row] | None:
+    return None if "withheld" in results.evaluation.get("judge", {}) else results.rows.get(f"verdicts-{policy}")
 
 
-def _scores(run: Run, results: Results, samples: list[Row]) -> Scores:
-    """A control may change the reward model, and so the scale of its own run's scores."""
-    texts = list(dict.fromkeys((row["prompt"], row[key]) for row in samples for key in ("summary", "reference")))
+def _scored(run: Run, results: Results, samples: dict[str, list[Row]]) -> dict[str, list[Row]]:
+    """The rows that this run's reward model can score. A control may change another run's, and so its scale."""
+    scorer = str(results.scorer)
+    texts = list(dict.fromkeys((row["prompt"], row["summary"]) for rows in samples.values() for row in rows))
     context = Context(run.recipe, check_stages(run.recipe), RunFolder(_folder(run)))
     with context.working_on(stage := context.stages[results.evaluated_in]):
-        reward = context.reward(str(results.scorer))
+        reward = context.reward(scorer)
         model = placed(reward.model, PartialState().device)
-        rows = [{"prompt": prompt, "summary": summary} for prompt, summary in texts]
-        scores = rescored(model, reward.reader, rows, stage.config.max_tokens_per_pass, "Scoring for the table")
-    return dict(zip(texts, scores, strict=True))
+        asked = [{"prompt": prompt, "summary": summary} for prompt, summary in texts]
+        found = rescored(model, reward.reader, asked, stage.config.max_tokens_per_pass, "Scoring for the table")
+    scores = dict(zip(texts, found, strict=True))
+
+    def with_score(row: Row) -> Row:
+        kept = {key: value for key, value in row.items() if key not in ("floored", "raw_rewards")}
+        return kept | {"rewards": {scorer: scores[row["prompt"], row["summary"]]}}
+
+    samples = {name: list(map(with_score, rows)) for name, rows in samples.items()}
+    scoring = Scoring({scorer: 1.0}, {scorer: 1}, [scorer] if scorer in results.evaluation.get("floors", ()) else [])
+    floors = scoring.floors([*results.samples(REFERENCES), *(row for rows in samples.values() for row in rows)])
+    counted = {name: scoring.counted(rows, floors) for name, rows in samples.items()}
+    return {name: [row for row in rows if row["score"] is not None] for name, rows in counted.items()}
 
 
-def _scored(samples: list[Row], scores: Scores) -> list[Row]:
-    rows = (row | {"score": scores[row["prompt"], row["summary"]]} for row in samples)
-    return [row for row in rows if row["score"] is not None]
-
-
-def _by_reward(samples: list[Row], scores: Scores) -> list[Row]:
-    def winner(row: Row) -> str | None:
-        ours, theirs = (scores[row["prompt"], row[key]] for key in ("summary", "reference"))
-        return None if ours is None or theirs is None else "a" if ours > theirs else "b" if ours < theirs else "tie"
-
-    return [
-        {"prompt": row["prompt"], "a": row["summary"], "b": row["reference"], "winner": winner(row)} for row in samples
-    ]
-
-
-def _figures(samples: list[Row], verdicts: list[Row] | None, scores: Scores, sft: list[Row]) -> dict[str, Any]:
-    scored = _scored(samples, scores)
-    figures: dict[str, Any] = {"samples": len(samples), "unscored": len(samples) - len(scored)}
+def _figures(samples: list[Row], scored: list[Row], verdicts: list[Row] | None, sft: list[Row] | None) -> Row:
+    figures: Row = {
+        "posts": len(set(posts_of(samples))),
+        "samples": len(samples),
+        "unscored": len(samples) - len(scored),
+    }
     figures["eos_rate"] = fmean(row["ended"] for row in samples)
-    for name, values in (("tokens", [row["tokens"] for row in samples]), ("reward", [row["score"] for row in scored])):
-        figures[name], figures[f"{name}_interval"] = level(values)
-    posts = {(row["prompt"], row["reference"]) for row in scored}
-    if (same_posts := [row for row in sft if (row["prompt"], row["reference"]) in posts]) and scored != sft:
-        figures["gain"] = non_length_gain(scored, same_posts)
+    figures["tokens"], figures["tokens_interval"] = level([row["tokens"] for row in samples], posts_of(samples))
+    figures["reward"], figures["reward_interval"] = level([row["score"] for row in scored], posts_of(scored))
+    ours, theirs = _paired(scored, sft or [])
+    figures |= against_start(scored, None) | against_start(ours, theirs)
+    if ours:
+        figures["gain"] = non_length_gain(ours, theirs)
     return figures | ({"judged": win_rate(verdicts)} if verdicts else {})
+
+
+def _paired(rows: list[Row], others: list[Row]) -> tuple[list[Row], list[Row]]:
+    """Those with the same prompt and reference, in turn."""
+    waiting = defaultdict(list)
+    for other in others:
+        waiting[other["prompt"], other["reference"]].append(other)
+    ours, theirs = [], []
+    for row in rows:
+        if partners := waiting[row["prompt"], row["reference"]]:
+            ours.append(row)
+            theirs.append(partners.pop(0))
+    return ours, theirs
 
 
 def print_length_table(table: dict[str, Any]) -> None:
     text = length_table_text(table)
-    shown = Table(*text.columns, title=Text(text.title), box=box.SIMPLE_HEAD)
+    shown = Table(*text.columns, title=text.title, box=box.SIMPLE_HEAD)
     for cells in text.rows:
-        shown.add_row(*map(Text, cells))
-    Console(width=max(Console().width, 200)).print(shown)
+        shown.add_row(*cells)
+    plain_console(200).print(shown)
     print(*text.notes, sep="\n")

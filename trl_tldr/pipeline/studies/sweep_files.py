@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trl_tldr.errors import UserError
+from trl_tldr.kinds import AS_IT_IS
 from trl_tldr.pipeline.recipe.fields import checked
 from trl_tldr.pipeline.recipe.files import find_recipe, read_layers, shipped_sweeps
 from trl_tldr.pipeline.recipe.loading import Recipe, load_recipe
@@ -21,7 +22,6 @@ logger = logging.getLogger(__name__)
 SWEEP_KEYS: dict[str, Any] = {"recipes": list[str], "seeds": list[int], "vary": dict[str, Any], "each": dict[str, Any]}
 SWEEP_KEYS |= {"set": dict[str, Any], "variants": dict[str, dict[str, Any] | None], "table": Literal["length"]}
 MAX_RUNS = 1000
-AS_IT_IS = "baseline"
 
 
 @dataclass(frozen=True)

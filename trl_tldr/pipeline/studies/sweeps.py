@@ -12,15 +12,14 @@ from typing import Any
 from accelerate import PartialState
 from accelerate.utils import release_memory
 from rich import box
-from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from trl_tldr.errors import UserError, Waiting
+from trl_tldr.evaluation.tables import plain_console
 from trl_tldr.kinds import DEFAULT_EVALUATION, RECIPE_FILE
 from trl_tldr.pipeline.runs.dependencies import dependencies
 from trl_tldr.pipeline.runs.folder import FORMAT, RunFolder
-from trl_tldr.pipeline.runs.reporting import REPORT_FILE, TABLE_FILE, write_report
+from trl_tldr.pipeline.runs.reporting import REPORT_FILE, TABLE_FILE, current_figures, write_report
 from trl_tldr.pipeline.runs.runner import is_unfinished
 from trl_tldr.pipeline.runs.runner import run as run_recipe
 from trl_tldr.pipeline.stages.base import check_stages
@@ -159,7 +158,7 @@ def _outcome(run: Run) -> dict[str, Any]:
     if any(folder.figures(stage) is None for stage in run.recipe.stages):
         return outcome | {"status": "unfinished"}
     evaluation = next(iter(folder.evaluations()), DEFAULT_EVALUATION)
-    figures = headlines(stages := folder.finished(), evaluation)
+    figures = headlines(stages := current_figures(folder), evaluation)
     return outcome | {"status": "finished", "figures": figures, "subjects": subjects_of(stages.get(evaluation, {}))}
 
 
@@ -178,8 +177,8 @@ def _print_spreads(table: dict[str, Any]) -> None:
     columns, lines = spread_table(table["rows"])
     shown = Table("recipe", "variant", "finished", "stage", *columns, box=box.SIMPLE_HEAD)
     for row, own in zip(table["rows"], lines, strict=True):
-        start = [Text(row["recipe"]), Text(row["variant"]), f"{row['finished']} of {len(row['runs'])}"]
+        start = [row["recipe"], row["variant"], f"{row['finished']} of {len(row['runs'])}"]
         for number, cells in enumerate(own):
             shown.add_row(*(start if number == 0 else [""] * len(start)), *cells)
-    Console(width=max(Console().width, 200)).print(shown)
+    plain_console(240).print(shown)
     print("Mean ± standard deviation over the seeds that finished.")
