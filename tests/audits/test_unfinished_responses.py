@@ -102,6 +102,12 @@ def test_the_share_that_beats_the_start_does_not_depend_on_the_scale():
     assert one["beats_start"]["rate"] == sum(map(float.__gt__, policy, start)) / 100
 
 
+def test_a_repeated_prompt_is_one_prompt_of_that_share():
+    start, policy = responses([0, 0]), responses([1, -1])
+
+    assert figures_of(start + start[:1] * 98, policy + policy[:1] * 98)["beats_start"]["rate"] == 0.5
+
+
 def test_the_same_text_ties_although_its_two_scores_differ_by_rounding():
     start, policy = ([row | {"summary": "Same."} for row in responses([score])] for score in (1.0, 1.000001))
 

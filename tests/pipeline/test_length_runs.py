@@ -112,6 +112,7 @@ def test_a_recipe_names_functions_beside_its_reward_model_and_notices_an_edit(be
         ("--reward.from=base --reward.balance_lengths", "which `reward.from` skips"),
         ("--dpo.from=base --dpo.length_regularization=0.1", "which `dpo.from` skips"),
         ("--eval.gold=reward:./nowhere", "nowhere"),
+        ("--eval.gold=reward", "would be circular"),
         ("--eval.pool_size=1", "from 2"),
     ],
 )

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from trl_tldr.audits.intervals import difference, level, share, share_difference
@@ -48,7 +49,10 @@ def against_start(
     pairs = _pairs(rows, before, reward)
     if pairs and direction:
         wins = [win_of(pair, reward, direction) for pair in pairs]
-        rate, interval = share(wins, posts_of([ours for ours, _ in pairs]))
+        by_prompt = defaultdict(list)
+        for win, prompt in zip(wins, posts_of([ours for ours, _ in pairs]), strict=True):
+            by_prompt[prompt].append(win)
+        rate, interval = share([fmean(own) for own in by_prompt.values()])
         counts = {"wins": wins.count(1), "ties": wins.count(0.5), "losses": wins.count(0)}
         figures["beats_start"] = {"rate": rate, "interval": interval} | counts
     whole = [pair for pair in pairs if not any(is_floored(row, reward) for row in pair)]

@@ -45,9 +45,10 @@ def recounted(stored: Figures, files: Files, run: Path, recipe: Saved) -> tuple[
     entries = _entries(list(next(iter(samples.values()))[0].get("rewards", ())), recipe, models, reward_stages)
     scoring = scoring_of(recipe, models, entries, weights)
 
-    samples, kept = counted_samples(samples, scoring)
+    asked = len(set(posts_of(next(iter(samples.values())))))
+    samples, _ = counted_samples(samples, scoring)
     figures = stored | sample_figures(samples, baseline, scoring)
-    figures["unscored_posts"] = stored.get("unscored_posts", 0) + stored["posts"] - len(kept)
+    figures["unscored_posts"] = stored.get("unscored_posts", 0) + asked - figures["posts"]
     files |= {f"samples-{name}": rows for name, rows in samples.items()}
     for name in (name for name in policies if f"attempts-{name}" in files):
         attempts = _without_repeats(files[f"attempts-{name}"])

@@ -85,10 +85,12 @@ class EvalStage(ScoredStage):
             )
         if config.gold and not (context.baseline() and measures.weights and first):
             raise UserError(f"`{self.name}.gold` needs the model that policies start from, a reward, and prompts.")
-        if config.gold_stage not in (
-            None,
-            *(name for name in context.models("reward model") if not measures.weights.get(name)),
-        ):
+        if measures.weights.get(config.gold_stage):
+            raise UserError(
+                f"`{self.name}.gold` is {config.gold!r}, which would be circular: it is the reward that it should "
+                f"check. Name a further stage of the kind reward, or a judge: {NAMES}."
+            )
+        if config.gold_stage not in (None, *context.models("reward model")):
             raise UserError(
                 f"`{self.name}.gold` is {config.gold!r}, but must be a further stage of the kind reward that the run "
                 f"trains, or a judge: {NAMES}."
@@ -179,7 +181,7 @@ class EvalStage(ScoredStage):
             parts.insert(0, references)
         measures.add_to([row for rows in samples.values() for row in rows], parts)
         samples, kept = counted_samples(samples, measures.scoring)
-        figures["unscored_posts"] = len(asked) - len(kept)
+        figures["unscored_posts"] = len({asked[at][POST] for at in set(range(len(asked))) - set(kept)})
         figures |= save_token_views(context, self, episodes, kept[: self.config.shown_posts])
         return samples, figures
 
