@@ -103,7 +103,7 @@ def test_no_figure_moves_with_the_raw_scores_of_responses_that_did_not_end(finis
     assert dpo["score_gain"] == pytest.approx(fmean(ours) - fmean(theirs)) and 0 < dpo["floored"] == len(cut_off) < 6
     assert all(row["raw_rewards"]["reward"] > 25 for row in cut_off)
     said = capsys.readouterr().out
-    assert "beats SFT" in said and f"Each counts as {floor:.2f}" in said and "Gain where both end" in page("run")
+    assert "beats SFT" in said and f"each counts as {floor:.2f}" in said and "Gain where both end" in page("run")
 
     as_released("run")
     assert {key: read_results(Path("run")).evaluation[key] for key in evaluations[0]} == evaluations[0]

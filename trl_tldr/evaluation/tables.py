@@ -141,8 +141,8 @@ def floor_notes(figures: dict[str, Any]) -> list[str]:
         count = sum(policy["by_reward"][reward].get("floored", 0) for policy in figures["policies"].values())
         if count and floor is not None:
             notes.append(
-                f"{counted(count, 'response')} did not end, and {reward} cannot read such a one. Each counts as "
-                f"{floor:.2f}, the worst score of any that did."
+                f"{counted(count, 'response')} did not end, and a reward model reads only whole ones. By {reward} each "
+                f"counts as {floor:.2f}, the worst score of any that ended."
             )
     return notes
 
