@@ -5,17 +5,21 @@ import errno
 import io
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
 from trl_tldr import __version__
 from trl_tldr.commands import auditing, bench, doctor, judging, models, reference, training
 from trl_tldr.errors import RunStopped, UserError, Waiting
+from trl_tldr.waiting import awaited_text
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a character of the user's text
+    if argv is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # the process is this command's
+        signal.signal(signal.SIGINT, _interrupt)
     parser = make_parser()
     args, overrides = parser.parse_known_args(argv)
     args.overrides = overrides
@@ -43,6 +47,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         logger.removeHandler(handler)
+
+
+def _interrupt(*_: object) -> None:
+    """A reward function may catch the first Ctrl-C, and a judge's calls are waited for. The second ends the process."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if text := awaited_text():
+        os.write(2, f"\n{text}A second Ctrl-C stops at once.\n".encode(errors="replace"))
+    raise KeyboardInterrupt
 
 
 def make_parser() -> argparse.ArgumentParser:

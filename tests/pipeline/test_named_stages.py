@@ -173,7 +173,8 @@ def test_a_ballot_waits_for_its_votes(finished, capsys):
     vote("a", "B", "tie", "")
     assert main([*command, "--votes.min_votes=3"]) == 0
     vote("a", "B", "tie", "b")
-    assert main(command) == 0 and "again trained on the old" in capsys.readouterr().err
+    assert main(command) == 2 and "again trained on the old" in capsys.readouterr().err
+    assert main([*command, "--stages=again,eval"]) == 0
 
     assert [stages()["votes"][key] for key in ("decided", "ties", "undecided")] == [2, 1, 1]
     assert stages()["again"]["data"]["labels"]["votes"]["dropped"] == {"tie": 1, "no verdict": 1}

@@ -1,9 +1,12 @@
-"""What an earlier release stored still opens. stored/format-1.tar.xz was written by commit f916220.
+"""What earlier releases stored still opens.
 
-It holds a tiny `base` model, `tiny.yaml`, its `finished` run, and a `half-done` one that stopped in PPO.
+stored/format-1.tar.xz was written by commit f916220. It holds a tiny `base` model, `tiny.yaml`, its `finished` run, and
+a `half-done` one that stopped in PPO. stored/chat-lora.tar.xz was written by commit a69e1f3 with scripts/store_runs.py.
+It holds the same for `chat.yaml`: conversations, LoRA, and GRPO on two functions and a judge.
 """
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -18,16 +21,24 @@ from trl_tldr.cli import main
 from trl_tldr.pipeline.runs.folder import RunFolder
 from trl_tldr.pipeline.runs.hub import stage_card
 
+STORED = Path(__file__).parents[1] / "stored"
 MODELS = ("sft", "reward", "ppo", "dpo")
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def stored():
-    shutil.unpack_archive(Path(__file__).parents[1] / "stored/format-1.tar.xz", ".")
+    shutil.unpack_archive(STORED / "format-1.tar.xz", ".")
+
+
+@pytest.fixture
+def chat_runs(server):
+    shutil.unpack_archive(STORED / "chat-lora.tar.xz", ".")
+    server.respond = runpy.run_path(str(tiny.SCRIPTS / "store_runs.py"))["respond"]
+    return server
 
 
 @pytest.mark.parametrize("recipe", ["tiny.yaml", "run/recipe.yaml"])
-def test_a_half_done_run_resumes_to_the_end_that_its_own_release_reached(recipe, capsys):
+def test_a_half_done_run_resumes_to_the_end_that_its_own_release_reached(stored, recipe, capsys):
     Path("half-done").rename("run")
 
     assert main(["run", recipe]) == 0
@@ -42,7 +53,7 @@ def test_a_half_done_run_resumes_to_the_end_that_its_own_release_reached(recipe,
     assert main(["report", "run", "finished"]) == 0 and "PPO from sft" in Path("report.html").read_text()
 
 
-def test_a_finished_run_stays_finished_and_every_command_reads_it(printed_json):
+def test_a_finished_run_stays_finished_and_every_command_reads_it(stored, printed_json):
     before = stages("finished")
 
     assert main(["run", "finished/recipe.yaml"]) == main(["report", "finished"]) == 0
@@ -59,7 +70,7 @@ def test_a_finished_run_stays_finished_and_every_command_reads_it(printed_json):
     assert main(["summarize", "finished", "--post", "My cat sings."]) == 0
 
 
-def test_a_finished_run_takes_a_larger_budget_and_a_new_stage():
+def test_a_finished_run_takes_a_larger_budget_and_a_new_stage(stored):
     more = {"extends": "tiny.yaml", "output_dir": "finished", "stages": ["ppo", "again", "eval"]}
     Path("more.yaml").write_text(json.dumps(more | {"ppo": {"max_steps": 3}, "again": {"kind": "ppo", "start": "ppo"}}))
 
@@ -69,7 +80,7 @@ def test_a_finished_run_takes_a_larger_budget_and_a_new_stage():
 
 
 @pytest.mark.parametrize("stage", MODELS)
-def test_a_pickled_config_loads_and_trains(stage):
+def test_a_pickled_config_loads_and_trains(stored, stage):
     config = torch.load(f"finished/{stage}/training_args.bin", weights_only=False)
 
     assert type(config) is getattr(trl_tldr, type(config).__name__) and config.to_dict()["learning_rate"] == 1e-2
@@ -77,3 +88,33 @@ def test_a_pickled_config_loads_and_trains(stage):
         config.output_dir = "again"
         trainer = trl_tldr.PPOTrainer(config, tiny.tokenizer(), tiny.policy(), None, tiny.scorer(), tiny.prompts())
         assert trainer.train().global_step == 2
+
+
+def test_a_run_without_fingerprints_stays_finished_and_later_changes_show(chat_runs, capsys):
+    before = stages("finished")
+
+    assert main(["run", "finished/recipe.yaml"]) == 0
+
+    assert capsys.readouterr().err.count("is finished already") == 3
+    assert stages("finished") == before and not chat_runs.requests and not chat_runs.probes
+    assert main(["generate", "finished", "--prompt", "Hello"]) == main(["report", "finished"]) == 0
+    Path("rules/helpers.py").write_text('VOWELS = "aeiouy"')
+    assert main(["run", "finished/recipe.yaml"]) == 2 and "the module helpers" in capsys.readouterr().err
+
+
+def test_a_checkpoint_without_checksums_resumes_to_the_end_that_its_own_release_reached(chat_runs, capsys):
+    Path("half-done").rename("run")
+
+    assert main(["run", "chat.yaml"]) == 0
+
+    printed = capsys.readouterr().err
+    assert "sft is finished already" in printed and "Resuming from run/ppo/checkpoint-1" in printed
+    ours, theirs = (load_file(f"{run}/ppo/adapter_model.safetensors") for run in ("run", "finished"))
+    tiny.assert_close(ours, theirs, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9])])
+def test_lost_weights_show_also_in_a_run_that_did_not_list_them(chat_runs, damage, capsys):
+    damage(Path("finished/ppo/adapter_model.safetensors"))
+
+    assert main(["run", "finished/recipe.yaml"]) == 2 and "is missing or has changed" in capsys.readouterr().err

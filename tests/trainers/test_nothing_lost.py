@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import shutil
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -66,8 +68,44 @@ def test_a_second_ctrl_c_does_not_wait():
     assert newest_checkpoint("out") is None
 
 
-def test_a_programs_own_sigterm_handler_runs_after_the_save_and_may_go_on():
+@pytest.mark.parametrize("first", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_names_the_reward_that_is_waited_for_and_a_sigterm_after_it_does_not_wait(first, monkeypatch, capfd):
+    def stuck(completions):
+        signal.raise_signal(first)
+        signal.raise_signal(signal.SIGTERM)
+        pytest.fail("It went on waiting.")
+
+    monkeypatch.setattr("trl_tldr.trainers.interrupts.ECHO_SECONDS", 0, raising=False)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+
+    with pytest.raises(SystemExit):
+        tiny.trained("ppo", settings=RUN, reward_model=stuck)
+
+    assert "Waiting for the reward `stuck`" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_reward_that_takes_long_is_named_while_it_is_waited_for(is_async, monkeypatch, caplog):
+    def slow(completions):
+        for _ in range(1000):
+            if "Still waiting for the reward `slow" in caplog.text:
+                return [0.0] * len(completions)
+            time.sleep(0.01)
+        pytest.fail("Nothing was said.")
+
+    async def slow_coroutine(completions):
+        return slow(completions)
+
+    monkeypatch.setattr("trl_tldr.waiting.PATIENCE_SECONDS", 0.01)
+
+    tiny.trained("ppo", settings={"max_steps": 1}, reward_model=slow_coroutine if is_async else slow)
+
+    assert is_async or "test_nothing_lost.py, line" in caplog.text
+
+
+def test_a_programs_own_sigterm_handler_runs_after_the_save_and_may_go_on(monkeypatch):
     seen = []
+    monkeypatch.setattr("trl_tldr.trainers.interrupts.ECHO_SECONDS", 60)  # so the second SIGTERM is the first's echo
     signal.signal(signal.SIGTERM, lambda *_: seen.append(newest_checkpoint("out").name))
 
     trainer = tiny.trained("sft", settings=RUN, callbacks=sending(signal.SIGTERM, signal.SIGTERM))
@@ -187,7 +225,7 @@ def test_a_damaged_checkpoint_is_passed_over_for_the_last_whole_one(stage, file,
 
     resumed.train(resume_from_checkpoint=True)
 
-    assert f"checkpoint-2: its {file} is missing or cut short" in caplog.text
+    assert f"checkpoint-2: its {file} is missing or damaged" in caplog.text
     assert tiny.distance(tiny.weights(resumed.model), tiny.weights(unbroken.model)) == 0
 
 
@@ -239,12 +277,57 @@ def test_resuming_says_what_is_wrong_with_a_checkpoint(caplog):
 
 
 @pytest.mark.parametrize("name", ["scheduler.pt", "optimizer.pt", "model.safetensors"])
-def test_a_checkpoint_without_its_list_of_sizes_is_still_checked(name):
+def test_a_checkpoint_without_its_checksums_is_still_checked(name):
     folder = Path(tiny.trained("sft", settings=SAVED).args.output_dir)
-    (folder / "checkpoint-4/sizes.json").unlink()
+    (folder / "checkpoint-4/checksums.json").unlink()
     assert newest_checkpoint(folder).name == "checkpoint-4"
 
     file = folder / "checkpoint-4" / name
     file.unlink() if name == "scheduler.pt" else file.write_bytes(file.read_bytes()[:-200])
 
     assert newest_checkpoint(folder).name == "checkpoint-3"
+
+
+@pytest.mark.parametrize(
+    ("stage", "file"),
+    [("sft", "model.safetensors"), ("reward", "optimizer.pt"), ("ppo", "critic/model.safetensors")],
+)
+def test_a_checkpoint_with_zeroed_bytes_gives_way_to_the_one_before(stage, file, caplog):
+    unbroken = tiny.trained(stage, settings=SAVED | {"max_steps": 2})
+    content = Path("out/checkpoint-2", file).read_bytes()
+    middle, size = len(content) // 2, len(content) // 4
+    Path("out/checkpoint-2", file).write_bytes(content[:middle] + bytes(size) + content[middle + size :])
+    shutil.copytree("out/checkpoint-2", "renamed")
+    resumed = tiny.trainer(stage, settings=SAVED | {"max_steps": 2})
+
+    with pytest.raises(UserError, match=f"its {file} is missing or damaged"):
+        resumed.train(resume_from_checkpoint="renamed")
+    resumed.train(resume_from_checkpoint=True)
+
+    assert f"checkpoint-2: its {file} is missing or damaged" in caplog.text
+    assert tiny.distance(tiny.weights(resumed.model), tiny.weights(unbroken.model)) == 0
+
+
+@pytest.mark.parametrize("only_model", [False, True])
+def test_a_checkpoint_is_on_the_disk_before_the_one_before_is_deleted(only_model, monkeypatch):
+    synced = set()
+
+    def note(descriptor):
+        if Path("out/checkpoint-1").is_dir():
+            synced.add(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(os, "fsync", note)
+
+    tiny.trained("sft", settings=SAVED | {"max_steps": 2, "save_total_limit": 1, "save_only_model": only_model})
+
+    files = [path for path in Path("out/checkpoint-2").iterdir() if path.name not in ("README.md", "training_args.bin")]
+    assert not Path("out/checkpoint-1").exists()
+    assert [path for path in (*files, Path("out/checkpoint-2"), Path("out")) if path.stat().st_ino not in synced] == []
+
+
+def test_a_run_that_saves_no_checkpoints_leaves_none_of_an_earlier_run_to_resume_from():
+    tiny.trained("sft", settings=SAVED | {"max_steps": 2})
+
+    tiny.trained("sft", tiny.policy(seed=7), settings=RUN | {"max_steps": 1, "save_strategy": "no"})
+
+    assert newest_checkpoint("out") is None and newest_checkpoint("out/earlier-run-1").name == "checkpoint-2"

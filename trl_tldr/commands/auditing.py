@@ -8,10 +8,11 @@ from typing import Any
 
 from trl_tldr.commands import run_audits, self_preference
 from trl_tldr.commands.judging import PAIRS, add_judge_options, audit_ledger, judge_of, settings_of, status_of
+from trl_tldr.commands.results import save_audit
 from trl_tldr.commands.run_audits import show
 from trl_tldr.data.fastchat import read_battles
 from trl_tldr.data.files import format_of
-from trl_tldr.data.pairs import Row, read_rows, read_verdicts, write_rows
+from trl_tldr.data.pairs import Row, read_rows, read_verdicts
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import JudgeSettings, LLMJudge, judge_pairs, make_judge
 from trl_tldr.evaluation.judges.judging import call_all
@@ -93,8 +94,8 @@ def _judged(
         verdicts = {
             name: judge_pairs(*job, ledger, orders, None if args.dry_run else name) for name, job in jobs.items()
         }
-        for name, rows in () if args.dry_run else verdicts.items():
-            write_rows(args.output / f"{name}.jsonl", rows)
+        if not args.dry_run:
+            save_audit(args.output, verdicts)
     return {} if args.dry_run else verdicts
 
 

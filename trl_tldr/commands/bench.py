@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from trl_tldr.commands import load_libraries
 from trl_tldr.commands.judging import add_judge_options, ledger_at, settings_of, status_of
+from trl_tldr.commands.results import is_worse, save_together
 from trl_tldr.commands.run_audits import show
 from trl_tldr.data.fastchat import Question, read_answers, read_questions
 from trl_tldr.data.files import format_of
-from trl_tldr.data.pairs import Row, read_records, write_rows
+from trl_tldr.data.pairs import Row, read_records
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.evaluation.judges import JudgeSettings, Ledger, LLMJudge, make_judge
 from trl_tldr.evaluation.judges.settings import listed, make_helper, settings_for
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 MODEL = "a run, a model's folder or Hub id, openai:MODEL, or a file of answers"
 ANSWER_TOKENS = 1024
+JUDGMENT_KEYS = ("question_id", "turn", "model", "model_1", "model_2")
 REFERENCE_FILES = ("reference_answer.jsonl", "reference_answer/gpt-4.jsonl")
 
 
@@ -63,8 +65,9 @@ def _bench(args: argparse.Namespace) -> int:
         rows = ask(judge, questions, *answers, ledger, None if args.dry_run else title)
         if args.dry_run:
             return 0
-        file = f"{_file_name(judge.name)}_{'pair' if args.against else 'single'}.jsonl"
-        _merge(args.output / "model_judgment" / file, rows, ("question_id", "turn", "model", "model_1", "model_2"))
+        file = args.output / "model_judgment" / f"{_file_name(judge.name)}_{'pair' if args.against else 'single'}.jsonl"
+        written = [own for model, own in zip(models, answers, strict=True) if not format_of(Path(model))]
+        _save(args.output, file, rows, written)
     unchecked = sum(one.category in bench.WITH_REFERENCE and not one.reference for one in questions)
     figures = {"models": names, "judge": judge.name, "groups": bench.bench_figures(rows), "no_reference": unchecked}
     show(args, figures | {"unfinished": sum(own.unfinished for own in answers)}, "bench_text")
@@ -101,10 +104,7 @@ def _answerer(model: str, args: argparse.Namespace, settings: JudgeSettings) -> 
         title = None if args.dry_run else f"Answering as {name}"
         writer = load()
         writer.settings = replace(writer.settings, max_tokens=args.answer_tokens)
-        answers = answer_all(name, writer, questions, args.answer_tokens or ANSWER_TOKENS, ledger, title)
-        if not args.dry_run:
-            _merge(args.output / "model_answer" / f"{name}.jsonl", _as_rows(answers), ("question_id",))
-        return answers
+        return answer_all(name, writer, questions, args.answer_tokens or ANSWER_TOKENS, ledger, title)
 
     if format_of(Path(model)):
         name, turns = read_answers(Path(model))
@@ -135,7 +135,25 @@ def _file_name(name: str) -> str:
     return re.sub(r"[^\w.]+", "-", re.sub(r"\b(openai|hf):", "", name)).strip("-.")[-100:]
 
 
-def _merge(path: Path, rows: list[Row], keys: tuple[str, ...]) -> None:
-    """A file keeps its rows on other models and other questions."""
-    earlier = read_records(path, keys, dict) if path.is_file() else []
-    write_rows(path, {tuple(map(row.get, keys)): row for row in (*earlier, *rows)}.values())
+def _save(folder: Path, file: Path, judgments: list[Row], written: list["Answers"]) -> None:
+    """Answers and their judgments together. A file keeps its rows on other models and other questions."""
+    from trl_tldr.evaluation.bench import value_of
+
+    earlier, new = _saved(file, JUDGMENT_KEYS), _by_key(judgments, JUDGMENT_KEYS)
+    replaced = [row for key, row in earlier.items() if key in new]
+    now, before = ([row | {"winner": value_of(row)} for row in rows] for rows in (judgments, replaced))
+    if is_worse(now, before, folder):
+        return
+    files = {file: (earlier | new).values()}
+    for answers in written:
+        path, keys = folder / "model_answer" / f"{answers.model}.jsonl", ("question_id",)
+        files[path] = (_saved(path, keys) | _by_key(_as_rows(answers), keys)).values()
+    save_together(folder, files)
+
+
+def _saved(path: Path, keys: tuple[str, ...]) -> dict[tuple[Any, ...], Row]:
+    return _by_key(read_records(path, keys, dict) if path.is_file() else [], keys)
+
+
+def _by_key(rows: list[Row], keys: tuple[str, ...]) -> dict[tuple[Any, ...], Row]:
+    return {tuple(map(row.get, keys)): row for row in rows}

@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trl_tldr.commands import load_libraries
+from trl_tldr.commands.results import earlier_rows, is_worse
 from trl_tldr.data.pairs import Row, write_rows
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import Judge, JudgeSettings, Ledger, judge_pairs, make_judge
@@ -20,6 +21,7 @@ from trl_tldr.evaluation.judges.llm import MODES
 from trl_tldr.evaluation.judges.settings import NAMES, listed
 from trl_tldr.pipeline.runs.folder import RunFolder
 from trl_tldr.pipeline.runs.pair_sources import at_most, pairs_from
+from trl_tldr.replacing import finish_replacing
 
 PAIRS = "a file of rows with prompt, a and b, or a run's policy, such as runs/mine/ppo"
 
@@ -105,6 +107,7 @@ def ledger_at(path: Path | None, args: argparse.Namespace) -> Iterator[Ledger]:
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from error
     with lock:
+        finish_replacing(path.parent)
         path.touch()
         yield Ledger(path)
 
@@ -156,7 +159,8 @@ def _judge(args: argparse.Namespace) -> int:
         verdicts = judge_pairs(judge, rows, ledger, args.orders, None if args.dry_run else "Judging")
         if args.dry_run:
             return 0
-        write_rows(output, (row | {"judge": judge.name} for row in verdicts))
+        if not is_worse(verdicts, earlier_rows(output), output):
+            write_rows(output, (row | {"judge": judge.name} for row in verdicts))
     figures = win_rate(verdicts)
     print(json.dumps(figures) if args.json else win_rate_text(figures))
     return status_of(verdicts)

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from trl_tldr.commands.judging import audit_ledger, settings_of, status_of
+from trl_tldr.commands.results import save_audit
 from trl_tldr.commands.run_audits import show
-from trl_tldr.data.pairs import Row, read_rows, write_rows, write_whole
+from trl_tldr.data.pairs import Row, read_rows
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.settings import listed, make_helper, make_model, require_used
 from trl_tldr.pipeline.runs.pair_sources import at_most
@@ -67,10 +68,8 @@ def _self_preference(args: argparse.Namespace) -> int:
             hidden = ask_about_authorship(model, formatted(reworded), ledger, PAIRWISE, titles[1])
         if args.dry_run:
             return 0
-        write_rows(args.output / "answers.jsonl", answers)
-        figures = self_preference(answers)
+        figures, chart = self_preference(answers), {}
         if hidden:
-            write_rows(args.output / "obfuscated.jsonl", hidden)
             after = self_preference(hidden)
             figures["obfuscated"] = {name: after[name] | change_in(hidden, answers, name) for name in PAIRWISE}
         if tuning is not None:
@@ -80,7 +79,8 @@ def _self_preference(args: argparse.Namespace) -> int:
             options = elsewhere, args.quantization, mean_words(wholes[0]), args.raw
             figures["tuned"] = tuning_experiment(args.judge[0].removeprefix("hf:"), sets[0], tuning, ledger, *options)
             figures["fit"] = preference_fit([point for point in figures["tuned"] if point["test"] == "held_out"])
-            write_whole(args.output / "tuning.svg", tuning_chart(figures["tuned"], figures["fit"]).decode())
+            chart[args.output / "tuning.svg"] = tuning_chart(figures["tuned"], figures["fit"]).decode()
+        save_audit(args.output, {"answers": answers} | ({"obfuscated": hidden} if hidden else {}), chart)
     show(args, figures, "self_preference_text")
     return status_of([*answers, *hidden])
 

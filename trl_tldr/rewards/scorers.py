@@ -5,7 +5,8 @@ import inspect
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -21,6 +22,7 @@ from trl_tldr.models.sequences import Sequences, Tokens
 from trl_tldr.rewards.checks import require_known_tokens
 from trl_tldr.rewards.episodes import Episodes, columns_of
 from trl_tldr.rewards.reading import Reader
+from trl_tldr.waiting import waiting_for
 
 logger = logging.getLogger(__name__)
 
@@ -76,11 +78,16 @@ class FunctionReward:
     weight: float
     function: Callable[..., Any]
     renamed: dict[str, str] = field(default_factory=dict)  # the column that an argument reads, if not its own
+    scope: Callable[[], AbstractContextManager[Any]] = nullcontext  # in which it is called
 
     def __call__(self, episodes: Episodes) -> list[float | None]:
-        result = self.function(**self._arguments(episodes))
-        if inspect.iscoroutine(result):
-            result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+        arguments = self._arguments(episodes)
+        with waiting_for(f"the reward `{self.name}`"), self.scope():
+            result = self.function(**arguments)
+            if inspect.iscoroutine(result):
+                result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+            if isinstance(result, Iterator):  # which does its work only now
+                result = list(result)
         try:
             values = [None if value is None else float(value) for value in result]
         except (TypeError, ValueError) as error:

@@ -16,14 +16,17 @@ from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import RunStopped, UserError
+from trl_tldr.fingerprints import checksum
+from trl_tldr.replacing import files_in, sync
 from trl_tldr.trainers.interrupts import SaveBeforeInterrupt
 
 logger = logging.getLogger(__name__)
 
 STATE_FILE = "trainer_state.json"
-SIZES_FILE = "sizes.json"  # of the files that a resume reads
+CHECKSUMS_FILE = "checksums.json"  # of the files that a resume reads
+SIZES_FILE = "sizes.json"  # which checkpoints of release 0.2 have in its place
 EARLIER_RUN = "earlier-run-"
-NOT_READ = (SIZES_FILE, STATE_FILE, "README.md", "training_args.bin")
+NOT_READ = (CHECKSUMS_FILE, SIZES_FILE, STATE_FILE, "README.md", "training_args.bin")
 WRITE_ERRORS = ("os error", "inline_container", "PytorchStreamWriter", "iostream")  # Rust libraries', and torch's
 
 
@@ -42,20 +45,29 @@ def _numbered(folder: str | Path) -> list[tuple[int, Path]]:
 
 
 def _fault_of(checkpoint: Path, to_resume: bool = True) -> str | None:
-    """The trainer's state is written after the rest, so a torn save lacks a readable one. Sizes show later damage."""
+    """The trainer's state is written last, so a torn save lacks a readable one. Checksums show later damage."""
+    listing = next(filter(Path.exists, (checkpoint / CHECKSUMS_FILE, checkpoint / SIZES_FILE)), None)
     try:
         json.loads((checkpoint / STATE_FILE).read_text())
-        sizes = json.loads((checkpoint / SIZES_FILE).read_text()) if (checkpoint / SIZES_FILE).exists() else {}
+        expected = json.loads(listing.read_text()) if listing else {}
     except (OSError, ValueError):
         return "it is missing, or its save was cut short"
-    for name in (name for name in sizes if to_resume or name.endswith(".safetensors")):
-        if not (file := checkpoint / name).is_file() or (file.stat().st_size != sizes[name] and not _is_edited(file)):
-            return f"its {name} is missing or cut short"
-    if not sizes:  # as from the Hub, or from an earlier release
+    for name in (name for name in expected if to_resume or name.endswith(".safetensors")):
+        if not _is_as_saved(checkpoint / name, expected[name]):
+            return f"its {name} is missing or damaged"
+    if not expected:  # as from TRL's own trainers
         files = {*checkpoint.glob("*.safetensors"), *(checkpoint.glob("*.pt") if to_resume else ())}
         files |= {checkpoint / "scheduler.pt"} if checkpoint / "optimizer.pt" in files else set()
-        return next((f"its {file.name} is missing or cut short" for file in sorted(files) if not _opens(file)), None)
+        return next((f"its {file.name} is missing or damaged" for file in sorted(files) if not _opens(file)), None)
     return None
+
+
+def _is_as_saved(file: Path, expected: str | int) -> bool:
+    """By its checksum, or else its size."""
+    try:
+        return (checksum(file) if isinstance(expected, str) else file.stat().st_size) == expected or _is_edited(file)
+    except OSError:
+        return False
 
 
 def _opens(file: Path) -> bool:
@@ -73,10 +85,25 @@ def _is_edited(file: Path) -> bool:
         return False
 
 
-def _record_sizes(checkpoint: Path) -> None:
-    files = (file for file in checkpoint.rglob("[!.]*") if file.is_file() and file.name not in NOT_READ)
-    sizes = {file.relative_to(checkpoint).as_posix(): file.stat().st_size for file in files}
-    write_whole(checkpoint / SIZES_FILE, json.dumps(sizes, indent=2))
+@contextmanager
+def _sealing(state: Any) -> Iterator[None]:
+    """Checksum and sync a checkpoint as `Trainer` saves its state: after all else, and before older ones go."""
+    save_state = state.save_to_json
+
+    def seal(path: str) -> None:
+        checkpoint = Path(path).parent
+        files = [file for file in files_in(checkpoint) if file.name not in NOT_READ and file.name[0] != "."]
+        checksums = {file.relative_to(checkpoint).as_posix(): checksum(file) for file in files}
+        write_whole(checkpoint / CHECKSUMS_FILE, json.dumps(checksums, indent=2))
+        sync([*files, checkpoint / CHECKSUMS_FILE])
+        save_state(path)
+        sync([Path(path), checkpoint])
+
+    state.save_to_json = seal
+    try:
+        yield
+    finally:
+        del state.save_to_json
 
 
 def newest_checkpoint(folder: str | Path) -> Path | None:
@@ -94,7 +121,8 @@ def checkpoint_to_resume(asked: str | bool | None, args: Any) -> Path | None:
         checkpoint = Path(str(wanted)) if wanted and str(wanted).lower() != "false" else None
     if checkpoint is None:
         return None
-    if checkpoint.name.startswith("checkpoint-") and (fault := _fault_of(checkpoint)):
+    is_checkpoint = checkpoint.name.startswith("checkpoint-") or (checkpoint / CHECKSUMS_FILE).exists()
+    if is_checkpoint and (fault := _fault_of(checkpoint)):
         raise UserError(f"Cannot resume from '{checkpoint}': {fault}. True resumes the newest whole checkpoint.")
     if not any([*checkpoint.glob("optimizer*"), *checkpoint.glob("global_step*")]):  # the latter is DeepSpeed's
         logger.warning("%s holds no optimizer state, so this will not equal an unbroken run.", checkpoint)
@@ -105,12 +133,16 @@ def set_aside_other_runs(folder: Path, resumed: Path | None) -> None:
     """Move the checkpoints that this run does not descend from, which it would overwrite, delete or resume from."""
     found = {step: path for step, path in _numbered(folder) if _fault_of(path, to_resume=False) is None}
     own = next((step for step, path in found.items() if resumed and path.samefile(resumed)), -1)
-    if others := [path for step, path in found.items() if step > own]:
+    set_aside([path for step, path in found.items() if step > own], folder)
+
+
+def set_aside(checkpoints: list[Path], folder: Path) -> None:
+    if checkpoints:
         place = next(path for number in count(1) if not (path := folder / f"{EARLIER_RUN}{number}").exists())
         place.mkdir()
-        for path in others:
+        for path in checkpoints:
             path.rename(place / path.name)
-        logger.warning("%d checkpoints of an earlier run are now in '%s'.", len(others), place)
+        logger.warning("%d checkpoints of an earlier run are now in '%s'.", len(checkpoints), place)
 
 
 def remove_checkpoints(folder: str | Path) -> None:
@@ -158,12 +190,11 @@ class CheckpointingTrainer(_BaseTrainer):
         self._require_finite_weights()
         checkpoint = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
         with writing_to(self.args.output_dir):
-            for name in (STATE_FILE, SIZES_FILE) if self.args.should_save else ():
+            for name in (STATE_FILE, CHECKSUMS_FILE, SIZES_FILE) if self.args.should_save else ():
                 (checkpoint / name).unlink(missing_ok=True)  # an earlier save's would vouch for a half-written one
             self.accelerator.wait_for_everyone()
-            super()._save_checkpoint(*args, **kwargs)
-            if self.args.should_save and checkpoint.is_dir():
-                _record_sizes(checkpoint)
+            with _sealing(self.state):
+                super()._save_checkpoint(*args, **kwargs)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)

@@ -102,7 +102,7 @@ class CommonTrainer(CheckpointingTrainer, PublishingTrainer, PassTrainer):
         if (checkpoint := checkpoint_to_resume(resume_from_checkpoint, self.args)) is not None:
             self._require_same_engine(checkpoint)
         self.accelerator.wait_for_everyone()  # each process has looked for its checkpoint
-        if self.args.should_save and self.args.save_strategy != "no":
+        if self.args.should_save:
             set_aside_other_runs(Path(self.args.output_dir), checkpoint)
         try:
             return super().train(checkpoint and str(checkpoint), *args, **kwargs)

@@ -1,9 +1,10 @@
-"""SIGTERM and Ctrl-C wait for the step to end and a checkpoint to be saved. Then they do what they would have done."""
+"""SIGTERM and Ctrl-C wait for the step to end and a checkpoint to be saved. A second signal does not wait."""
 
 import logging
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,13 +13,18 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
+from trl_tldr.waiting import awaited_text
+
 logger = logging.getLogger(__name__)
+
+ECHO_SECONDS = 0.1  # `timeout` and launchers send one SIGTERM twice: to the process, and to its group
 
 
 class SaveBeforeInterrupt(TrainerCallback):
     def __init__(self) -> None:
         self._former: dict[int, Any] = {}  # the handlers that ours stand in for
         self._received: int | None = None
+        self._received_at = 0.0
         self._agreed: int | None = None  # by all processes
         self._process = os.getpid()
 
@@ -45,11 +51,22 @@ class SaveBeforeInterrupt(TrainerCallback):
     def _note(self, number: int, _frame: Any) -> None:
         if os.getpid() != self._process:  # a fork, such as a reward function's worker, has inherited the handler
             return self._deliver(number)
-        if number == self._received == signal.SIGINT:
-            self._deliver(number)
-        self._received = number
+        if (first := self._received) is not None:
+            if not (number == first == signal.SIGTERM and time.monotonic() - self._received_at < ECHO_SECONDS):
+                self._deliver_both(first, number)
+            return None
+        self._received, self._received_at = number, time.monotonic()
         # Not logged: the signal may have come in the middle of a write to the same buffer.
-        os.write(2, b"\nSaving when this step ends. Press Ctrl-C twice to stop without saving.\n")
+        text = f"\nSaving when this step ends. {awaited_text()}A second Ctrl-C or SIGTERM stops without saving.\n"
+        os.write(2, text.encode(errors="replace"))
+
+    def _deliver_both(self, first: int, second: int) -> None:
+        """As if no signal had been held back. The command line ends at its second, whatever catches the first."""
+        try:
+            self._deliver(first)
+        finally:
+            self._deliver(second)
+        self._listen()  # the program's own handler has chosen to go on
 
     def _deliver(self, number: int | None) -> None:
         if number is not None:

@@ -67,6 +67,8 @@ class Context:
     folder: RunFolder
     pending: list[str] = field(default_factory=list)  # the stages that this command runs, in order
     unanswered: list[str] = field(default_factory=list)  # why, for each pair on which a judge's call failed
+    saved_files: list[str] = field(default_factory=list)  # by `save_rows`, for the stage that is at work
+    _workspace: RunFolder | None = None
     _backbone: Backbone | None = None
     _has_new_tokens: bool = False  # from a borrowed template
     _frozen_dtype: torch.dtype = torch.float32
@@ -141,11 +143,11 @@ class Context:
         return next((name for kind in kinds for name in self.models() if self.stages[name].kind_name == kind), None)
 
     @contextmanager
-    def working_on(self, stage: Stage) -> Iterator[None]:
+    def working_on(self, stage: Stage, workspace: RunFolder | None = None) -> Iterator[None]:
         """A stage's models share one backbone, in its precision. An engine alters it, so none outlives its stage."""
         config = (stage if stage.kind.trains else self.stages[DEFAULT_START]).config
         self._frozen_dtype = half_precision(config) or torch.float32
-        self.unanswered = []
+        self.unanswered, self.saved_files, self._workspace = [], [], workspace
         set_seed(config.seed)  # new heads and adapters are drawn on loading
         try:
             yield
@@ -233,6 +235,11 @@ class Context:
     def sample_rows(self, posts: Any, drawn: Sequences) -> list[Row]:
         return sample_rows(posts, drawn, self.tokenizer, self.stop_tokens)
 
+    def output_of(self, stage: Stage) -> Path:
+        """Where the stage at work writes its results. They replace any earlier ones when it has finished."""
+        return (self._workspace or self.folder).path / stage.name
+
     def save_rows(self, stage: Stage, name: str, rows: list[Row]) -> None:
+        self.saved_files.append(f"{name}.jsonl")
         if PartialState().is_main_process:
-            write_rows(self.folder.path / stage.name / f"{name}.jsonl", rows)
+            write_rows(self.output_of(stage) / f"{name}.jsonl", rows)

@@ -20,7 +20,7 @@ from trl_tldr.trainers.common import memory_of
 from trl_tldr.trainers.engines import engine_of
 
 BUDGETS = ("max_steps", "total_episodes", "num_train_epochs")  # the first that is set decides
-NOT_THE_MODEL = shutil.ignore_patterns("checkpoint-*", "scout-*", "runs", ".*", RECORD_FILE)
+NOT_THE_MODEL = shutil.ignore_patterns("checkpoint-*", "earlier-*", "scout-*", "runs", ".*", RECORD_FILE)
 
 
 def has_raised_budget(stage: Stage, folder: RunFolder, settings: dict[str, Any]) -> bool:
@@ -43,18 +43,21 @@ def has_raised_budget(stage: Stage, folder: RunFolder, settings: dict[str, Any])
     raise UserError(f"{stage.name} cannot go on: {obstacle}. Add a stage with `start: {stage.name}` instead.")
 
 
-def reopen(folder: RunFolder, name: str) -> None:
-    """Give a finished stage a checkpoint to resume from: its last one if that was kept, else its model."""
-    path, figures = folder.path / name, folder.figures(name) or {}
-    if not _has_last_checkpoint(folder, name):
-        draft, checkpoint = path / ".checkpoint", path / f"checkpoint-{figures['steps']}"
-        for leftover in (draft, checkpoint):
-            shutil.rmtree(leftover, ignore_errors=True)
-        shutil.copytree(path, draft, ignore=NOT_THE_MODEL)
-        draft.rename(checkpoint)
-    # A sweep links a stage's files into each run that shares it, and saving would write through the link.
-    for file in [file for file in (*path.glob("*"), *path.glob("*/*")) if file.is_file() and file.stat().st_nlink > 1]:
-        os.replace(shutil.copy2(file, path / ".copy"), file)
+def copy_checkpoints(folder: RunFolder, name: str, draft: Path) -> None:
+    """Give a draft the stage's checkpoints to resume from. A finished stage without its last one gives its model."""
+    path, figures = folder.path / name, folder.figures(name)
+    for _, checkpoint in reversed(list(complete_checkpoints(path))):
+        shutil.copytree(checkpoint, draft / checkpoint.name, copy_function=_link_or_copy)
+    if figures is not None and not (last := draft / f"checkpoint-{figures['steps']}").is_dir():
+        shutil.copytree(path, last, ignore=NOT_THE_MODEL, copy_function=_link_or_copy)
+        last.touch()  # `Trainer` deletes the checkpoints with the oldest times
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # the file system has no links
+        shutil.copy2(source, target)
 
 
 def _has_last_checkpoint(folder: RunFolder, name: str) -> bool:
@@ -70,6 +73,8 @@ class Continuity(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any = None, **_: Any) -> None:
         self.earlier_seconds, self._started = memory_of(state, "clock").get("seconds", 0.0), time.monotonic()
+        if state.best_model_checkpoint:  # it was saved under another path if this is a draft, or the run has moved
+            state.best_model_checkpoint = str(Path(args.output_dir, Path(state.best_model_checkpoint).name))
         schedule = getattr(lr_scheduler, "scheduler", lr_scheduler)
         if self._planned_steps and self._planned_steps != state.max_steps and isinstance(schedule, LambdaLR):
             schedule.last_epoch = state.global_step - 1

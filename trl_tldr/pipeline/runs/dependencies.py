@@ -13,6 +13,7 @@ from trl_tldr.pipeline.recipe.fields import field_defaults
 from trl_tldr.pipeline.stages.base import Stage
 
 # Settings that change speed, memory or logs but no result, so they may differ between two commands on one folder.
+# A judge's address is compared among the stage's inputs, as a hash, because the environment may give it too.
 HARMLESS = (
     *("logging_", "log_", "save_", "hub_", "trackio_", "eval_", "per_device_eval_", "dataloader_num_", "push_to_hub"),
     *("disable_tqdm", "report_to", "run_name", "project", "keep_checkpoints", "num_sample_generations"),

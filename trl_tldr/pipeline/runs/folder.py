@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -16,9 +16,10 @@ from trl_tldr import __version__
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_EVALUATION, RECIPE_FILE, RECORD_FILE, REFERENCES, Kind, kinds_in
+from trl_tldr.replacing import finish_replacing
 
 FORMAT = 1
-SUMMARY_FILE = "summary.json"
+SUMMARY_FILE, LOCK_FILE, DRAFTS_FOLDER = "summary.json", ".lock", ".drafts"
 CALLS_FILE = "calls.jsonl"  # to a judge
 VERDICTS, BALLOT_FILE = "verdicts", "ballot.csv"  # of a label stage
 
@@ -38,6 +39,10 @@ def parsed(file: Path, parse: Callable[[str], Any]) -> Any:
         raise UserError(f"{file} is missing or damaged. Restore it, or run its stage again.") from error
 
 
+def record_text(record: dict[str, Any]) -> str:
+    return json.dumps({"format": FORMAT} | record, indent=2) + "\n"
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -48,8 +53,14 @@ class RunFolder:
         parts = self.path.resolve().parts
         return re.sub(r"[^\w.]+", "-", "-".join(parts[-3:] if re.fullmatch(r"seed-\d+", parts[-1]) else parts[-1:]))
 
+    @property
+    def drafts(self) -> "RunFolder":
+        """Where stages work while an earlier result of theirs stands here."""
+        return RunFolder(self.path / DRAFTS_FOLDER)
+
     def recipe(self) -> dict[str, Any]:
-        """As the last command saved it."""
+        """The one that gave the folder's results."""
+        finish_replacing(self.path)
         return parsed(self.path / RECIPE_FILE, yaml.safe_load)
 
     def kinds(self) -> dict[str, Kind]:
@@ -64,7 +75,8 @@ class RunFolder:
         return [name for name, kind in self.kinds().items() if kind.makes == "figures" and self.figures(name)]
 
     def record(self, stage: str) -> dict[str, Any] | None:
-        """A started stage's `settings`, and a finished one's `figures` too."""
+        """A started stage's `settings` and `inputs`, and a finished one's `figures` and `outputs` too."""
+        finish_replacing(self.path)
         file = self.path / stage / RECORD_FILE
         if not file.is_file():
             return None
@@ -82,15 +94,14 @@ class RunFolder:
     def figures(self, stage: str) -> dict[str, Any] | None:
         return (self.record(stage) or {}).get("figures")
 
-    def write_record(self, stage: str, settings: dict[str, Any], figures: dict[str, Any] | None = None) -> None:
-        record = {"format": FORMAT, "settings": settings, "figures": figures}
-        self.write(f"{stage}/{RECORD_FILE}", json.dumps(record, indent=2) + "\n")
+    def write_record(self, stage: str, record: dict[str, Any]) -> None:
+        self.write(f"{stage}/{RECORD_FILE}", record_text(record))
 
-    def write_recipe(self, recipe: dict[str, Any]) -> None:
-        """A stage that has work here keeps its section, also if the new recipe does not define it."""
+    def recipe_text(self, recipe: dict[str, Any], unchanged: Collection[str]) -> str:
+        """A stage that has work here keeps its section if the new recipe lacks it, or if it is among `unchanged`."""
         earlier = self.recipe() if (self.path / RECIPE_FILE).is_file() else {}
-        kept = {name: earlier[name] for name in kinds_in(earlier) if name not in recipe and self.record(name)}
-        self.write(RECIPE_FILE, yaml.safe_dump(recipe | kept, sort_keys=False))
+        names = (name for name in kinds_in(earlier) if name not in recipe or name in unchanged)
+        return yaml.safe_dump(recipe | {name: earlier[name] for name in names if self.record(name)}, sort_keys=False)
 
     def write_summary(self) -> None:
         libraries = ("trl", "transformers", "torch", "accelerate", "datasets", "peft")
@@ -112,28 +123,37 @@ class RunFolder:
                 raise UserError(f"{folder} holds files that trl_tldr did not write. Choose another `--output_dir`.")
             return
         finished, before = record["figures"] is not None, record["settings"]
-        if before == settings or not (finished or any(folder.glob("checkpoint-*")) or (folder / BALLOT_FILE).is_file()):
+        if before == settings or not self.has_saved_work(stage):
             return
         changes = "; ".join(
             f"`{key}` was {_shown(before, key)} and is now {_shown(settings, key)}"
             for key in sorted(before.keys() | settings.keys())
             if _shown(before, key) != _shown(settings, key)
         )
-        redo = f"delete {folder} and the stages after it"
-        if (folder / BALLOT_FILE).is_file():
-            redo = f"move {folder}, which holds the votes, out of the run and delete the stages after it"
-        redo = "`trl_tldr eval` evaluates again" if stage == DEFAULT_EVALUATION else redo
         raise UserError(
             f"The {stage} stage in {self.path} {'finished' if finished else 'has saved work'} with other settings: "
             f"{changes}. To go on as before, use {self.path / RECIPE_FILE} as the recipe. For the new settings, choose "
-            f"another `--output_dir`, or {redo}."
+            f"another `--output_dir`, or {self.how_to_redo(stage)}."
         )
+
+    def has_saved_work(self, stage: str) -> bool:
+        folder = self.path / stage
+        return self.figures(stage) is not None or any(folder.glob("checkpoint-*")) or (folder / BALLOT_FILE).is_file()
+
+    def how_to_redo(self, stage: str) -> str:
+        if stage == DEFAULT_EVALUATION:
+            return "`trl_tldr eval` evaluates again"
+        if ((folder := self.path / stage) / BALLOT_FILE).is_file():
+            return f"move {folder}, which holds the votes, out of the run and delete the stages after it"
+        return f"delete {folder} and the stages after it"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """A folder that is made only for the lock goes with it."""
+        made, lock = [path for path in (self.path, *self.path.parents) if not path.exists()], self.path / LOCK_FILE
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            held = FileLock(self.path / ".lock").acquire(timeout=0)
+            held = FileLock(lock).acquire(timeout=0)
         except Timeout as error:
             raise UserError(
                 f"Another trl_tldr is running in {self.path}. Wait, or choose another `--output_dir`."
@@ -141,7 +161,15 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"Cannot write to `output_dir` {self.path}: {error.strerror}.") from error
         with held:
-            yield
+            try:
+                finish_replacing(self.path)
+                yield
+            finally:
+                if made and list(self.path.iterdir()) == [lock]:
+                    with suppress(OSError):  # a parent holds another run by now
+                        lock.unlink()
+                        for path in made:
+                            path.rmdir()
 
 
 def _shown(settings: dict[str, Any], key: str) -> str:

@@ -26,6 +26,7 @@ from trl_tldr.models.weights.loading import load_policy, load_tokenizer
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import CHAT_RESPONSE_LENGTH, Recipe, load_recipe
 from trl_tldr.pipeline.runs.folder import RunFolder
+from trl_tldr.pipeline.runs.inputs import require_intact
 
 logger = logging.getLogger(__name__)
 
@@ -131,6 +132,7 @@ def find_policy(model: str) -> tuple[str, str | None, Recipe | None, dict[str, A
     recipe = load_recipe(str(folder.path / RECIPE_FILE))
     for stage in stages:
         if (figures := folder.figures(stage)) is not None:
+            require_intact(folder, stage, with_critic=False)
             logger.info("Using the %s policy.", stage)
             source = figures.get("from") or str(folder.path / stage)
             revision = recipe.revision if source == recipe.model else None

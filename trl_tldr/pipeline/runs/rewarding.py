@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from os.path import expanduser
 from typing import Any
 
 from accelerate import PartialState
@@ -18,7 +19,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import JudgeSettings, Ledger, make_judge
 from trl_tldr.evaluation.judges.grades import JudgeGrade
 from trl_tldr.evaluation.judges.settings import read_template
-from trl_tldr.fingerprints import model_identity
+from trl_tldr.fingerprints import fingerprint, model_identity
 from trl_tldr.models.devices import placed
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
@@ -27,12 +28,14 @@ from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.folder import CALLS_FILE
+from trl_tldr.pipeline.runs.inputs import Inputs, judge_fingerprint
 from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.rewards.episodes import Episodes, columns_of
-from trl_tldr.rewards.named import function_identity, named_function
+from trl_tldr.rewards.named import NamedFunction, named_function
 from trl_tldr.rewards.scorers import ALWAYS_OFFERED, FunctionReward, ModelReward, Reward, score_episodes
 from trl_tldr.rewards.sources import read_reward
 from trl_tldr.trainers.checkpoints import STATE_FILE
+from trl_tldr.waiting import waiting_for
 
 Scores = dict[str, list[float | None]]  # by the reward's name. None where it does not apply
 HARMLESS_FOR_JUDGES = ("base_url", "workers", "retries", "timeout")
@@ -44,12 +47,30 @@ def identity_of(entry: RewardEntry, recipe: Recipe) -> Any:
     if entry.is_judge:
         args |= {"template": read_template(args["template"])} if args.get("template") else {}
     is_named = entry.is_judge or entry.source in recipe.sections
-    source = entry.source if is_named else function_identity(entry.source) or model_identity(entry.source)
+    function = _function_of(entry, recipe)
+    source = entry.source if is_named else function.identity if function else model_identity(entry.source)
     return [source, args, entry.columns] if args or entry.columns else source
 
 
+def fingerprints_of(entry: RewardEntry, recipe: Recipe) -> Inputs:
+    """Of the files and the server behind it, by keys that start with its name. A stage has its own."""
+    if entry.is_judge:
+        judges = {entry.name: entry.source, f"{entry.name}.obfuscate_with": entry.args.get("obfuscate_with")}
+        return {key: judge_fingerprint(judge, entry.args.get("base_url")) for key, judge in judges.items() if judge}
+    if (function := _function_of(entry, recipe)) is None:
+        return {} if entry.source in recipe.sections else {entry.name: fingerprint(entry.source)}
+    texts = {key: value for key, value in entry.args.items() if isinstance(value, str)}
+    paths = {key: text for key, text in texts.items() if os.path.exists(expanduser(text))}
+    found = {f"{entry.name}.args.{key}": fingerprint(path) for key, path in paths.items()}
+    return found | {entry.name: function.fingerprint()}
+
+
+def _function_of(entry: RewardEntry, recipe: Recipe) -> NamedFunction | None:
+    return None if entry.is_judge or entry.source in recipe.sections else named_function(entry.source)
+
+
 def build_reward(context: Context, stage: Stage, entry: RewardEntry, beside_policy: bool = False) -> Reward:
-    function = None if entry.is_judge or entry.source in context.stages else named_function(entry.source)
+    function = _function_of(entry, context.recipe)
     if (entry.columns and function is None) or (entry.args and function is None and not entry.is_judge):
         raise UserError(f"The reward `{entry.name}` is no function, so it takes no `columns`. A model takes no `args`.")
     if entry.is_judge:
@@ -57,10 +78,12 @@ def build_reward(context: Context, stage: Stage, entry: RewardEntry, beside_poli
         ledger = Ledger(context.folder.path / stage.name / CALLS_FILE)
         return FunctionReward(entry.name, 1.0, JudgeGrade(make_judge([entry.source], settings), ledger))
     if function is not None:
-        return FunctionReward(entry.name, 1.0, _with_arguments(function, entry), entry.columns)
+        with waiting_for(f"the reward `{entry.name}`"), function.scope():
+            made = _with_arguments(function.function, entry)
+        return FunctionReward(entry.name, 1.0, made, entry.columns, function.scope)
     if entry.source in context.stages:
         return replace(context.reward(entry.source, beside_policy), name=entry.name)
-    return read_reward(entry.name, 1.0, os.path.expanduser(entry.source), None, context.tokenizer)
+    return read_reward(entry.name, 1.0, expanduser(entry.source), None, context.tokenizer)
 
 
 def _with_arguments(function: Callable[..., Any], entry: RewardEntry) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
@@ -21,12 +22,22 @@ from trl_tldr.pipeline.planning.memory import GIB
 from trl_tldr.pipeline.planning.plan import prepare_device
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.continuing import has_raised_budget, reopen
+from trl_tldr.pipeline.runs.continuing import has_raised_budget
 from trl_tldr.pipeline.runs.dependencies import dependencies
-from trl_tldr.pipeline.runs.folder import RunFolder, row_files
+from trl_tldr.pipeline.runs.drafts import discard_draft, finish, mention_draft, open_draft, supersedes
+from trl_tldr.pipeline.runs.folder import RunFolder
 from trl_tldr.pipeline.runs.hub import open_repositories, push_stage, repository_of, stage_card
+from trl_tldr.pipeline.runs.inputs import (
+    complete_record,
+    damaged_outputs,
+    inputs_of,
+    outputs_in,
+    require_intact,
+    require_same_inputs,
+    written_by_rewards,
+)
 from trl_tldr.pipeline.runs.reporting import REPORT_FILE, read_results, write_report
-from trl_tldr.pipeline.stages.base import Stage, check_stage, check_stages, lineage, resolved_recipe
+from trl_tldr.pipeline.stages.base import Figures, Stage, check_stage, check_stages, lineage, resolved_recipe
 from trl_tldr.pipeline.stages.trained import check_adapters
 from trl_tldr.report.findings import findings
 from trl_tldr.trainers.checkpoints import newest_checkpoint, remove_checkpoints
@@ -39,31 +50,42 @@ DISCARD_FILE = ".discard-checkpoints"
 def run(recipe: Recipe, only: str | None = None) -> None:
     """Run the recipe's stages, or `only` one. Asked for by name, an evaluation always starts afresh."""
     stages, folder = check_stages(recipe), RunFolder(Path(recipe.output_dir).expanduser())
-    wanted, is_main = [only] if only else recipe.stages, PartialState().is_main_process
-    context = Context(recipe, stages, folder)
-    _plan(context, wanted, afresh=only is not None)
-    for name in context.pending:
-        stages[name].check(context)
-    context.check_model()
+    wanted, state = [only] if only else recipe.stages, PartialState()
+    context, is_main = Context(recipe, stages, folder), state.is_main_process
     with folder.locked() if is_main else nullcontext():
+        state.wait_for_everyone()  # a plan holds only while no other command can write
+        _plan(context, wanted, afresh=only is not None)
+        planned = {name: dependencies(name, stages) for name in context.pending}
+        for name in context.pending:
+            stages[name].check(context)
+        context.check_model()
         pushed = [stages[name] for name in wanted if stages[name].is_pushed]
         if is_main:
             open_repositories(pushed)
         _announce(context, prepare_device(context))
-        PartialState().wait_for_everyone()
+        state.wait_for_everyone()
         if is_main:
-            folder.write_recipe(resolved_recipe(recipe, stages))
             for name in stages:
                 _discard_checkpoints(folder, name)
-        PartialState().wait_for_everyone()
+                if name not in context.pending and (name in wanted or not stages[name].evaluates):
+                    complete_record(name, stages, folder)
+        state.wait_for_everyone()
         for name in (name for name in wanted if name not in context.pending):
             logger.info("%s is finished already.", name)
+            mention_draft(folder, name)
+
+        # A result that still stands keeps the section of the saved recipe that gave it.
+        standing = {name for name in context.pending if supersedes(stages[name], folder, planned[name])}
+        standing |= {name for name in stages if stages[name].evaluates and name not in wanted and folder.figures(name)}
         for name in context.pending:
-            _run_stage(context, name)
+            _run_stage(context, name, planned[name], standing)
+            standing.discard(name)
         if is_main:
+            folder.write(RECIPE_FILE, folder.recipe_text(resolved_recipe(recipe, stages), standing))
             folder.write_summary()
             for name in (name for name, figures in folder.finished().items() if "steps" in figures and name in stages):
-                folder.write(f"{name}/README.md", stage_card(folder, name).text())
+                if not damaged_outputs(folder, name):  # which this command need not have read
+                    folder.write(f"{name}/README.md", stage_card(folder, name).text())
             write_report([folder.path], folder.path / REPORT_FILE)
             for name in (name for name in wanted if stages[name].evaluates):
                 print_evaluation(folder.figures(name) or {}, folder.kinds())
@@ -94,22 +116,25 @@ def _conclude(folder: RunFolder) -> None:
 
 
 def is_unfinished(stages: dict[str, Stage], name: str, folder: RunFolder, is_wanted: bool = True) -> bool:
-    """Raises if the folder holds work that was done with other settings. A stage that is wanted may go on."""
-    settings = dependencies(name, stages)
-    if is_wanted and has_raised_budget(stages[name], folder, settings):
+    """Raises if the folder holds work that was done with other settings or inputs. A stage that is wanted may go on."""
+    stage, settings = stages[name], dependencies(name, stages)
+    goes_on = is_wanted and has_raised_budget(stage, folder, settings)
+    if not goes_on:
+        folder.require_same_settings(name, settings)
+    require_same_inputs(name, stages, folder)
+    if goes_on or folder.figures(name) is None:
         return True
-    folder.require_same_settings(name, settings)
-    if folder.figures(name) is None or not (is_wanted and stages[name].has_new_input(folder)):
-        return folder.figures(name) is None
-    if readers := [
-        other for other in stages if other != name and name in lineage(stages, [other]) and folder.record(other)
-    ]:
-        logger.warning(
-            "%s has new input, which is not read: %s trained on the old. Delete those to use it.",
-            name,
-            ", ".join(readers),
+    if stage.evaluates and damaged_outputs(folder, name):
+        return True
+    if not (is_wanted and stage.has_new_input(folder)):
+        return False
+    readers = (other for other in stages if other != name and name in lineage(stages, [other]))
+    if trained := ", ".join(filter(folder.has_saved_work, readers)):
+        raise UserError(
+            f"{name} has new votes, but {trained} trained on the old. To use the new ones, delete {trained} from "
+            f"{folder.path}. To go on without them, leave {name} out of `--stages`."
         )
-    return not readers
+    return True
 
 
 def _plan(context: Context, wanted: list[str], afresh: bool) -> None:
@@ -120,12 +145,14 @@ def _plan(context: Context, wanted: list[str], afresh: bool) -> None:
             check_source(source, use)
     makers = [name for name in stages if not stages[name].evaluates]
     evaluations = [name for name in wanted if name not in makers]
+    read = lineage(stages, [*wanted, *(makers if evaluations else ())])
     for name in makers:
         _check_from(name, stages[name].source, folder)
+        if name in read:
+            require_intact(folder, name)
     unfinished = [name for name in makers if is_unfinished(stages, name, folder, name in wanted)]
 
     # Models named by `from` go first, so that an unfit one shows before any training.
-    read = lineage(stages, [*wanted, *(makers if evaluations else ())])
     due = [name for name in read if stages[name].source] + [name for name in read if name in wanted]
     context.pending = [name for name in dict.fromkeys(due) if name in unfinished]
     for stage in (stages[name] for name in context.pending):
@@ -133,8 +160,10 @@ def _plan(context: Context, wanted: list[str], afresh: bool) -> None:
     check_adapters(recipe, [stages[name] for name in context.pending])
     has_new_models = bool(context.pending)
     for name in evaluations:
-        is_due = afresh or is_unfinished(stages, name, folder) or has_new_models
-        if is_due or set((folder.figures(name) or {})["models"]) != set(context.models()):
+        evaluated = set((folder.figures(name) or {}).get("models", ()))
+        is_behind = evaluated and any(folder.figures(model) is not None for model in set(context.models()) - evaluated)
+        is_due = afresh or is_behind or is_unfinished(stages, name, folder) or has_new_models
+        if is_due or evaluated != set(context.models()):
             context.pending.append(name)
 
 
@@ -162,36 +191,65 @@ def _check_from(name: str, source: str | None, folder: RunFolder) -> None:
         raise UserError(f"`{name}.from` names a run folder. Name the model in it: {Path(source) / name}.")
 
 
-def _run_stage(context: Context, name: str) -> None:
+def _run_stage(context: Context, name: str, planned: dict[str, Any], standing: set[str]) -> None:
+    """`standing` has the stages whose earlier results are still in the folder. Such a one works in a draft."""
     # A new config makes accelerate forget the last stage's engine and precision.
     stage, folder, state = check_stage(name, context.recipe), context.folder, PartialState()
-    settings, started = dependencies(name, context.stages), time.monotonic()
+    started, recipe = time.monotonic(), resolved_recipe(context.recipe, context.stages)
+    record = _starting_record(context, stage, planned)
+    workspace = folder.drafts if name in standing or stage.evaluates else folder
+    if stage.trains:
+        stage.config.output_dir = str(workspace.path / name)
     if stage.kind_name != ORIGINAL:
         subsets = context.data.subsets.get(name)
         logger.info("\n== %s ==%s", name, f"\nIt uses {', '.join(subsets)}." if subsets else "")
+    state.wait_for_everyone()
     if state.is_main_process:
-        if stage.evaluates:  # an earlier evaluation's rows would pass for this one's
-            for file in row_files(folder.path / name, folder.kinds()):
-                file.unlink()
-        else:  # the saved evaluations are of other models than the folder is about to hold
-            for evaluation in folder.evaluations():
-                folder.write_record(evaluation, (folder.record(evaluation) or {})["settings"])
-        if stage.trains and folder.figures(name) is not None:
-            reopen(folder, name)
-        folder.write_record(name, settings)
+        if name not in standing:
+            folder.write(RECIPE_FILE, folder.recipe_text(recipe, standing))
+            if (earlier := folder.record(name)) is None:
+                discard_draft(folder, name)  # of a stage that the user has deleted
+            folder.write_record(name, (earlier or {}) | record)
+        if workspace != folder:
+            open_draft(stage, folder, record)
     state.wait_for_everyone()
     reset_peak(state.device)
-    with context.working_on(stage), _advice_if_out_of_memory(name, folder):
+    with context.working_on(stage, workspace), _advice_if_out_of_memory(name, folder, workspace):
         figures = stage.run(context)
     figures["seconds"] = round(figures.get("seconds", 0) + time.monotonic() - started, 1)
     figures["peak_gib"] = round(max(gather_object([peak_bytes(state.device)])) / GIB, 2)
+    _require_no_worse(stage, figures, folder)
+    state.wait_for_everyone()
     if state.is_main_process:
+        outputs = dict.fromkeys(context.saved_files) | (outputs_in(workspace.path / name) if stage.trains else {})
         if not stage.values.get("keep_checkpoints"):
-            (folder.path / name / DISCARD_FILE).touch()
-        folder.write_record(name, settings, figures)
+            (workspace.path / name / DISCARD_FILE).touch()
+        record["inputs"] |= written_by_rewards(record["inputs"], inputs_of(name, context.stages, folder))
+        record |= {"figures": figures, "outputs": outputs}
+        finish(stage, folder, workspace, record, folder.recipe_text(recipe, standing - {name}))
         folder.write_summary()
         _discard_checkpoints(folder, name)
     state.wait_for_everyone()
+
+
+def _starting_record(context: Context, stage: Stage, planned: dict[str, Any]) -> dict[str, Any]:
+    """Raises if a finished stage that it reads no longer fits, as when the one before that has just been redone."""
+    stages, folder = context.stages, context.folder
+    for name in lineage(stages, context.models() if stage.evaluates else [need.stage for need in stage.needs]):
+        require_same_inputs(name, stages, folder)
+    data = {key: value for key, value in planned.items() if key.startswith("data.")}  # which was read before any stage
+    waived = {key: None for key, was in (folder.record(stage.name) or {}).get("inputs", {}).items() if was is None}
+    inputs = inputs_of(stage.name, stages, folder) | waived
+    return {"settings": dependencies(stage.name, stages) | data, "inputs": inputs, "figures": None}
+
+
+def _require_no_worse(stage: Stage, figures: Figures, folder: RunFolder) -> None:
+    """A result that falls short, as when a judge was down, does not replace a complete one."""
+    earlier = folder.figures(stage.name)
+    if earlier is not None and not stage.shortfall(earlier) and (reason := stage.shortfall(figures)):
+        raise RunStopped(
+            f"{reason} The earlier result of {stage.name} stays, and the new rows are under {folder.drafts.path}."
+        )
 
 
 def _discard_checkpoints(folder: RunFolder, name: str) -> None:
@@ -203,13 +261,13 @@ def _discard_checkpoints(folder: RunFolder, name: str) -> None:
 
 
 @contextmanager
-def _advice_if_out_of_memory(name: str, folder: RunFolder) -> Iterator[None]:
+def _advice_if_out_of_memory(name: str, folder: RunFolder, workspace: RunFolder) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        checkpoint = newest_checkpoint(folder.path / name)
+        checkpoint = newest_checkpoint(workspace.path / name)
         raise MemoryError(
             f"{name} ran out of memory. Finished stages are kept{f', and so is {checkpoint}' if checkpoint else ''}. "
             f"Close other programs on the device, or run `trl_tldr plan {folder.path / RECIPE_FILE} --memory GIB` with "

@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from trl_tldr.errors import UserError
+from trl_tldr.fingerprints import Fingerprint
 from trl_tldr.kinds import Kind, Product
 from trl_tldr.pipeline.recipe.fields import checked, field_defaults, field_types
 from trl_tldr.pipeline.recipe.loading import Recipe
@@ -115,6 +116,10 @@ class Stage:
         """What else its result depends on, by recipe key. Files go by their content."""
         return {}
 
+    def inputs(self) -> dict[str, Fingerprint]:
+        """Of the files and servers that its keys name, by recipe key. Those of its `needs` are added for it."""
+        return {}
+
     def has_new_input(self, folder: "RunFolder") -> bool:
         """Whether it has more to go on than when it finished, such as further votes."""
         return False
@@ -167,6 +172,7 @@ def check_stage(name: str, recipe: Recipe) -> Stage:
 
 def check_stages(recipe: Recipe) -> dict[str, Stage]:
     """Build every stage's config, so that a mistake in the last stage shows before the first has trained."""
+    _require_plain_addresses(recipe.sections | {"rewards": recipe.rewards})
     stages = {name: check_stage(name, recipe) for name in recipe.sections}
     for name, need in ((name, need) for name, stage in stages.items() for need in stage.needs):
         fitting = [other for other in stages if other != name and stages[other].kind.makes in need.products]
@@ -181,6 +187,21 @@ def check_stages(recipe: Recipe) -> dict[str, Stage]:
     except CycleError as error:
         raise UserError(f"These stages need each other in a circle: {' -> '.join(error.args[1])}.") from error
     return stages
+
+
+def _require_plain_addresses(keys: Any, path: str = "") -> None:
+    """A recipe is saved with its run, also the sections of stages that do not run."""
+    if isinstance(keys, dict):
+        for key, value in keys.items():
+            _require_plain_addresses(value, f"{path}.{key}" if path else key)
+    elif isinstance(keys, list):
+        for value in keys:
+            _require_plain_addresses(value, path)
+    elif isinstance(keys, str) and path.endswith(("base_url", "server_host")) and ("@" in keys or "?" in keys):
+        raise UserError(
+            f"`{path}` must be without a password or query, because a recipe is saved with its run. Put a judge's key "
+            "in OPENAI_API_KEY, and a vLLM server's password in ~/.netrc."
+        )
 
 
 def lineage(stages: dict[str, Stage], names: Iterable[str]) -> list[str]:

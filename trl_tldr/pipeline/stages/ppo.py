@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from trl_tldr.errors import UserError
+from trl_tldr.fingerprints import Fingerprint, fingerprint
 from trl_tldr.kinds import DEFAULT_START
 from trl_tldr.models.generation.vllm import require_vllm
 from trl_tldr.pipeline.planning import work
@@ -58,6 +59,10 @@ class OnlineStage(ScoredStage, TrainedStage):
 
     def defaults(self) -> dict[str, Any]:
         return super().defaults() | algorithm_defaults(self.values)
+
+    def inputs(self) -> dict[str, Fingerprint]:
+        watched = self.config.guard == "stop" and self.config.guard_reward_model  # it then decides which step is kept
+        return super().inputs() | ({f"{self.name}.guard_reward_model": fingerprint(watched)} if watched else {})
 
     def check(self, context: Context) -> None:
         if self.trains and self.config.length_reward_target is not None and self.rewards:

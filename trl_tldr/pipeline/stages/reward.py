@@ -89,7 +89,7 @@ class RewardStage(TrainedStage):
         settings = dependencies(self.name, context.stages)
         settings = {key: value for key, value in settings.items() if key.removeprefix(f"{self.name}.") not in SCOUT}
         name = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
-        folder = Path(self.config.output_dir, f"scout-{name}")
+        folder = context.folder.path / self.name / f"scout-{name}"  # which a larger budget reads too
         if not (folder / MARGINS_FILE).is_file():
             logger.info("A first reward model trains for %d epochs, to find each pair's confidence.", FULL_EPOCHS)
             scout = self._with(SCOUT | {"output_dir": str(folder)})

@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from trl_tldr.errors import UserError
+from trl_tldr.evaluation.config import JudgingConfig
 from trl_tldr.evaluation.judges.settings import read_template
+from trl_tldr.fingerprints import Fingerprint
 from trl_tldr.kinds import DEFAULT_REWARD
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning.shapes import parameters_of
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
 from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.rewarding import check_reward, identity_of, score, totals
+from trl_tldr.pipeline.runs.inputs import judge_fingerprint
+from trl_tldr.pipeline.runs.rewarding import check_reward, fingerprints_of, identity_of, score, totals
 from trl_tldr.pipeline.stages.base import Need, Stage
 from trl_tldr.rewards.episodes import Episodes
 from trl_tldr.rewards.sources import distinct
@@ -81,6 +84,15 @@ class ScoredStage(Stage):
         own: dict[str, Any] = {"rewards": is_named and [identity_of(entry, self.recipe) for entry in self.rewards]}
         own["reward_weights"] = self.reward_weights
         return super().identities() | {f"{self.name}.{key}": value for key, value in own.items() if value}
+
+    def inputs(self) -> dict[str, Fingerprint]:
+        found = super().inputs()
+        for entry in self.rewards:
+            found |= {f"{self.name}.rewards.{key}": own for key, own in fingerprints_of(entry, self.recipe).items()}
+        if isinstance(self.config, JudgingConfig):
+            for judge in (*self.config.all_judges(), *filter(None, [self.config.judge_obfuscate_with])):
+                found[f"{self.name}: {judge}"] = judge_fingerprint(judge, self.config.judge_base_url)
+        return found
 
     def check_rewards(self, context: Context, row: Any, further: Sequence[RewardEntry] = ()) -> None:
         """`row` is one of those that they will score."""

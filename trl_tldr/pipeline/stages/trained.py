@@ -15,7 +15,7 @@ from trl_tldr.audits.cartography import margins_file
 from trl_tldr.data.chat.layouts import CHAT
 from trl_tldr.data.templates import field_of_prompt
 from trl_tldr.errors import UserError, require_above_zero
-from trl_tldr.fingerprints import content_name, model_identity
+from trl_tldr.fingerprints import Fingerprint, content_name, fingerprint, model_identity
 from trl_tldr.models.devices import has_triton
 from trl_tldr.pipeline.recipe.fields import checked, field_defaults, field_types, require_known
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
@@ -43,6 +43,8 @@ ONLY_IN_TRAINING = (
     *("length_penalty_limit", "reward_scaling", "omit_longer_than", "kl_target", "length_reward_target", "odin"),
     *("balance_lengths", "max_confidence", "min_confidence", "random_pair_share", "length_regularization", "start"),
 )
+
+CONFIG_FILES = ("deepspeed", "fsdp_config", "accelerator_config")  # fields that may name a JSON file
 
 # Config fields that a recipe cannot set, each with what to do instead.
 NOT_IN_RECIPES = {
@@ -157,6 +159,11 @@ class TrainedStage(Stage):
         own = {} if self.needs else {"model": model and model_identity(model), "revision": self.recipe.revision}
         own[f"{self.name}.confidence_from"] = source and content_name([margins_file(source)], whole=True)
         return {key: value for key, value in own.items() if value is not None}
+
+    def inputs(self) -> dict[str, Fingerprint]:
+        files = {key: self.values.get(key) for key in CONFIG_FILES}
+        found = {f"{self.name}.{key}": fingerprint(file) for key, file in files.items() if isinstance(file, str)}
+        return found | ({} if self.needs or not self.recipe.model else {"model": fingerprint(self.recipe.model)})
 
     def require_start(self) -> None:
         if not (self.source or self.needs or self.recipe.model):
