@@ -103,6 +103,7 @@ STANDARD_STAGES = ("sft", "reward", "ppo", "dpo", "eval")
 DEFAULT_START, DEFAULT_REWARD, DEFAULT_EVALUATION = "sft", "reward", "eval"
 RECIPE_FILE = "recipe.yaml"  # in a run folder
 RECORD_FILE = "stage.json"  # in the folder of a stage that has started
+DRAFTS_FOLDER = ".drafts"  # in a run folder, for stages whose earlier result still stands
 ORIGINAL = "original"  # the default start of a run without SFT
 REFERENCES = "reference"  # stands among the policies for the data's own answers
 AS_IT_IS = "baseline"  # the variant of a sweep that changes nothing

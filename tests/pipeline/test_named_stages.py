@@ -51,7 +51,7 @@ def started_from(monkeypatch):
     return seen
 
 
-def test_rivals_from_one_sft_model_are_rows_of_one_table(finished, original):
+def test_rivals_from_one_sft_model_are_rows_of_one_table(finished, original, all_end):
     save_base_model(Path("other"), vocabulary=400)
     command = write(
         gold={"kind": "reward", "seed": 1},

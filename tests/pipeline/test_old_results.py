@@ -76,6 +76,7 @@ def test_an_evaluation_whose_judge_fails_does_not_replace_a_complete_one(finishe
 
 
 def test_a_finished_stage_stands_after_a_larger_budget_is_interrupted(finished, monkeypatch, capsys):
+    Path("run/ppo/README.md").write_text("My own card.")
     before = contents("run")
 
     assert interrupted(monkeypatch, ["run", "tiny.yaml", "--ppo.max_steps=2000"], step=3)
@@ -85,6 +86,7 @@ def test_a_finished_stage_stands_after_a_larger_budget_is_interrupted(finished, 
     assert main(["run", "tiny.yaml"]) == 0 and capsys.readouterr().err.count("is finished already") == 5
     assert main(["ppo", "tiny.yaml", "--ppo.max_steps=3"]) == 0
     assert stages()["ppo"]["steps"] == 3 and Path("run/ppo/earlier-run-1/checkpoint-3").is_dir()
+    assert Path("run/ppo/README.md").read_text() == "My own card."
     assert (
         "eval" not in stages() and contents("run")[Path("run/eval/pool.jsonl")] == before[Path("run/eval/pool.jsonl")]
     )

@@ -109,7 +109,8 @@ def test_a_moved_run_goes_on_from_its_own_recipe(finished, capsys):
     assert capsys.readouterr().err.count("is finished already") == 5 and not Path("run").exists()
 
 
-def test_eval_command_evaluates_again_with_new_settings(finished):
+def test_eval_command_evaluates_again_with_new_settings(finished, all_end):
+    assert main(["eval", "tiny.yaml"]) == 0
     before = stages()["eval"]["policies"]["ppo"]
 
     assert main(["eval", "tiny.yaml", "--eval.kl_temperature", "2", "--eval.batch_size", "1"]) == 0

@@ -14,7 +14,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
-from tiny_runs import stages
+from tiny_runs import rows, stages
 
 import trl_tldr
 from trl_tldr.cli import main
@@ -47,9 +47,8 @@ def test_a_half_done_run_resumes_to_the_end_that_its_own_release_reached(stored,
     for model in ("ppo", "ppo/critic", "dpo"):
         ours, theirs = (load_file(f"{run}/{model}/model.safetensors") for run in ("run", "finished"))
         tiny.assert_close(ours, theirs, atol=1e-3, rtol=0)  # a step moves a weight by 5e-3 or more
-    assert stages()["eval"]["policies"]["ppo"]["score"] == pytest.approx(
-        stages("finished")["eval"]["policies"]["ppo"]["score"], abs=1e-3
-    )
+    ours, theirs = (rows(f"{run}/eval/samples-ppo.jsonl") for run in ("run", "finished"))  # none of which ends
+    assert [row["raw_rewards"]["reward"] for row in ours] == pytest.approx([row["score"] for row in theirs], abs=1e-3)
     assert main(["report", "run", "finished"]) == 0 and "PPO from sft" in Path("report.html").read_text()
 
 
@@ -59,7 +58,7 @@ def test_a_finished_run_stays_finished_and_every_command_reads_it(stored, printe
     assert main(["run", "finished/recipe.yaml"]) == main(["report", "finished"]) == 0
 
     assert stages("finished") == before
-    assert f"{before['eval']['policies']['ppo']['score_gain']:+.2f} (" in Path("finished/report.html").read_text()
+    assert "No response of PPO or SFT ends" in Path("finished/report.html").read_text()
     assert printed_json("audit", "reward", "finished")["all"]["pairs"] == 4
     assert printed_json("audit", "overoptimization", "finished")["curves"].keys() == {"best_of_n", "ppo"}
     assert all(printed_json("audit", kind, "finished") for kind in ("length", "cartography"))

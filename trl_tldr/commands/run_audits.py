@@ -99,10 +99,11 @@ def _cartography(args: argparse.Namespace) -> None:
 def _overoptimization(args: argparse.Namespace) -> None:
     from trl_tldr.audits import overoptimization
 
-    rows = _results(args.run).rows
-    if "pool" not in rows:
+    run = _results(args.run)
+    if "pool" not in run.rows:
         raise UserError(f"{args.run} has no pool of SFT samples. Run its eval stage, with an sft and a reward model.")
-    show(args, overoptimization(rows["pool"], rows.get("checkpoints", ())), "overoptimization_text")
+    figures = overoptimization(run.rows["pool"], run.rows.get("checkpoints", ()))
+    show(args, figures | {"circular": run.evaluation["overoptimization"].get("circular")}, "overoptimization_text")
 
 
 def _report(args: argparse.Namespace) -> None:

@@ -5,6 +5,7 @@ import shutil
 from contextlib import suppress
 from typing import Any
 
+from trl_tldr.card_files import CARD_FILE
 from trl_tldr.kinds import RECIPE_FILE, RECORD_FILE
 from trl_tldr.pipeline.runs.continuing import copy_checkpoints, has_raised_budget
 from trl_tldr.pipeline.runs.folder import RunFolder, record_text, row_files
@@ -66,7 +67,10 @@ def finish(stage: Stage, folder: RunFolder, workspace: RunFolder, record: dict[s
     if workspace == folder:
         sync(path / file for file in record["outputs"])
     else:
-        files = (file for file in files_in(workspace.path / name) if file.name != RECORD_FILE)
+        staying = [
+            workspace.path / name / file for file in (RECORD_FILE, CARD_FILE)
+        ]  # its owner may have edited a card
+        files = (file for file in files_in(workspace.path / name) if file not in staying)
         moves = {file: folder.path / file.relative_to(workspace.path) for file in files}
         stale = [path / file for file in earlier]
         stale += [file for checkpoint in path.glob("checkpoint-*") for file in files_in(checkpoint)]

@@ -15,11 +15,11 @@ from filelock import FileLock, Timeout
 from trl_tldr import __version__
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import UserError
-from trl_tldr.kinds import DEFAULT_EVALUATION, RECIPE_FILE, RECORD_FILE, REFERENCES, Kind, kinds_in
+from trl_tldr.kinds import DEFAULT_EVALUATION, DRAFTS_FOLDER, RECIPE_FILE, RECORD_FILE, REFERENCES, Kind, kinds_in
 from trl_tldr.replacing import finish_replacing
 
 FORMAT = 1
-SUMMARY_FILE, LOCK_FILE, DRAFTS_FOLDER = "summary.json", ".lock", ".drafts"
+SUMMARY_FILE, LOCK_FILE = "summary.json", ".lock"
 CALLS_FILE = "calls.jsonl"  # to a judge
 VERDICTS, BALLOT_FILE = "verdicts", "ballot.csv"  # of a label stage
 

@@ -26,7 +26,7 @@ from trl_tldr.pipeline.runs.continuing import has_raised_budget
 from trl_tldr.pipeline.runs.dependencies import dependencies
 from trl_tldr.pipeline.runs.drafts import discard_draft, finish, mention_draft, open_draft, supersedes
 from trl_tldr.pipeline.runs.folder import RunFolder
-from trl_tldr.pipeline.runs.hub import open_repositories, push_stage, repository_of, stage_card
+from trl_tldr.pipeline.runs.hub import open_repositories, push_stage, repository_of, write_stage_card
 from trl_tldr.pipeline.runs.inputs import (
     complete_record,
     damaged_outputs,
@@ -36,7 +36,7 @@ from trl_tldr.pipeline.runs.inputs import (
     require_same_inputs,
     written_by_rewards,
 )
-from trl_tldr.pipeline.runs.reporting import REPORT_FILE, read_results, write_report
+from trl_tldr.pipeline.runs.reporting import REPORT_FILE, current_figures, read_results, write_report
 from trl_tldr.pipeline.stages.base import Figures, Stage, check_stage, check_stages, lineage, resolved_recipe
 from trl_tldr.pipeline.stages.trained import check_adapters
 from trl_tldr.report.findings import findings
@@ -83,17 +83,21 @@ def run(recipe: Recipe, only: str | None = None) -> None:
         if is_main:
             folder.write(RECIPE_FILE, folder.recipe_text(resolved_recipe(recipe, stages), standing))
             folder.write_summary()
-            for name in (name for name, figures in folder.finished().items() if "steps" in figures and name in stages):
-                if not damaged_outputs(folder, name):  # which this command need not have read
-                    folder.write(f"{name}/README.md", stage_card(folder, name).text())
+            _write_cards(folder, stages)
             write_report([folder.path], folder.path / REPORT_FILE)
             for name in (name for name in wanted if stages[name].evaluates):
-                print_evaluation(folder.figures(name) or {}, folder.kinds())
+                print_evaluation(current_figures(folder)[name], folder.kinds())
             for stage in pushed:
                 push_stage(folder, stage.name, repository_of(stage))
             _conclude(folder)
     for reason in filter(None, (stages[name].shortfall(folder.figures(name) or {}) for name in wanted)):
         raise RunStopped(reason)
+
+
+def _write_cards(folder: RunFolder, stages: dict[str, Stage]) -> None:
+    for name, figures in folder.finished().items():
+        if "steps" in figures and name in stages and not damaged_outputs(folder, name):
+            write_stage_card(folder, name)
 
 
 def _announce(context: Context, hours: dict[str, float]) -> None:
@@ -229,6 +233,8 @@ def _run_stage(context: Context, name: str, planned: dict[str, Any], standing: s
         finish(stage, folder, workspace, record, folder.recipe_text(recipe, standing - {name}))
         folder.write_summary()
         _discard_checkpoints(folder, name)
+        if stage.trains and workspace != folder:  # its card is of the model that has just been replaced
+            write_stage_card(folder, name)
     state.wait_for_everyone()
 
 
