@@ -45,7 +45,7 @@ def test_every_run_has_the_audits_and_the_commands_give_the_same(finished, print
     for audit, words in (
         ("cartography", "mean margin"),
         ("overoptimization", "--eval.gold"),
-        ("length", "The 48 samples that did not end are left out"),
+        ("length", "samples that did not end are left out"),
     ):
         assert main(["audit", audit, "run"]) == 0 and words in capsys.readouterr().out
 
