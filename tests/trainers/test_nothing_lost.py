@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -331,3 +332,40 @@ def test_a_run_that_saves_no_checkpoints_leaves_none_of_an_earlier_run_to_resume
     tiny.trained("sft", tiny.policy(seed=7), settings=RUN | {"max_steps": 1, "save_strategy": "no"})
 
     assert newest_checkpoint("out") is None and newest_checkpoint("out/earlier-run-1").name == "checkpoint-2"
+
+
+NATIVE_HANG = """
+import ctypes, multiprocessing, time, tiny
+
+def deadlocked(completions):
+    for _ in range(2):  # their signals must not count as the trainer's
+        (worker := multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))).start()
+        time.sleep(0.3)
+        worker.terminate()
+        worker.join()
+    time.sleep(3)
+    libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    print("hanging", flush=True)
+    libc.pthread_mutex_lock(mutex)
+
+tiny.trained("ppo", reward_model=deadlocked)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="locks one of glibc's mutexes twice")
+def test_a_second_sigterm_ends_a_process_that_hangs_in_native_code():
+    paths = os.pathsep.join([*filter(None, [os.getenv("PYTHONPATH")]), str(Path(tiny.__file__).parent)])
+    command, environment = [sys.executable, "-c", NATIVE_HANG], os.environ | {"PYTHONPATH": paths}
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            assert any("hanging" in line for line in process.stdout)
+            for _ in range(2):
+                with pytest.raises(subprocess.TimeoutExpired):
+                    process.wait(0.5)
+                process.terminate()
+            assert process.wait(60) == 128 + signal.SIGTERM
+        finally:
+            process.kill()

@@ -3,10 +3,11 @@
 import logging
 import os
 import signal
+import socket
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from accelerate import PartialState
@@ -18,21 +19,64 @@ from trl_tldr.waiting import awaited_text
 logger = logging.getLogger(__name__)
 
 ECHO_SECONDS = 0.1  # `timeout` and launchers send one SIGTERM twice: to the process, and to its group
+GRACE_SECONDS = 2.0  # for Python's own handler to run
+
+_wakeup: list[socket.socket] = []  # that Python writes each signal's number to
+
+
+@contextmanager
+def _ending_at_second_signal(noted: Callable[[], int]) -> Iterator[None]:
+    """Python runs no handler while its main thread is inside a library's native code, so a thread watches too."""
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    former = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+    threading.Thread(target=_watch_signals, args=(reader, noted), daemon=True).start()
+    _wakeup.append(writer)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(former)
+        _wakeup.pop().close()
+
+
+def _watch_signals(reader: socket.socket, noted: Callable[[], int]) -> None:
+    """`noted` gives the number of signals that Python's own handler has seen."""
+    times: list[float] = []
+    with reader:
+        while received := reader.recv(1):
+            if received[0] in (signal.SIGINT, signal.SIGTERM):
+                times.append(time.monotonic())
+            if received[0] == signal.SIGTERM and times[-1] - times[0] >= ECHO_SECONDS:
+                time.sleep(GRACE_SECONDS)
+                if noted() < len(times):
+                    os._exit(128 + signal.SIGTERM)
+
+
+def _leave_wakeup_to_parent() -> None:
+    """A fork's signals, as when a reward function ends its workers, are not this process's."""
+    if _wakeup:
+        signal.set_wakeup_fd(-1)
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_leave_wakeup_to_parent)
 
 
 class SaveBeforeInterrupt(TrainerCallback):
     def __init__(self) -> None:
         self._former: dict[int, Any] = {}  # the handlers that ours stand in for
         self._received: int | None = None
-        self._received_at = 0.0
+        self._received_at, self._noted = 0.0, 0
         self._agreed: int | None = None  # by all processes
         self._process = os.getpid()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        ends_process = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
         self._listen()
         try:
-            yield
+            with _ending_at_second_signal(lambda: self._noted) if ends_process and self._former else nullcontext():
+                yield
         finally:
             self._restore()
         self._deliver(self._received)  # one that came after the last step
@@ -51,6 +95,7 @@ class SaveBeforeInterrupt(TrainerCallback):
     def _note(self, number: int, _frame: Any) -> None:
         if os.getpid() != self._process:  # a fork, such as a reward function's worker, has inherited the handler
             return self._deliver(number)
+        self._noted += 1
         if (first := self._received) is not None:
             if not (number == first == signal.SIGTERM and time.monotonic() - self._received_at < ECHO_SECONDS):
                 self._deliver_both(first, number)
