@@ -38,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
             reply = 401, {"error": {"message": f"Incorrect key: {given}"}}
         elif (reply := self.server.intercept(request)) is None:
             reply = "OK" if is_probe else self.server.respond(request["messages"][-1]["content"])
-        status, body = (
+        status, body, *headers = (
             reply if isinstance(reply, tuple) else (200, completion(reply) if isinstance(reply, str) else reply)
         )
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -47,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
             for name, value in (
                 ("Content-Type", "application/json"),
                 ("Content-Length", len(body)),
-                ("retry-after-ms", 1),
+                *(headers[0] if headers else {"retry-after-ms": 1}).items(),
             ):
                 self.send_header(name, str(value))
             self.end_headers()
@@ -59,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(respond=prefers_good):
-    """`respond` takes the last message, and gives a reply's text, a whole body, or a status and a body."""
+    """`respond` takes the last message, and gives a reply's text, a whole body, or a status, a body and headers."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.respond, server.requests, server.lock = respond, [], threading.Lock()
         server.probes, server.intercept = [], lambda request: None  # which sees whole requests, trial calls too

@@ -23,6 +23,8 @@ Result = TypeVar("Result")
 FAILURES_IN_A_ROW = 20  # after which the server is taken to be down
 ADDED_KEYS = ("winner", "orders", "replies", "chances", "failed")
 
+_worker = threading.local()  # has `stop`, the event that ends the job which this thread works for
+
 
 def judge_pairs(
     judge: Judge,
@@ -77,6 +79,12 @@ def _verdict(row: Row, results: dict[str, Opinion | CallFailedError]) -> Row:
     return verdict if failure is None else verdict | {"failed": str(failure)}
 
 
+def pause(seconds: float) -> None:
+    """Wait before a call is tried again. An interrupt need not wait for that."""
+    if getattr(_worker, "stop", threading.Event()).wait(seconds):
+        raise CallFailedError("not asked again, as the job has stopped")
+
+
 def call_all(
     function: Callable[[Item], Result], items: Sequence[Item], workers: int, ledger: Ledger, title: str | None = None
 ) -> list[Result | CallFailedError]:
@@ -100,7 +108,7 @@ def call_all(
         failures.clear()
         return result
 
-    with ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(workers, initializer=lambda: setattr(_worker, "stop", stop)) as pool:
         try:
             results = _in_batches(attempt, items, ledger) if workers == 1 else pool.map(attempt, items)
             return list(tqdm(results, desc=title, total=len(items), leave=False, disable=title is None))

@@ -83,13 +83,16 @@ class LanguageModel:
         def size() -> tuple[int, int]:
             return self.count_tokens(request), max(self.limit_for(request), 1)
 
-        question = [self.identity, asdict(request), *filter(None, [self.settings.reasoning_effort])]
+        question = self._question(self.identity, request)
         if self.answers_in_batches:
             return Answer(**ledger.together(question, self._as_saved, request, size))
         try:
             return Answer(**ledger.once(question, lambda: self.respond(request)._asdict(), size))
         except RefusedError as error:
             return Answer(problem=str(error))
+
+    def _question(self, identity: Any, request: Request) -> list[Any]:
+        return [identity, asdict(request), *filter(None, [self.settings.reasoning_effort])]
 
     def _as_saved(self, requests: list[Request]) -> list[dict[str, Any]]:
         return [answer._asdict() for answer in self.respond_all(requests)]

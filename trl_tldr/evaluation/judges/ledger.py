@@ -14,6 +14,7 @@ from trl_tldr.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+FORMAT = 2  # of a line. In lines without one, a question to a server lacks the address
 BATCH = 32  # calls that a local model answers together
 
 AnswerAll = Callable[[list[Any]], list[Any]]
@@ -38,6 +39,7 @@ class Ledger:
     def __init__(self, path: str | Path | None = None) -> None:
         self.path, self.asked = None if path is None else Path(path), 0
         self._answers: dict[str, Any] = {}
+        self._earlier: set[str] = set()  # the keys of lines without a `FORMAT`
         self._lock, self._locks = threading.Lock(), defaultdict[str, threading.Lock](threading.Lock)
         self._is_mid_line = False
         self._waiting: dict[AnswerAll, dict[str, Any]] | None = None
@@ -52,6 +54,8 @@ class Ledger:
                 try:
                     entry = json.loads(line)
                     self._answers[entry["key"]] = entry["answer"]
+                    if "format" not in entry:
+                        self._earlier.add(entry["key"])
                 except (ValueError, KeyError, TypeError):
                     torn += 1
         if torn:
@@ -66,6 +70,19 @@ class Ledger:
             if key not in self._answers:
                 self._save(key, self._answer(ask, size))
         return self._answers[key]
+
+    def from_earlier_release(self, question: Any) -> Any:
+        """The answer that was saved without a server's address, or None."""
+        return self._answers[key] if self._earlier and (key := _key(question)) in self._earlier else None
+
+    def attribute_earlier_calls(self, model: str, address: str) -> None:
+        """Take that model's calls without an address for this server's, unless they are another's already."""
+        with self._lock:
+            if self._earlier and (key := _key(["server of", model])) not in self._answers:
+                self._append(key, _key(address))
+
+    def are_earlier_calls_of(self, model: str, address: str) -> bool:
+        return self._answers.get(_key(["server of", model])) == _key(address)
 
     def together(self, question: Any, answer_all: AnswerAll, item: Any, size: Size) -> Any:
         """`once`, for a model that is faster on many items than on one. While `gathering`, it raises `Deferred`."""
@@ -92,14 +109,18 @@ class Ledger:
 
     def _save(self, key: str, answer: Any) -> None:
         with self._lock:
-            if self.path is not None:
-                line = "\n" * self._is_mid_line + json.dumps({"key": key, "answer": answer}) + "\n"
-                try:
-                    with self.path.open("ab", buffering=0) as file:
-                        file.write(line.encode())
-                except OSError as error:
-                    raise UserError(f"Cannot write {self.path}: {error.strerror}.") from error
-            self._answers[key], self._is_mid_line, self.asked = answer, False, self.asked + 1
+            self._append(key, answer)
+            self.asked += 1
+
+    def _append(self, key: str, answer: Any) -> None:
+        if self.path is not None:
+            line = "\n" * self._is_mid_line + json.dumps({"key": key, "answer": answer, "format": FORMAT}) + "\n"
+            try:
+                with self.path.open("ab", buffering=0) as file:
+                    file.write(line.encode())
+            except OSError as error:
+                raise UserError(f"Cannot write {self.path}: {error.strerror}.") from error
+        self._answers[key], self._is_mid_line = answer, False
 
 
 class DryLedger(Ledger):
