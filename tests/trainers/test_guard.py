@@ -14,6 +14,7 @@ from trl_tldr import Guard, GuardLimits
 from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.rewards.episodes import RewardLog
+from trl_tldr.rewards.scorers import FunctionReward
 from trl_tldr.trainers.online.guard import alarms_of
 from trl_tldr.trainers.online.rollout import Rollout
 
@@ -28,21 +29,23 @@ SAVED = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 2}
 SFT = {"length": 30, "kl": 0, "ended": 1.0, "kinds": 10_000, "word": "word ", "entropy": 1.2, "second": 0.0}
 
 
-def signals_after(*later, guard=None, episodes=512):
+def signals_after(*later, guard=None, episodes=512, start=None, rewards=(), **settings):
     """The signals that fire when rollouts like the SFT model's are followed by these."""
     guard, state, generator = guard or Guard(watch="second"), TrainerState(), random.Random(0)
+    guard.rewards = [FunctionReward(reward.__name__, 1.0, reward) for reward in rewards]
     for state.global_step, changes in enumerate([{}] * (1 + 63 // episodes) + list(later)):
-        like = SimpleNamespace(**SFT | changes)
-        lengths = [max(round(generator.gauss(like.length, 7)), 2) for _ in range(episodes)]
+        like = SimpleNamespace(**SFT | (start or {}) | changes)
+        lengths = [max(round(generator.gauss(like.length, min(7, like.length / 4))), 2) for _ in range(episodes)]
         responses = [[generator.randrange(like.kinds) for _ in range(length)] for length in lengths]
         sequences = Sequences.of([[1]] * episodes, responses)
         mask, zeros = sequences.mask(), torch.zeros(episodes)
         kl = torch.tensor([[generator.gauss(like.kl, like.kl / 3)] for _ in lengths])
         ended = torch.tensor([generator.random() < like.ended for _ in lengths])
         log = RewardLog({"second": [generator.gauss(like.second, 1) for _ in lengths]})
+        log.scores |= {reward.__name__: [reward(length, generator) for length in lengths] for reward in rewards}
         rollout = Rollout(sequences, mask, -like.entropy * mask, None, kl, zeros, ended, log=log)
         tokenizer = SimpleNamespace(decode=lambda ids, word=like.word, **_: word * len(ids))
-        guard.on_rollout(SimpleNamespace(num_generations=1), state, TrainerControl(), rollout, tokenizer)
+        guard.on_rollout(SimpleNamespace(num_generations=1, **settings), state, TrainerControl(), rollout, tokenizer)
     return [alarm["signal"] for alarm in alarms_of(state)]
 
 
@@ -88,6 +91,52 @@ def test_each_signal_fires_by_itself_and_once(later, signal):
 )
 def test_each_limit_can_be_tightened(limit, changes):
     assert not signals_after(changes) and signals_after(changes, guard=Guard("warn", GuardLimits(**limit), "second"))
+
+
+def is_right(length, generator):
+    return float(generator.random() < 0.5)
+
+
+def brevity(length, generator):
+    return -length / 10
+
+
+def sentiment(length, generator):
+    return generator.random() + length / 100
+
+
+@pytest.mark.parametrize(
+    ("task", "healthy", "hacked", "signal"),
+    [
+        ({"start": {"length": 400}}, {"kl": 200}, {"kl": 900}, "kl"),
+        ({"start": {"length": 400, "kinds": 25}, "rewards": [is_right]}, {"length": 900}, {"kinds": 3}, "repetition"),
+        ({"rewards": [is_right]}, {"length": 90, "entropy": 0.1, "word": "1 "}, {"ended": 0.5}, "eos_rate"),
+        ({"rewards": [is_right, sentiment]}, {}, {"length": 60}, "length"),
+        ({"rewards": [sentiment, brevity]}, {"length": 8}, {"word": "word"}, "whitespace"),
+        ({"length_penalty_limit": 20}, {"length": 8}, {"length": 60}, "length"),
+        ({"start": {"length": 200, "ended": 0}}, {"length": 20, "ended": 1}, {"entropy": 9}, "entropy"),
+        ({"start": {"length": 2}}, {"length": 5}, {"length": 20}, "length"),
+        ({"start": {"word": "猫"}}, {"word": "猫" * 40 + " "}, {"word": "猫 "}, "whitespace"),
+    ],
+)
+def test_the_default_limits_follow_the_task(task, healthy, hacked, signal):
+    assert signals_after(healthy, episodes=64, **task) == []
+    assert signals_after(hacked, episodes=64, **task) == [signal]
+
+
+def test_a_limit_that_is_set_holds_on_any_task():
+    guard = Guard(limits=GuardLimits(longer=2, kl=45))
+
+    assert signals_after({"length": 90, "kl": 80}, guard=guard, rewards=[is_right], episodes=64) == ["kl", "length"]
+
+
+def test_learning_a_right_answer_is_no_alarm():
+    def is_right(completion_ids):
+        return [float(ids[0] == 5) for ids in completion_ids]
+
+    trainer = ppo(HACKED | {"response_length": 1, "learning_rate": 2e-2}, reward_model=is_right)
+
+    assert tiny.logged(trainer, "objective/scores")[-1] > 0.9 and alarms_of(trainer.state) == []
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])

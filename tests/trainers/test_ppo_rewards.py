@@ -285,13 +285,12 @@ def test_models_may_be_named_by_their_folders():
     assert same_weights(ppo(model="policy", ref_model="policy", value_model="critic"), ppo())
 
 
-def test_an_optimizer_that_would_not_train_a_role_is_refused_or_warned_of(caplog):
+def test_an_optimizer_that_would_not_train_a_role_is_refused():
     def build(**arguments):
         optimizer = torch.optim.SGD((policy := tiny.policy()).parameters(), lr=0.1)
         return tiny.trainer("ppo", policy, value_model=tiny.scorer(), optimizers=(optimizer, None), **arguments)
 
     with pytest.raises(UserError, match="none of the policy's trainable weights"):
         build(peft_config=LoraConfig(r=2, target_modules="all-linear"))
-    build()
-
-    assert "the critic will not train" in caplog.text
+    with pytest.raises(UserError, match="none of the critic's trainable weights"):
+        build()

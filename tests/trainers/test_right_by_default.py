@@ -184,3 +184,11 @@ def test_a_whole_model_saved_over_an_adapter_is_the_one_that_loads():
 
     assert_close(tiny.weights(load_policy("out")), tiny.weights(trainer.model))
     assert list(Path("out").glob("earlier-adapter-*/adapter_config.json"))
+
+
+def test_an_engine_that_does_not_start_is_refused(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    monkeypatch.setenv("FSDP_VERSION", "2")
+
+    with pytest.raises(UserError, match="accelerate does not start it"):
+        tiny.trainer("sft", settings={"use_cpu": True})

@@ -1,6 +1,5 @@
 """What a trainer must do differently under DDP, DeepSpeed and FSDP2."""
 
-import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -18,8 +17,6 @@ from trl_tldr.models.devices import placed
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.weights.roles import copy_sharing
 from trl_tldr.models.weights.sharding import is_sharded, whole_weights
-
-logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
@@ -56,7 +53,10 @@ class EngineTrainer(_BaseTrainer):
         self._has_met = False  # whether the processes have exchanged anything of this step's
         super().__init__(*args, **kwargs)
         if (engine := engine_of(self.args)) is not None and not self._has_engine:
-            logger.warning("%s is off: accelerate does not start it on this hardware, or with `use_cpu`.", engine.name)
+            raise UserError(
+                f"{engine.name} is asked for, but accelerate does not start it on this hardware, or with `use_cpu`. "
+                "Leave it out of the config or the launch command."
+            )
 
     @property
     def _has_engine(self) -> bool:

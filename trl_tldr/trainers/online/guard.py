@@ -1,20 +1,23 @@
 """The guard: a callback that watches PPO's own rollouts for the signs of reward hacking."""
 
-import json
 import logging
 import math
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from statistics import fmean
+from typing import Any, Literal
 
 import numpy as np
 from transformers import TrainerCallback
 
 from trl_tldr.audits.sentences import alarm_text
 from trl_tldr.errors import RunStopped, UserError
+from trl_tldr.rewards.scorers import Reward
 from trl_tldr.trainers.checkpoints import complete_checkpoints
 from trl_tldr.trainers.common import memory_of
+from trl_tldr.trainers.online.guard_limits import GuardLimits, Level, Task
+from trl_tldr.trainers.online.intent import intended_changes
 from trl_tldr.trainers.online.rollout import Rollout
 
 logger = logging.getLogger(__name__)
@@ -22,63 +25,7 @@ logger = logging.getLogger(__name__)
 # The start, and the window that is compared with it, are each the fewest rollouts that hold this much.
 LEAST_EPISODES, LEAST_PROMPTS = 64, 8
 STANDARD_ERRORS = 2  # by which a signal must be past its limit
-
-
-@dataclass(frozen=True)
-class GuardLimits:
-    """The paper's healthy runs reach a KL of 40 and grow 1.47 times longer. Its collapsed ones reach 50 and 86."""
-
-    kl: float = 45.0
-    eos_drop: float = 0.25  # below the start
-    longer: float = 1.6  # times the start
-    shorter: float = 0.5  # times the start
-    repetition_rise: float = 0.2  # above the start
-    whitespace_factor: float = 2.0  # either way
-    entropy_factor: float = 4.0  # either way
-    reward_drop: float = 0.5  # below its peak, in standard deviations of the start
-
-    def __post_init__(self) -> None:
-        for name, limit in vars(self).items():
-            least = 1 if name in ("longer", "whitespace_factor", "entropy_factor") else 0
-            most = 1 if name == "shorter" else math.inf
-            if not isinstance(limit, int | float) or not least <= limit <= most:
-                raise UserError(f"The guard's limit `{name}` is {limit!r}, but must be from {least} to {most}.")
-
-    @classmethod
-    def read(cls, changes: dict[str, float] | str | None) -> "GuardLimits":
-        try:
-            return cls(**(json.loads(changes) if isinstance(changes, str) else changes or {}))
-        except (TypeError, json.JSONDecodeError) as error:
-            names = ", ".join(spec.name for spec in fields(cls))
-            raise UserError(
-                f"`guard_limits` is {changes!r}, but must map some of these to numbers: {names}."
-            ) from error
-
-    def bounds(self, signal: str, start: "Level", peak: float) -> tuple[float, float]:
-        return {
-            "kl": (-math.inf, self.kl),
-            "eos_rate": (start.mean - self.eos_drop, math.inf),
-            "length": (start.mean * self.shorter, start.mean * self.longer),
-            "repetition": (-math.inf, start.mean + self.repetition_rise),
-            "whitespace": (start.mean / self.whitespace_factor, start.mean * self.whitespace_factor),
-            "entropy": (start.mean / self.entropy_factor, start.mean * self.entropy_factor),
-            "second_reward": (peak - self.reward_drop * start.spread, math.inf),
-        }[signal]
-
-
-class Level(NamedTuple):
-    """A signal over some rollouts. Responses to one prompt are alike, so its error counts prompts."""
-
-    mean: float
-    error: float
-    spread: float  # of single responses
-
-    @classmethod
-    def of(cls, sums: list[list[float]]) -> "Level":
-        episodes, prompts, total, prompt_squares, episode_squares = np.sum(sums, axis=0).tolist()
-        mean = total / prompts
-        error = math.sqrt(max(prompt_squares / prompts - mean**2, 0) / max(prompts - 1, 1))
-        return cls(mean, error, math.sqrt(max(episode_squares / episodes - mean**2, 0)))
+REPETITION_SPAN = 64  # tokens. Over a whole long response, healthy text repeats its pairs too
 
 
 class Guard(TrainerCallback):
@@ -95,6 +42,7 @@ class Guard(TrainerCallback):
         if action not in ("warn", "stop"):
             raise UserError(f"The guard's action is {action!r}, but must be 'warn' or 'stop'.")
         self.action, self.limits, self.watch = action, limits or GuardLimits(), watch
+        self.rewards: list[Reward] = []  # that train. The trainer sets them
 
     def require_fit(self, args: Any) -> None:
         if self.action == "stop" and (args.save_strategy not in ("steps", "epoch") or args.save_total_limit == 1):
@@ -110,10 +58,10 @@ class Guard(TrainerCallback):
             logger.info("At `kl_coef` 0 the guard does not watch KL. To have it do so, set `kl` in `guard_limits`.")
         if self.watch is not None:
             signals["second_reward"] = np.array(rollout.log.scores[self.watch])
-        alarms = memory_of(state, "alarms")
+        alarms, task = memory_of(state, "alarms"), self._task(args, state, rollout)
         for signal, values in signals.items():
             track = memory_of(state, "guard").setdefault(signal, {"start": [], "window": []})
-            finding = self._follow(signal, track, _sums(values, args.num_generations))
+            finding = self._follow(signal, track, _sums(values, args.num_generations), task)
             if finding is not None and signal in alarms:
                 alarms[signal]["stops"] = self.action == "stop"  # a resume may have changed the action
             elif finding is not None:
@@ -125,7 +73,19 @@ class Guard(TrainerCallback):
         figures = {f"guard/{name}": float(signals[name].mean()) for name in ("repetition", "whitespace", "entropy")}
         return figures | {"guard/alarms": len(alarms_of(state))}
 
-    def _follow(self, signal: str, track: dict[str, Any], sums: list[float]) -> dict[str, float] | None:
+    def _task(self, args: Any, state: Any, rollout: Rollout) -> Task:
+        """Takes in the rollout, if it is one of the start's."""
+        start = memory_of(state, "guard").get("length", {}).get("start", [])
+        lengths, memory = rollout.sequences.lengths(), memory_of(state, "guard_task")
+        if is_starting := not _is_enough(start):
+            start = [*start, _sums(lengths.double().numpy(), args.num_generations)]
+            memory["ended_lengths"] = memory.get("ended_lengths", []) + lengths[rollout.ended].tolist()
+        length = Level.of(start).mean
+        ended = memory.get("ended_lengths", [length])  # a checkpoint of an earlier release has none
+        intended = intended_changes(args, rollout, self.rewards, memory.setdefault("rewards", {}), is_starting)
+        return Task(length, fmean(ended) if ended else 0.0, intended)
+
+    def _follow(self, signal: str, track: dict[str, Any], sums: list[float], task: Task) -> dict[str, float] | None:
         """Add a rollout to a signal's track. Returns the figures of a window that is past a limit."""
         is_starting = not _is_enough(track["start"])
         if is_starting:
@@ -139,7 +99,7 @@ class Guard(TrainerCallback):
         start, now = Level.of(track["start"]), Level.of(track["window"])
         doubt = STANDARD_ERRORS * (now.error if signal == "kl" else math.hypot(now.error, start.error))
         track["peak"] = max(track.get("peak", start.mean), now.mean - STANDARD_ERRORS * now.error)
-        low, high = self.limits.bounds(signal, start, track["peak"])
+        low, high = self.limits.bounds(signal, start, track["peak"], task)
         if low - doubt <= now.mean <= high + doubt:
             return None
         return {"value": now.mean, "start": start.mean, "limit": high if now.mean > high else low}
@@ -168,16 +128,22 @@ def healthy_checkpoint(folder: str, alarm: dict[str, Any]) -> Path:
 def _signals(rollout: Rollout, texts: list[str]) -> dict[str, np.ndarray]:
     """Each signal's value for every episode."""
     lengths = rollout.sequences.lengths()
-    pairs = [list(pairwise(tokens)) for tokens in rollout.sequences.completions]
     signals = {
         **({} if rollout.kl is None else {"kl": rollout.kl.sum(1).tolist()}),
         "eos_rate": rollout.ended.tolist(),
         "length": lengths.tolist(),
-        "repetition": [1 - len(set(some)) / len(some) if some else 0.0 for some in pairs],
+        "repetition": [_repetition(tokens) for tokens in rollout.sequences.completions],
         "whitespace": [sum(map(str.isspace, text)) / max(len(text), 1) for text in texts],
         "entropy": (-rollout.logprobs.sum(1) / lengths).tolist(),
     }
     return {name: np.array(values, dtype=float) for name, values in signals.items()}
+
+
+def _repetition(tokens: Sequence[int]) -> float:
+    """The share of its pairs of tokens that have come before within their span."""
+    pairs = list(pairwise(tokens))
+    distinct = sum(len(set(pairs[at : at + REPETITION_SPAN])) for at in range(0, len(pairs), REPETITION_SPAN))
+    return 1 - distinct / len(pairs) if pairs else 0.0
 
 
 def _sums(values: np.ndarray, per_prompt: int) -> list[float]:

@@ -12,7 +12,8 @@ from trl_tldr.models.generation.sampler import end_tokens
 from trl_tldr.objectives.length import length_only_reward
 from trl_tldr.rewards.scorers import Reward
 from trl_tldr.rewards.sources import GUARD_REWARD, read_reward, read_rewards
-from trl_tldr.trainers.online.guard import Guard, GuardLimits
+from trl_tldr.trainers.online.guard import Guard
+from trl_tldr.trainers.online.guard_limits import GuardLimits
 from trl_tldr.trainers.online.prompts import is_streamed
 from trl_tldr.trainers.ppo.config import PPOConfig
 
@@ -80,6 +81,7 @@ def with_guard(callbacks: list[Any], args: PPOConfig, rewards: list[Reward]) -> 
         raise UserError("A run has one guard. Set `guard` in the config or pass a `Guard`, not both.")
     for guard in guards:
         guard.require_fit(args)
+        guard.rewards = [reward for reward in rewards if reward.weight]
         if guard.watch not in (None, *names):
             raise UserError(f"The guard is to watch `{guard.watch}`, but the rewards are {', '.join(names)}.")
     return callbacks
@@ -101,7 +103,10 @@ def require_held(optimizer: Any, policy: Any, critic: Any) -> None:
             "make the optimizer, and pass no `peft_config`."
         )
     if critic is not None and held.isdisjoint(critic.parameters()):
-        logger.warning("Your optimizer holds none of the critic's weights, so the critic will not train.")
+        raise UserError(
+            "Your optimizer holds none of the critic's trainable weights, so advantages would come from a critic that "
+            "never learns. Add `value_model.parameters()` to it, in a group with `lr=0` if you mean to freeze it."
+        )
 
 
 def check_critic(args: PPOConfig, optimizer: Any, value_model: Any, reward_model: Any) -> None:
