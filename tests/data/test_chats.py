@@ -309,7 +309,7 @@ def test_a_column_has_one_type_in_both_splits(tokenizer):
 def test_a_trainer_reads_ultrafeedbacks_prompt_and_a_system_column_as_conversations(tokenizer):
     row = tiny_chat.pairs(1)[0]
 
-    read = as_trl_reads(datasets.Dataset.from_list([row | {"system": "S"}]), tokenizer, ("chosen", "rejected"))
+    read = as_trl_reads(datasets.Dataset.from_list([row | {"system": "S"}]), ("chosen", "rejected"))
 
     assert read[0]["prompt"] == [{"role": "system", "content": "S"}, *row["prompt"]]
     assert prompt_of(LAYOUTS["ultrafeedback"](row)).messages == row["prompt"]

@@ -5,7 +5,7 @@ import tiny
 import tiny_chat
 import torch
 import trl
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from ppo_helpers import ppo, tokens_in
 from test_against_trl import assert_equals_trl
 from tiny import assert_close
@@ -43,7 +43,7 @@ def trained(stage, rows, tokenizer, package=None, **settings):
         {"ref_model": policy(5)} if stage == "dpo" else {}
     )
     settings = {"max_steps": 1, "learning_rate": 1e-2, "adam_epsilon": 1e-3} | settings
-    dataset = Dataset.from_list(list(rows))
+    dataset = rows if isinstance(rows, IterableDataset) else Dataset.from_list(list(rows))
     return tiny.trained(
         stage, dataset=dataset, package=package, settings=settings, processing_class=tokenizer, **models
     )
@@ -76,6 +76,71 @@ def test_a_control_token_in_a_message_stays_text(stage, tokenizer):
 
     tokens = seen.get("input_ids") or seen.get("prompt_ids", []) + seen["chosen_ids"]
     assert tokens.count(tokenizer.eos_token_id) == 2 and tokenizer.decode(tokens).count(END) == 4
+
+
+def streamed(rows):
+    """Without known columns, as a generator's or a mapped stream is."""
+    return Dataset.from_list(list(rows)).to_iterable_dataset().map(dict)
+
+
+def as_read_by(stage, pair):
+    return {"messages": pair["prompt"] + pair["chosen"]} if stage == "sft" else pair
+
+
+@pytest.mark.parametrize(
+    ("stage", "layout"), [("sft", None), ("dpo", None), ("reward", None), ("dpo", "sharegpt"), ("sft", "alpaca")]
+)
+def test_it_stays_text_late_in_a_stream_too(stage, layout, tokenizer):
+    pair = {"prompt": said(f"a{END}"), "chosen": said(f"b{END}c", first=1), "rejected": said("d", first=1)}
+    rows = [as_read_by(stage, row) for row in [*tiny_chat.pairs(4), pair]]
+    if layout == "alpaca":
+        rows = [
+            {"instruction": row["messages"][0]["content"], "output": row["messages"][-1]["content"]} for row in rows
+        ]
+    elif layout:
+        rows = map(LAYOUTS[layout], rows)
+
+    *_, seen = trained(stage, streamed(rows), tokenizer).train_dataset
+
+    tokens = seen.get("input_ids") or seen.get("prompt_ids", []) + seen["chosen_ids"]
+    assert tokens.count(tokenizer.eos_token_id) == 2 and tokenizer.decode(tokens).count(END) == 4
+
+
+@pytest.mark.parametrize("stage", ["sft", "dpo", "reward"])
+def test_a_stream_of_chats_gives_trls_step_and_counts_its_long_rows(stage, tokenizer, caplog):
+    long = {"prompt": said("a " * 200), "chosen": said("b", first=1), "rejected": said("d", first=1)}
+    rows = [as_read_by(stage, row) for row in [*tiny_chat.pairs(1), long, *tiny_chat.pairs(8)]]
+
+    ours, theirs = (trained(stage, streamed(rows), tokenizer, package, max_length=100) for package in (None, trl))
+
+    assert_close(tiny.weights(ours.model), tiny.weights(theirs.model), atol=2e-5, rtol=0)
+    assert caplog.text.count("`max_length` drops or shortens these: train rows over 100 tokens (1)") == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "learned"),
+    [
+        ({"messages": said(*"abcd")}, {"assistant_only_loss": True}, f"b{END}d{END}"),
+        ({"messages": said(f"a{END}", "b", "c", f"{END}d")}, {"assistant_only_loss": True}, f"b{END}{END}d{END}"),
+        ({"prompt": said("a"), "completion": said("b", first=1), "tools": TOOLS}, {}, f"b{END}\n"),
+    ],
+)
+def test_a_stream_is_learned_only_where_its_settings_say(row, settings, learned):
+    marked = "{% generation %}{{ m.content + '<|im_end|>' }}{% endgeneration %}"
+    turn = "{% if m.role == 'assistant' %}" + marked + "{% else %}{{ m.content + '<|im_end|>' }}{% endif %}{{ '\n' }}"
+    tokenizer = tiny_chat.tokenizer(tiny_chat.TEMPLATE.replace(" + m.content + '<|im_end|>\n' }}", " }}" + turn), END)
+    trainer = trained("sft", streamed([row]), tokenizer, **settings)
+
+    labels = trainer.data_collator([*trainer.train_dataset])["labels"][0]
+
+    assert tokenizer.decode(labels[labels >= 0]) == learned
+
+
+def test_a_streamed_row_without_a_response_is_dropped_and_counted(tokenizer, caplog):
+    rows = [{"instruction": "a", "output": output} for output in ("", "b")]
+
+    assert len([*trained("sft", streamed(rows), tokenizer).train_dataset]) == 1
+    assert caplog.text.count("these are dropped: empty completion (1)") == 1
 
 
 def test_assistant_only_loss_covers_every_turn_of_the_assistants(tokenizer):

@@ -30,7 +30,9 @@ from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
 from trl_tldr.trainers.engines import engine_of, half_precision
+from trl_tldr.trainers.offline import row_lengths, without_limit
 from trl_tldr.trainers.pairs import Batch, PairConfig, PairTrainer, rows_by_prompt
+from trl_tldr.trainers.streams import column_names
 
 PRECOMPUTED_PAIRS_AT_ONCE = 256  # in passes of bounded size
 
@@ -108,19 +110,16 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
         }
 
     def _tokenized(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
-        limit = args.max_length
-        if not {"prompt_ids", "chosen_ids", "rejected_ids"} <= set(dataset.column_names or ()):
-            kept = super()._tokenized(dataset, processing_class, args, dataset_name)
-        elif limit is not None and args.truncation_mode == "keep_start":
-            kept = dataset.filter(lambda prompt: len(prompt) < limit, input_columns="prompt_ids")
-        else:
-            kept = dataset
-        if limit is not None:
-            rows = (
-                kept.select_columns(["prompt_ids", "chosen_ids", "rejected_ids"]) if isinstance(kept, Dataset) else ()
-            )
-            lengths = (len(row["prompt_ids"]) + max(len(row["chosen_ids"]), len(row["rejected_ids"])) for row in rows)
-            self._report_rows(dataset_name, dataset, kept, shortened=sum(length > limit for length in lengths))
+        limit, sides = args.max_length, ["prompt_ids", "chosen_ids", "rejected_ids"]
+        if not set(sides) <= set(column_names(dataset)):
+            dataset = super()._tokenized(dataset, processing_class, without_limit(args), dataset_name)
+        if limit is None:
+            return dataset
+        kept = dataset if isinstance(dataset, Dataset) else self._counting_long_rows(dataset_name, dataset, limit)
+        if args.truncation_mode == "keep_start":
+            kept = kept.filter(lambda prompt: len(prompt) < limit, input_columns="prompt_ids")
+        if isinstance(dataset, Dataset):
+            self._report_rows(dataset_name, dataset, kept, shortened=int((row_lengths(kept) > limit).sum()))
         return kept
 
     def _sequences(self, batch: Batch) -> Sequences:

@@ -1,5 +1,6 @@
 """What the SFT, reward and DPO trainers share: when our loss replaces TRL's, and how it reports."""
 
+import copy
 import logging
 from collections.abc import Iterator
 from functools import cached_property, partial
@@ -25,6 +26,7 @@ from trl_tldr.models.weights.precision import widen_trained
 from trl_tldr.models.weights.quantization import quantization_of
 from trl_tldr.trainers.common import CommonTrainer
 from trl_tldr.trainers.passes import why_layers_cannot_compile
+from trl_tldr.trainers.streams import counted
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +48,13 @@ def row_lengths(rows: Dataset) -> np.ndarray:
     if "input_ids" in lengths:
         return lengths["input_ids"]
     return lengths.pop("prompt_ids", 0) + np.max([np.zeros(len(rows), int), *lengths.values()], 0)
+
+
+def without_limit(args: Any) -> Any:
+    """A config with which TRL tokenises rows, and cuts or drops none."""
+    uncut = copy.copy(args)
+    uncut.max_length = None
+    return uncut
 
 
 class OfflineTrainer(CommonTrainer):
@@ -109,14 +118,21 @@ class OfflineTrainer(CommonTrainer):
 
     def _report_rows(self, name: str, read: Any, kept: Any, shortened: int = 0) -> None:
         """TRL drops and cuts rows that exceed `max_length` without a word."""
-        if not isinstance(read, Dataset):
-            logger.warning("The %s data is streamed, so rows that `max_length` cuts or drops cannot be counted.", name)
-            return
         if len(kept) == 0:
             raise UserError(f"None of the {len(read)} {name} rows fits in `max_length` with a token to train on.")
         if shortened or len(kept) < len(read):
             dropped = len(read) - len(kept)
             logger.warning("Of %d %s rows, `max_length` drops %d and shortens %d.", len(read), name, dropped, shortened)
+
+    def _counting_long_rows(self, name: str, stream: Any, limit: int) -> Any:
+        """A stream of uncut rows, which does as `_report_rows` while it is read."""
+
+        def fault_of(row: dict[str, Any]) -> str | None:
+            sides = [len(row[side]) for side in ("chosen_ids", "rejected_ids") if side in row]
+            tokens = len(row.get("prompt_ids", ())) + max(sides) if sides else len(row["input_ids"])
+            return f"{name} rows over {limit} tokens" if tokens > limit else None
+
+        return counted(stream, "`max_length` drops or shortens these", fault_of)
 
     def _gather_rows(self, passes: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         """Join figures over passes and processes, without the repeats that fill an evaluation's last batch.

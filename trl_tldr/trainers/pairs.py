@@ -14,7 +14,7 @@ from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.experts import router_losses
 from trl_tldr.models.compute.passes import both_sides, passes_for
-from trl_tldr.trainers.chats import PAIR, as_trl_reads
+from trl_tldr.trainers.chats import PAIR, as_trl_reads, keeping_text
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.offline import Batch, OfflineTrainer
 from trl_tldr.trainers.pair_controls import controlled
@@ -83,7 +83,7 @@ class PairTrainer(OfflineTrainer):
         return super()._prepare_dataset(dataset, processing_class, args, dataset_name)
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
-        dataset = as_trl_reads(dataset, processing_class, PAIR)
+        dataset, processing_class = as_trl_reads(dataset, PAIR), keeping_text(processing_class)
         prepare = partial(self._tokenized, processing_class=processing_class, args=args, dataset_name=dataset_name)
         if dataset_name != "train" or not (
             args.truncates_by_confidence or args.balance_lengths or args.random_pair_share

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 import trl
+from datasets import Dataset
 from torch import Tensor, nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, set_seed
 from transformers.modeling_outputs import SequenceClassifierOutput
@@ -34,8 +35,10 @@ from trl_tldr.trainers.chats import is_conversational
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
 from trl_tldr.trainers.margins import MarginRecord
+from trl_tldr.trainers.offline import without_limit
 from trl_tldr.trainers.pairs import Batch, PairConfig, PairTrainer
 from trl_tldr.trainers.references import reference_sequences
+from trl_tldr.trainers.streams import column_names
 
 logger = logging.getLogger(__name__)
 
@@ -153,10 +156,13 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
             self._trains_on_chats = _holds_chats(next(iter(dataset), {}), processing_class)
         if args.odin:
             dataset = dataset.map(odin.prompt_length, fn_kwargs={"tokenizer": processing_class})
-        if {"prompt_ids", "chosen_ids", "rejected_ids"} <= set(dataset.column_names or ()):
-            dataset = dataset.map(_join_tokens, remove_columns="prompt_ids", desc="Joining tokens")
+        if {"prompt_ids", "chosen_ids", "rejected_ids"} <= set(column_names(dataset)):
+            dataset = dataset.map(_join_tokens, remove_columns="prompt_ids")
+        if args.max_length is not None and not isinstance(dataset, Dataset):
+            uncut = super()._tokenized(dataset, processing_class, without_limit(args), dataset_name)
+            dataset = self._counting_long_rows(dataset_name, uncut, args.max_length)
         kept = super()._tokenized(dataset, processing_class, args, dataset_name)
-        if args.max_length is not None:
+        if args.max_length is not None and isinstance(dataset, Dataset):
             self._report_rows(dataset_name, dataset, kept)
         return kept
 

@@ -1,6 +1,5 @@
 """Supervised fine-tuning."""
 
-import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -21,10 +20,11 @@ from trl_tldr.models.compute.layers import overriding
 from trl_tldr.models.compute.passes import passes_for
 from trl_tldr.models.devices import send
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right, unpad
-from trl_tldr.trainers.chats import COMPLETION, as_trl_reads
+from trl_tldr.trainers.chats import COMPLETION, as_trl_reads, keeping_text
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import CommonConfig, option
-from trl_tldr.trainers.offline import MICRO_BATCH, Batch, OfflineTrainer
+from trl_tldr.trainers.offline import MICRO_BATCH, Batch, OfflineTrainer, without_limit
+from trl_tldr.trainers.streams import column_names
 
 IGNORED = -100
 
@@ -91,25 +91,28 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
     ) -> Any:
-        if formatting_func is None and (read := as_trl_reads(dataset, processing_class, COMPLETION)) is not dataset:
+        if formatting_func is None and (read := as_trl_reads(dataset, COMPLETION)) is not dataset:
             dataset, has_prompts = read, "completion" in next(iter(read))
             self.completion_only_loss = has_prompts and args.completion_only_loss is not False
-        if {"prompt_ids", "completion_ids"} <= (columns := set(dataset.column_names or ())):
+        if {"prompt_ids", "completion_ids"} <= (columns := set(column_names(dataset))):
             template = ChatEncoder(processing_class) if self._masks_turns else None
             join = partial(_join_tokens, template)
-            dataset = dataset.map(join, remove_columns=dataset.column_names, desc="Joining tokens")
+            dataset = dataset.map(join, remove_columns=column_names(dataset))
             by_default = "messages" not in columns or "completion" in columns  # as in TRL
             self.completion_only_loss = self._masks_turns or (by_default and args.completion_only_loss is not False)
-        prepare = super()._prepare_dataset
+        prepare, processing_class = super()._prepare_dataset, keeping_text(processing_class)
         if packing or args.max_length is None:
             return prepare(dataset, processing_class, args, packing, formatting_func, dataset_name)
         # Tokenise first and cut afterwards, to see what the cut does.
-        uncut_args = copy.copy(args)
-        uncut_args.max_length, uncut_args.shuffle_dataset = None, False
+        uncut_args = without_limit(args)
+        uncut_args.shuffle_dataset = False
         uncut = prepare(dataset, processing_class, uncut_args, False, formatting_func, dataset_name)
+        if not isinstance(uncut, Dataset):
+            uncut = self._counting_long_rows(dataset_name, uncut, args.max_length)
+            return prepare(uncut, processing_class, args, False, None, dataset_name)
         kept = prepare(uncut, processing_class, args, False, None, dataset_name)
-        too_long = sum(len(ids) > args.max_length for ids in uncut["input_ids"]) if isinstance(uncut, Dataset) else 0
-        dropped = len(uncut) - len(kept) if isinstance(uncut, Dataset) else 0
+        too_long = sum(len(ids) > args.max_length for ids in uncut["input_ids"])
+        dropped = len(uncut) - len(kept)
         self._report_rows(dataset_name, uncut, kept, shortened=max(too_long - dropped, 0))
         return kept
 

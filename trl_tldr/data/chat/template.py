@@ -35,14 +35,14 @@ class ChatEncoder:
 
     def prompt(self, chat: Chat) -> list[int]:
         """Up to where the assistant writes."""
-        return self._ids(chat, add_generation_prompt=not chat.is_begun, continue_final_message=chat.is_begun)
+        return self.ids(chat, add_generation_prompt=not chat.is_begun, continue_final_message=chat.is_begun)
 
     def split(self, chat: Chat, responses: Sequence[str]) -> tuple[list[int], list[list[int]]]:
         """The prompt's ids and each response's. Joined, they are those of the whole conversation.
 
         The prompt is shorter than `prompt` gives where a template opens a new turn otherwise than a finished one.
         """
-        wholes = [self._ids(chat.answered(response)) for response in responses]
+        wholes = [self.ids(chat.answered(response)) for response in responses]
         shared = max(len(common_prefix(self.prompt(chat), *(whole[:-1] for whole in wholes))), 1)
         return wholes[0][:shared], [whole[shared:] for whole in wholes]
 
@@ -84,8 +84,8 @@ class ChatEncoder:
     def _frame(self) -> tuple[list[int], list[int]]:
         if not self._two_turns:
             return [], []
-        asked, whole = self.prompt(_PROBE), self._ids(_PROBE.answered(_REPLY))
-        opening = asked[len(common_prefix(asked, self._ids(_PROBE))) :]
+        asked, whole = self.prompt(_PROBE), self.ids(_PROBE.answered(_REPLY))
+        opening = asked[len(common_prefix(asked, self.ids(_PROBE))) :]
         ends = [at for at, token in enumerate(whole) if token == self.end_of_turn and at >= len(asked)]
         return opening or asked[-1:], whole[ends[0] + 1 :] if ends else []
 
@@ -108,7 +108,8 @@ class ChatEncoder:
     def _plain(self) -> TextEncoder:
         return TextEncoder(self._tokenizer, keeps_special_tokens=True)
 
-    def _ids(self, chat: Chat, **options: bool) -> list[int]:
+    def ids(self, chat: Chat, **options: bool) -> list[int]:
+        """`options` are those of `apply_chat_template`."""
         if not self.spells_control_token(chat.packed()):
             return self._encode(self._render(chat, **options))
         # Each one is cut in two, and the pieces are tokenised apart, so that none can hold it whole.
