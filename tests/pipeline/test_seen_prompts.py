@@ -104,6 +104,15 @@ def test_they_are_passed_on_through_a_second_run(is_old):
     assert left_out("--sft.from=b/sft") == 4
 
 
+def test_a_stage_that_trains_for_longer_keeps_its_list():
+    arguments = ["--data.summaries=first/posts", "--data.comparisons=null", "--output_dir=first/runs/a"]
+    as_an_earlier_release_stored_it("first/runs/a/sft")
+    assert main(["sft", "tiny.yaml", *arguments, "--sft.max_steps=3"]) == 0
+    shutil.rmtree("first/posts")
+
+    assert left_out("--sft.from=first/runs/a/sft") == 4
+
+
 def test_a_model_without_a_list_is_taken_to_have_had_the_runs_training_data():
     shutil.copytree("first/runs/a/sft", "download", ignore=shutil.ignore_patterns(".*", "stage.json"))
     write_posts("only-a-test", UNSEEN, UNSEEN)

@@ -4,6 +4,7 @@ import logging
 import math
 import random
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
@@ -94,7 +95,7 @@ class RunData:
         It notes in the stage's folder what the model will have seen, for runs that take that model.
         """
         if PartialState().is_main_process:
-            write_seen(self.folder.path / stage.name, self._known(stage, [stage.name]))
+            write_seen(Path(stage.config.output_dir), self._known(stage, [stage.name]))
         parts, validation, accounts = [], None, dict[str, Any]()
         if source in stage.datasets:
             train, accounts["train"] = self.rows(stage, source, "train", as_prompts=as_prompts)
