@@ -15,12 +15,13 @@ from trl_tldr.audits.cartography import margins_file
 from trl_tldr.data.chat.layouts import CHAT
 from trl_tldr.data.templates import field_of_prompt
 from trl_tldr.errors import UserError, require_above_zero
-from trl_tldr.fingerprints import content_name, model_identity
+from trl_tldr.fingerprints import Fingerprint, content_name, fingerprint, model_identity
 from trl_tldr.models.devices import has_triton
 from trl_tldr.pipeline.recipe.fields import checked, field_defaults, field_types, require_known
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
 from trl_tldr.pipeline.runs.context import Context
 from trl_tldr.pipeline.runs.continuing import Continuity
+from trl_tldr.pipeline.runs.folder import RunFolder
 from trl_tldr.pipeline.runs.progress import StageProgress, tracker_name
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
 from trl_tldr.presets import overlay
@@ -42,6 +43,8 @@ ONLY_IN_TRAINING = (
     *("length_penalty_limit", "reward_scaling", "omit_longer_than", "kl_target", "length_reward_target", "odin"),
     *("balance_lengths", "max_confidence", "min_confidence", "random_pair_share", "length_regularization", "start"),
 )
+
+CONFIG_FILES = ("deepspeed", "fsdp_config", "accelerator_config")  # fields that may name a JSON file
 
 # Config fields that a recipe cannot set, each with what to do instead.
 NOT_IN_RECIPES = {
@@ -80,6 +83,8 @@ class TrainedStage(Stage):
             fields[known + "_kwargs" * key.endswith("_kwargs")] = fields.pop(key)
         if fields.get("hub_strategy", "end") == "end":  # the run pushes when it ends, and only what is fit to publish
             fields["push_to_hub"] = False
+        elif fields.get("push_to_hub") and not fields.get("hub_model_id"):  # `Trainer` would take the stage's bare name
+            fields["hub_model_id"] = f"{RunFolder(Path(recipe.output_dir).expanduser()).name}-{name}"
         config = cls.CONFIG(**fields)
         if compiles_if_it_can and has_triton(config.device) and not why_layers_cannot_compile(config):
             config.torch_compile, config.torch_compile_backend = True, config.torch_compile_backend or "inductor"
@@ -154,6 +159,11 @@ class TrainedStage(Stage):
         own = {} if self.needs else {"model": model and model_identity(model), "revision": self.recipe.revision}
         own[f"{self.name}.confidence_from"] = source and content_name([margins_file(source)], whole=True)
         return {key: value for key, value in own.items() if value is not None}
+
+    def inputs(self) -> dict[str, Fingerprint]:
+        files = {key: self.values.get(key) for key in CONFIG_FILES}
+        found = {f"{self.name}.{key}": fingerprint(file) for key, file in files.items() if isinstance(file, str)}
+        return found | ({} if self.needs or not self.recipe.model else {"model": fingerprint(self.recipe.model)})
 
     def require_start(self) -> None:
         if not (self.source or self.needs or self.recipe.model):
