@@ -11,6 +11,7 @@ import trl_tldr
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 TRACKIO_FOLDER = tempfile.TemporaryDirectory()  # Trackio reads the variable when TRL imports it
 os.environ["TRACKIO_DIR"] = TRACKIO_FOLDER.name

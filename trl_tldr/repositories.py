@@ -16,7 +16,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from trl_tldr.card_files import CARD_FILE, read_card, replacement_for
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import UserError
-from trl_tldr.kinds import RECIPE_FILE
+from trl_tldr.kinds import DRAFTS_FOLDER, RECIPE_FILE
 from trl_tldr.uploads import WEIGHTS, is_model_file, model_files
 
 logger = logging.getLogger(__name__)
@@ -116,7 +116,9 @@ class Repository:
     @property
     def _home(self) -> Path:
         """A run keeps its stages' receipts, so that a stage can be deleted, trained again and pushed again."""
-        return self.folder.parent if (self.folder.parent / RECIPE_FILE).is_file() else self.folder
+        above = self.folder.parent
+        run = above.parent if above.name == DRAFTS_FOLDER else above
+        return run if (run / RECIPE_FILE).is_file() else self.folder
 
     @property
     def _key(self) -> str:

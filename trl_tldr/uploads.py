@@ -21,7 +21,7 @@ SETTINGS = re.compile(
     | chat_template\.(jinja|json) | additional_chat_templates/[^/]+\.jinja""",
     re.VERBOSE,
 )
-NOT_OF_CHECKPOINTS = shutil.ignore_patterns("training_args.bin", CARD_FILE, "sizes.json")
+NOT_OF_CHECKPOINTS = shutil.ignore_patterns("training_args.bin", CARD_FILE)
 WITH_PATHS = ("config.json", "adapter_config.json", "tokenizer_config.json", "trainer_state.json")
 
 

@@ -20,9 +20,11 @@ from transformers import AutoTokenizer
 from trl_tldr import load_policy, load_reward_model
 from trl_tldr.cards import Card
 from trl_tldr.cli import main
+from trl_tldr.data.pairs import write_rows
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import scores
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.trainers.checkpoints import complete_checkpoints
 
 STAGES = ["sft", "reward", "ppo", "dpo"]
 PROMPT = "SUBREDDIT: r/cats\n\nTITLE: Noise\n\nPOST: My cat sings all night.\n\nTL;DR:"
@@ -40,6 +42,11 @@ print(json.dumps([printed, load_reward_model("owner/lora-reward").config.score_o
 
 def snippet(card):
     return re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
+
+
+def results_on(card):
+    page = MarkdownIt().render(card)
+    return yaml.safe_load(html.unescape(re.search("<h2>Results</h2>\n<pre>(?:<code.*?>)?(.*?)</", page, re.DOTALL)[1]))
 
 
 def local_output(folder, stage):
@@ -89,7 +96,7 @@ def test_a_runs_card_has_base_data_recipe_details_and_results_but_no_local_folde
     assert ModelCard(card).data.pipeline_tag == "text-generation"
     for part in ("base_model: base", "summaries: bundled:summaries", "num_generations: 2"):
         assert part in card
-    assert f"score_gain: {stages()['eval']['policies']['ppo']['score_gain']}" in card
+    assert results_on(card)["validation_samples"].items() >= stages()["eval"]["policies"]["ppo"].items()
     assert re.search(r"\| 22 \|.*\| As there \|", card) and re.search(r"\| 23 \|.*Other `ppo.response_length` \|", card)
     assert not [name for name, content in files.items() if str(original).encode() in content]
     assert not {"training_args.bin", "stage.json", "critic/model.safetensors"} & files.keys()
@@ -140,12 +147,12 @@ def test_a_card_that_was_edited_on_the_hub_stays_and_the_model_is_still_replaced
     assert main(push) == 0
     files = hub.repositories["owner/run-sft"]
     files["README.md"] = edited = edit(files["README.md"])
-    shutil.copy("run/dpo/model.safetensors", "run/sft")
+    Path("run/sft/generation_config.json").write_text('{"top_k": 3}')
 
     assert main(push) == 0
 
     assert files["README.md"] == edited and "so it stays" in capsys.readouterr().err
-    assert files["model.safetensors"] == Path("run/dpo/model.safetensors").read_bytes()
+    assert files["generation_config.json"] == b'{"top_k": 3}'
     del files["README.md"]
     assert main(push) == 0 and files["README.md"] == Path("run/sft/README.md").read_bytes()
 
@@ -246,6 +253,50 @@ def test_pushed_checkpoints_outlast_the_runs_last_commit(hub, recipe, strategy, 
     assert {name.partition("/")[0] for name in files if name.endswith("/optimizer.pt")} == kept
     assert not [name for name in files if "adapter" in name] and list(hub.repositories) == ["owner/run-sft"]
     assert files["model.safetensors"] == Path("run/sft/model.safetensors").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_merged_adapter_with_a_raised_budget_replaces_its_own_model_and_its_checkpoint_resumes(hub, recipe):
+    command = ["sft", "tiny.yaml", "--lora.r=2", "--sft.push_to_hub", "--sft.hub_strategy=all_checkpoints"]
+
+    assert main(command) == 0 == main([*command, "--sft.max_steps=3"])
+
+    commits, files = len(hub.commits), hub.repositories["owner/run-sft"]
+    assert main([*command, "--sft.max_steps=3"]) == 0 and len(hub.commits) == commits
+    assert b"steps: 3" in files["README.md"] and "adapter_config.json" not in files
+    for name, content in files.items():
+        Path("download", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("download", name).write_bytes(content)
+    assert [step for step, _ in complete_checkpoints("download")] == [3, 2, 1]
+
+
+def test_damaged_weights_are_not_pushed(hub, finished, capsys):
+    Path("run/dpo/model.safetensors").unlink()
+
+    assert main(["push", "run"]) == 2 and "model.safetensors is missing" in capsys.readouterr().err and not hub.requests
+
+
+def test_a_card_names_what_was_compared_and_shows_no_circular_win_rate(finished, server):
+    Path("questions").mkdir()
+    for split in ("train", "validation"):
+        write_rows(Path(f"questions/{split}.jsonl"), [{"prompt": f"{split} question {number}"} for number in range(4)])
+    Path("checks.py").write_text("def odd(completion_ids):\n    return [ids[0] % 2 for ids in completion_ids]\n")
+    name = "<b>odd</b> *one*"
+    keys = {"stages": ["ppo", "eval"], "data": {"prompts": "questions"}, "output_dir": "own", "reward_weights": [-1]}
+    keys |= {"rewards": [{"from": "checks.py:odd", "name": name}], "eval": {"judge": "openai:m", "pool_size": None}}
+    tiny_keys = yaml.safe_load(Path("tiny.yaml").read_text())
+    Path("own.yaml").write_text(yaml.safe_dump({key: tiny_keys[key] for key in ("model", "trainer", "ppo")} | keys))
+
+    assert main(["run", "own.yaml"]) == 0
+    assert main(["eval", "tiny.yaml", "--eval.judge=reward:run/reward", "--eval.judge_check_rows=null"]) == 0
+
+    card = Path("own/ppo/README.md").read_text()
+    samples = results_on(card)["validation_samples"]
+    assert "against_references" not in card and "<b>" not in card
+    assert results_on(card)["against_original"]["judged"] == samples["prompts"] == 4
+    assert (samples["compared_with"], samples["lower_is_better"]) == ("original", [name])
+    verdicts = results_on(Path("run/ppo/README.md").read_text())["against_references"]
+    assert verdicts.keys() == {"judges", "withheld"} and "circular" in verdicts["withheld"]
 
 
 def test_a_checkpoint_that_could_not_be_pushed_is_reported(hub, caplog):

@@ -24,6 +24,8 @@ from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.recipe.rewards import without_addresses
 from trl_tldr.pipeline.runs.folder import RunFolder
+from trl_tldr.pipeline.runs.inputs import require_intact
+from trl_tldr.pipeline.runs.reporting import current_figures
 from trl_tldr.pipeline.stages.base import Stage, class_of, lineage
 from trl_tldr.repositories import Repository, open_repository
 from trl_tldr.uploads import gather, goes_merged, model_files
@@ -31,6 +33,7 @@ from trl_tldr.uploads import gather, goes_merged, model_files
 logger = logging.getLogger(__name__)
 
 ADDRESSES = ("judge_base_url", "vllm_server_base_url", "vllm_server_host")
+RATES = ("win_rate", "interval", "lc_win_rate", "judged", "invalid", "decided_by_ending")
 EXAMPLE = {"subreddit": "cats", "title": "Noise", "post": "My cat sings all night.", "article": "An article."}
 
 
@@ -49,6 +52,8 @@ def push_run(
             f"{path} has not trained {' or '.join(absent)} stage to its end, so there is no such model to push."
         )
     recipe, chosen = folder.recipe(), stages or trained
+    for stage in chosen:  # damaged weights would replace whole ones
+        require_intact(folder, stage, with_critic=False)
     asked = {stage: recipe[stage] | ({"hub_model_id": f"{prefix}-{stage}"} if prefix else {}) for stage in chosen}
     repositories = _open_all(folder, asked, private)  # so that a refusal comes before any upload
     return [_push(folder, stage, repository) for stage, repository in repositories.items()]
@@ -146,7 +151,7 @@ def stage_card(folder: RunFolder, stage: str, repository: str | None = None) -> 
         for key in ("model", "revision", "seed", "lora", "quantization", "rewards", "reward_weights")
         if recipe.get(key)
     }
-    evaluation = next(map(folder.figures, folder.evaluations()), None) or {}
+    evaluation = next((current_figures(folder)[name] for name in folder.evaluations()), {})
     template = recipe["data"]["template"] is None and PAPER_TEMPLATES.get(figures.get("prompt_field", ""))
     return Card(
         kind=stages[stage].kind_name,
@@ -186,16 +191,36 @@ def _results(stage: str, figures: dict[str, Any], evaluation: dict[str, Any]) ->
         "training": {key: figures[key] for key in ("steps", "episodes", "summary_loss_after", "card") if key in figures}
     }
     if stage in evaluation.get("policies", ()):
-        if stage in evaluation.get("judge", {}).get("policies", ()):
-            rate, keys = (
-                evaluation["judge"]["policies"][stage],
-                ("win_rate", "interval", "lc_win_rate", "judged", "invalid"),
-            )
-            opponent = evaluation["judge"].get("against", REFERENCES)
-            title = "against_references" if opponent == REFERENCES else f"against_{opponent}"
-            results[title] = {"judges": evaluation["judge"]["judges"]} | {key: rate[key] for key in keys}
-        results["validation_samples"] = evaluation["policies"][stage] | {"temperature": evaluation["temperature"]}
+        results |= _verdicts(stage, evaluation["judge"]) if "judge" in evaluation else {}
+        results["validation_samples"] = _samples(stage, evaluation)
     if stage in evaluation.get("preferences", ()):
         baseline = {"longer_summary_wins": evaluation["preferences"]["longer_wins"]["accuracy"]}
         results["validation_pairs"] = {"pairs": evaluation["pairs"]} | evaluation["preferences"][stage] | baseline
     return results
+
+
+def _verdicts(stage: str, judge: dict[str, Any]) -> dict[str, Any]:
+    """Under the name of what the judge compared the stage with."""
+    opponent = judge.get("against", REFERENCES)
+    if stage in judge["policies"]:
+        rates = {key: value for key, value in judge["policies"][stage].items() if key in RATES}
+    elif stage in judge.get("withheld", {}).get("policies", ()):
+        why = f"is circular: {judge['circular']}" if judge.get("circular") else "failed its check against people"
+        rates = {"withheld": f"The judge {why}."}
+    else:
+        return {}
+    title = "against_references" if opponent == REFERENCES else f"against_{opponent}"
+    return {title: {"judges": judge["judges"]} | rates}
+
+
+def _samples(stage: str, evaluation: dict[str, Any]) -> dict[str, Any]:
+    """The figures, after what a reader must know to understand them."""
+    own, baseline = evaluation["policies"][stage], evaluation.get("baseline")
+    setting = {
+        "prompts": evaluation.get("posts"),
+        "compared_with": baseline if baseline != stage else None,
+        "scored_by": evaluation.get("scored_by"),
+        "lower_is_better": [name for name, sign in evaluation.get("directions", {}).items() if sign < 0],
+        "score_of_a_response_that_does_not_end": evaluation.get("floors") if own["eos_rate"] < 1 else None,
+    }
+    return {key: value for key, value in setting.items() if value} | {"temperature": evaluation["temperature"]} | own
