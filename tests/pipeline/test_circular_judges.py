@@ -26,7 +26,7 @@ def reason(judges, policy="ppo", **changes):
 
 def store_judge(run, model, **keys):
     RunFolder(Path(run)).write("recipe.yaml", yaml.safe_dump({"model": model, "judge": {}} | keys))
-    RunFolder(Path(run)).write_record("judge", {"model": model}, {})
+    RunFolder(Path(run)).write_record("judge", {"settings": {"model": model}, "figures": {}})
 
 
 def test_the_reward_that_was_trained_on_under_any_spelling(finished):
