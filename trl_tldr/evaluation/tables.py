@@ -1,6 +1,6 @@
 """The evaluation's figures as terminal tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -81,7 +81,7 @@ def _reward_table(figures: dict[str, Any], reward: str, origin: str) -> Table:
     rows = {
         name: reward_cells(figures, name, reward, origin, with_pass_intervals=False) for name in figures["policies"]
     }
-    columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
+    columns = columns_of(rows.values())
     title = f"{reward_title(figures, reward)}, with 95% intervals"
     if any(column.startswith("pass@") for column in columns):
         title += f"; pass@k on {counted(figures['attempts']['posts'], 'prompt')}"
@@ -106,6 +106,11 @@ def reward_cells(
     for row in figures["policies"][policy].get("pass_at", {}).get(reward, ()):
         cells[f"pass@{row['k']}"] = percent(row["rate"], row["interval"] if with_pass_intervals else None)
     return cells | ({"not scored": str(own["unscored"])} if own["unscored"] else {})
+
+
+def columns_of(lines: Iterable[dict[str, str]]) -> list[str]:
+    """In the order of the fullest line, for the start's has no gain."""
+    return list(dict.fromkeys(column for cells in sorted(lines, key=len, reverse=True) for column in cells))
 
 
 def direction_of(figures: dict[str, Any], reward: str) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from trl_tldr.audits.intervals import difference, share_difference
 from trl_tldr.audits.sentences import signed
 from trl_tldr.evaluation.figures import Row, differences, figure_at, posts_of
-from trl_tldr.evaluation.tables import beats_text, direction_of, percent, reward_cells, reward_title
+from trl_tldr.evaluation.tables import beats_text, columns_of, direction_of, percent, reward_cells, reward_title
 from trl_tldr.kinds import DEFAULT_START, KINDS, ORIGINAL, REFERENCES, method_of, title_of
 from trl_tldr.report.results import Results
 
@@ -89,7 +89,7 @@ def reward_tables(run: Results) -> dict[str, Table]:
         rows = [
             {"policy": title_of(name)} | reward_cells(run.evaluation, name, reward, run.origin) for name in run.policies
         ]
-        columns = [*dict.fromkeys(key for row in rows for key in row)]
+        columns = columns_of(rows)
         headings = [column if column.startswith("pass@") else column[0].upper() + column[1:] for column in columns]
         cells = [[row.get(column, "") for column in columns] for row in rows]
         tables[reward_title(run.evaluation, reward)] = Table(headings, cells)
