@@ -62,11 +62,10 @@ ppo:
   cliprange_value: 0.2
   vf_coef: 0.1
   whiten_rewards: false
-  whiten_advantages: true
   whitening_variance: population
   # The paper's code whitens per GPU and averages per micro-batch, which ties its result to the hardware.
   whitening_scope: global
-  loss_average: minibatch
+  # `whiten_advantages` is true and `loss_average` is minibatch. Unstated, they follow another `advantage_estimator`.
 
 dpo:
   num_train_epochs: 1

@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from trl_tldr.models.weights.adapters import Backbone
     from trl_tldr.models.weights.loading import load_policy, load_reward_model
     from trl_tldr.trainers.dpo import DPOConfig, DPOTrainer
-    from trl_tldr.trainers.online.guard import Guard, GuardLimits
     from trl_tldr.trainers.ppo.config import PPOConfig
+    from trl_tldr.trainers.ppo.guard import Guard, GuardLimits
     from trl_tldr.trainers.ppo.trainer import PPOTrainer
     from trl_tldr.trainers.reward import RewardConfig, RewardTrainer
     from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
@@ -49,8 +49,8 @@ _HOMES = {
     "RewardTrainer": "trainers.reward",
     "DPOConfig": "trainers.dpo",
     "DPOTrainer": "trainers.dpo",
-    "Guard": "trainers.online.guard",
-    "GuardLimits": "trainers.online.guard",
+    "Guard": "trainers.ppo.guard",
+    "GuardLimits": "trainers.ppo.guard",
     "PPOConfig": "trainers.ppo.config",
     "PPOTrainer": "trainers.ppo.trainer",
 }

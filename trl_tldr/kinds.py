@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from trl_tldr.errors import UserError
+
 Product = Literal["policy", "samples", "reward model", "judge", "comparisons", "figures"]
 
 
@@ -125,7 +127,11 @@ def baseline_title(name: str | None) -> str:
 
 def method_of(kind: Kind, settings: Mapping[str, Any]) -> str:
     """The algorithm that a stage with these keys uses."""
-    estimator = str(settings.get("advantage_estimator", "gae"))
-    if settings.get("loss_type") == "dpo":
-        return "online DPO"
-    return kind.title if estimator == "gae" else estimator.upper().replace("DR_", "Dr. ")
+    if not kind.is_online or settings.keys().isdisjoint({"advantage_estimator", "loss_type"}):
+        return kind.title
+    from trl_tldr.objectives.algorithms import algorithm_of  # loads torch
+
+    try:
+        return algorithm_of(settings).title
+    except UserError:  # a user's own, whose row this process has not seen
+        return " with ".join(str(settings[key]) for key in ("advantage_estimator", "loss_type") if key in settings)

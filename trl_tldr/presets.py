@@ -2,16 +2,8 @@
 
 from typing import Any
 
-# Fields that only GAE and its critic read.
-CRITIC_FIELDS = (
-    *("gamma", "lam", "lam_length_factor", "critic_lam", "whiten_rewards", "cliprange_value", "vf_coef", "value_init"),
-    *("critic_learning_rate", "critic_warmup_steps"),
-)
-# Fields that only the clipped loss reads.
-CLIPPED_FIELDS = (
-    *("advantage_estimator", "whiten_advantages", "kl_in", "loss_average", "cliprange", "cliprange_high"),
-    "positive_loss_coef",
-)
+from trl_tldr.errors import UserError
+
 # Setting the first field lifts a preset value of the second, which would contradict it.
 REPLACES = {
     "gradient_accumulation_steps": "global_batch_size",
@@ -36,8 +28,15 @@ def overlay(preset: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]
     lifted = {REPLACES.get(name) for name, value in overrides.items() if value is not None}
     if overrides.get("from"):  # a model from elsewhere is read where it was trained
         lifted.add("score_at_eos")
-    if overrides.get("advantage_estimator", "gae") != "gae":
-        lifted |= {*CRITIC_FIELDS, "whiten_advantages", "loss_average"}
-    if overrides.get("loss_type") == "dpo":
-        lifted |= {*CRITIC_FIELDS, *CLIPPED_FIELDS}
+    if "advantage_estimator" in overrides or "loss_type" in overrides:
+        lifted.update(_unread_by_algorithm(preset | overrides))
     return {name: value for name, value in preset.items() if name not in lifted} | overrides
+
+
+def _unread_by_algorithm(settings: dict[str, Any]) -> tuple[str, ...]:
+    from trl_tldr.objectives.algorithms import algorithm_of  # loads torch, which reading most recipes can do without
+
+    try:
+        return algorithm_of(settings).unread
+    except UserError:  # SFT and DPO have a `loss_type` too, and the online config reports a mistake itself
+        return ()

@@ -14,7 +14,7 @@ from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.judges import judge_pairs, make_judge
 from trl_tldr.models.classifier import PairFormat
-from trl_tldr.trainers.judge import JudgeConfig, JudgeTrainer, judge_rows
+from trl_tldr.trainers.judge import JudgeConfig, judge_rows, judge_trainer
 
 MERITS = {"w3": 1, "w4": 0}
 RUN = ["run", "judge-small", "--model=base", "--data.comparisons=votes", "--output_dir=run"]
@@ -45,7 +45,7 @@ def test_the_loss_is_cross_entropy_over_both_orders_by_plain_transformers(with_t
         losses.append(-logits.log_softmax(0)[[first, second, "tie"].index(vote["winner"])].item())
     args = JudgeConfig(**tiny.QUIET | {"max_steps": 1, "per_device_train_batch_size": 6, "group_by_prompt": True})
 
-    trainer = JudgeTrainer(model, args, layout, train_dataset=judge_rows(some, layout), processing_class=tokenizer)
+    trainer = judge_trainer(model, args, layout, train_dataset=judge_rows(some, layout), processing_class=tokenizer)
 
     assert trainer.train().training_loss == pytest.approx(sum(losses) / 12, abs=1e-5)
 

@@ -23,7 +23,7 @@ from trl_tldr.models.generation.graphs import GraphCapture, refusing_to_wait
 from trl_tldr.models.generation.native import NativeSampler, Way
 from trl_tldr.models.generation.sampler import draw_noise
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.trainers.engines import EngineTrainer
+from trl_tldr.trainers.learner import Learner
 
 SEQUENCES = Sequences.of([[2, 3, 4], [2, 3, 4], [5, 6]], [[7], [8, 9], [7, 7, 7]])
 MODELS = [("gpt_neox", {}), ("llama", {"num_key_value_heads": 1}), ("mistral", {"sliding_window": 3}), ("gpt2", {})]
@@ -214,16 +214,16 @@ def refusing_reads(trainer, monkeypatch):
 )
 def test_no_trainer_reads_from_the_device_during_its_passes(stage, settings, monkeypatch):
     settings = settings | {"max_steps": 2, "max_tokens_per_pass": 30, "bf16": not tiny.ON_CPU}
-    trainer, in_step, watched = tiny.trainer(stage, settings=settings), EngineTrainer._in_step, []
+    trainer, in_step, watched = tiny.trainer(stage, settings=settings), Learner.each_pass, []
 
     def watching(self, *args, **kwargs):
-        is_first = self.state.global_step == 0  # it has the self-checks
+        is_first = trainer.state.global_step == 0  # it has the self-checks
         with nullcontext() if is_first else refusing_reads(trainer, monkeypatch):
             for part in in_step(self, *args, **kwargs):
                 watched.extend([] if is_first else [part])
                 yield part
 
-    monkeypatch.setattr(EngineTrainer, "_in_step", watching)
+    monkeypatch.setattr(Learner, "each_pass", watching)
     trainer.train()
 
     assert len(watched) > 1

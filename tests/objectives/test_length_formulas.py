@@ -9,7 +9,7 @@ from torch import tensor
 from torch.testing import assert_close
 
 from trl_tldr.objectives import length
-from trl_tldr.objectives.ppo import token_weights
+from trl_tldr.objectives.losses import token_weights
 from trl_tldr.objectives.preferences import preference_loss
 
 

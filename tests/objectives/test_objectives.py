@@ -13,7 +13,7 @@ from trl_tldr.objectives.advantages import (
     value_mask,
     whiten,
 )
-from trl_tldr.objectives.ppo import policy_loss, token_weights, value_loss
+from trl_tldr.objectives.losses import policy_loss, token_weights, value_loss
 from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
 
 T, F = True, False

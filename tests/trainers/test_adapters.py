@@ -51,7 +51,7 @@ def test_shared_backbone_ppo_gives_the_gradients_of_four_separate_models(saved, 
     models = {"model": backbone.policy("sft"), "reward_model": backbone.reward_model("reward")}
     one = tiny.trained("ppo", settings=PPO | {"gradient_checkpointing": True}, callbacks=[shared], **models)
 
-    monkeypatch.setattr("trl_tldr.trainers.online.roles.share_backbone", lambda *_: False)
+    monkeypatch.setattr("trl_tldr.trainers.ppo.roles.share_backbone", lambda *_: False)
     models = {role: Backbone("base", quantization=quantization).policy("sft") for role in ("model", "ref_model")}
     for role in ("reward_model", "value_model"):
         models[role] = Backbone("base", quantization=quantization).reward_model("reward")

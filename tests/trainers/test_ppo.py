@@ -22,7 +22,7 @@ from trl_tldr import Backbone
 from trl_tldr.errors import UserError
 from trl_tldr.models.generation.sampler import draw_noise
 from trl_tldr.objectives.advantages import value_mask
-from trl_tldr.trainers.online.roles import response_values
+from trl_tldr.trainers.ppo.models import response_values
 
 
 def ppo(settings=None, **arguments):
@@ -509,7 +509,7 @@ def test_evaluate_scores_every_prompt_and_does_not_disturb_training():
     metrics = tiny.trainer("ppo", reward_model=constant_scorer(3.0)).evaluate({"few": tiny.prompts(3)})
 
     assert tiny.distance(tiny.weights(trainer.model), tiny.weights(ppo({"max_steps": 2}).model)) == 0
-    assert len(trainer._evaluation_rollout(tiny.prompts(3), 8, 1.0).scores) == 3
+    assert len(trainer._evaluation_batch(tiny.prompts(3), 8, 1.0).scores) == 3
     assert metrics["eval_few_objective/scores"] == pytest.approx(3) == -metrics["eval_few_loss"]
 
 

@@ -18,7 +18,7 @@ from trl_tldr.models.weights.export import export
 from trl_tldr.objectives.advantages import treat_missing_eos
 from trl_tldr.rewards.reading import Reader
 from trl_tldr.rewards.scorers import ModelReward, is_centred
-from trl_tldr.trainers.online.doubts import flat_rewards_in, follow_flat_rewards
+from trl_tldr.trainers.ppo.doubts import flat_rewards_in, follow_flat_rewards
 
 TWO = {"per_device_train_batch_size": 2}
 HALVES = [torch.bfloat16, torch.float16]

@@ -14,7 +14,7 @@ from trl.generation import vllm_generation
 
 from trl_tldr import PPOConfig
 from trl_tldr.errors import UserError
-from trl_tldr.objectives.ppo import importance_weights
+from trl_tldr.objectives.losses import importance_weights
 
 
 @pytest.fixture

@@ -1,12 +1,23 @@
-"""From scores to advantages. Time runs over a response's tokens, right-padded to the response length."""
+"""From scores to advantages.
+
+Time runs over a response's tokens, right-padded to the response length. A mask is True where the policy wrote. It may
+have gaps, such as a tool's result, which are no steps of the episode.
+"""
 
 import torch
 from torch import Tensor
 
 
+def slot_after_last(mask: Tensor) -> Tensor:
+    """(batch, 1) the place after each row's last True, and 0 for an empty row."""
+    places = torch.arange(mask.shape[1], device=mask.device)
+    return (mask * (places + 1)).amax(1, keepdim=True)
+
+
 def value_mask(mask: Tensor) -> Tensor:
-    """Extend a (batch, time) response mask by the slot after the last token, where there is one. Empty rows stay so."""
-    return (torch.arange(mask.shape[1], device=mask.device) <= mask.sum(1, keepdim=True)) & mask[:, :1]
+    """Extend a (batch, time) mask by the slot after the policy's last token, if there is one. Empty rows stay so."""
+    is_after_last = torch.arange(mask.shape[1], device=mask.device) == slot_after_last(mask)
+    return mask | (is_after_last & mask.any(1, keepdim=True))
 
 
 def treat_missing_eos(
@@ -31,7 +42,7 @@ def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor, estimator:
 
 
 def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
-    """Charge every response token for KL and pay the score one slot after the last, or on it if the row is full.
+    """Charge each of the policy's tokens for KL. Pay the score one slot after the last, or on it if the row is full.
 
     The value of that further slot is read at EOS, the one place where a critic that starts as the reward model has
     been trained.
@@ -39,13 +50,13 @@ def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> T
     Args:
         scores: (batch,) reward model outputs.
         kl: (batch, time) per-token KL estimates.
-        mask: (batch, time) True on response tokens.
+        mask: (batch, time) True where the policy wrote.
         kl_coef: Weight of the KL penalty.
 
     Returns:
         (batch, time) rewards, zero outside `value_mask(mask)`.
     """
-    slot = mask.sum(1, keepdim=True).clamp(max=mask.shape[1] - 1)
+    slot = slot_after_last(mask).clamp(max=mask.shape[1] - 1)
     return torch.where(mask, -kl_coef * kl, 0.0).scatter_add(1, slot, scores[:, None])
 
 
@@ -59,13 +70,29 @@ def whiten(values: Tensor, mask: Tensor, *, keep_mean: bool, sample_variance: bo
     return torch.where(mask, whitened + mean if keep_mean else whitened, 0.0)
 
 
-def generalized_advantages(rewards: Tensor, values: Tensor, gamma: float, lam: Tensor | float) -> Tensor:
-    """GAE over (batch, time) rewards and values, both zero once an episode is over. `lam` may be (batch,)."""
+def generalized_advantages(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: Tensor | float) -> Tensor:
+    """GAE over the slots of `value_mask(mask)`. It steps over a gap in the mask as if that were not there.
+
+    Args:
+        rewards: (batch, time)
+        values: (batch, time) the critic's output before each token.
+        mask: (batch, time) True where the policy wrote.
+        lam: A number, or (batch,).
+
+    Returns:
+        (batch, time) advantages, zero in the other slots.
+    """
+    is_step = value_mask(mask)
+    steps_first = (~is_step).to(torch.uint8).argsort(dim=1, stable=True)
+    rewards = torch.where(is_step, rewards, 0.0).gather(1, steps_first)
+    values = torch.where(is_step, values, 0.0).gather(1, steps_first)
+
     next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
-    advantages, decay = rewards + gamma * next_values - values, gamma * lam
+    advantages = rewards + gamma * next_values - values
+    decay = gamma * lam
     for step in reversed(range(rewards.shape[1] - 1)):
         advantages[:, step] += decay * advantages[:, step + 1]
-    return advantages
+    return torch.empty_like(advantages).scatter(1, steps_first, advantages)
 
 
 def length_adaptive_lambda(lengths: Tensor, factor: float) -> Tensor:

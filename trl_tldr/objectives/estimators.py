@@ -1,7 +1,8 @@
 """The advantage estimators: from a rollout's rewards, how much better each token was than expected."""
 
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +11,15 @@ from trl_tldr.objectives.advantages import generalized_advantages
 
 SPREAD_FLOOR = 1e-4
 
+Need = Literal["critic", "groups", "reference"]
+
 
 class Outcomes(NamedTuple):
     """What an estimator may read. A prompt's `group_size` responses lie side by side."""
 
     rewards: Tensor  # (episodes, time) the KL penalties and the score
     values: Tensor  # (episodes, time) the critic's, or zeros
-    mask: Tensor  # (episodes, time) True on response tokens. A response that is left out has none
+    mask: Tensor  # (episodes, time) True where the policy wrote. A response that is left out has none
     group_size: int
     gamma: float
     lam: Tensor  # (episodes,)
@@ -26,7 +29,7 @@ class Outcomes(NamedTuple):
 
         The shift changes no advantage, but gives equal rewards exact zeros. Adam would scale up a rounding error.
         """
-        totals = torch.where(self.mask[:, 0], self.rewards.sum(1), torch.nan).view(-1, self.group_size)
+        totals = torch.where(self.mask.any(1), self.rewards.sum(1), torch.nan).view(-1, self.group_size)
         return totals - totals.nan_to_num(-torch.inf).amax(1, keepdim=True)
 
     def on_every_token(self, by_group: Tensor) -> Tensor:
@@ -35,7 +38,7 @@ class Outcomes(NamedTuple):
 
 
 def gae(outcomes: Outcomes) -> Tensor:
-    return generalized_advantages(outcomes.rewards, outcomes.values, outcomes.gamma, outcomes.lam)
+    return generalized_advantages(outcomes.rewards, outcomes.values, outcomes.mask, outcomes.gamma, outcomes.lam)
 
 
 def rloo(outcomes: Outcomes) -> Tensor:
@@ -63,18 +66,26 @@ def _degrees_of_freedom(rewards: Tensor) -> Tensor:
     return rewards.isfinite().sum(1, keepdim=True) - 1
 
 
-class Estimator(NamedTuple):
-    """One without a critic compares the responses to a prompt. The last two fields are defaults of the config."""
+@dataclass(frozen=True)
+class Estimator:
+    """A row of `ESTIMATORS`.
+
+    Args:
+        advantages: Gives (episodes, time) advantages.
+        title: What reports call it. By default, its name in the table.
+        needs: "groups" is two or more responses to each prompt.
+        defaults: Of the config's `kl_in`, `loss_average` and `whiten_advantages`, where they differ from RLOO's.
+    """
 
     advantages: Callable[[Outcomes], Tensor]
-    has_critic: bool = False
-    kl_in: Literal["reward", "loss"] = "reward"
-    loss_average: str = "minibatch"
+    title: str | None = None
+    needs: frozenset[Need] = frozenset({"groups"})
+    defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 ESTIMATORS = {
-    "gae": Estimator(gae, has_critic=True, loss_average="micro_batch"),
-    "rloo": Estimator(rloo),
-    "grpo": Estimator(grpo, kl_in="loss"),
-    "dr_grpo": Estimator(dr_grpo, kl_in="loss", loss_average="constant"),
+    "gae": Estimator(gae, "PPO", frozenset({"critic"}), {"loss_average": "micro_batch", "whiten_advantages": True}),
+    "rloo": Estimator(rloo, "RLOO"),
+    "grpo": Estimator(grpo, "GRPO", defaults={"kl_in": "loss"}),
+    "dr_grpo": Estimator(dr_grpo, "Dr. GRPO", defaults={"kl_in": "loss", "loss_average": "constant"}),
 }

@@ -15,12 +15,14 @@ from trl_tldr.models.sequences import Sequences, Tokens
 
 Row = Any  # a mapping of column names
 
+COLLATED = "_collated_prompt"  # a column that the online trainer adds: the ids that its collator gave
+
 
 def columns_of(row: Row) -> dict[str, Any]:
     """What a reward function can ask for. A file's columns go by their own names, and by those in lower case."""
     packed = json.loads(row[COLUMNS]) if COLUMNS in row else {}
     columns = {column_key(name): value for name, value in packed.items()} | packed
-    return columns | {name: row[name] for name in row if name not in (COLUMNS, CHAT, POST)}
+    return columns | {name: row[name] for name in row if name not in (COLUMNS, CHAT, POST, COLLATED)}
 
 
 @dataclass

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.errors import UserError
@@ -133,8 +132,8 @@ def is_centred(rewards: list[Reward]) -> bool:
 
 def score_episodes(
     rewards: list[Reward], episodes: Episodes, model_scores: Callable[[nn.Module, Sequences], list[float]]
-) -> Tensor:
-    """(episodes,) the rewards' weighted sum. One that does not apply to an episode adds nothing; if none does, NaN.
+) -> None:
+    """Call each reward.
 
     Args:
         episodes: Their `log` receives each reward's own scores.
@@ -146,9 +145,6 @@ def score_episodes(
         else:
             require_known_tokens(reward.model, f"The reward `{reward.name}`", inputs := reward.inputs(episodes))
             _record(reward.name, model_scores(reward.model, inputs), episodes)
-    scores = episodes.log.scores
-    parts = torch.stack([reward.weight * torch.tensor(scores[reward.name]) for reward in rewards if reward.weight])
-    return torch.where(parts.isnan().all(0), torch.nan, parts.nansum(0))
 
 
 def _record(name: str, values: list[Any], episodes: Episodes) -> None:

@@ -2,21 +2,27 @@
 
 import dataclasses
 import logging
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
+from accelerate.utils import TorchDynamoPlugin
 from peft import PeftModel
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from trl_tldr.errors import UserError, is_out_of_memory
+from trl_tldr.models.compute.attention import without_cudnn
+from trl_tldr.models.compute.layers import layer_options, options_of
 from trl_tldr.models.inspection import bare, disable_dropout
 from trl_tldr.models.weights.loading import add_pad_token, load_weights
 from trl_tldr.models.weights.quantization import keep_4bit_trainable
+from trl_tldr.models.weights.sharding import is_sharded, whole_weights
 from trl_tldr.trainers.checkpoints import CheckpointingTrainer, checkpoint_to_resume, set_aside_other_runs
-from trl_tldr.trainers.passes import PassTrainer
+from trl_tldr.trainers.engines import engine_of, require_same_engine, running_engine
+from trl_tldr.trainers.learner import Learner
 from trl_tldr.trainers.publishing import PublishingTrainer
+from trl_tldr.trainers.speed import Speedometer
 
 logger = logging.getLogger(__name__)
 
@@ -55,15 +61,40 @@ def memory_of(state: Any, owner: str) -> dict[str, Any]:
     return state.stateful_callbacks.setdefault("trl_tldr", {}).setdefault(owner, {})
 
 
-class CommonTrainer(CheckpointingTrainer, PublishingTrainer, PassTrainer):
+class CommonTrainer(CheckpointingTrainer, PublishingTrainer):
+    router_aux_loss_coef = 0.0
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._held_back: list[Any] = []
+        self._speed = Speedometer()
         super().__init__(*args, **kwargs)
         require_one_device_per_process(self.args)
+        if (engine := engine_of(self.args)) is not None and not self._has_engine:
+            logger.warning("%s is off: accelerate does not start it on this hardware, or with `use_cpu`.", engine.name)
+
+    @cached_property
+    def learner(self) -> Learner:
+        return Learner(self.accelerator, self.args, self.model, self._trained_models)
+
+    @property
+    def _has_engine(self) -> bool:
+        return running_engine(self.accelerator) is not None
+
+    @property
+    def _trained_models(self) -> list[nn.Module]:
+        return [self.model]
+
+    @property
+    def _frozen_models(self) -> list[nn.Module]:
+        return []
+
+    @property
+    def _runs_own_passes(self) -> bool:
+        return True
 
     def _apply_common_details(self, model: nn.Module) -> None:
         keep_4bit_trainable(model)
-        self._ask_for_router_loss()
+        options_of(self._trained_models[0]).balances_experts = self.router_aux_loss_coef > 0
         if self.args.disable_dropout:
             disable_dropout(model)
         if self.args.dedicated_pad_token:
@@ -88,28 +119,50 @@ class CommonTrainer(CheckpointingTrainer, PublishingTrainer, PassTrainer):
         batches, self._held_back = self._held_back, []
         return batches
 
-    def _require_finite(self, loss: Tensor) -> Tensor:
-        """`Trainer` would apply the update and log the loss as 0."""
-        if not torch.isfinite(loss):
-            raise FloatingPointError(
-                f"The loss is {loss.item()} at step {self.state.global_step + 1}, so training stopped before that "
-                "update. Earlier checkpoints are intact. Try a lower learning rate, or fp32."
-            )
-        return loss
+    def create_accelerator_and_postprocess(self) -> None:
+        """accelerate would compile the whole model, and again for every new size of a pass."""
+        super().create_accelerator_and_postprocess()
+        state = self.accelerator.state
+        self._whole_model_compiler, state.dynamo_plugin = state.dynamo_plugin, TorchDynamoPlugin(backend="no")
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._held_back = []
         if (checkpoint := checkpoint_to_resume(resume_from_checkpoint, self.args)) is not None:
-            self._require_same_engine(checkpoint)
+            require_same_engine(checkpoint, self.accelerator)
         self.accelerator.wait_for_everyone()  # each process has looked for its checkpoint
         if self.args.should_save and self.args.save_strategy != "no":
             set_aside_other_runs(Path(self.args.output_dir), checkpoint)
+        compiler = None
+        if self.args.torch_compile and self._runs_own_passes:
+            compiler = self.args.torch_compile_backend, self.args.torch_compile_mode
+        elif self.args.torch_compile:
+            self.accelerator.state.dynamo_plugin = self._whole_model_compiler
+        self._speed.restart()
         try:
-            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+            with without_cudnn(), layer_options(self._trained_models + self._frozen_models, compiler=compiler):
+                return super().train(checkpoint and str(checkpoint), *args, **kwargs)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 logger.error(OUT_OF_MEMORY, self.state.global_step + 1)
             raise
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with without_cudnn():
+            return super().evaluation_loop(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        super().log(logs | self._speed.read(self.args.device) if "loss" in logs else logs, start_time)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """`Trainer` saves a sharded model whole only under some of each engine's settings."""
+        if not is_sharded(self.model):
+            super().save_model(output_dir, _internal_call)
+            return
+        weights = {name: weight.cpu() for name, weight in whole_weights(self.model) if self.args.should_save}
+        if self.args.should_save:
+            self._save(output_dir, weights)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self.state.global_step < self.state.max_steps:  # resumed at `max_steps`, `Trainer` would take one more

@@ -75,7 +75,12 @@ class CommonConfig(_Arguments):
     @classmethod
     def paper(cls: type[Config], **overrides: Any) -> Config:
         """The config with every detail and hyperparameter of the N+ paper, then `overrides`."""
-        return cls(**overlay(cls.PAPER, overrides))
+        return cls(**overlay(cls.paper_values(overrides), overrides))
+
+    @classmethod
+    def paper_values(cls, overrides: dict[str, Any]) -> dict[str, Any]:
+        """Those of `PAPER` that still hold beside these settings."""
+        return cls.PAPER
 
     def __post_init__(self) -> None:
         self.bf16: bool | None

@@ -27,10 +27,13 @@ from trl_tldr.models.weights.precision import computing_in_fp32, widen_trained
 from trl_tldr.models.weights.roles import frozen_reference, held_for_autocast
 from trl_tldr.objectives.length import length_margin
 from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
+from trl_tldr.trainers.batches import Batch
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
 from trl_tldr.trainers.engines import engine_of, half_precision
-from trl_tldr.trainers.pairs import Batch, PairConfig, PairTrainer, rows_by_prompt
+from trl_tldr.trainers.offline import OfflineTrainer
+from trl_tldr.trainers.pairs import PairConfig, by_side, prepare_pairs, require_groupable, rows_by_prompt
+from trl_tldr.trainers.samplers import GroupSampler
 
 PRECOMPUTED_PAIRS_AT_ONCE = 256  # in passes of bounded size
 
@@ -61,7 +64,7 @@ def _held(reference: Any, policy: Any, args: DPOConfig) -> Any:
     return held_for_autocast(reference, dtype, args.device, policy if isinstance(policy, nn.Module) else None)
 
 
-class DPOTrainer(PairTrainer, trl.DPOTrainer):
+class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
     """TRL's `DPOTrainer`, computing a pair's prompt once and the LM head on completions only.
 
     ```python
@@ -72,8 +75,10 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
     """
 
     _default_collator = DataCollatorForPreference
+    _sides = 2
 
     def __init__(self, model: Any, ref_model: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
+        self.pair_counts: dict[str, int] = {}  # what the controls on the data did
         args = as_config(DPOConfig, args, model, "DPO")
         is_adapted = any(isinstance(argument, PeftConfig) for argument in (*others, *named.values()))
         if (
@@ -86,13 +91,14 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
         if isinstance(model, PeftModel) and ref_model is None and has_experts(model):
             ref_model = bare(frozen_reference(model))  # peft would put TRL's second adapter on other layers
         super().__init__(model, _held(ref_model, model, args), args, *others, **named)
+        require_groupable(self.train_dataset, self.args)
         if (held := _held(self.ref_model, self.model, args)) is not self.ref_model:  # TRL has loaded one itself
             self.accelerator._models.remove(self.ref_model)
             self.ref_model: Any = held
         if self.args.disable_dropout and self.ref_model is not None:
             disable_dropout(self.ref_model)
         if self.args.length_regularization:
-            self._require_own_loss("length_regularization")
+            self.require_own_loss("length_regularization")
 
     @property
     def _frozen_models(self) -> list[nn.Module]:
@@ -107,10 +113,21 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
             "`use_weighting`": self.args.use_weighting,
         }
 
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        tokenize = partial(self._tokenized, processing_class=processing_class, args=args, dataset_name=dataset_name)
+        pairs, counts = prepare_pairs(dataset, processing_class, tokenize, args, is_training=dataset_name == "train")
+        self.pair_counts |= counts
+        return pairs
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        if self.args.group_by_prompt:
+            return GroupSampler(rows_by_prompt(self.train_dataset), self.args)
+        return super()._get_train_sampler(train_dataset)
+
     def _tokenized(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
         limit = args.max_length
         if not {"prompt_ids", "chosen_ids", "rejected_ids"} <= set(dataset.column_names or ()):
-            kept = super()._tokenized(dataset, processing_class, args, dataset_name)
+            kept = super()._prepare_dataset(dataset, processing_class, args, dataset_name)
         elif limit is not None and args.truncation_mode == "keep_start":
             kept = dataset.filter(lambda prompt: len(prompt) < limit, input_columns="prompt_ids")
         else:
@@ -180,7 +197,8 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
         chosen, rejected = rewards.chunk(2)
         return preference_loss(chosen, rejected, margin), figures | {"reward": rewards, "length": sequences.lengths()}
 
-    def _pair_metrics(self, chosen: dict[str, Tensor], rejected: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _metrics_of(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+        chosen, rejected = by_side(rows)
         margins = chosen["reward"] - rejected["reward"]
         metrics = {
             "entropy": (chosen["entropy"] + rejected["entropy"]).sum() / (chosen["length"] + rejected["length"]).sum(),
@@ -200,4 +218,4 @@ class DPOTrainer(PairTrainer, trl.DPOTrainer):
         if return_outputs or self._left_to_trl:  # `compute_metrics` expects every logit
             result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
             return (self._pair_loss(model, inputs)[0], result[1]) if self.args.length_regularization else result
-        return self._own_loss(model, inputs)[0]
+        return self._own_loss(self._pair_loss, model, inputs)[0]

@@ -15,8 +15,8 @@ from trl_tldr.models.classifier import JUDGE_FORMAT, PairFormat, choice_logits
 from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.sequences import Sequences, unpad
-from trl_tldr.trainers.pairs import Batch
-from trl_tldr.trainers.reward import RewardConfig, RewardTrainer
+from trl_tldr.trainers.batches import Batch
+from trl_tldr.trainers.reward import Objective, RewardConfig, RewardTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -54,26 +54,26 @@ def judge_rows(votes: Sequence[dict[str, Any]], layout: PairFormat) -> Dataset:
     return Dataset.from_list(rows)
 
 
-class JudgeTrainer(RewardTrainer):
-    """Cross-entropy over the choices, for `judge_rows` in this `layout`."""
+def judge_trainer(model: Any, args: JudgeConfig, layout: PairFormat, **named: Any) -> RewardTrainer:
+    """A reward trainer whose loss is the cross-entropy over the choices, for `judge_rows` in this `layout`."""
+    trainer = RewardTrainer(model, args, **named)
+    trainer.require_own_loss("judge")
+    setattr(bare(trainer.model).config, JUDGE_FORMAT, layout.settings)
+    trainer.add_columns(_with_pair_columns, PER_PAIR)
+    loss = partial(_choice_loss, trainer.processing_class.eos_token_id, args.pad_to_multiple_of)
+    trainer.objective = Objective(_sequences, loss)
+    return trainer
 
-    def __init__(self, model: Any, args: JudgeConfig, layout: PairFormat, **named: Any) -> None:
-        super().__init__(model, args, **named)
-        self._require_own_loss("judge")
-        setattr(bare(self.model).config, JUDGE_FORMAT, layout.settings)
-        self.data_collator = partial(_with_pair_columns, self.data_collator)
-        self._set_signature_columns_if_needed()
-        self._signature_columns += PER_PAIR
 
-    def _sequences(self, batch: Batch) -> Sequences:
-        return Sequences.cut(unpad(batch["input_ids"], batch["attention_mask"]), batch["prompt_length"].tolist() * 2)
+def _sequences(batch: Batch) -> Sequences:
+    return Sequences.cut(unpad(batch["input_ids"], batch["attention_mask"]), batch["prompt_length"].tolist() * 2)
 
-    def _pair_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        eos, is_tie = self.processing_class.eos_token_id, batch["is_tie"].cpu()
-        logits = choice_logits(model, self._sequences(batch), eos, self.args.pad_to_multiple_of)
-        labels = torch.cat([torch.where(is_tie, 2, slot) for slot in (0, 1)])
-        loss = nn.functional.cross_entropy(logits, send(labels, logits.device))
-        return loss, {"reward": logits[:, 0] - logits[:, 1]}
+
+def _choice_loss(eos: int, multiple_of: int | None, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    logits = choice_logits(model, _sequences(batch), eos, multiple_of)
+    labels = torch.cat([torch.where(batch["is_tie"].cpu(), 2, slot) for slot in (0, 1)])
+    loss = nn.functional.cross_entropy(logits, send(labels, logits.device))
+    return loss, {"reward": logits[:, 0] - logits[:, 1]}
 
 
 def _with_pair_columns(collate: Any, rows: list[dict[str, Any]]) -> Batch:

@@ -1,7 +1,7 @@
 """What the SFT, reward and DPO trainers share: when our loss replaces TRL's, and how it reports."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import groupby, islice
 from typing import Any
@@ -15,20 +15,21 @@ from pyarrow import compute
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.compute.experts import router_coefficient
-from trl_tldr.models.compute.routes import kernel_for
+from trl_tldr.models.compute.experts import router_coefficient, router_losses
 from trl_tldr.models.compute.support import require_supported
 from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import has_virtual_tokens, require_positions
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.precision import widen_trained
 from trl_tldr.models.weights.quantization import quantization_of
+from trl_tldr.trainers.batches import Batch, count_rows, first_rows, join_batches, select_rows, without_spare_padding
 from trl_tldr.trainers.common import CommonTrainer
-from trl_tldr.trainers.passes import why_layers_cannot_compile
+from trl_tldr.trainers.learner import require_finite, why_layers_cannot_compile
 
 logger = logging.getLogger(__name__)
 
-Batch = dict[str, Tensor]
+# From a model and a batch, to the loss and to figures that have one entry for each row of tokens.
+LossFunction = Callable[[nn.Module, Batch], tuple[Tensor, dict[str, Tensor]]]
 
 MICRO_BATCH = "micro_batch"  # a batch's column: the number of the rows that TRL would average together
 TOKEN_COLUMNS = ("input_ids", "prompt_ids", "completion_ids", "chosen_ids", "rejected_ids")
@@ -75,7 +76,7 @@ class OfflineTrainer(CommonTrainer):
             for rows in (rows for rows in (self.train_dataset, *held_out) if isinstance(rows, Dataset) and len(rows)):
                 require_positions(self.model, int(row_lengths(rows).max().clip(max=self.args.max_length or 2**30)))
         if self.args.max_tokens_per_pass is not None:
-            self._require_own_loss("max_tokens_per_pass")
+            self.require_own_loss("max_tokens_per_pass")
 
     def _options_left_to_trl(self) -> dict[str, Any]:
         """Options that our loss does not cover, each with whether it is in use."""
@@ -103,7 +104,7 @@ class OfflineTrainer(CommonTrainer):
         methods = (self.compute_loss, self.training_step)
         return not self._left_to_trl and all(method.__module__.startswith("trl_tldr.") for method in methods)
 
-    def _require_own_loss(self, field: str) -> None:
+    def require_own_loss(self, field: str) -> None:
         if self._left_to_trl:
             raise UserError(f"`{field}` cannot be combined with {self._left_to_trl}. Turn one of them off.")
 
@@ -159,7 +160,7 @@ class OfflineTrainer(CommonTrainer):
     @property
     def _regroups(self) -> bool:
         """Whether the config asks for a step to be taken as a whole, and not as micro-batches."""
-        return self.args.max_tokens_per_pass is not None
+        return self.args.max_tokens_per_pass is not None or getattr(self.args, "group_by_prompt", False)
 
     @property
     def _can_regroup(self) -> bool:
@@ -170,13 +171,12 @@ class OfflineTrainer(CommonTrainer):
 
     def _regrouped(self, batches: list[Batch], tokens: int) -> list[Batch]:
         """Micro-batches as passes of at most this many tokens."""
-        raise NotImplementedError
-
-    def _first_rows(self, batch: Batch, count: int) -> Batch:
-        return {name: values[:count] for name, values in batch.items()}
+        step = join_batches(batches, self._sides)
+        passes = self.learner.split(self._sequences(step), tokens, paired=self._sides == 2)
+        return [without_spare_padding(select_rows(step, rows, self._sides)) for rows in passes]
 
     def _count_rows(self, batch: Batch) -> int:
-        return len(batch["input_ids"]) // self._sides
+        return count_rows(batch, self._sides)
 
     def _loss_weight(self, share: float) -> float:
         """What keeps the step's gradient, for a pass with this share of the rows that a process has on average."""
@@ -185,8 +185,10 @@ class OfflineTrainer(CommonTrainer):
     def _router_share(self, batch: Batch) -> float:
         return 1.0
 
-    def _finish_pass(self, loss: Tensor, figures: dict[str, Tensor], batch: Batch, routed: list[Tensor]) -> Tensor:
-        """`routed` holds the router's auxiliary loss, if there is one."""
+    def _own_loss(self, loss_of: LossFunction, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        with self.accelerator.autocast(), router_losses(model) as routed:
+            loss, own_figures = loss_of(model, batch)
+        figures = own_figures
         for router_loss in routed:
             loss = loss + self.router_aux_loss_coef * self._router_share(batch) * router_loss
             figures = figures | {"aux_loss": router_loss.expand(len(batch["input_ids"]))}
@@ -196,9 +198,9 @@ class OfflineTrainer(CommonTrainer):
         figures[MICRO_BATCH] = numbers.repeat(self._sides)
         if "loss_weight" not in batch:
             self._record_figures([figures])
-            return loss
+            return loss, own_figures
         self._step_figures.append(figures)  # processes meet once a step, because their numbers of passes differ
-        return loss * batch["loss_weight"]
+        return loss * batch["loss_weight"], own_figures
 
     def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device) -> Any:
         """In an epoch's last step, take out the repeated rows with which accelerate gives all processes as many."""
@@ -210,8 +212,9 @@ class OfflineTrainer(CommonTrainer):
             logger.warning("%d rows repeat, to fill the epoch's last batch.", size * processes - left_over)
         elif left_over and can_weigh and (processes > 1 or self.args.global_batch_size):
             self._rows_in_last_step = (len(batches) - 1) * size * processes + left_over
-            self._spare_row = self._first_rows(batches[-1], 1)
-            batches[-1] = self._first_rows(batches[-1], max(left_over - size * self.args.process_index, 0))
+            self._spare_row = first_rows(batches[-1], 1, self._sides)
+            own_rows = max(left_over - size * self.args.process_index, 0)
+            batches[-1] = first_rows(batches[-1], own_rows, self._sides)
         return super().get_batch_samples(iter(batches), num_batches, device)
 
     def _rows_left_over(self) -> int:
@@ -225,17 +228,17 @@ class OfflineTrainer(CommonTrainer):
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
         if self._left_to_trl or not (self._runs_own_passes or self._regroups or self._rows_in_last_step):
             with self._speed.phase("update"):
-                return self._require_finite(super().training_step(model, inputs, num_items_in_batch))
+                return require_finite(super().training_step(model, inputs, num_items_in_batch), self.state.global_step)
         if not (batches := self._whole_step({name: values.cpu() for name, values in inputs.items()})):
             return torch.zeros((), device=self.args.device)
-        spare = self._spare_row if self._rows_in_last_step else self._first_rows(batches[-1], 1)
+        spare = self._spare_row if self._rows_in_last_step else first_rows(batches[-1], 1, self._sides)
         batches = [batch for batch in batches if self._count_rows(batch)]
         run_pass = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
 
         def take_step(tokens: int) -> tuple[list[Batch], Tensor]:
             self._step_figures: list[dict[str, Tensor]] = []
             passes, loss = self._weighted_passes(batches, tokens), torch.zeros((), device=self.args.device)
-            for batch in self._in_step(model, passes, partial(self._idle, model, spare)):
+            for batch in self.learner.each_pass(model, passes, partial(self._idle, model, spare)):
                 loss += run_pass(Pass(batch) if self._runs_own_passes else batch)
             return passes, loss
 
@@ -243,17 +246,16 @@ class OfflineTrainer(CommonTrainer):
         with self._speed.phase("update"):
             sequences = sum(map(self._sequences, batches or [spare]), Sequences([], []))
             undivided = 0 if self._divides_freely else max(batch["input_ids"].numel() for batch in batches or [spare])
-            passes, loss = self._within_memory(
+            passes, loss = self.learner.compute_gradient(
                 model, sequences, take_step, undivided, 0 if self._can_regroup else undivided
             )
             self._record_step(passes, self._step_figures)
-            return self._require_finite(loss)
+            return require_finite(loss, self.state.global_step)
 
     @property
     def _divides_freely(self) -> bool:
         """The plain pass keeps to micro-batches, in which dropout draws what it does in TRL."""
-        with self.accelerator.autocast():
-            return self._regroups or (self._can_regroup and kernel_for(self.model) is not None)
+        return self._regroups or (self._can_regroup and self.learner.packs)
 
     def _weighted_passes(self, batches: list[Batch], tokens: int) -> list[Batch]:
         """TRL weighs every micro-batch alike, a short one too. A step taken as a whole weighs every row alike."""
@@ -265,8 +267,7 @@ class OfflineTrainer(CommonTrainer):
             parts, rows = list(alike), size * len(batches) or sum(map(count, batches))
             if self._rows_in_last_step is not None:
                 rows = self._rows_in_last_step / self.args.world_size
-            with self.accelerator.autocast():
-                parts = self._regrouped(parts, tokens) if divides else parts
+            parts = self._regrouped(parts, tokens) if divides else parts
             passes += [part | {"loss_weight": torch.tensor(self._loss_weight(count(part) / rows))} for part in parts]
         return passes
 

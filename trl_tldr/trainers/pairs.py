@@ -2,23 +2,18 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
-import torch
 from datasets import Dataset
-from torch import Tensor, nn
+from torch import Tensor
 
 from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
-from trl_tldr.models.compute.experts import router_losses
-from trl_tldr.models.compute.passes import both_sides, passes_for
 from trl_tldr.trainers.chats import PAIR, as_trl_reads
 from trl_tldr.trainers.config import CommonConfig, option
-from trl_tldr.trainers.offline import Batch, OfflineTrainer
 from trl_tldr.trainers.pair_controls import controlled
-from trl_tldr.trainers.samplers import GroupSampler
 
 MOST_RANDOM_PAIRS = 10  # for each real one. More is likely a percentage
 
@@ -57,65 +52,26 @@ class PairConfig(CommonConfig):
         return self.max_confidence is not None or self.min_confidence is not None
 
 
-class PairTrainer(OfflineTrainer):
-    """A subclass says where the prompts are, and gives the loss and the metrics.
+def prepare_pairs(
+    dataset: Any, tokenizer: Any, tokenize: Callable[[Any], Any], args: PairConfig, is_training: bool
+) -> tuple[Any, dict[str, int]]:
+    """The tokenised pairs, and the counts of what the controls on the training data did."""
+    dataset = as_trl_reads(dataset, tokenizer, PAIR)
+    if is_training and (args.truncates_by_confidence or args.balance_lengths or args.random_pair_share):
+        return controlled(dataset, tokenize, rows_by_prompt, args)
+    return tokenize(dataset), {}
 
-    In TRL's batches, token tensors hold the chosen rows and then the rejected; the others hold one entry a pair.
-    """
 
-    _sides = 2
+def require_groupable(dataset: Any, args: PairConfig) -> None:
+    if args.group_by_prompt and not isinstance(dataset, Dataset):
+        raise UserError("`group_by_prompt` has to see all rows, so it cannot take a streamed dataset.")
 
-    def _pair_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """The mean loss, and figures with one entry per row of the batch."""
-        raise NotImplementedError
 
-    def _pair_metrics(self, chosen: dict[str, Tensor], rejected: dict[str, Tensor]) -> dict[str, Tensor]:
-        """TRL's metrics, from the figures of `_pair_loss`."""
-        raise NotImplementedError
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.pair_counts: dict[str, int] = {}  # what the controls on the data did
-        super().__init__(*args, **kwargs)
-        if self.args.group_by_prompt and not isinstance(self.train_dataset, Dataset):
-            raise UserError("`group_by_prompt` has to see all rows, so it cannot take a streamed dataset.")
-
-    def _tokenized(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
-        return super()._prepare_dataset(dataset, processing_class, args, dataset_name)
-
-    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
-        dataset = as_trl_reads(dataset, processing_class, PAIR)
-        prepare = partial(self._tokenized, processing_class=processing_class, args=args, dataset_name=dataset_name)
-        if dataset_name != "train" or not (
-            args.truncates_by_confidence or args.balance_lengths or args.random_pair_share
-        ):
-            return prepare(dataset)
-        pairs, self.pair_counts = controlled(dataset, prepare, rows_by_prompt, args)
-        return pairs
-
-    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
-        if not self.args.group_by_prompt:
-            return super()._get_train_sampler(train_dataset)
-        return GroupSampler(rows_by_prompt(self.train_dataset), self.args)
-
-    @property
-    def _regroups(self) -> bool:
-        return self.args.group_by_prompt or super()._regroups
-
-    def _regrouped(self, batches: list[Batch], tokens: int) -> list[Batch]:
-        step = join_batches(batches)
-        passes = passes_for([self.model], self._sequences(step), tokens, paired=True)
-        return [select_pairs(step, pairs) for pairs in passes]
-
-    def _first_rows(self, batch: Batch, count: int) -> Batch:
-        return select_pairs(batch, list(range(min(count, self._count_rows(batch)))))
-
-    def _own_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        with self.accelerator.autocast(), router_losses(model) as routed:
-            loss, figures = self._pair_loss(model, batch)
-        return self._finish_pass(loss, figures, batch, routed), figures
-
-    def _metrics_of(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
-        return self._pair_metrics(*({name: both[:, side] for name, both in rows.items()} for side in (0, 1)))
+def by_side(figures: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """From (pairs, 2) figures to those of the chosen and of the rejected."""
+    chosen = {name: both[:, 0] for name, both in figures.items()}
+    rejected = {name: both[:, 1] for name, both in figures.items()}
+    return chosen, rejected
 
 
 def rows_by_prompt(dataset: Dataset) -> list[list[int]]:
@@ -129,20 +85,3 @@ def rows_by_prompt(dataset: Dataset) -> list[list[int]]:
     for row, prompt in enumerate(prompts):
         groups[hashlib.sha256(repr(prompt).encode()).digest()].append(row)
     return list(groups.values())
-
-
-def join_batches(batches: list[Batch]) -> Batch:
-    width = max(batch["input_ids"].shape[1] for batch in batches)
-
-    def join(parts: list[Tensor]) -> Tensor:
-        if parts[0].dim() == 1:
-            return torch.cat(parts)
-        padded = [nn.functional.pad(part, (0, width - part.shape[1])) for part in parts]
-        return torch.cat([part.view(2, -1, width) for part in padded], dim=1).flatten(0, 1)
-
-    return {name: join([batch[name] for batch in batches]) for name in batches[0]}
-
-
-def select_pairs(batch: Batch, pairs: list[int]) -> Batch:
-    rows = both_sides(pairs, len(batch["input_ids"]) // 2)
-    return {name: values[pairs if values.dim() == 1 else rows] for name, values in batch.items()}

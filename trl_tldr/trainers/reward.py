@@ -2,9 +2,10 @@
 
 import logging
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 import trl
@@ -30,12 +31,15 @@ from trl_tldr.models.weights.sharding import is_sharded, unshard
 from trl_tldr.models.weights.two_heads import add_length_head, drop_length_head, two_heads_of, without_length_head
 from trl_tldr.objectives.preferences import preference_loss
 from trl_tldr.trainers import odin
+from trl_tldr.trainers.batches import Batch
 from trl_tldr.trainers.chats import is_conversational
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
 from trl_tldr.trainers.margins import MarginRecord
-from trl_tldr.trainers.pairs import Batch, PairConfig, PairTrainer
+from trl_tldr.trainers.offline import LossFunction, OfflineTrainer
+from trl_tldr.trainers.pairs import PairConfig, by_side, prepare_pairs, require_groupable, rows_by_prompt
 from trl_tldr.trainers.references import reference_sequences
+from trl_tldr.trainers.samplers import GroupSampler
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +72,14 @@ class RewardConfig(PairConfig, trl.RewardConfig):
         super().__post_init__()
 
 
-class RewardTrainer(PairTrainer, trl.RewardTrainer):
+class Objective(NamedTuple):
+    """How a batch of pairs is read, and its loss. The figures must include each row's `reward`."""
+
+    sequences: Callable[[Batch], Sequences]
+    loss: LossFunction
+
+
+class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
     """TRL's `RewardTrainer`, computing a pair's prompt once.
 
     ```python
@@ -84,36 +95,44 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
     """
 
     _default_collator = DataCollatorForPreference
+    _sides = 2
 
     def __init__(self, model: Any, args: Any = None, *others: Any, reference_dataset: Any = None, **named: Any) -> None:
         self._trains_on_chats: bool | None = None
+        self.pair_counts: dict[str, int] = {}  # what the controls on the data did
         args = as_config(RewardConfig, args, model, "Reward")
         super().__init__(_with_any_head(model, args), args, *others, **named)
+        require_groupable(self.train_dataset, self.args)
+        self.objective = Objective(_shared_prompts, self._pair_loss)
         setattr(bare(self.model).config, READS_CHATS, self._trains_on_chats)
         self._choose_scored_token()
         if self.args.head_init == "scaled_normal":
             self._initialise_head()
         if self.args.odin:
-            self._require_own_loss("odin")
+            self.require_own_loss("odin")
             odin.require_fit_for_odin(
                 self.args, len(self.train_dataset) if hasattr(self.train_dataset, "__len__") else None
             )
             unshard(bare(self.model).score)
             add_length_head(self.model, self.args.seed)
-            self.data_collator: Any = partial(odin.with_prompt_lengths, self.data_collator)
-            self._set_signature_columns_if_needed()
-            self._signature_columns.append(odin.PROMPT_LENGTH)
+            self.add_columns(odin.with_prompt_lengths, [odin.PROMPT_LENGTH])
         if self.args.odin or self.args.center_rewards:
-            self.allow_whole(self.model)
+            self.learner.prepare_to_unshard(self.model)
         self.margins = MarginRecord()
         if self.args.record_margins:
             self.add_callback(self.margins)
         self._references, self._is_trained = None, False
         if self.args.center_rewards:
-            self._require_own_loss("center_rewards")
+            self.require_own_loss("center_rewards")
             self._references = self._read_references(reference_dataset)
         elif reference_dataset is not None:
             raise UserError("`reference_dataset` is only used for centring. Set `center_rewards=True`, or omit it.")
+
+    def add_columns(self, collate: Callable[[Any, list[Any]], Batch], names: Sequence[str]) -> None:
+        """Keep these columns of the data. `collate` takes the collator so far and the rows, and adds them."""
+        self.data_collator: Any = partial(collate, self.data_collator)
+        self._set_signature_columns_if_needed()
+        self._signature_columns += names
 
     def _options_left_to_trl(self) -> dict[str, Any]:
         return super()._options_left_to_trl() | {
@@ -126,7 +145,7 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         if tokenizer.pad_token_id != tokenizer.eos_token_id:
             return
         if self.args.score_at_eos:
-            self._require_own_loss("score_at_eos")
+            self.require_own_loss("score_at_eos")
             setattr(config, SCORE_SKIPS, None)
         else:
             setattr(config, SCORE_SKIPS, tokenizer.eos_token_id)  # so that PPO reads the token that was trained
@@ -148,6 +167,17 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         logger.warning("There is no `reference_dataset`, so scores will be centred on the chosen completions.")
         return Sequences.cut([tuple(ids) for ids in self.train_dataset["chosen_ids"]], [1] * len(self.train_dataset))
 
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        tokenize = partial(self._tokenized, processing_class=processing_class, args=args, dataset_name=dataset_name)
+        pairs, counts = prepare_pairs(dataset, processing_class, tokenize, args, is_training=dataset_name == "train")
+        self.pair_counts |= counts
+        return pairs
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        if self.args.group_by_prompt:
+            return GroupSampler(rows_by_prompt(self.train_dataset), self.args)
+        return super()._get_train_sampler(train_dataset)
+
     def _tokenized(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
         if dataset_name == "train":
             self._trains_on_chats = _holds_chats(next(iter(dataset), {}), processing_class)
@@ -155,14 +185,13 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
             dataset = dataset.map(odin.prompt_length, fn_kwargs={"tokenizer": processing_class})
         if {"prompt_ids", "chosen_ids", "rejected_ids"} <= set(dataset.column_names or ()):
             dataset = dataset.map(_join_tokens, remove_columns="prompt_ids", desc="Joining tokens")
-        kept = super()._tokenized(dataset, processing_class, args, dataset_name)
+        kept = super()._prepare_dataset(dataset, processing_class, args, dataset_name)
         if args.max_length is not None:
             self._report_rows(dataset_name, dataset, kept)
         return kept
 
     def _sequences(self, batch: Batch) -> Sequences:
-        rows = unpad(batch["input_ids"], batch["attention_mask"])
-        return split_pairs(rows[: len(rows) // 2], rows[len(rows) // 2 :])
+        return self.objective.sequences(batch)
 
     def _rewards(self, model: nn.Module, batch: Batch) -> Tensor:
         return scores(model, self._sequences(batch), self.args.pad_to_multiple_of) + score_offset(model)
@@ -189,9 +218,9 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         passes = super()._weighted_passes(batches, tokens)
         if not self.args.odin:
             return passes
-        with self.whole(self.model) as whole, torch.no_grad(), self.accelerator.autocast():
+        with self.learner.unsharded(self.model) as whole, torch.no_grad(), self.accelerator.autocast():
             figures = [self._both_rewards_and_lengths(whole, batch) for batch in passes]
-        self._has_met = True
+        self.learner.has_synced = True
         slopes, metrics = odin.slopes_over_step(figures, self.args.process_index)
         self._record(metrics, torch.zeros(()))
         return [batch | extra for batch, extra in zip(passes, slopes, strict=True)]
@@ -201,7 +230,8 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         assert heads is not None
         return torch.stack([quality, heads.take_others()[0], send(odin.answer_lengths(batch), quality.device)], 1)
 
-    def _pair_metrics(self, chosen: dict[str, Tensor], rejected: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _metrics_of(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+        chosen, rejected = by_side(rows)
         rewards, margins = torch.cat([chosen["reward"], rejected["reward"]]), chosen["reward"] - rejected["reward"]
         return {
             "min_reward": rewards.min(),
@@ -217,7 +247,7 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         if self._left_to_trl:
             loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         else:
-            loss, figures = self._own_loss(model, inputs)
+            loss, figures = self._own_loss(self.objective.loss, model, inputs)
             outputs = SequenceClassifierOutput(logits=figures["reward"][:, None])
         if model.training and "loss_weight" not in inputs:
             self._record_margins(inputs, outputs.logits.detach().flatten())
@@ -248,7 +278,7 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
         if (heads := two_heads_of(self.model)) is not None and not is_sharded(self.model):  # else `_save` leaves it out
             drop_length_head(heads)
         if self._references is not None:
-            with self.whole(self.model) as model, self.accelerator.autocast():
+            with self.learner.unsharded(self.model) as model, self.accelerator.autocast():
                 title = None if self.args.disable_tqdm else "Centring"
                 center_scores(model, self._references, self.args.max_tokens_per_pass, title)
         return output
@@ -259,6 +289,11 @@ class RewardTrainer(PairTrainer, trl.RewardTrainer):
             save_adapter_scoring(self.model, output_dir or self.args.output_dir)
             if self.args.record_margins:
                 self.margins.write(output_dir or self.args.output_dir)
+
+
+def _shared_prompts(batch: Batch) -> Sequences:
+    rows = unpad(batch["input_ids"], batch["attention_mask"])
+    return split_pairs(rows[: len(rows) // 2], rows[len(rows) // 2 :])
 
 
 def _with_any_head(model: Any, args: RewardConfig) -> Any:

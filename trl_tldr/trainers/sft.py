@@ -15,18 +15,15 @@ from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.errors import UserError
-from trl_tldr.models.compute.experts import router_losses
 from trl_tldr.models.compute.forward import token_stats
 from trl_tldr.models.compute.layers import overriding
-from trl_tldr.models.compute.passes import passes_for
 from trl_tldr.models.devices import send
-from trl_tldr.models.sequences import Sequences, Tokens, pad_right, unpad
+from trl_tldr.models.sequences import Sequences, pad_right, unpad
+from trl_tldr.trainers.batches import IGNORED, Batch
 from trl_tldr.trainers.chats import COMPLETION, as_trl_reads
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import CommonConfig, option
-from trl_tldr.trainers.offline import MICRO_BATCH, Batch, OfflineTrainer
-
-IGNORED = -100
+from trl_tldr.trainers.offline import OfflineTrainer
 
 
 @dataclass
@@ -73,7 +70,7 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         with overriding(args, assistant_only_loss=self._masks_turns and not has_ids):  # TRL would want messages
             super().__init__(model, args, *others, **named)
         if self.args.loss_average == "sequence":
-            self._require_own_loss("loss_average")
+            self.require_own_loss("loss_average")
         if self._regroups and not self._can_regroup:
             raise UserError(
                 f"{type(self.model).__name__} averages its loss in each micro-batch, so regrouping would change the "
@@ -127,10 +124,13 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         if wants_logits or self._left_to_trl or "attention_mask" not in inputs:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
-        sequences, labels = _labelled_part(*_rows_and_labels([inputs]))
+        loss, _ = self._own_loss(partial(self._token_loss, num_items_in_batch), model, inputs)
+        return (loss, {}) if return_outputs else loss
+
+    def _token_loss(self, num_items_in_batch: Any, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        sequences, labels = _labelled_part(batch)
         mask = labels != IGNORED
-        with self.accelerator.autocast(), router_losses(model) as routed:
-            stats = token_stats(model, sequences, mask, multiple_of=self.args.pad_to_multiple_of, labels=labels)
+        stats = token_stats(model, sequences, mask, multiple_of=self.args.pad_to_multiple_of, labels=labels)
         losses, counts = -stats.logprobs.sum(1), send(mask.sum(1), stats.logprobs.device)
         items = counts.sum().clamp(min=1)
         if self.args.loss_average == "sequence":
@@ -141,9 +141,7 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         if self.args.average_tokens_across_devices and num_items_in_batch is not None:
             loss = loss * self.accelerator.num_processes  # the items of all processes were counted, and DDP averages
 
-        figures = {"entropy": stats.entropy.sum(1), "mean_token_accuracy": stats.is_top1.sum(1), "counts": counts}
-        loss = self._finish_pass(loss, figures, inputs, routed)
-        return (loss, {}) if return_outputs else loss
+        return loss, {"entropy": stats.entropy.sum(1), "mean_token_accuracy": stats.is_top1.sum(1), "counts": counts}
 
     def _metrics_of(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: rows[name].sum() / rows["counts"].sum() for name in ("entropy", "mean_token_accuracy")}
@@ -162,19 +160,7 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         return self._count_rows(batch) / (self._train_batch_size * self.current_gradient_accumulation_steps)
 
     def _sequences(self, batch: Batch) -> Sequences:
-        return _labelled_part(*_rows_and_labels([batch]))[0]
-
-    def _regrouped(self, batches: list[Batch], tokens: int) -> list[Batch]:
-        (rows, labels), numbers = _rows_and_labels(batches), torch.cat([batch[MICRO_BATCH] for batch in batches])
-        return [
-            {
-                "input_ids": pad_right([rows[i] for i in entries]),
-                "labels": pad_right([labels[i] for i in entries], fill=IGNORED),
-                "attention_mask": pad_right([[1] * len(rows[i]) for i in entries]),
-                MICRO_BATCH: numbers[entries],
-            }
-            for entries in passes_for([self.model], _labelled_part(rows, labels)[0], tokens)
-        ]
+        return _labelled_part(batch)[0]
 
 
 def _join_tokens(template: ChatEncoder | None, row: dict[str, Any]) -> dict[str, list[int]]:
@@ -188,13 +174,9 @@ def _join_tokens(template: ChatEncoder | None, row: dict[str, Any]) -> dict[str,
     return {"input_ids": prompt + completion, "completion_mask": mask + [1] * len(completion)}
 
 
-def _rows_and_labels(batches: list[Batch]) -> list[list[Tokens]]:
-    names = ("input_ids", "labels")
-    return [[row for batch in batches for row in unpad(batch[name], batch["attention_mask"])] for name in names]
-
-
-def _labelled_part(rows: list[Tokens], labels: list[Tokens]) -> tuple[Sequences, Tensor]:
+def _labelled_part(batch: Batch) -> tuple[Sequences, Tensor]:
     """Read everything before a row's first label as its prompt. Returns the labels of the rest too."""
+    rows, labels = unpad(batch["input_ids"], batch["attention_mask"]), unpad(batch["labels"], batch["attention_mask"])
     starts = [next((i for i in range(1, len(row)) if row[i] != IGNORED), len(row)) for row in labels]
     rest = pad_right([row[start:] for row, start in zip(labels, starts, strict=True)], fill=IGNORED)
     return Sequences.cut(rows, starts), rest

@@ -10,7 +10,7 @@ from trl_tldr.pipeline.planning.memory import Hardware, Load
 from trl_tldr.pipeline.planning.shapes import Shape
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.stages.base import Stage
-from trl_tldr.trainers.passes import LEAST_GOOD_PASS
+from trl_tldr.trainers.learner import LEAST_GOOD_PASS
 
 LONGEST_SUMMARY, LONGEST_COMPARED = 53, 169
 

@@ -45,7 +45,7 @@ from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.rewards.scorers import ModelReward
 from trl_tldr.rewards.sources import model_reward, reads_same_ids
 from trl_tldr.trainers.engines import half_precision
-from trl_tldr.trainers.online.critic import CRITIC_FOLDER
+from trl_tldr.trainers.ppo.critic import CRITIC_FOLDER
 
 Location = tuple[str, str | None]  # a folder or Hub id, and its revision
 

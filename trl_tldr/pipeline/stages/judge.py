@@ -19,7 +19,7 @@ from trl_tldr.pipeline.runs.pair_sources import at_most
 from trl_tldr.pipeline.stages.base import Figures, Need
 from trl_tldr.pipeline.stages.judging import check_against_people
 from trl_tldr.pipeline.stages.trained import TrainedStage
-from trl_tldr.trainers.judge import JudgeConfig, JudgeTrainer, judge_rows
+from trl_tldr.trainers.judge import JudgeConfig, judge_rows, judge_trainer
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class JudgeStage(TrainedStage):
         inputs = {"args": self.config, "processing_class": tokenizer}
         for key, split, votes in (("train_dataset", "train", train), ("eval_dataset", "validation", labelled)):
             inputs[key] = _fitting(judge_rows(votes, layout), limit, split, data[split])
-        with self.trainer(JudgeTrainer, model=model, layout=layout, **inputs) as trainer:
+        with self.trainer(judge_trainer, model=model, layout=layout, **inputs) as trainer:
             figures = self.fit(trainer, inputs)
         del model, trainer
         context.release_models()

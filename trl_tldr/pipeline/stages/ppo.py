@@ -16,10 +16,9 @@ from trl_tldr.pipeline.runs.rewarding import build_reward
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
 from trl_tldr.pipeline.stages.scored import ScoredStage
 from trl_tldr.pipeline.stages.trained import TrainedStage
-from trl_tldr.trainers.online.config import algorithm_defaults
-from trl_tldr.trainers.online.guard import Guard, GuardLimits, alarms_of, stopping_alarm
-from trl_tldr.trainers.online.roles import require_room_for_adapters
 from trl_tldr.trainers.ppo.config import PPOConfig
+from trl_tldr.trainers.ppo.guard import Guard, GuardLimits, alarms_of, stopping_alarm
+from trl_tldr.trainers.ppo.roles import require_room_for_adapters
 from trl_tldr.trainers.ppo.trainer import PPOTrainer
 
 logger = logging.getLogger(__name__)
@@ -57,7 +56,7 @@ class OnlineStage(ScoredStage, TrainedStage):
         return self.values.get("reference") or stages[self.start].reference(stages)
 
     def defaults(self) -> dict[str, Any]:
-        return super().defaults() | algorithm_defaults(self.values)
+        return super().defaults() | dict(self.config.algorithm.defaults)
 
     def check(self, context: Context) -> None:
         if self.trains and self.config.length_reward_target is not None and self.rewards:

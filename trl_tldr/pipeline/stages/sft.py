@@ -61,9 +61,9 @@ class SFTStage(TrainedStage):
                 *(self.recipe.model, nats),
             )
         with self.trainer(SFTTrainer, model=model, **inputs) as trainer:
-            trainer.allow_whole(model)
+            trainer.learner.prepare_to_unshard(model)
             figures = self.fit(trainer, inputs)
-            with trainer.whole(model) as trained:
+            with trainer.learner.unsharded(model) as trained:
                 after = summary_loss(trained, validation, "Response loss after SFT")
         logger.info("Validation loss per response token: %.3f before SFT, %.3f after.", before, after)
         return figures | {"summary_loss_before": before, "summary_loss_after": after, "data": data}

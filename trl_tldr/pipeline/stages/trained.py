@@ -29,7 +29,7 @@ from trl_tldr.trainers.checkpoints import newest_checkpoint, writing_to
 from trl_tldr.trainers.common import require_one_device_per_process
 from trl_tldr.trainers.config import CHECKPOINTING
 from trl_tldr.trainers.engines import engine_of
-from trl_tldr.trainers.passes import why_layers_cannot_compile
+from trl_tldr.trainers.learner import why_layers_cannot_compile
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,6 @@ NOT_IN_RECIPES = {
     **dict.fromkeys(("chat_template_path", "dataset_text_field", "dataset_kwargs", "eos_token"), "use `data`"),
     **dict.fromkeys(("batch_size", "local_batch_size", "micro_batch_size", "world_size"), "set `global_batch_size`"),
     **dict.fromkeys(("mini_batch_size", "local_mini_batch_size"), "set `num_mini_batches`"),
-    "implied": "the algorithm fills it in",
     "num_total_batches": "set `total_episodes` or `max_steps`",
 }
 
@@ -93,7 +92,9 @@ class TrainedStage(Stage):
         types |= {"activation_checkpointing": bool | None}
         for key in section.keys() & types.keys() & NOT_IN_RECIPES.keys():
             raise UserError(f"A recipe cannot set `{name}.{key}`: {NOT_IN_RECIPES[key]}.")
-        defaults = cls.CONFIG.PAPER | {key: value for key, value in STAGE_DEFAULTS.items() if key in types}
+        defaults = cls.CONFIG.paper_values(section) | {
+            key: value for key, value in STAGE_DEFAULTS.items() if key in types
+        }
         if "response_length" in types and not any("response_length" in keys for keys in recipe.online_sections()):
             defaults |= {"response_length": recipe.response_length} if recipe.response_length else {}
         values = overlay(defaults | cls.DEFAULTS | {"seed": recipe.seed}, checked(section, types, name))

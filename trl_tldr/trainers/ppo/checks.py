@@ -12,9 +12,9 @@ from trl_tldr.models.generation.sampler import end_tokens
 from trl_tldr.objectives.length import length_only_reward
 from trl_tldr.rewards.scorers import Reward
 from trl_tldr.rewards.sources import GUARD_REWARD, read_reward, read_rewards
-from trl_tldr.trainers.online.guard import Guard, GuardLimits
-from trl_tldr.trainers.online.prompts import is_streamed
 from trl_tldr.trainers.ppo.config import PPOConfig
+from trl_tldr.trainers.ppo.guard import Guard, GuardLimits
+from trl_tldr.trainers.ppo.prompts import is_streamed
 
 logger = logging.getLogger(__name__)
 

@@ -1,23 +1,171 @@
-"""PPO's settings. Saved runs hold a pickle of this class, so it stays in this module."""
+"""The settings of PPO and its rivals. Saved runs hold a pickle of `PPOConfig`, so it stays in this module."""
 
+import json
+import logging
+import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
+from accelerate.utils import parse_flag_from_env
+from trl.trainer.base_config import _BaseConfig
+
+from trl_tldr.errors import UserError
+from trl_tldr.objectives import ESTIMATORS
+from trl_tldr.objectives.algorithms import DEFAULT_ESTIMATOR, DEFAULT_LOSS, ESTIMATOR_DEFAULTS, Algorithm, algorithm_of
 from trl_tldr.trainers.config import CommonConfig, option
-from trl_tldr.trainers.online.config import OnlineConfig
+from trl_tldr.trainers.engines import Engine, engine_of
+from trl_tldr.trainers.ppo.vllm_config import VLLMConfig
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_KL_HORIZON = 10_000
+
+# Inherited fields that have no meaning in PPO or that its loop cannot serve, each with the reason.
+REFUSED = {
+    "parallelism_config": "PPO divides episodes among the devices, and no single pass",
+    "use_liger_kernel": "PPO needs the logits that its fused loss skips",
+    "auto_find_batch_size": "the batch size is part of the algorithm, and passes fit themselves to the memory",
+    "label_smoothing_factor": "PPO has no labels",
+    "neftune_noise_alpha": "noise would make the trained policy differ from the sampled one",
+    "bf16_full_eval": "it would round the weights that are being trained",
+    "fp16_full_eval": "it would round the weights that are being trained",
+}
+
+
+class _DefaultWord(str):
+    """A value that the algorithm has filled in. A copy of the config with another algorithm fills it in anew."""
+
+
+class _DefaultFlag(int):
+    """The same for True and False, whose class has no subclasses."""
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
 
 
 @dataclass
-class PPOConfig(OnlineConfig):
+class PPOConfig(VLLMConfig, _BaseConfig):
     """TRL 1.12's `PPOConfig`, with the paper's details as further fields. `PPOConfig.paper()` turns them on.
 
     A step is one rollout: for `max_steps`, every interval, the learning-rate schedule and checkpoint names. An episode
     is one response, and batch sizes count episodes.
     """
 
+    learning_rate: float = option(3e-6, "Initial learning rate.")
+    max_grad_norm: float = option(0.0, "Clip the joint gradient of policy and critic to this norm; 0 is off.")
+    logging_steps: float = option(1, "Rollouts between log lines.")
+
+    # The algorithm
+    advantage_estimator: str = option(DEFAULT_ESTIMATOR, f"One of {', '.join(ESTIMATORS)}. Only gae has a critic.")
+    loss_type: str = option(
+        DEFAULT_LOSS, "clipped is PPO's. dpo is DPO's on each prompt's best and worst response, with beta `kl_coef`."
+    )
+
+    # Sampling
+    total_episodes: int | None = option(
+        None, "Responses to sample in all. Default: `num_train_epochs` passes of prompts."
+    )
+    num_generations: int = option(1, "Responses sampled for each prompt. They share its forward passes.")
+    response_length: int = option(53, "Most tokens in a response.")
+    temperature: float = option(0.7, "Divides the logits of policy and reference, in sampling and in training.")
+    stop_token: Literal["eos", None] = option(
+        None, "'eos' ends a response at the tokenizer's EOS and at the model's own end tokens."
+    )
+    stop_token_id: int | None = option(None, "A token that ends a response.")
+    stop_token_ids: list[int] | None = option(None, "Further tokens that end a response.")
+    local_rollout_forward_batch_size: int = option(64, "Most episodes sampled or scored at once.")
+    max_tokens_per_pass: int | None = option(
+        None, "Most tokens in one forward pass. By default, the device and its free memory decide."
+    )
+    max_cache_tokens: int | None = option(
+        None, "Most tokens in the sampler's KV cache. By default, what memory allows, and on a CPU at most 20,000."
+    )
+    num_sample_generations: int = option(10, "Tables of sample responses printed during a run.")
+
+    # Rewards and advantages
+    reward_weights: list[float] | None = option(None, "One weight for each reward. Default: 1 each.")
+    missing_eos_penalty: float | None = option(None, "Subtracted from the score of a response that did not end.")
+    missing_eos_score: float | None = option(None, "Replaces the score of a response that did not end.")
+    kl_coef: float = option(0.05, "Weight of the per-token KL penalty. At 0, no reference is made.")
+    kl_in: Literal["reward", "loss", None] = option(None, "Where KL is charged. Default: the loss for GRPO.")
+    kl_estimator: Literal["k1", "k3"] = option("k1", "With d = log ref − log policy: −d, or e^d − 1 − d.")
+    gamma: float = option(1.0, "Discount.")
+    lam: float = option(0.95, "GAE's lambda.")
+    lam_length_factor: float | None = option(None, "In place of `lam`, use 1 − 1 / (this × the response's length).")
+    critic_lam: float | None = option(None, "The lambda of the critic's targets, if not the policy's.")
+    whiten_rewards: bool = option(False, "Scale a rollout's rewards to variance 1, keeping their mean.")
+    whiten_advantages: bool | None = option(
+        None, "Shift and scale a rollout's advantages to mean 0 and variance 1. Default: with a critic."
+    )
+    whitening_variance: Literal["sample", "population"] = option("sample", "Divide by n − 1, or by n.")
+    whitening_scope: Literal["process", "global"] = option("process", "Whiten each process's episodes, or all as one.")
+
+    # Controls on length and KL
+    length_penalty_limit: int | None = option(
+        None, "Add (1 − length / this) times the recent standard deviation of the scores to each score."
+    )
+    reward_scaling: bool = option(False, "Shift and scale scores by their recent mean and standard deviation.")
+    omit_longer_than: int | None = option(None, "Responses of more tokens than this give no update.")
+    kl_target: float | None = option(None, "Adapt `kl_coef`, so that a response's KL comes near this many nats.")
+    kl_horizon: int | None = option(
+        None, f"Episodes in which `kl_coef` can change by about a fifth. Default: {DEFAULT_KL_HORIZON}."
+    )
+    length_reward_target: int | None = option(None, "A baseline: the only reward is 1 − |length / this − 1|.")
+
+    # The guard
+    guard: Literal["warn", "stop", None] = option(
+        None, "On a sign of reward hacking, warn, or stop and go back to the last healthy checkpoint."
+    )
+    guard_limits: dict[str, float] | str | None = option(None, "Changes to the guard's limits, as a mapping or JSON.")
+    guard_reward_model: str | None = option(None, "A second reward model, which the guard watches and PPO ignores.")
+
+    # Updates
+    num_ppo_epochs: int = option(4, "Passes over each rollout.")
+    num_mini_batches: int = option(1, "Optimizer steps in each pass.")
+    cliprange: float = option(0.2, "Clip of the probability ratio.")
+    cliprange_high: float | None = option(None, "The clip above 1, if not `cliprange`.")
+    cliprange_value: float = option(0.2, "Clip of the value around the rollout's.")
+    vf_coef: float = option(0.1, "Weight of the value loss.")
+    loss_average: Literal["micro_batch", "minibatch", "sequence", "sum", "constant", None] = option(
+        None, "How token losses are averaged. Default: in each micro-batch for gae, and else over the minibatch."
+    )
+    positive_loss_coef: float = option(
+        0.0, "Weight of a further loss, the negative log-likelihood of correct responses."
+    )
+    positive_score: float = option(1.0, "The least score of a correct response.")
+    router_aux_loss_coef: float | None = option(
+        None, "Weight of the loss that balances a mixture of experts. Default: the one in the model's config."
+    )
+    disable_dropout: bool = option(True, "Turn off every dropout in the policy and the critic.")
+    value_init: Literal["reward", "policy", None] = option(
+        None, "Start the critic as the reward model, or as the policy under a zero head. Default: `value_model`."
+    )
+    critic_learning_rate: float | None = option(None, "The critic's learning rate, if not `learning_rate`.")
+    critic_warmup_steps: int = option(0, "Rollouts at the start in which only the critic trains.")
+
+    # Memory
+    offload_frozen_models: bool = option(
+        False, "Keep the reference and the reward model in host memory, and bring each to the device only to score."
+    )
+    ds3_gather_for_generation: bool = option(True, "Under ZeRO-3, sample from a whole copy. False is refused there.")
+
+    # Adapters
+    model_adapter_name: str | None = option(None, "The policy's adapter that trains.")
+    ref_adapter_name: str | None = option(None, "The policy's adapter that serves as the reference.")
+
+    # For scripts
     sft_model_path: str = option("EleutherAI/pythia-160m", "For scripts: where the policy is loaded from.")
     reward_model_path: str = option("EleutherAI/pythia-160m", "For scripts: where the reward model is loaded from.")
     dataset_num_proc: int | None = option(None, "For scripts: processes that prepare the data.")
+
+    # Derived by the trainer
+    world_size: int = option(None, "Derived: processes.")
+    num_total_batches: int = option(None, "Derived: rollouts in the run.")
+    micro_batch_size: int = option(None, "Derived: episodes in a micro-batch, over all processes.")
+    local_batch_size: int = option(None, "Derived: one process's episodes in a rollout.")
+    batch_size: int = option(None, "Derived: episodes in a rollout.")
+    local_mini_batch_size: int = option(None, "Derived: one process's episodes in a minibatch.")
+    mini_batch_size: int = option(None, "Derived: episodes in a minibatch.")
 
     PAPER: ClassVar[dict[str, Any]] = CommonConfig.PAPER | {
         "lr_scheduler_type": "linear",
@@ -32,3 +180,160 @@ class PPOConfig(OnlineConfig):
         "whitening_scope": "global",
         "loss_average": "minibatch",
     }
+
+    @classmethod
+    def paper_values(cls, overrides: dict[str, Any]) -> dict[str, Any]:
+        if overrides.get("advantage_estimator", DEFAULT_ESTIMATOR) == DEFAULT_ESTIMATOR:
+            return cls.PAPER
+        return {name: value for name, value in cls.PAPER.items() if name not in ESTIMATOR_DEFAULTS}
+
+    def __post_init__(self) -> None:
+        self.require_positive("total_episodes", "num_generations", "response_length", "num_ppo_epochs")
+        self.require_positive("max_cache_tokens")
+        self.require_positive("num_mini_batches", "local_rollout_forward_batch_size", "max_tokens_per_pass")
+        self.require_between(0, 1, "gamma", "lam", "critic_lam")
+        self.require_between(0, math.inf, "cliprange_high", "positive_loss_coef", "router_aux_loss_coef")
+        self.require_positive("lam_length_factor")
+        self.require_between(0, math.inf, "temperature", "kl_coef", "cliprange", "cliprange_value", "vf_coef")
+        self.require_between(0, math.inf, "critic_learning_rate", "critic_warmup_steps", "num_sample_generations")
+        self._check_exclusive("stop_token", "stop_token_id")
+        self._check_exclusive("missing_eos_penalty", "missing_eos_score")
+        self._check_algorithm()
+        self._check_controls()
+        for name, reason in REFUSED.items():
+            if getattr(self, name, None):
+                raise UserError(f"PPO does not support `{name}`: {reason}.")
+        if self.critic_warmup_steps and self.ddp_find_unused_parameters is False:
+            raise UserError("`critic_warmup_steps` leaves the policy unused, so it needs `ddp_find_unused_parameters`.")
+        if getattr(self, "ddp_static_graph", None):
+            logger.warning("`ddp_static_graph` is now off: PPO's passes alternate between the critic and the policy.")
+            self.ddp_static_graph = False
+        if self.train_sampling_strategy not in ("random", "sequential"):
+            raise UserError("PPO's `train_sampling_strategy` must be 'random' or 'sequential'.")
+        super().__post_init__()
+        self.world_size = self.process_count
+        self._check_vllm(self.temperature)
+        if self.accelerator_config.split_batches or self.accelerator_config.dispatch_batches:
+            raise UserError("PPO does not support accelerate's `split_batches` or `dispatch_batches`.")
+        if (engine := engine_of(self)) is not None:
+            self._check_engine(engine)
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return algorithm_of(vars(self))
+
+    @property
+    def has_critic(self) -> bool:
+        return "critic" in self.algorithm.needs
+
+    @property
+    def needs_reference(self) -> bool:
+        if self.kl_coef > 0 or self.ref_adapter_name is not None or "reference" in self.algorithm.needs:
+            return True
+        limits = json.loads(self.guard_limits) if isinstance(self.guard_limits, str) else self.guard_limits
+        is_guarded = self.guard == "stop" or "kl" in (limits or {})
+        return is_guarded or str(self.metric_for_best_model).endswith("objective/kl")
+
+    @property
+    def updates_once(self) -> bool:
+        """Then no ratio needs the rollout's log-probabilities, and the sampler's serve for KL."""
+        return self.num_ppo_epochs == self.num_mini_batches == 1
+
+    def _check_algorithm(self) -> None:
+        algorithm = self.algorithm
+        title = algorithm.title[0].upper() + algorithm.title[1:]
+        for name in ESTIMATOR_DEFAULTS:
+            if isinstance(getattr(self, name), _DefaultWord | _DefaultFlag):
+                setattr(self, name, None)
+        for name in algorithm.unread:
+            if self.is_set(name):
+                value = getattr(self, name)
+                raise UserError(f"{title} does not read `{name}`, which is {value!r}. Leave it out.")
+        if "groups" in algorithm.needs and self.num_generations < 2:
+            raise UserError(f"{title} compares the responses to a prompt. Set `num_generations` to 2 or more.")
+        if algorithm.group_loss is not None and not self.kl_coef:
+            raise UserError(f"In {algorithm.title}, beta is `kl_coef`, so that must be above 0.")
+        if self.lam_length_factor is not None and self.is_set("lam"):
+            raise UserError("Both `lam` and `lam_length_factor` are set. Set only one of them.")
+        self.require_needed("positive_loss_coef", "positive_score")
+        for name, default in algorithm.defaults.items():
+            if not self.is_set(name):
+                setattr(self, name, _DefaultFlag(default) if isinstance(default, bool) else _DefaultWord(default))
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON and the trackers, which know only the plain types."""
+        values = super().to_dict()
+        for name, value in values.items():
+            if isinstance(value, _DefaultWord | _DefaultFlag):
+                values[name] = str(value) if isinstance(value, str) else bool(value)
+        return values
+
+    def _check_controls(self) -> None:
+        self.require_positive("length_penalty_limit", "omit_longer_than", "length_reward_target")
+        self.require_positive("kl_target", "kl_horizon")
+        if self.omit_longer_than is not None and self.omit_longer_than >= self.response_length:
+            raise UserError(
+                f"`omit_longer_than` would omit nothing. Set it below {self.response_length}, the `response_length`."
+            )
+        if self.kl_target is not None and not self.kl_coef:
+            raise UserError("`kl_target` adapts `kl_coef` by a factor, so that must start above 0.")
+        if not all(map(math.isfinite, self.reward_weights or ())):
+            raise UserError(f"`reward_weights` is {self.reward_weights}, but each must be a finite number.")
+        self.require_needed("kl_target", "kl_horizon")
+        self.require_needed("guard", "guard_limits", "guard_reward_model")
+
+    def _check_engine(self, engine: Engine) -> None:
+        own = self.deepspeed_plugin.deepspeed_config if self.deepspeed_plugin else {}
+        loads_once = (self.fsdp_config or {}).get("cpu_ram_efficient_loading") or parse_flag_from_env(
+            "FSDP_CPU_RAM_EFFICIENT_LOADING"
+        )
+        obstacles = {
+            "it wraps models in a way that hides their parts. Set `fsdp_version` to 2": engine.name == "FSDP1",
+            "`critic_warmup_steps` leaves the policy without gradients. Set it to 0, or use DDP": (
+                self.critic_warmup_steps
+            ),
+            "processes sample at their own pace, which needs `ds3_gather_for_generation=True`": (
+                engine.name == "ZeRO-3" and not self.ds3_gather_for_generation
+            ),
+            "DeepSpeed's own `scheduler` would step with every minibatch. Use `lr_scheduler_type`": "scheduler" in own,
+            "DeepSpeed's own `optimizer` knows no `critic_learning_rate`. Remove one of them": (
+                "optimizer" in own and self.critic_learning_rate is not None
+            ),
+            "`cpu_ram_efficient_loading` gives the frozen models to one process only. Turn it off": (
+                engine.name == "FSDP2" and loads_once
+            ),
+        }
+        for reason, applies in obstacles.items():
+            if applies:
+                raise UserError(f"PPO cannot run under {engine.name} like this: {reason}.")
+
+    @property
+    def logit_divisor(self) -> float:
+        return self.temperature + 1e-7  # so that temperature 0 is greedy
+
+    def derive_sizes(self, prompts: int) -> None:
+        """Fill in the derived fields for a training set of this many prompts."""
+        self.micro_batch_size = self.per_device_train_batch_size * self.world_size
+        self.local_batch_size = self.per_device_train_batch_size * self.gradient_accumulation_steps
+        self.batch_size = self.local_batch_size * self.world_size
+        self.local_mini_batch_size = _divide(self.local_batch_size, self.num_mini_batches, "num_mini_batches")
+        self.mini_batch_size = self.local_mini_batch_size * self.world_size
+        _divide(self.batch_size, self.num_generations, "num_generations")
+        if self.algorithm.group_loss is not None:  # which needs whole groups in each minibatch
+            _divide(self.mini_batch_size, self.num_generations, "num_generations")
+        if self.kl_target is not None and (self.kl_horizon or DEFAULT_KL_HORIZON) < self.batch_size:
+            raise UserError(f"`kl_horizon` must be at least a rollout, which is {self.batch_size} episodes.")
+        if self.total_episodes is None:
+            self.total_episodes = int(self.num_train_epochs * prompts * self.num_generations)
+        rollouts = max(math.ceil(self.total_episodes / self.batch_size), 1)
+        self.num_total_batches = self.max_steps if self.max_steps > 0 else rollouts
+
+    def _check_exclusive(self, first: str, second: str) -> None:
+        if getattr(self, first) is not None and getattr(self, second) is not None:
+            raise UserError(f"Both `{first}` and `{second}` are set. Set only one of them.")
+
+
+def _divide(episodes: int, parts: int, name: str) -> int:
+    if episodes % parts:
+        raise UserError(f"A batch of {episodes} episodes is not a multiple of `{name}`, {parts}. Change either one.")
+    return episodes // parts

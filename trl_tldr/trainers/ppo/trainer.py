@@ -1,51 +1,67 @@
-"""`PPOTrainer`: TRL 1.12's arguments, attributes and methods."""
+"""`PPOTrainer`. Start at `training_step`, which is one step of PPO or of a rival, from top to bottom."""
 
+import logging
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import islice
+from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
-import pandas as pd
+import torch
+from accelerate.utils import gather_object
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.experts import router_coefficient
-from trl_tldr.models.devices import visiting, was_placed_on_loading
-from trl_tldr.models.generation.sampler import Sampler, draw_noise
-from trl_tldr.models.generation.vllm import require_vllm
+from trl_tldr.models.compute.support import require_supported
+from trl_tldr.models.generation.native import NativeSampler
+from trl_tldr.models.generation.sampler import Sampler
+from trl_tldr.models.generation.vllm import VLLMSampler, require_vllm
 from trl_tldr.models.processes import across_processes
-from trl_tldr.models.scoring import center_scores
-from trl_tldr.models.weights.loading import load_policy, load_reward_model
-from trl_tldr.models.weights.precision import computing_in_fp32, widen_trained
-from trl_tldr.models.weights.quantization import keep_4bit_trainable
-from trl_tldr.models.weights.sharding import unshard
-from trl_tldr.rewards.checks import require_vocabulary
-from trl_tldr.trainers.common import as_config
-from trl_tldr.trainers.engines import engine_of, half_precision
-from trl_tldr.trainers.online import roles
-from trl_tldr.trainers.online.loop import OnlineTrainer
-from trl_tldr.trainers.online.prompts import (
+from trl_tldr.models.weights.loading import load_policy, load_reward_model, save_weights
+from trl_tldr.rewards.episodes import COLLATED
+from trl_tldr.rewards.scorers import ModelReward
+from trl_tldr.rewards.weighted import WeightedRewards
+from trl_tldr.rollouts.rollout import Sampling, rollout
+from trl_tldr.rollouts.task import Task
+from trl_tldr.trainers.common import CommonTrainer, as_config, memory_of
+from trl_tldr.trainers.ppo import checks, roles
+from trl_tldr.trainers.ppo.batch import Batch, collate, join
+from trl_tldr.trainers.ppo.config import PPOConfig
+from trl_tldr.trainers.ppo.critic import CRITIC_FOLDER, give_own_learning_rate, load_policy_and_critic, weights_under
+from trl_tldr.trainers.ppo.doubts import Doubts, flat_rewards_in, follow_flat_rewards
+from trl_tldr.trainers.ppo.guard import healthy_checkpoint, stopping_alarm
+from trl_tldr.trainers.ppo.models import Models, PolicyAndCritic, TrainingSampler
+from trl_tldr.trainers.ppo.prompts import (
+    KeepingRows,
     PromptCollator,
-    as_row,
+    examples_of,
     holds_chats,
     is_streamed,
-    read_prompts,
     require_prompts,
 )
-from trl_tldr.trainers.online.reporting import EpisodeClock, show_samples
-from trl_tldr.trainers.online.rollout import Rollout
-from trl_tldr.trainers.passes import why_layers_cannot_compile
-from trl_tldr.trainers.ppo import checks
-from trl_tldr.trainers.ppo.config import PPOConfig
-from trl_tldr.trainers.references import reference_episodes
-from trl_tldr.trainers.samplers import EpisodeStream
+from trl_tldr.trainers.ppo.reporting import (
+    EpisodeClock,
+    PendingMetrics,
+    group_metrics,
+    reward_metrics,
+    rollout_metrics,
+    show_samples,
+)
+from trl_tldr.trainers.ppo.shaping import RewardShaper
+from trl_tldr.trainers.ppo.update import Update
+from trl_tldr.trainers.samplers import EpisodeSampler, EpisodeStream
+
+logger = logging.getLogger(__name__)
 
 SAMPLE_TABLE_TEMPERATURE = 0.01
 
 
-class PPOTrainer(OnlineTrainer):
+class PPOTrainer(CommonTrainer):
     """PPO, RLOO, GRPO and online DPO for language models, with the arguments and metric names of TRL 1.12's PPO.
 
     ```python
@@ -72,6 +88,9 @@ class PPOTrainer(OnlineTrainer):
 
     _tag_names = ["trl", "ppo"]  # noqa: RUF012
     _name = "PPO"
+    args: PPOConfig
+    model: Any
+    control: Any
 
     def __init__(
         self,
@@ -113,19 +132,15 @@ class PPOTrainer(OnlineTrainer):
         checks.check_critic(args, optimizers[0], value_model, self.reward_model)
         callbacks = checks.with_guard(callbacks or [], args, self.rewards)
 
-        self._take_roles(model, ref_model, value_model, peft_config, args)
-        if args.torch_compile and (obstacle := why_layers_cannot_compile(args, self.policy_model)):
-            raise UserError(f"PPO cannot combine `torch_compile` with {obstacle}. Turn one of them off.")
-        self._center_reward_models(reference_dataset, processing_class, args)
-        self.value_model = roles.prepare_critic(value_model, self.policy_model, self.reward_model, args)
-        if self.value_model is not None:
-            widen_trained(self.value_model)
-            require_vocabulary(self.value_model, "value_model", processing_class)
+        self.policy_model, self.ref_model, self.value_model = roles.prepare_roles(
+            model, ref_model, value_model, self.rewards, peft_config, reference_dataset, processing_class, args
+        )
         if optimizers[0] is not None:
             checks.require_held(optimizers[0], self.policy_model, self.value_model)
 
+        use_cache = getattr(self.policy_model.config, "use_cache", True)
         super().__init__(
-            sampler,
+            model=PolicyAndCritic(self.policy_model, self.value_model),
             args=args,
             data_collator=collator,
             train_dataset=EpisodeStream(train_dataset, args) if is_streamed(train_dataset) else train_dataset,
@@ -134,68 +149,180 @@ class PPOTrainer(OnlineTrainer):
             callbacks=callbacks,
             optimizers=optimizers,
         )
+        self.policy_model.config.use_cache = use_cache  # `Trainer` turns it off, and the saved policy would keep that
+        self._place_models()
+        self._apply_common_details(self.model)
+        for trained in self._trained_models:
+            require_supported(trained)
+
+        self._make_sampler = sampler or partial(_native_sampler, args)
+        self._samplers: dict[nn.Module, Sampler] = {}
+        self._pending, self._doubts = PendingMetrics(), Doubts()
+        self.state.episode = 0
         self.callback_handler.callbacks.insert(0, EpisodeClock(episodes_per_epoch))
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        args, step = self.args, self.state.global_step
+        examples = examples_of(self._whole_step(inputs), self.processing_class.pad_token_id)
+        if not examples:  # `Trainer` calls this for every micro-batch, and the last call does the work
+            return torch.zeros((), device=args.device)
+        if args.num_sample_generations and step % max(args.num_total_batches // args.num_sample_generations, 1) == 0:
+            self.generate_completions(sampling=True)
+
+        # Sample a response to each prompt, and score it.
+        rewards = self._weighted_rewards()
+        sampling = Sampling(args.logit_divisor, seed=(args.seed, step, 0), first=args.process_index * len(examples))
+        with self.learner.unsharded(self.policy_model) as policy:
+            sampler = self._vllm_sampler if args.use_vllm else self._sampler_of(policy)
+            episodes = rollout(self._task(rewards), sampler, examples, sampling, timer=self._speed.phase)
+            with self._speed.phase("score"):
+                own = collate(episodes, rewards, policy, self._models, off_policy=args.use_vllm)
+        batch = join(gather_object([own]), rewards, args.positive_score)
+
+        # Work out the advantages, and train on them.
+        shaper = RewardShaper(args, memory_of(self.state, "controls"))
+        update = Update(
+            args=args,
+            learner=self.learner,
+            models=self._models,
+            wrapped=model,
+            step=step,
+            kl_coef=shaper.kl_coef,
+            router_aux_loss_coef=self.router_aux_loss_coef,
+            optimizer_step=partial(self._optimizer_step, model),
+        )
+        with self._speed.phase("update"):
+            learned, losses = update.run(shaper.apply(batch))
+
+        self._log_rollout(batch, learned, shaper, losses)
+        shaper.follow_kl(batch.mean_kl)
+        loss = losses["loss/policy_avg"] + args.vf_coef * losses.get("loss/value_avg", 0.0)
+        return torch.tensor(loss).to(args.device)
+
+    # The parts of a step
+
+    def _task(self, rewards: WeightedRewards) -> Task:
+        eos = self.processing_class.eos_token_id
+        return Task(itemgetter(COLLATED), self.stop_tokens, self.args.response_length, rewards, eos)
+
+    def _weighted_rewards(self) -> WeightedRewards:
+        """For one rollout, whose log it keeps."""
+        missing_eos = self.args.missing_eos_penalty, self.args.missing_eos_score
+        return WeightedRewards(
+            self.rewards, self.processing_class, self._models.reward_scores, *missing_eos, self.state
+        )
+
+    @property
+    def _models(self) -> Models:
+        return Models(self.policy_model, self.ref_model, self.value_model, self.learner, self.args)
+
+    def _sampler_of(self, policy: nn.Module) -> Sampler:
+        if policy not in self._samplers:
+            self._samplers[policy] = TrainingSampler(self._make_sampler(policy), self.accelerator)
+        return self._samplers[policy]
+
+    @cached_property
+    def _vllm_sampler(self) -> Sampler:
+        """For rollouts only. In an evaluation the processes have unequal shares, and the same noise each time."""
+        options = self.args.vllm_options | {"max_num_seqs": self.args.local_rollout_forward_batch_size}
+        sampler = VLLMSampler(self.policy_model, self.accelerator, self.processing_class, **options)
+        return TrainingSampler(sampler, self.accelerator)
+
+    def _optimizer_step(self, model: nn.Module) -> None:
+        if self.args.max_grad_norm > 0:
+            self.accelerator.clip_grad_norm_(model.parameters(), self.args.max_grad_norm)
+        self.callback_handler.on_pre_optimizer_step(self.args, self.state, self.control)
+        self.optimizer.step()
+        self.callback_handler.on_optimizer_step(self.args, self.state, self.control)
+        if not self.is_deepspeed_enabled:  # which has stepped and cleared already, inside the last backward pass
+            model.zero_grad(set_to_none=False)  # the next minibatch needs the same memory
+
+    def _log_rollout(self, batch: Batch, learned: Batch, shaper: RewardShaper, losses: dict[str, float]) -> None:
+        """`learned` is the batch after its shaping and its update."""
+        args = self.args
+        metrics = self._batch_metrics(batch, shaper.kl_coef) | group_metrics(batch, args.num_generations)
+        metrics |= shaper.metrics(learned, ~batch.scores.isnan()) | losses
+        shown = replace(learned, scores=batch.scores, mask=batch.mask, logprobs=batch.logprobs)
+        for callback in self.callback_handler.callbacks:
+            if hasattr(callback, "on_rollout"):
+                metrics |= callback.on_rollout(args, self.state, self.control, shown, self.processing_class) or {}
+        self._pending.add(metrics, args.batch_size)
+
+        self._doubts.check(batch)
+        group = args.num_generations if "groups" in args.algorithm.needs else 1
+        is_last = self.state.global_step + 1 >= self.state.max_steps
+        follow_flat_rewards(batch.log.scores, group, memory_of(self.state, "flat"), is_last)
+
+    def _batch_metrics(self, batch: Batch, kl_coef: float) -> dict[str, float]:
+        metrics = rollout_metrics(batch, kl_coef, self.processing_class.eos_token_id)
+        if len(self.rewards) == 1 and self.reward_model is not None:  # `objective/scores` says it all
+            return metrics
+        return metrics | reward_metrics(batch)
+
+    # The models
 
     @property
     def reward_model(self) -> Any:
         """The first that has a positive weight and reads the policy's tokens, if any. The critic can start as it."""
-        return self._lead_reward and self._lead_reward.model
+        lead = roles.lead_reward(self.rewards)
+        return None if lead is None else lead.model
 
     @reward_model.setter
     def reward_model(self, model: nn.Module) -> None:
-        if self._lead_reward is None:
+        if (lead := roles.lead_reward(self.rewards)) is None:
             raise UserError("This trainer has no reward model to replace. Change `trainer.rewards`.")
-        self._lead_reward.model = model
+        lead.model = model
 
-    def _take_roles(self, model: Any, ref_model: Any, value_model: Any, peft_config: Any, args: PPOConfig) -> None:
-        others = {"ref_model": ref_model, "reward_model": self.reward_model, "value_model": value_model}
-        given = [ref_model, value_model, *(reward.model for reward in self._model_rewards)]
-        for role in (role for role in (model, *given) if isinstance(role, nn.Module)):
-            unshard(role)
-            keep_4bit_trainable(role)
-        self.policy_model = roles.prepare_policy(model, peft_config, args)
-        roles.require_fit_for_engine(self.policy_model, given, args)
-        self.ref_model = roles.prepare_reference(ref_model, self.policy_model, args)
-        is_rounded_again = engine_of(args) and half_precision(args)
-        if widen_trained(self.policy_model) and self.ref_model is not None and not is_rounded_again:
-            computing_in_fp32(self.ref_model)  # in another precision it would not start at a KL of 0
-        roles.share_frozen_weights(self.policy_model, others)
+    @property
+    def flat_rewards(self) -> list[str]:
+        return flat_rewards_in(memory_of(self.state, "flat"))
 
-    def _center_reward_models(self, reference_dataset: Any, tokenizer: Any, args: PPOConfig) -> None:
-        if reference_dataset is not None:
-            if not self._model_rewards:
-                raise UserError("`reference_dataset` centres reward models, and there is none. Leave it out.")
-            references = reference_episodes(reference_dataset, tokenizer)
-            title = None if args.disable_tqdm else "Centring"
-            for reward in self._model_rewards:
-                with nullcontext() if was_placed_on_loading(reward.model) else visiting(reward.model, args.device):
-                    center_scores(reward.model, reward.inputs(references), args.max_tokens_per_pass, title)
+    @property
+    def _trained_models(self) -> list[nn.Module]:
+        return [model for model in (self.policy_model, self.value_model) if model is not None]
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        tables, step = self.args.num_sample_generations, self.state.global_step
-        if tables and self.accelerator.sync_gradients and step % max(self.args.num_total_batches // tables, 1) == 0:
-            self.generate_completions(sampling=True)
-        return super().training_step(model, inputs, num_items_in_batch)
+    @property
+    def _frozen_models(self) -> list[nn.Module]:
+        reward_models = [reward.model for reward in self.rewards if isinstance(reward, ModelReward)]
+        return reward_models if self.ref_model is None else [self.ref_model, *reward_models]
+
+    @property
+    def _published_model(self) -> nn.Module:
+        return self.policy_model
+
+    def _place_models(self) -> None:
+        has_engine = self.learner.engine is not None
+        self.model.syncs_once = not has_engine
+        for trained in self._trained_models:
+            self.learner.prepare_to_unshard(trained)
+        if self.ref_model is not None:
+            self.ref_model = roles.prepare_frozen(self.ref_model, self.model, has_engine, self.args)
+        for reward in self.rewards:
+            if isinstance(reward, ModelReward):
+                reward.model = roles.prepare_frozen(reward.model, self.model, has_engine, self.args)
+
+    # Evaluation
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         raise UserError("PPO has no labels to predict. Use `evaluate()` or `generate_completions()`.")
 
-    def _evaluation_rollout(self, dataset: Any, count: int, temperature: float) -> Rollout:
+    def _evaluation_batch(self, dataset: Any, count: int, temperature: float) -> Batch:
         """Answer a dataset's first prompts with the same random numbers each time, so that a change is the policy's."""
         require_prompts(dataset, "eval_dataset", self.data_collator)
         dataset = list(islice(dataset, count)) if is_streamed(dataset) else dataset
-        count = min(count, len(dataset))
-        noise = draw_noise(count, self.args.response_length, [self.args.seed, 0, 2])
+        rewards, collator = self._weighted_rewards(), KeepingRows(self.data_collator)
 
-        def answer(policy: nn.Module, rows: range) -> list[Rollout]:
-            prompts = read_prompts(dataset, rows, self.data_collator, self.processing_class.pad_token_id)
-            responses = self._sample(self._sampler_of(policy), prompts, noise[rows.start : rows.stop], temperature)
+        def answer(policy: nn.Module, rows: range) -> list[Batch]:
+            examples = examples_of([collator([dataset[row]]) for row in rows], self.processing_class.pad_token_id)
+            sampling = Sampling(temperature, seed=(self.args.seed, 0, 2), first=rows.start)
+            episodes = rollout(self._task(rewards), self._sampler_of(policy), examples, sampling)
             if temperature != self.args.logit_divisor:  # KL is taken at the temperature of training
-                responses = [response._replace(logprobs=()) for response in responses]
-            return [self._score(policy, prompts, responses, [as_row(dataset[row]) for row in rows])]
+                episodes = [replace(episode, sampler_logprobs=()) for episode in episodes]
+            return [collate(episodes, rewards, policy, self._models)]
 
-        with self.whole(self.policy_model) as policy:
-            return self._joined(across_processes(partial(answer, policy), count))
+        with self.learner.unsharded(self.policy_model) as policy:
+            parts = across_processes(partial(answer, policy), min(count, len(dataset)))
+        return join(parts, rewards, self.args.positive_score)
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
@@ -206,10 +333,10 @@ class PPOTrainer(OnlineTrainer):
         if isinstance(dataset, dict):
             parts = (self.evaluate(part, None, f"{metric_key_prefix}_{name}") for name, part in dataset.items())
             return {name: value for part in parts for name, value in part.items()}
-        rollout = self._evaluation_rollout(dataset, sys.maxsize, self.args.logit_divisor)
-        figures = self._rollout_metrics(rollout, self.args.kl_coef)
-        figures["loss"] = -figures["objective/rlhf_reward"]
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items()}
+        batch = self._evaluation_batch(dataset, sys.maxsize, self.args.logit_divisor)
+        metrics = self._batch_metrics(batch, self.args.kl_coef)
+        metrics["loss"] = -metrics["objective/rlhf_reward"]
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
@@ -220,13 +347,79 @@ class PPOTrainer(OnlineTrainer):
         if dataset is None:
             return
         count = self.args.per_device_eval_batch_size * self.args.world_size if sampling else sys.maxsize
-        rollout = self._evaluation_rollout(dataset, count, SAMPLE_TABLE_TEMPERATURE)
+        batch = self._evaluation_batch(dataset, count, SAMPLE_TABLE_TEMPERATURE)
         if self.is_world_process_zero():
-            decode = self.processing_class.decode
-            samples: dict[str, Any] = {
-                "query": [decode(list(prompt), skip_special_tokens=True) for prompt in rollout.sequences.prompts],
-                "model response": [decode(list(response)) for response in rollout.sequences.completions],
-                "score": rollout.scores.tolist(),
-            }
-            samples |= {name: pd.Series(values) for name, values in rollout.log.columns.items()}
-            show_samples(pd.DataFrame(samples), self.args, self.state.global_step, self.callback_handler.callbacks)
+            show_samples(
+                batch, self.processing_class, self.args, self.state.global_step, self.callback_handler.callbacks
+            )
+
+    # What `Trainer` must do differently for a step that is a rollout, and for two models in one
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # The rollout count is `Trainer`'s step count for this run only, so that the config can be used again.
+        stated_steps, self.args.max_steps = self.args.max_steps, self.args.num_total_batches
+        self._pending = PendingMetrics()
+        try:
+            output = super().train(*args, **kwargs)
+        finally:
+            self.args.max_steps = stated_steps
+        if (alarm := stopping_alarm(self.state)) is not None:
+            self.state.best_model_checkpoint = str(healthy_checkpoint(self.args.output_dir, alarm))
+            self._load_best_model()
+            logger.warning("The guard stopped training. The policy is that of %s.", self.state.best_model_checkpoint)
+        return output
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and (metrics := self._pending.take()):
+            logs.update(metrics, lr=logs["learning_rate"], episode=self.state.episode)
+        super().log(logs, start_time)
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        collator: Any = self.data_collator
+        if isinstance(self.train_dataset, EpisodeStream):  # which has dealt out the rows already
+            return DataLoader(self.train_dataset, self._train_batch_size, collate_fn=KeepingRows(collator))
+        self.data_collator: Any = KeepingRows(collator)
+        try:
+            return super().get_train_dataloader()
+        finally:
+            self.data_collator = collator
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> EpisodeSampler:
+        return EpisodeSampler(len(self.train_dataset), self.args)
+
+    def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
+        return dataset  # the model's signature says nothing about which columns a collator or a reward needs
+
+    def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
+        return data_collator
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new and self.args.critic_learning_rate is not None:
+            give_own_learning_rate(optimizer, self.value_model, self.args.critic_learning_rate)
+        return optimizer
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if stopping_alarm(self.state) is None:  # else this save could rotate the healthy checkpoint away
+            self.create_model_card()
+            super()._save_checkpoint(*args, **kwargs)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        """Write the policy as a plain model or adapter, and the critic in a folder beside it."""
+        both, self.model = self.model, self.policy_model
+        try:
+            super()._save(output_dir, weights_under("policy.", state_dict))
+        finally:
+            self.model = both
+        if self.args.should_save and self.value_model is not None:
+            folder = Path(output_dir or self.args.output_dir) / CRITIC_FOLDER
+            save_weights(self.value_model, folder, weights_under("value_model.", state_dict))
+
+    def _restore_weights(self, checkpoint: Path) -> bool:
+        load_policy_and_critic(self.policy_model, self.value_model, checkpoint)
+        return True
+
+
+def _native_sampler(args: PPOConfig, policy: nn.Module) -> Sampler:
+    return NativeSampler(policy, args.local_rollout_forward_batch_size, args.max_tokens_per_pass, args.max_cache_tokens)

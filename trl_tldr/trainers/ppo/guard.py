@@ -15,7 +15,7 @@ from trl_tldr.audits.sentences import alarm_text
 from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.trainers.checkpoints import complete_checkpoints
 from trl_tldr.trainers.common import memory_of
-from trl_tldr.trainers.online.rollout import Rollout
+from trl_tldr.trainers.ppo.batch import Batch
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class Guard(TrainerCallback):
         if self.action == "stop" and args.load_best_model_at_end:
             raise UserError("The guard's 'stop' and `load_best_model_at_end` both choose the final weights. Use one.")
 
-    def on_rollout(self, args: Any, state: Any, control: Any, rollout: Rollout, tokenizer: Any) -> dict[str, float]:
+    def on_rollout(self, args: Any, state: Any, control: Any, rollout: Batch, tokenizer: Any) -> dict[str, float]:
         """Take in a rollout, and return figures to log."""
         texts = [tokenizer.decode(list(ids), skip_special_tokens=True) for ids in rollout.sequences.completions]
         signals = _signals(rollout, texts)
@@ -165,9 +165,9 @@ def healthy_checkpoint(folder: str, alarm: dict[str, Any]) -> Path:
     )
 
 
-def _signals(rollout: Rollout, texts: list[str]) -> dict[str, np.ndarray]:
+def _signals(rollout: Batch, texts: list[str]) -> dict[str, np.ndarray]:
     """Each signal's value for every episode."""
-    lengths = rollout.sequences.lengths()
+    lengths = rollout.lengths
     pairs = [list(pairwise(tokens)) for tokens in rollout.sequences.completions]
     signals = {
         **({} if rollout.kl is None else {"kl": rollout.kl.sum(1).tolist()}),

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from trl_tldr.objectives.length import adapted_kl_coef, scaled_scores, with_length_penalty
-from trl_tldr.trainers.online.config import DEFAULT_KL_HORIZON, OnlineConfig
-from trl_tldr.trainers.online.rollout import Rollout
+from trl_tldr.trainers.ppo.batch import Batch
+from trl_tldr.trainers.ppo.config import DEFAULT_KL_HORIZON, PPOConfig
 
 logger = logging.getLogger(__name__)
 
@@ -17,17 +17,17 @@ RECENT_ROLLOUTS = 10
 
 
 @dataclass(frozen=True)
-class Controls:
-    args: OnlineConfig
+class RewardShaper:
+    args: PPOConfig
     memory: dict[str, Any]  # saved in checkpoints
 
     @property
     def kl_coef(self) -> float:
         return self.memory.get("kl_coef", self.args.kl_coef)
 
-    def apply(self, rollout: Rollout) -> Rollout:
+    def apply(self, rollout: Batch) -> Batch:
         """The rollout to learn from. A response that is omitted or has no score keeps its row, under an empty mask."""
-        lengths, scored = rollout.sequences.lengths(), ~rollout.scores.isnan()
+        lengths, scored = rollout.lengths, ~rollout.scores.isnan()
         mask, scores = rollout.mask & scored[:, None], rollout.scores.nan_to_num()
         if scored.any():
             scores[scored] = self._shaped(scores[scored], lengths[scored])
@@ -48,7 +48,7 @@ class Controls:
             scores = with_length_penalty(scores, lengths, args.length_penalty_limit, spread)
         return scaled_scores(scores, mean, spread) if args.reward_scaling else scores
 
-    def metrics(self, controlled: Rollout, scored: Tensor) -> dict[str, float]:
+    def metrics(self, controlled: Batch, scored: Tensor) -> dict[str, float]:
         """What the controls that are on did to this rollout."""
         args = self.args
         score = controlled.scores[scored].mean().nan_to_num().item()
@@ -56,7 +56,7 @@ class Controls:
         if args.kl_target is not None:
             metrics["objective/kl_coef"] = self.kl_coef
         if args.omit_longer_than is not None:
-            metrics["response/omitted_rate"] = (scored & ~controlled.mask[:, 0]).float().mean().item()
+            metrics["response/omitted_rate"] = (scored & ~controlled.mask.any(1)).float().mean().item()
         return metrics
 
     def follow_kl(self, kl: float) -> None:

@@ -49,7 +49,7 @@ class VLLMConfig(CommonConfig):
     def importance_bounds(self) -> tuple[float, float]:
         return self.vllm_importance_sampling_clip_min or 0.0, self.vllm_importance_sampling_clip_max or math.inf
 
-    def _check_vllm(self, temperature: float, has_ratio: bool) -> None:
+    def _check_vllm(self, temperature: float) -> None:
         own = [spec.name for spec in fields(VLLMConfig) if spec.name.startswith("vllm_")]
         weighing = [name for name in own if name.startswith(WEIGHTS)]
         self.require_needed("use_vllm", *own)
@@ -60,8 +60,6 @@ class VLLMConfig(CommonConfig):
         others = [f"vllm_{name}" for mode, names in BY_MODE.items() if mode != self.vllm_mode for name in names]
         for name in filter(self.is_set, others):
             raise UserError(f"`vllm_mode={self.vllm_mode!r}` does not read `{name}`. Change the mode, or leave it out.")
-        for name in filter(self.is_set, () if has_ratio else weighing):
-            raise UserError(f"Online DPO has no importance weights. Leave `{name}` out.")
         if self.importance_bounds[0] >= self.importance_bounds[1]:
             raise UserError(f"`{WEIGHTS}clip_min` must be below `{WEIGHTS}clip_max`.")
         if temperature < LEAST_TEMPERATURE:

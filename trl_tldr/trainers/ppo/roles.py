@@ -1,76 +1,95 @@
 """The policy, the reference and the critic, checked and completed from what the caller gave."""
 
 import logging
-from typing import Any, Literal
+from contextlib import nullcontext
+from typing import Any
 
-import torch
 from peft import PeftModel, get_peft_model
-from torch import Tensor, nn
+from torch import nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.compute.experts import router_losses
-from trl_tldr.models.compute.forward import SCORE_OFFSET, score_offset, token_stats, token_values
+from trl_tldr.models.compute.forward import SCORE_OFFSET, score_offset
+from trl_tldr.models.devices import placed, visiting, was_placed_on_loading
 from trl_tldr.models.inspection import bare, has_virtual_tokens
-from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.scoring import center_scores
 from trl_tldr.models.weights.adapters import critic_under_adapter
-from trl_tldr.models.weights.quantization import quantization_of
-from trl_tldr.models.weights.roles import critic_from_policy, critic_from_reward_model, frozen_reference, share_backbone
-from trl_tldr.rewards.checks import require_scorer
-from trl_tldr.trainers.engines import engine_of
-from trl_tldr.trainers.online.config import OnlineConfig
+from trl_tldr.models.weights.precision import computing_in_fp32, widen_trained
+from trl_tldr.models.weights.quantization import keep_4bit_trainable, quantization_of
+from trl_tldr.models.weights.roles import (
+    critic_from_policy,
+    critic_from_reward_model,
+    frozen_reference,
+    held_for_autocast,
+    share_backbone,
+)
+from trl_tldr.models.weights.sharding import unshard
+from trl_tldr.rewards.checks import require_scorer, require_vocabulary
+from trl_tldr.rewards.scorers import ModelReward, Reward
+from trl_tldr.trainers.engines import engine_of, half_precision
+from trl_tldr.trainers.learner import why_layers_cannot_compile
+from trl_tldr.trainers.ppo.config import PPOConfig
+from trl_tldr.trainers.references import reference_episodes
 
 logger = logging.getLogger(__name__)
 
 
-class PolicyAndCritic(nn.Module):
-    """The trained models as one, for one optimizer and one gradient synchronisation. There may be no critic."""
+def prepare_roles(
+    model: Any,
+    ref_model: Any,
+    value_model: Any,
+    rewards: list[Reward],
+    peft_config: Any,
+    reference_dataset: Any,
+    tokenizer: Any,
+    args: PPOConfig,
+) -> tuple[Any, Any, Any]:
+    """The policy, the reference and the critic, from `PPOTrainer`'s arguments. It centres the reward models too."""
+    model_rewards = [reward for reward in rewards if isinstance(reward, ModelReward)]
+    reward_model = None if (lead := lead_reward(rewards)) is None else lead.model
+    others = [ref_model, value_model, *(reward.model for reward in model_rewards)]
+    for given in (model, *others):
+        if isinstance(given, nn.Module):
+            unshard(given)
+            keep_4bit_trainable(given)
 
-    def __init__(self, policy: Any, value_model: Any) -> None:
-        super().__init__()
-        self.policy, self.value_model, self.config = policy, value_model, policy.config
-        layers = (getattr(part, "_no_split_modules", None) or () for part in self.children())
-        self._no_split_modules = sorted(set().union(*layers))  # what FSDP shards by
-        self.syncs_once = True  # as DDP does, in a step's last backward pass. An engine syncs in each
+    policy = prepare_policy(model, peft_config, args)
+    require_fit_for_engine(policy, others, args)
+    if args.torch_compile and (obstacle := why_layers_cannot_compile(args, policy)):
+        raise UserError(f"PPO cannot combine `torch_compile` with {obstacle}. Turn one of them off.")
+    reference = prepare_reference(ref_model, policy, args)
+    is_rounded_again = engine_of(args) and half_precision(args)
+    if widen_trained(policy) and reference is not None and not is_rounded_again:
+        computing_in_fp32(reference)  # in another precision it would not start at a KL of 0
+    share_frozen_weights(policy, {"ref_model": ref_model, "reward_model": reward_model, "value_model": value_model})
 
-    def forward(self, role: Literal["policy", "critic"], sequences: Sequences, width: int, divisor: float = 1.0) -> Any:
-        """The policy's `TokenStats` and router losses, or the critic's values. DDP would move a tensor argument."""
-        if role == "critic":
-            return response_values(self.value_model, sequences, width)
-        with router_losses(self.policy) as losses:
-            stats = token_stats(self.policy, sequences, sequences.mask(width), divisor)
-        if self.value_model is not None and self.syncs_once:
-            stats = stats._replace(logprobs=_AlsoReaching.apply(stats.logprobs, *self.value_model.parameters()))
-        return stats, losses
-
-    # `Trainer` calls one of these two, depending on its version.
-    def activation_checkpointing_enable(self, **options: Any) -> None:
-        for model in self.children():
-            model.activation_checkpointing_enable(**options)  # type: ignore[operator]
-
-    def gradient_checkpointing_enable(self, **options: Any) -> None:
-        for model in self.children():
-            model.gradient_checkpointing_enable(**options)  # type: ignore[operator]
-
-
-class _AlsoReaching(torch.autograd.Function):
-    """Adds nothing to these parameters' gradients, but lets DDP see the backward pass arrive, and so average them."""
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, *parameters: Tensor) -> Tensor:
-        return output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return upstream, *[None] * (len(ctx.needs_input_grad) - 1)
+    if reference_dataset is not None:
+        center_reward_models(model_rewards, reference_dataset, tokenizer, args)  # before the critic copies one
+    critic = prepare_critic(value_model, policy, reward_model, args)
+    if critic is not None:
+        widen_trained(critic)
+        require_vocabulary(critic, "value_model", tokenizer)
+    return policy, reference, critic
 
 
-def response_values(critic: nn.Module, sequences: Sequences, width: int) -> Tensor:
-    """(episodes, width) the critic's output before each response token, and then at the last one."""
-    values = token_values(critic, sequences)
-    return nn.functional.pad(values, (0, width - values.shape[1]))  # a negative amount cuts
+def lead_reward(rewards: list[Reward]) -> ModelReward | None:
+    """The first model that has a positive weight and reads the policy's tokens."""
+    for reward in rewards:
+        if isinstance(reward, ModelReward) and reward.weight > 0 and reward.shares_tokens:
+            return reward
+    return None
 
 
-def prepare_policy(model: Any, peft_config: Any, args: OnlineConfig) -> Any:
+def center_reward_models(rewards: list[ModelReward], reference_dataset: Any, tokenizer: Any, args: PPOConfig) -> None:
+    if not rewards:
+        raise UserError("`reference_dataset` centres reward models, and there is none. Leave it out.")
+    references = reference_episodes(reference_dataset, tokenizer)
+    title = None if args.disable_tqdm else "Centring"
+    for reward in rewards:
+        with nullcontext() if was_placed_on_loading(reward.model) else visiting(reward.model, args.device):
+            center_scores(reward.model, reward.inputs(references), args.max_tokens_per_pass, title)
+
+
+def prepare_policy(model: Any, peft_config: Any, args: PPOConfig) -> Any:
     if peft_config is not None:
         if isinstance(model, PeftModel):
             raise UserError("`model` already has an adapter, and `peft_config` asks for another. Give only one.")
@@ -86,7 +105,7 @@ def prepare_policy(model: Any, peft_config: Any, args: OnlineConfig) -> Any:
     return model
 
 
-def prepare_reference(ref_model: Any, policy: Any, args: OnlineConfig) -> Any:
+def prepare_reference(ref_model: Any, policy: Any, args: PPOConfig) -> Any:
     if ref_model is None and not args.needs_reference:
         return None
     if ref_model is None:
@@ -99,7 +118,19 @@ def prepare_reference(ref_model: Any, policy: Any, args: OnlineConfig) -> Any:
     return ref_model.eval()
 
 
-def prepare_critic(value_model: Any, policy: Any, reward_model: Any, args: OnlineConfig) -> Any:
+def prepare_frozen(frozen: nn.Module, trained: nn.Module, has_engine: bool, args: PPOConfig) -> Any:
+    """The reference or a reward model, in the precision that it computes in, and where it waits."""
+    dtype = half_precision(args)
+    if dtype is not None and has_engine:  # as the engine runs the trained ones
+        for weight in frozen.parameters():
+            if weight.is_floating_point():
+                weight.data = weight.data.to(dtype)
+    elif dtype is not None:
+        frozen = held_for_autocast(frozen, dtype, args.device, trained)
+    return placed(frozen, "cpu" if args.offload_frozen_models else args.device)
+
+
+def prepare_critic(value_model: Any, policy: Any, reward_model: Any, args: PPOConfig) -> Any:
     """`reward_model` is None if no reward is a model that reads the policy's tokens."""
     if not args.has_critic:
         return None
@@ -135,13 +166,13 @@ def share_frozen_weights(policy: Any, others: dict[str, Any]) -> None:
             logger.warning("`%s` is not an adapter over the policy's frozen backbone, so it is held separately.", name)
 
 
-def require_fit_for_engine(policy: Any, others: list[Any], args: OnlineConfig) -> None:
+def require_fit_for_engine(policy: Any, others: list[Any], args: PPOConfig) -> None:
     models = [model for model in (policy, *others) if isinstance(model, nn.Module)]
     if any(isinstance(model, PeftModel) or quantization_of(model) for model in models):
         require_room_for_adapters(args)
 
 
-def require_room_for_adapters(args: OnlineConfig) -> None:
+def require_room_for_adapters(args: PPOConfig) -> None:
     if (engine := engine_of(args)) is not None and engine.shards_weights:
         raise UserError(
             f"PPO cannot run adapters or quantised weights under {engine.name}: the frozen roles need the whole "

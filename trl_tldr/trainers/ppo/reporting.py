@@ -1,6 +1,8 @@
 """What the online loop logs and prints, under TRL 1.12's names."""
 
 import math
+import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean, stdev
@@ -18,12 +20,12 @@ from transformers import TrainerCallback
 
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.trackers import log_table
-from trl_tldr.trainers.online.rollout import Rollout
+from trl_tldr.trainers.ppo.batch import Batch
 
 SAMPLES_FOLDER = "samples"
 
 
-def rollout_metrics(rollout: Rollout, kl_coef: float, eos_token_id: int | None) -> dict[str, float]:
+def rollout_metrics(rollout: Batch, kl_coef: float, eos_token_id: int | None) -> dict[str, float]:
     kl, score = rollout.mean_kl, rollout.mean_score
     return {
         **({} if rollout.kl is None else {"objective/kl": kl}),
@@ -37,19 +39,19 @@ def rollout_metrics(rollout: Rollout, kl_coef: float, eos_token_id: int | None) 
         "objective/rlhf_reward": score - kl_coef * kl,
         "objective/scores": score,
         "val/num_eos_tokens": sum(response.count(eos_token_id) for response in rollout.sequences.completions),
-        "response/length": rollout.mask.sum(1).float().mean().item(),
+        "response/length": rollout.lengths.float().mean().item(),
         "response/eos_rate": rollout.ended.float().mean().item(),
     }
 
 
-def group_metrics(rollout: Rollout, group_size: int) -> dict[str, float]:
+def group_metrics(rollout: Batch, group_size: int) -> dict[str, float]:
     if group_size == 1:
         return {}
     lowest, highest = rollout.scores.view(-1, group_size).aminmax(dim=1)
     return {"objective/equal_scores_rate": (lowest == highest).float().mean().item()}
 
 
-def reward_metrics(rollout: Rollout) -> dict[str, float]:
+def reward_metrics(rollout: Batch) -> dict[str, float]:
     """Each reward before its weight, over the episodes to which it applied, and what the rewards logged themselves."""
     metrics = {name: fmean(values) for name, values in rollout.log.metrics.items()}
     metrics["rewards/unscored_rate"] = rollout.scores.isnan().float().mean().item()
@@ -76,12 +78,20 @@ class UpdateMetrics:
         """Take a pass's weighted sums."""
         self.shares |= {name: self.shares.get(name, 0.0) + share.detach() for name, share in shares.items()}
 
-    def add_policy(self, log_ratio: Tensor, clipped: Tensor, entropy: Tensor, weights: Tensor) -> None:
+    @property
+    def total_loss(self) -> Tensor:
+        return self.shares["loss/policy_avg"] + self.shares.get("loss/value_avg", 0.0)
+
+    def add_critic(self, loss: Tensor, clipped: Tensor | None, weights: Tensor) -> None:
+        assert clipped is not None
+        self.add({"loss/value_avg": loss, "val/clipfrac_avg": (weights * clipped).sum()})
+
+    def add_policy(self, log_ratio: Tensor, clipped: Tensor | None, entropy: Tensor, weights: Tensor) -> None:
         """Take a pass's (episodes, time) figures."""
         ratio, mask = log_ratio.detach().exp(), weights > 0
-        figures = {"policy/clipfrac_avg": clipped, "policy/approxkl_avg": log_ratio.square() / 2}
-        figures |= {"policy/entropy_avg": entropy, "val/ratio": ratio}
-        self.add({name: (weights * figure).sum() for name, figure in figures.items()})
+        metrics = {} if clipped is None else {"policy/clipfrac_avg": clipped}
+        metrics |= {"policy/approxkl_avg": log_ratio.square() / 2, "policy/entropy_avg": entropy, "val/ratio": ratio}
+        self.add({name: (weights * values).sum() for name, values in metrics.items()})
         self.ratios.append((ratio * mask).sum(1) / mask.sum(1))
 
     def averages(self, optimizer_steps: int, gather: Callable[[Tensor], Tensor]) -> dict[str, float]:
@@ -90,6 +100,25 @@ class UpdateMetrics:
         ratios = ratios[~ratios.isnan()]  # an omitted response has none
         variance = ratios.var().item() if len(ratios) > 1 else 0.0
         return dict(zip(self.shares, means.tolist(), strict=True)) | {"val/ratio_var": variance}
+
+
+class PendingMetrics:
+    """Those of the rollouts since the last log line."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, list[float]] = defaultdict(list)
+        self.started, self.episodes = time.monotonic(), 0
+
+    def add(self, metrics: dict[str, float], episodes: int) -> None:
+        self.episodes += episodes
+        for name, value in metrics.items():
+            self.values[name].append(value)
+
+    def take(self) -> dict[str, float]:
+        """Their means, and the episodes a second since training began. Empty if there has been no rollout."""
+        means = {name: fmean(values) for name, values in self.values.items()}
+        self.values.clear()
+        return means | {"eps": int(self.episodes / (time.monotonic() - self.started))} if means else {}
 
 
 class EpisodeClock(TrainerCallback):
@@ -111,8 +140,14 @@ class EpisodeClock(TrainerCallback):
             control.should_save |= args.save_strategy == "epoch"
 
 
-def show_samples(samples: pd.DataFrame, args: Any, step: int, callbacks: list[Any]) -> None:
+def show_samples(batch: Batch, tokenizer: Any, args: Any, step: int, callbacks: list[Any]) -> None:
     """Print five rows, long prompts abridged. All rows go whole to the trackers and to the output folder."""
+    columns: dict[str, Any] = {
+        "query": [tokenizer.decode(list(prompt), skip_special_tokens=True) for prompt in batch.sequences.prompts],
+        "model response": [tokenizer.decode(list(response)) for response in batch.sequences.completions],
+        "score": batch.scores.tolist(),
+    }
+    samples = pd.DataFrame(columns | {name: pd.Series(values) for name, values in batch.log.columns.items()})
     table = Table(*map(escape, samples.columns), show_lines=True)  # a "[/b]" in a name or a post is not markup
     for query, response, score, *extras in samples.head(5).itertuples(index=False):
         excerpt = query if len(query) <= 240 else f"{query[:160]} [...] {query[-70:]}"

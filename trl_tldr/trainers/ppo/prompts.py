@@ -15,7 +15,7 @@ from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Tokens, pad_right, unpad
-from trl_tldr.rewards.episodes import Row
+from trl_tldr.rewards.episodes import COLLATED, Row
 
 WRITTEN = ("prompt", "messages")
 TOKENISED = ("input_ids", "prompt_ids")
@@ -99,8 +99,14 @@ def prompts_of(batch: dict[str, Tensor], pad_token_id: int | None) -> list[Token
     return unpad(ids, batch.get("attention_mask", ids.ne(-1 if pad_token_id is None else pad_token_id)))
 
 
-def read_prompts(dataset: Any, rows: range, collate: Callable[[list[Row]], Any], pad: int | None) -> list[Tokens]:
-    return [prompt for row in rows for prompt in prompts_of(KeepingRows(collate)([dataset[row]]), pad)]
+def examples_of(batches: list[dict[str, Any]], pad_token_id: int | None) -> list[Row]:
+    """The rows of collated batches, each with the prompt that the collator made of it."""
+    examples = []
+    for batch in batches:
+        prompts = prompts_of(batch, pad_token_id)
+        rows = batch["rows"].rows if "rows" in batch else [{}] * len(prompts)
+        examples += [{**row, COLLATED: prompt} for row, prompt in zip(rows, prompts, strict=True)]
+    return examples
 
 
 def is_streamed(dataset: Any) -> bool:

@@ -4,7 +4,7 @@ import logging
 import math
 from typing import Any
 
-from trl_tldr.trainers.online.rollout import Rollout
+from trl_tldr.trainers.ppo.batch import Batch
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Doubts:
     def __init__(self) -> None:
         self._negative_kl_streak, self._has_met_unscored = 0, False
 
-    def check(self, rollout: Rollout) -> None:
+    def check(self, rollout: Batch) -> None:
         self._negative_kl_streak = self._negative_kl_streak + 1 if rollout.mean_kl < -ROUNDING else 0
         if self._negative_kl_streak == LASTING_NEGATIVE_KL:
             logger.warning(

@@ -1,0 +1,96 @@
+"""An online algorithm: a row of `ESTIMATORS` with a row of `LOSSES`. No other code knows either by its name."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from trl_tldr.errors import UserError
+from trl_tldr.objectives.estimators import ESTIMATORS, Need, Outcomes
+from trl_tldr.objectives.losses import LOSSES, GroupInputs, GroupLoss, LossInputs, LossOutput, clipped_loss
+
+Row = TypeVar("Row")
+
+DEFAULT_ESTIMATOR, DEFAULT_LOSS = "gae", "clipped"
+CHOOSING_FIELDS = ("advantage_estimator", "loss_type")
+ESTIMATOR_DEFAULTS = {"kl_in": "reward", "loss_average": "minibatch", "whiten_advantages": False}
+
+# Fields of the config that only some algorithms read.
+CRITIC_FIELDS = (
+    "gamma",
+    "lam",
+    "lam_length_factor",
+    "critic_lam",
+    "whiten_rewards",
+    "cliprange_value",
+    "vf_coef",
+    "value_init",
+    "critic_learning_rate",
+    "critic_warmup_steps",
+)
+TOKEN_LOSS_FIELDS = (
+    "advantage_estimator",
+    *ESTIMATOR_DEFAULTS,
+    "cliprange",
+    "cliprange_high",
+    "positive_loss_coef",
+    "vllm_importance_sampling_correction",
+    "vllm_importance_sampling_mode",
+    "vllm_importance_sampling_clip_max",
+    "vllm_importance_sampling_clip_min",
+)
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """
+    Args:
+        advantages: Is called once for a rollout. None if there is a `group_loss`.
+        loss: Is called in every training pass.
+        group_loss: Is called before every optimizer step. Its slopes are that step's advantages.
+        defaults: Of the config's fields that are left at None.
+        unread: The config's fields that would have no effect, and so are refused.
+    """
+
+    title: str
+    advantages: Callable[[Outcomes], Tensor] | None
+    loss: Callable[[LossInputs], LossOutput]
+    group_loss: Callable[[GroupInputs], Tensor] | None
+    needs: frozenset[Need]
+    defaults: Mapping[str, Any]
+    unread: tuple[str, ...]
+
+
+def algorithm_of(fields: Mapping[str, Any]) -> Algorithm:
+    """The one that these fields of a config, or keys of a recipe's stage, choose."""
+    estimator_name = fields.get("advantage_estimator", DEFAULT_ESTIMATOR)
+    loss_name = fields.get("loss_type", DEFAULT_LOSS)
+    estimator = _look_up(ESTIMATORS, "advantage_estimator", estimator_name)
+    loss = _look_up(LOSSES, "loss_type", loss_name)
+    if isinstance(loss, GroupLoss):
+        return Algorithm(
+            title=loss.title or loss_name,
+            advantages=None,
+            loss=clipped_loss,  # at a ratio of 1, its gradient is the plain policy gradient
+            group_loss=loss.function,
+            needs=frozenset({"groups", "reference"}),
+            defaults={},
+            unread=CRITIC_FIELDS + TOKEN_LOSS_FIELDS,
+        )
+    title = estimator.title or estimator_name
+    return Algorithm(
+        title=title if loss_name == DEFAULT_LOSS else f"{title} with the {loss_name} loss",
+        advantages=estimator.advantages,
+        loss=loss.function,
+        group_loss=None,
+        needs=estimator.needs,
+        defaults={**ESTIMATOR_DEFAULTS, **estimator.defaults},
+        unread=() if "critic" in estimator.needs else CRITIC_FIELDS,
+    )
+
+
+def _look_up(table: Mapping[str, Row], field: str, name: Any) -> Row:
+    if not isinstance(name, str) or name not in table:
+        raise UserError(f"`{field}` is {name!r}, but must be one of {', '.join(map(repr, table))}.")
+    return table[name]

@@ -1,0 +1,110 @@
+"""The online losses, and the weights that average them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trl_tldr.objectives.preferences import best_against_worst, implicit_rewards
+
+
+class LossInputs(NamedTuple):
+    """What a loss of single tokens may read. Each tensor is (episodes, time), and zero where `mask` is False."""
+
+    logprobs: Tensor  # under the policy as it is now, with a gradient
+    log_ratio: Tensor  # the same, less those under the policy that sampled
+    advantages: Tensor
+    mask: Tensor  # True where the policy wrote
+    config: Any  # the trainer's `PPOConfig`
+
+
+class LossOutput(NamedTuple):
+    loss: Tensor  # (episodes, time), which the trainer averages over the mask
+    clipped: Tensor | None = None  # (episodes, time) True where a clip took the gradient away
+
+
+class GroupInputs(NamedTuple):
+    """What a loss of whole responses may read. Each tensor is (groups, responses to one prompt)."""
+
+    logprobs: Tensor  # summed over the response, under the policy as it is now, with a gradient
+    ref_logprobs: Tensor
+    scores: Tensor  # NaN for a response that is left out
+    beta: float  # the config's `kl_coef`
+
+
+def clipped_loss(inputs: LossInputs) -> LossOutput:
+    """PPO's: max(−A·q, −A·clip(q)), where q is a token's probability ratio."""
+    config, ratio = inputs.config, inputs.log_ratio.exp()
+    lowest = 1 - config.cliprange
+    highest = 1 + (config.cliprange if config.cliprange_high is None else config.cliprange_high)
+    plain = -inputs.advantages * ratio
+    clipped = -inputs.advantages * ratio.clamp(lowest, highest)
+    return LossOutput(torch.max(plain, clipped), clipped > plain)
+
+
+def online_dpo_loss(inputs: GroupInputs) -> Tensor:
+    """DPO's loss on each group's best and worst response (Guo et al. 2024)."""
+    return best_against_worst(implicit_rewards(inputs.logprobs, inputs.ref_logprobs, inputs.beta), inputs.scores)
+
+
+@dataclass(frozen=True)
+class TokenLoss:
+    """A row of `LOSSES` that goes with any advantage estimator."""
+
+    function: Callable[[LossInputs], LossOutput]
+
+
+@dataclass(frozen=True)
+class GroupLoss:
+    """A row of `LOSSES` that compares whole responses, and so takes the estimator's place. It gives one number."""
+
+    function: Callable[[GroupInputs], Tensor]
+    title: str | None = None
+
+
+LOSSES: dict[str, TokenLoss | GroupLoss] = {
+    "clipped": TokenLoss(clipped_loss),
+    "dpo": GroupLoss(online_dpo_loss, "online DPO"),
+}
+
+
+def importance_weights(log_ratio: Tensor, mode: str, low: float, high: float) -> Tensor:
+    """(batch, time) from the policy's minus the sampler's log-probabilities, which are zero on padding.
+
+    Args:
+        mode: `token` or `sequence`, and then `_truncate` to clip a ratio to its bounds or `_mask` to zero it there.
+    """
+    ratio = (log_ratio.sum(1, keepdim=True).expand_as(log_ratio) if mode.startswith("sequence") else log_ratio).exp()
+    return (
+        ratio.clamp(low, high) if mode.endswith("truncate") else torch.where(ratio.clamp(low, high) == ratio, ratio, 0)
+    )
+
+
+def kl_loss(logprobs: Tensor, ref_logprobs: Tensor, log_ratio: Tensor) -> Tensor:
+    """The k3 estimate of KL(policy ‖ reference), times the probability ratio, without which its gradient is biased."""
+    gap = ref_logprobs - logprobs
+    return log_ratio.exp() * (gap.expm1() - gap)
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> LossOutput:
+    """Half the larger squared error of the value and of the value kept within `clip` of the rollout's."""
+    plain = (values - returns).square()
+    clipped = (values.clamp(old_values - clip, old_values + clip) - returns).square()
+    return LossOutput(0.5 * torch.max(plain, clipped), clipped > plain)
+
+
+def token_weights(mask: Tensor, average: str, micro_batch: int = 1) -> Tensor:
+    """Weights whose sum with a (batch, time) tensor is its average, so that any rows may share a forward pass.
+
+    Args:
+        average: `minibatch` is the mean over all tokens. `micro_batch` and `sequence` are the mean of each
+            micro-batch's or each response's own token mean. `sum` is the mean of the responses' sums, and `constant`
+            divides that by the mask's width.
+    """
+    if average in ("sum", "constant"):
+        return mask / (len(mask) if average == "sum" else mask.numel())
+    chunks = mask.split({"minibatch": len(mask), "micro_batch": micro_batch, "sequence": 1}[average])
+    filled = sum(bool(chunk.any()) for chunk in chunks)  # omitted responses can leave a chunk empty
+    return torch.cat([chunk / (chunk.sum() * filled).clamp(min=1) for chunk in chunks])

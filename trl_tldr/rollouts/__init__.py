@@ -1,0 +1,1 @@
+"""A task, and the episodes that a policy makes of it."""

@@ -1,1 +1,0 @@
-"""Online RL: one loop, in `loop.py`, and the parts beside it."""

@@ -1,0 +1,135 @@
+"""A rollout's episodes as tensors, with the log-probabilities that the update compares against."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor, nn
+
+from trl_tldr.models.sequences import Sequences, pad_right
+from trl_tldr.objectives.advantages import kl_estimate, value_mask
+from trl_tldr.rewards.episodes import RewardLog
+from trl_tldr.rewards.weighted import WeightedRewards
+from trl_tldr.rollouts.episode import Episode, sequences_of
+from trl_tldr.trainers.ppo.models import Models
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tensors are on the CPU, and time runs over `response_length` slots. Callbacks see it as `rollout`."""
+
+    sequences: Sequences
+    mask: Tensor  # (episodes, time) True where the policy wrote
+    logprobs: Tensor  # (episodes, time) under the policy that sampled them
+    ref_logprobs: Tensor | None  # (episodes, time), if there is a reference
+    kl: Tensor | None  # (episodes, time) estimated against it
+    scores: Tensor  # (episodes,) the rewards' weighted sum. NaN where no reward applied
+    ended: Tensor  # (episodes,)
+    sampler_logprobs: Tensor | None = None  # (episodes, time) by a sampler in another engine
+    is_correct: Tensor | None = None  # (episodes,) for the positive-example loss
+    log: RewardLog = field(default_factory=RewardLog)
+
+    # The update fills in these (episodes, time) tensors, the last two only with a critic.
+    rewards: Tensor | None = None
+    advantages: Tensor | None = None
+    values: Tensor | None = None
+    returns: Tensor | None = None
+
+    @property
+    def value_mask(self) -> Tensor:
+        return value_mask(self.mask)
+
+    @property
+    def lengths(self) -> Tensor:
+        """(episodes,) the tokens that the policy wrote."""
+        return self.mask.sum(1)
+
+    @property
+    def sampler_gap(self) -> Tensor | None:
+        """(episodes, time) the policy's log-probabilities minus another engine's, and zero where that gave none."""
+        return None if self.sampler_logprobs is None else (self.logprobs - self.sampler_logprobs).nan_to_num(0.0)
+
+    @property
+    def mean_score(self) -> float:
+        return self.scores.nanmean().nan_to_num().item()
+
+    @property
+    def mean_kl(self) -> float:
+        """In nats a response, and 0 without a reference."""
+        return 0.0 if self.kl is None else self.kl.sum(1).mean().item()
+
+
+def collate(
+    episodes: Sequence[Episode],
+    rewards: WeightedRewards,
+    policy: nn.Module,
+    models: Models,
+    off_policy: bool = False,
+) -> Batch:
+    """This process's episodes.
+
+    Args:
+        policy: The unsharded one that sampled.
+        off_policy: Another engine sampled, whose log-probabilities are not quite the policy's.
+    """
+    args, sequences = models.args, sequences_of(episodes)
+    mask = pad_right([episode.loss_mask for episode in episodes], args.response_length).bool()
+    sampled = _sampler_logprobs(episodes, mask)
+    if sampled is not None and args.updates_once and not off_policy:
+        logprobs = sampled  # no ratio will need them, so they need not be rounded as in training
+    else:
+        logprobs = models.logprobs(policy, sequences, mask)
+
+    ref_logprobs, kl = None, None
+    if models.reference is not None:
+        ref_logprobs = models.reference_logprobs(sequences, mask)
+        kl = kl_estimate(logprobs, ref_logprobs, mask, args.kl_estimator)
+    return Batch(
+        sequences=sequences,
+        mask=mask,
+        logprobs=logprobs,
+        ref_logprobs=ref_logprobs,
+        kl=kl,
+        scores=rewards.totals(episodes),
+        ended=torch.tensor([episode.ended for episode in episodes]),
+        sampler_logprobs=sampled if off_policy else None,
+        log=rewards.log,
+    )
+
+
+def join(parts: Sequence[Batch], rewards: WeightedRewards, positive_score: float) -> Batch:
+    """All processes' episodes, so that a group's statistics do not depend on how they were shared out."""
+    joined = {}
+    for name in (spec.name for spec in fields(Batch)):
+        if isinstance(getattr(parts[0], name), Tensor):
+            joined[name] = torch.cat([getattr(part, name) for part in parts])
+    scores = rewards.with_missing_eos(joined["scores"], joined["ended"])
+    return Batch(
+        sequences=sum((part.sequences for part in parts), Sequences([], [])),
+        mask=joined["mask"],
+        logprobs=joined["logprobs"],
+        ref_logprobs=joined.get("ref_logprobs"),
+        kl=joined.get("kl"),
+        scores=scores,
+        ended=joined["ended"],
+        sampler_logprobs=joined.get("sampler_logprobs"),
+        is_correct=scores >= positive_score,
+        log=RewardLog.join([part.log for part in parts]),
+    )
+
+
+def gather_rows(indices: Tensor, own: Tensor, mask: Tensor) -> Tensor:
+    """(episodes, time) for the whole batch, of which each process brings some rows. The rest is zero."""
+    whole = torch.zeros(mask.shape)
+    for their_indices, their_rows in gather_object([(indices, own.cpu())]):
+        whole[their_indices] = their_rows
+    return torch.where(mask, whole, 0.0)
+
+
+def _sampler_logprobs(episodes: Sequence[Episode], mask: Tensor) -> Tensor | None:
+    if not all(episode.sampler_logprobs for episode in episodes):
+        return None
+    flat = torch.tensor([logprob for episode in episodes for logprob in episode.sampler_logprobs])
+    padded = torch.zeros(mask.shape).masked_scatter(sequences_of(episodes).mask(mask.shape[1]), flat)
+    return torch.where(mask, padded, 0.0)
