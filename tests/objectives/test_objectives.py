@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from trl_tldr.objectives.advantages import (
     value_mask,
     whiten,
 )
-from trl_tldr.objectives.losses import policy_loss, token_weights, value_loss
+from trl_tldr.objectives.losses import LossInputs, clipped_loss, token_weights, value_loss
 from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
 
 T, F = True, False
@@ -69,7 +70,27 @@ def test_whitening_one_token_gives_zero():
 
 def test_advantages_by_hand():
     # deltas: 1 + 0.5·4 − 2 = 1 and 6 − 4 = 2; then 1 + 0.25·2
-    assert generalized_advantages(tensor([[1.0, 6.0]]), tensor([[2.0, 4.0]]), 0.5, 0.5).tolist() == [[1.5, 2.0]]
+    advantages = generalized_advantages(tensor([[1.0, 6.0]]), tensor([[2.0, 4.0]]), tensor([[T, T]]), 0.5, 0.5)
+
+    assert advantages.tolist() == [[1.5, 2.0]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_under_any_mask_the_advantages_are_those_of_the_episode_without_its_gaps(seed):
+    generator = torch.Generator().manual_seed(seed)
+    mask = torch.rand(1, 9, generator=generator) < 0.5
+    mask[0, seed % 8], mask[0, 8] = True, False
+    kl, values = torch.randn(2, 1, 9, generator=generator)
+    slots = value_mask(mask)[0]
+    closed_up = torch.arange(int(slots.sum()))[None] < mask.sum()
+
+    def advantages(kl, values, mask):
+        return generalized_advantages(token_rewards(tensor([3.0]), kl, mask, 0.1), values, mask, 0.9, 0.8)
+
+    found = advantages(kl, torch.where(slots, values, torch.nan), mask)
+
+    assert_close(found[:, slots], advantages(kl[:, slots], values[:, slots], closed_up))
+    assert not found[:, ~slots].any()
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -78,13 +99,16 @@ def test_advantages_with_lambda_one_are_the_discounted_return_less_the_value(see
 
     returns = torch.stack([(rewards[:, t:] * 0.9 ** torch.arange(7 - t)).sum(1) for t in range(7)], dim=1)
 
-    assert_close(generalized_advantages(rewards, values, 0.9, 1.0), returns - values)
+    assert_close(
+        generalized_advantages(rewards, values, torch.ones(3, 7, dtype=torch.bool), 0.9, 1.0), returns - values
+    )
 
 
 def test_policy_loss_clips_only_moves_that_the_advantage_favours():
     log_ratio = tensor([1.5, 1.5, 0.5, 0.5]).log().requires_grad_()
+    config = SimpleNamespace(cliprange=0.2, cliprange_high=None)
 
-    loss, clipped = policy_loss(log_ratio, tensor([2.0, -2.0, 2.0, -2.0]), clip=0.2)
+    loss, clipped = clipped_loss(LossInputs(None, log_ratio, tensor([2.0, -2.0, 2.0, -2.0]), None, config))
     loss.sum().backward()
 
     assert_close(loss, tensor([-2.4, 3.0, -1.0, 1.6]))

@@ -307,3 +307,19 @@ def test_lora_and_quantization_are_inherited_changed_and_turned_off(name, overri
     recipe = load_recipe(name, overrides)
 
     assert (recipe.lora and recipe.lora.r, recipe.quantization) == (rank, bits)
+
+
+@pytest.mark.parametrize("earlier", ["gae", "grpo", "rloo"])
+def test_another_estimator_keeps_the_recipes_own_averaging_and_whitening(earlier):
+    own = {"advantage_estimator": earlier, "loss_average": "sequence", "whiten_advantages": True}
+    Path("mine.yaml").write_text(json.dumps({"extends": "quickstart", "ppo": own}))
+
+    ppo = configs("mine.yaml", "--ppo.advantage_estimator=grpo")["ppo"]
+
+    assert (ppo.loss_average, ppo.whiten_advantages, ppo.critic_learning_rate) == ("sequence", True, None)
+
+
+def test_in_a_shipped_recipe_another_estimator_brings_its_own_defaults():
+    ppo = configs("quickstart", "--ppo.advantage_estimator=dr_grpo")["ppo"]
+
+    assert (ppo.loss_average, ppo.whiten_advantages) == ("constant", False)

@@ -265,6 +265,26 @@ def test_a_copy_with_another_algorithm_takes_that_ones_defaults():
     assert PPOConfig(**tiny.QUIET, kl_coef=0, metric_for_best_model="objective/kl").needs_reference
 
 
+@pytest.mark.parametrize("stated", [{"kl_in": "reward"}, {"loss_average": "micro_batch"}, {"whiten_advantages": True}])
+def test_a_copy_keeps_a_stated_value_that_equals_the_old_algorithms_default(stated):
+    copy = replace(PPOConfig(**tiny.QUIET), **GRPO, num_generations=4, **stated)
+
+    assert {name: getattr(copy, name) for name in stated} == stated
+    assert PPOConfig(**tiny.QUIET).to_dict()["whiten_advantages"] is True
+
+
+@pytest.mark.parametrize("metric", ["rewards/checklist/mean", "eval_rewards/weekly/std"])
+def test_a_metric_that_only_has_kl_among_its_letters_makes_no_reference(metric):
+    assert not PPOConfig(**tiny.QUIET, kl_coef=0, metric_for_best_model=metric).needs_reference
+
+
+@pytest.mark.parametrize("algorithm", [RLOO, GRPO, {"loss_type": "dpo"}])
+def test_a_reward_that_is_equal_within_every_group_is_reported(algorithm, caplog):
+    trainer = ours(algorithm, reward_model=lambda prompts: [float(len(prompt)) for prompt in prompts])
+
+    assert trainer.flat_rewards == ["lambda"] and "taught nothing" in caplog.text
+
+
 def test_the_papers_settings_go_with_every_algorithm():
     config = PPOConfig.paper(**tiny.QUIET | GRPO, num_generations=4)
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_START
 from trl_tldr.models.generation.vllm import require_vllm
+from trl_tldr.objectives.algorithms import algorithm_of
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.recipe.rewards import ENTRIES, RewardEntry
 from trl_tldr.pipeline.runs.context import Context
@@ -56,7 +57,7 @@ class OnlineStage(ScoredStage, TrainedStage):
         return self.values.get("reference") or stages[self.start].reference(stages)
 
     def defaults(self) -> dict[str, Any]:
-        return super().defaults() | dict(self.config.algorithm.defaults)
+        return super().defaults() | dict(algorithm_of(self.values).defaults)
 
     def check(self, context: Context) -> None:
         if self.trains and self.config.length_reward_target is not None and self.rewards:
