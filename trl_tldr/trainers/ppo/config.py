@@ -81,6 +81,9 @@ class PPOConfig(VLLMConfig, _BaseConfig):
         None, "Most tokens in the sampler's KV cache. By default, what memory allows, and on a CPU at most 20,000."
     )
     num_sample_generations: int = option(10, "Tables of sample responses printed during a run.")
+    max_rollouts_mb: float = option(
+        200.0, "Most megabytes of saved training episodes, compressed. Past it they are thinned evenly; 0 saves none."
+    )
 
     # Rewards and advantages
     reward_weights: list[float] | None = option(None, "One weight for each reward. Default: 1 each.")
@@ -196,6 +199,7 @@ class PPOConfig(VLLMConfig, _BaseConfig):
         self.require_positive("lam_length_factor")
         self.require_between(0, math.inf, "temperature", "kl_coef", "cliprange", "cliprange_value", "vf_coef")
         self.require_between(0, math.inf, "critic_learning_rate", "critic_warmup_steps", "num_sample_generations")
+        self.require_between(0, math.inf, "max_rollouts_mb")
         self._check_exclusive("stop_token", "stop_token_id")
         self._check_exclusive("missing_eos_penalty", "missing_eos_score")
         self._check_algorithm()

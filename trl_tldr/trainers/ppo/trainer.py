@@ -44,6 +44,7 @@ from trl_tldr.trainers.ppo.prompts import (
     is_streamed,
     require_prompts,
 )
+from trl_tldr.trainers.ppo.recording import RolloutRecorder
 from trl_tldr.trainers.ppo.reporting import (
     EpisodeClock,
     PendingMetrics,
@@ -194,6 +195,7 @@ class PPOTrainer(CommonTrainer):
         with self._speed.phase("update"):
             learned, losses = update.run(shaper.apply(batch))
 
+        self._recorder.add(step + 1, episodes, batch)
         self._log_rollout(batch, learned, shaper, losses)
         shaper.follow_kl(batch.mean_kl)
         loss = losses["loss/policy_avg"] + args.vf_coef * losses.get("loss/value_avg", 0.0)
@@ -359,6 +361,7 @@ class PPOTrainer(CommonTrainer):
         # The rollout count is `Trainer`'s step count for this run only, so that the config can be used again.
         stated_steps, self.args.max_steps = self.args.max_steps, self.args.num_total_batches
         self._pending = PendingMetrics()
+        self._recorder = RolloutRecorder(self.args, self.processing_class)
         try:
             output = super().train(*args, **kwargs)
         finally:

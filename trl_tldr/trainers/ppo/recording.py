@@ -1,0 +1,79 @@
+"""Saving what the policy wrote in training, and how it was rewarded."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+
+from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.rollouts.episode import Episode, sequences_of
+from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER, Row, SavedRollouts
+from trl_tldr.trainers.ppo.batch import Batch
+from trl_tldr.trainers.ppo.config import PPOConfig
+
+logger = logging.getLogger(__name__)
+
+
+class RolloutRecorder:
+    """For one call of `train`. Every process calls it, and the main one writes."""
+
+    def __init__(self, args: PPOConfig, tokenizer: Any) -> None:
+        self.args, self.tokenizer = args, tokenizer
+        self.saved = SavedRollouts(Path(args.output_dir, ROLLOUTS_FOLDER))
+        self.size: int | None = None  # in bytes, known from the first step on
+
+    def add(self, step: int, episodes: Sequence[Episode], batch: Batch) -> None:
+        """
+        Args:
+            step: From 1, as in the log.
+            episodes: This process's.
+            batch: Those of all processes.
+        """
+        if not self.args.max_rollouts_mb:
+            return
+        texts = gather_object(self._texts(episodes))
+        if not self.args.should_save:
+            return
+        if self.size is None:
+            self.saved.remove_after(step - 1)  # what an interrupted run sampled after its checkpoint is sampled anew
+            self.size = self.saved.size()
+        self.size += self.saved.add(step, self._rows(step, texts, batch))
+        if self.size > (limit := self.args.max_rollouts_mb * 1e6):
+            self.size = self.saved.thin_to(limit)
+            logger.info(
+                "To stay under `max_rollouts_mb`, the saved rollouts now keep one prompt in %d.", self.saved.keep_every
+            )
+
+    def _texts(self, episodes: Sequence[Episode]) -> list[Row]:
+        """As reward functions read them."""
+        read = Episodes(sequences_of(episodes), [episode.example for episode in episodes], self.tokenizer)
+        return [
+            {
+                "prompt": prompt.messages if isinstance(prompt, Chat) else prompt,
+                "completion": completion,
+                "rewards": episode.rewards,
+                "ended": episode.ended,
+                "stop_reason": episode.stop_reason,
+            }
+            for episode, prompt, completion in zip(episodes, read.prompts, read.responses, strict=True)
+        ]
+
+    def _rows(self, step: int, texts: list[Row], batch: Batch) -> list[Row]:
+        earlier_episodes = (step - 1) * len(texts)
+        scores, lengths = batch.scores.tolist(), batch.lengths.tolist()
+        kls = None if batch.kl is None else batch.kl.sum(1).tolist()
+        return [
+            {
+                "step": step,
+                "group": (earlier_episodes + number) // self.args.num_generations,
+                **text,
+                "score": None if math.isnan(scores[number]) else scores[number],
+                "kl": None if kls is None else kls[number],
+                "tokens": lengths[number],
+            }
+            for number, text in enumerate(texts)
+        ]
