@@ -70,7 +70,10 @@ class CommonTrainer(CheckpointingTrainer, PublishingTrainer):
         super().__init__(*args, **kwargs)
         require_one_device_per_process(self.args)
         if (engine := engine_of(self.args)) is not None and not self._has_engine:
-            logger.warning("%s is off: accelerate does not start it on this hardware, or with `use_cpu`.", engine.name)
+            raise UserError(
+                f"{engine.name} is asked for, but accelerate does not start it on this hardware, or with `use_cpu`. "
+                "Leave it out of the config or the launch command."
+            )
 
     @cached_property
     def learner(self) -> Learner:
@@ -130,7 +133,7 @@ class CommonTrainer(CheckpointingTrainer, PublishingTrainer):
         if (checkpoint := checkpoint_to_resume(resume_from_checkpoint, self.args)) is not None:
             require_same_engine(checkpoint, self.accelerator)
         self.accelerator.wait_for_everyone()  # each process has looked for its checkpoint
-        if self.args.should_save and self.args.save_strategy != "no":
+        if self.args.should_save:
             set_aside_other_runs(Path(self.args.output_dir), checkpoint)
         compiler = None
         if self.args.torch_compile and self._runs_own_passes:

@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from datasets import Dataset
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
-from trl_tldr.trainers.chats import PAIR, as_trl_reads
+from trl_tldr.trainers.chats import PAIR, as_trl_reads, keeping_text
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.pair_controls import controlled
 
@@ -53,11 +54,16 @@ class PairConfig(CommonConfig):
 
 
 def prepare_pairs(
-    dataset: Any, tokenizer: Any, tokenize: Callable[[Any], Any], args: PairConfig, is_training: bool
+    tokenize: Callable[..., Any], dataset: Any, tokenizer: Any, args: PairConfig, name: str
 ) -> tuple[Any, dict[str, int]]:
-    """The tokenised pairs, and the counts of what the controls on the training data did."""
-    dataset = as_trl_reads(dataset, tokenizer, PAIR)
-    if is_training and (args.truncates_by_confidence or args.balance_lengths or args.random_pair_share):
+    """The tokenised pairs, and the counts of what the controls on the training data did.
+
+    Args:
+        tokenize: Takes the arguments of TRL's `_prepare_dataset`.
+    """
+    dataset = as_trl_reads(dataset, PAIR)
+    tokenize = partial(tokenize, processing_class=keeping_text(tokenizer), args=args, dataset_name=name)
+    if name == "train" and (args.truncates_by_confidence or args.balance_lengths or args.random_pair_share):
         return controlled(dataset, tokenize, rows_by_prompt, args)
     return tokenize(dataset), {}
 

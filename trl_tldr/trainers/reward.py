@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 import trl
+from datasets import Dataset
 from torch import Tensor, nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, set_seed
 from transformers.modeling_outputs import SequenceClassifierOutput
@@ -36,10 +37,11 @@ from trl_tldr.trainers.chats import is_conversational
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
 from trl_tldr.trainers.margins import MarginRecord
-from trl_tldr.trainers.offline import LossFunction, OfflineTrainer
+from trl_tldr.trainers.offline import LossFunction, OfflineTrainer, without_limit
 from trl_tldr.trainers.pairs import PairConfig, by_side, prepare_pairs, require_groupable, rows_by_prompt
 from trl_tldr.trainers.references import reference_sequences
 from trl_tldr.trainers.samplers import GroupSampler
+from trl_tldr.trainers.streams import column_names
 
 logger = logging.getLogger(__name__)
 
@@ -168,8 +170,7 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
         return Sequences.cut([tuple(ids) for ids in self.train_dataset["chosen_ids"]], [1] * len(self.train_dataset))
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
-        tokenize = partial(self._tokenized, processing_class=processing_class, args=args, dataset_name=dataset_name)
-        pairs, counts = prepare_pairs(dataset, processing_class, tokenize, args, is_training=dataset_name == "train")
+        pairs, counts = prepare_pairs(self._tokenized, dataset, processing_class, args, dataset_name)
         self.pair_counts |= counts
         return pairs
 
@@ -183,10 +184,13 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
             self._trains_on_chats = _holds_chats(next(iter(dataset), {}), processing_class)
         if args.odin:
             dataset = dataset.map(odin.prompt_length, fn_kwargs={"tokenizer": processing_class})
-        if {"prompt_ids", "chosen_ids", "rejected_ids"} <= set(dataset.column_names or ()):
-            dataset = dataset.map(_join_tokens, remove_columns="prompt_ids", desc="Joining tokens")
+        if {"prompt_ids", "chosen_ids", "rejected_ids"} <= set(column_names(dataset)):
+            dataset = dataset.map(_join_tokens, remove_columns="prompt_ids")
+        if args.max_length is not None and not isinstance(dataset, Dataset):
+            uncut = super()._prepare_dataset(dataset, processing_class, without_limit(args), dataset_name)
+            dataset = self._counting_long_rows(dataset_name, uncut, args.max_length)
         kept = super()._prepare_dataset(dataset, processing_class, args, dataset_name)
-        if args.max_length is not None:
+        if args.max_length is not None and isinstance(dataset, Dataset):
             self._report_rows(dataset_name, dataset, kept)
         return kept
 
