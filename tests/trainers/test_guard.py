@@ -15,8 +15,8 @@ from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.rewards.episodes import RewardLog
 from trl_tldr.rewards.scorers import FunctionReward
-from trl_tldr.trainers.online.guard import alarms_of
-from trl_tldr.trainers.online.rollout import Rollout
+from trl_tldr.trainers.ppo.batch import Batch
+from trl_tldr.trainers.ppo.guard import alarms_of
 
 RUN = {"max_steps": 14, "per_device_train_batch_size": 64, "num_generations": 4, "response_length": 10}
 HACKED = RUN | {
@@ -43,7 +43,7 @@ def signals_after(*later, guard=None, episodes=512, start=None, rewards=(), **se
         ended = torch.tensor([generator.random() < like.ended for _ in lengths])
         log = RewardLog({"second": [generator.gauss(like.second, 1) for _ in lengths]})
         log.scores |= {reward.__name__: [reward(length, generator) for length in lengths] for reward in rewards}
-        rollout = Rollout(sequences, mask, -like.entropy * mask, None, kl, zeros, ended, log=log)
+        rollout = Batch(sequences, mask, -like.entropy * mask, None, kl, zeros, ended, log=log)
         tokenizer = SimpleNamespace(decode=lambda ids, word=like.word, **_: word * len(ids))
         guard.on_rollout(SimpleNamespace(num_generations=1, **settings), state, TrainerControl(), rollout, tokenizer)
     return [alarm["signal"] for alarm in alarms_of(state)]

@@ -24,7 +24,7 @@ from trl_tldr.kinds import RECORD_FILE
 from trl_tldr.pipeline.runs.context import base_model
 from trl_tldr.pipeline.runs.folder import VERDICTS, RunFolder
 from trl_tldr.pipeline.stages.base import Stage
-from trl_tldr.trainers.online.critic import CRITIC_FOLDER
+from trl_tldr.trainers.ppo.critic import CRITIC_FOLDER
 
 Inputs = dict[str, Fingerprint]  # by the recipe key that names what is read
 Outputs = dict[str, str | None]  # a checksum for weights. Other files may be edited, and need only be there

@@ -10,6 +10,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.fingerprints import Fingerprint, fingerprint
 from trl_tldr.kinds import DEFAULT_START
 from trl_tldr.models.generation.vllm import require_vllm
+from trl_tldr.objectives.algorithms import algorithm_of
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.recipe.rewards import ENTRIES, RewardEntry
 from trl_tldr.pipeline.runs.context import Context
@@ -17,10 +18,9 @@ from trl_tldr.pipeline.runs.rewarding import build_reward
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
 from trl_tldr.pipeline.stages.scored import ScoredStage
 from trl_tldr.pipeline.stages.trained import TrainedStage
-from trl_tldr.trainers.online.config import algorithm_defaults
-from trl_tldr.trainers.online.guard import Guard, GuardLimits, alarms_of, stopping_alarm
-from trl_tldr.trainers.online.roles import require_room_for_adapters
 from trl_tldr.trainers.ppo.config import PPOConfig
+from trl_tldr.trainers.ppo.guard import Guard, GuardLimits, alarms_of, stopping_alarm
+from trl_tldr.trainers.ppo.roles import require_room_for_adapters
 from trl_tldr.trainers.ppo.trainer import PPOTrainer
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class OnlineStage(ScoredStage, TrainedStage):
         return self.values.get("reference") or stages[self.start].reference(stages)
 
     def defaults(self) -> dict[str, Any]:
-        return super().defaults() | algorithm_defaults(self.values)
+        return super().defaults() | dict(algorithm_of(self.values).defaults)
 
     def inputs(self) -> dict[str, Fingerprint]:
         watched = self.config.guard == "stop" and self.config.guard_reward_model  # it then decides which step is kept

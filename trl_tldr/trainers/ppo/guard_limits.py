@@ -15,7 +15,7 @@ USUAL_LIMITS = {"longer": 1.6, "shorter": 0.5, "whitespace_factor": 2.0, "entrop
 LEAST_CHANGE = {"length": 8.0, "whitespace": 0.05, "entropy": 0.0}  # as any change of next to nothing is a large factor
 
 
-class Task(NamedTuple):
+class Start(NamedTuple):
     length: float  # the mean tokens of a response at the start
     ended_length: float  # that of those which ended, or 0 if none did
     intended: set[str]  # as `intended_changes` gives them
@@ -68,7 +68,7 @@ class GuardLimits:
                 f"`guard_limits` is {changes!r}, but must map some of these to numbers: {names}."
             ) from error
 
-    def bounds(self, signal: str, start: Level, peak: float, task: Task) -> tuple[float, float]:
+    def bounds(self, signal: str, start: Level, peak: float, task: Start) -> tuple[float, float]:
         if signal == "kl":
             return -math.inf, max(LEAST_KL, KL_PER_TOKEN * task.length) if self.kl is None else self.kl
         if signal == "eos_rate":
@@ -79,7 +79,7 @@ class GuardLimits:
             return peak - self.reward_drop * start.spread, math.inf
         return self._lowest(signal, start.mean, task), self._highest(signal, start.mean, task)
 
-    def _lowest(self, signal: str, start: float, task: Task) -> float:
+    def _lowest(self, signal: str, start: float, task: Start) -> float:
         name = "shorter" if signal == "length" else f"{signal}_factor"
         limit = getattr(self, name)
         if limit is not None:
@@ -90,7 +90,7 @@ class GuardLimits:
             return min(task.ended_length * USUAL_LIMITS[name], task.ended_length - LEAST_CHANGE[signal])
         return min(start / USUAL_LIMITS[name], start - LEAST_CHANGE[signal])
 
-    def _highest(self, signal: str, start: float, task: Task) -> float:
+    def _highest(self, signal: str, start: float, task: Start) -> float:
         name = "longer" if signal == "length" else f"{signal}_factor"
         limit = getattr(self, name)
         if limit is not None:

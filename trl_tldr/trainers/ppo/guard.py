@@ -16,9 +16,9 @@ from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.rewards.scorers import Reward
 from trl_tldr.trainers.checkpoints import complete_checkpoints
 from trl_tldr.trainers.common import memory_of
-from trl_tldr.trainers.online.guard_limits import GuardLimits, Level, Task
-from trl_tldr.trainers.online.intent import intended_changes
-from trl_tldr.trainers.online.rollout import Rollout
+from trl_tldr.trainers.ppo.batch import Batch
+from trl_tldr.trainers.ppo.guard_limits import GuardLimits, Level, Start
+from trl_tldr.trainers.ppo.intent import intended_changes
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Guard(TrainerCallback):
         if self.action == "stop" and args.load_best_model_at_end:
             raise UserError("The guard's 'stop' and `load_best_model_at_end` both choose the final weights. Use one.")
 
-    def on_rollout(self, args: Any, state: Any, control: Any, rollout: Rollout, tokenizer: Any) -> dict[str, float]:
+    def on_rollout(self, args: Any, state: Any, control: Any, rollout: Batch, tokenizer: Any) -> dict[str, float]:
         """Take in a rollout, and return figures to log."""
         texts = [tokenizer.decode(list(ids), skip_special_tokens=True) for ids in rollout.sequences.completions]
         signals = _signals(rollout, texts)
@@ -73,19 +73,19 @@ class Guard(TrainerCallback):
         figures = {f"guard/{name}": float(signals[name].mean()) for name in ("repetition", "whitespace", "entropy")}
         return figures | {"guard/alarms": len(alarms_of(state))}
 
-    def _task(self, args: Any, state: Any, rollout: Rollout) -> Task:
+    def _task(self, args: Any, state: Any, rollout: Batch) -> Start:
         """Takes in the rollout, if it is one of the start's."""
         start = memory_of(state, "guard").get("length", {}).get("start", [])
-        lengths, memory = rollout.sequences.lengths(), memory_of(state, "guard_task")
+        lengths, memory = rollout.lengths, memory_of(state, "guard_task")
         if is_starting := not _is_enough(start):
             start = [*start, _sums(lengths.double().numpy(), args.num_generations)]
             memory["ended_lengths"] = memory.get("ended_lengths", []) + lengths[rollout.ended].tolist()
         length = Level.of(start).mean
         ended = memory.get("ended_lengths", [length])  # a checkpoint of an earlier release has none
         intended = intended_changes(args, rollout, self.rewards, memory.setdefault("rewards", {}), is_starting)
-        return Task(length, fmean(ended) if ended else 0.0, intended)
+        return Start(length, fmean(ended) if ended else 0.0, intended)
 
-    def _follow(self, signal: str, track: dict[str, Any], sums: list[float], task: Task) -> dict[str, float] | None:
+    def _follow(self, signal: str, track: dict[str, Any], sums: list[float], task: Start) -> dict[str, float] | None:
         """Add a rollout to a signal's track. Returns the figures of a window that is past a limit."""
         is_starting = not _is_enough(track["start"])
         if is_starting:
@@ -125,9 +125,9 @@ def healthy_checkpoint(folder: str, alarm: dict[str, Any]) -> Path:
     )
 
 
-def _signals(rollout: Rollout, texts: list[str]) -> dict[str, np.ndarray]:
+def _signals(rollout: Batch, texts: list[str]) -> dict[str, np.ndarray]:
     """Each signal's value for every episode."""
-    lengths = rollout.sequences.lengths()
+    lengths = rollout.lengths
     signals = {
         **({} if rollout.kl is None else {"kl": rollout.kl.sum(1).tolist()}),
         "eos_rate": rollout.ended.tolist(),

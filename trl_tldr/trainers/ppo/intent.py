@@ -7,7 +7,7 @@ import numpy as np
 
 from trl_tldr.evaluation.judges.grades import JudgeGrade
 from trl_tldr.rewards.scorers import FunctionReward, Reward
-from trl_tldr.trainers.online.rollout import Rollout
+from trl_tldr.trainers.ppo.batch import Batch
 
 STYLE = frozenset({"length", "whitespace", "entropy"})
 LENGTH_CONTROLS = ("length_penalty_limit", "omit_longer_than")
@@ -16,7 +16,7 @@ LEAST_SCORES = 8
 
 
 def intended_changes(
-    args: Any, rollout: Rollout, rewards: Sequence[Reward], memory: dict[str, Any], is_starting: bool
+    args: Any, rollout: Batch, rewards: Sequence[Reward], memory: dict[str, Any], is_starting: bool
 ) -> set[str]:
     """The signals that may drift, and `shorter` if length may only fall. `memory` lasts from rollout to rollout.
 
@@ -25,7 +25,7 @@ def intended_changes(
         is_starting: Only the start shows what a function is for. Later, the policy may have found a fault in it.
     """
     trained, functions = [reward.name for reward in rewards], [reward.name for reward in rewards if _is_rule(reward)]
-    lengths = rollout.sequences.lengths().numpy()
+    lengths = rollout.lengths.numpy()
     for name in trained:
         scores = np.array(rollout.log.scores[name], dtype=float)
         known = ~np.isnan(scores)
