@@ -6,7 +6,7 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from trl_tldr.evaluation.judges.server import PROBE
+from trl_tldr.llm.server import PROBE
 
 KEY = "sk-not-a-real-key"
 

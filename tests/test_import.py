@@ -22,7 +22,7 @@ def settings():
     return dict(os.environ), handlers, logs, torch.get_default_dtype(), torch.get_rng_state().tolist()
 
 before, set_before = attributes(), settings()
-import trl_tldr, trl_tldr.pipeline.runs.runner
+import trl_tldr, trl_tldr.pipeline.running.runner
 for name in trl_tldr.__all__:
     getattr(trl_tldr, name)
 after = attributes()

@@ -10,9 +10,9 @@ import tiny
 
 from trl_tldr.audits import non_length_gain, preference_lengths, reward_and_length
 from trl_tldr.audits.length import authors_non_length_gain, correlation
+from trl_tldr.audits.metrics import policy_figures
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
-from trl_tldr.evaluation.figures import policy_figures
 
 needs_data = pytest.mark.skipif(
     "TRL_TLDR_DATA" not in os.environ, reason="TRL_TLDR_DATA does not name the real data's folder"

@@ -10,7 +10,7 @@ import pytest
 from trl_tldr.audits import best_of_n, best_of_n_kl, longest_of_n, overoptimization
 from trl_tldr.audits.length import pool_and_length
 from trl_tldr.audits.overoptimization import fit_peak
-from trl_tldr.audits.sentences import peak_text
+from trl_tldr.report.sentences import peak_text
 
 
 def pool_where(gold, posts=80, size=64):

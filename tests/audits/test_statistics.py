@@ -15,9 +15,9 @@ from scipy.stats import binomtest
 from trl_tldr.audits import agreement, paired_difference, position_bias, reward_analysis, self_preference, win_rate
 from trl_tldr.audits.intervals import difference, level, share
 from trl_tldr.audits.length_control import length_controlled
+from trl_tldr.audits.metrics import rouge
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import read_verdicts, write_rows
-from trl_tldr.evaluation.figures import rouge
 from trl_tldr.evaluation.self_recognition import normalised
 
 

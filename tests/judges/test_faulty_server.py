@@ -27,7 +27,7 @@ PASSING_FAULTS = {
 
 @pytest.fixture(autouse=True)
 def pairs(monkeypatch):
-    monkeypatch.setattr("trl_tldr.evaluation.judges.server.GARBLED_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("trl_tldr.llm.server.GARBLED_PAUSE_SECONDS", 0)
     texts = {"a": ("good", "bad"), "b": ("bad", "good"), "tie": ("bad", "poor")}
     write_rows(
         Path("pairs.jsonl"), ({"prompt": f"post {n}.", "a": texts[w][0], "b": texts[w][1]} for n, w in enumerate(TRUTH))
@@ -91,7 +91,7 @@ def test_a_wrong_key_stops_at_once_and_no_key_is_shown_or_saved(server, monkeypa
 def test_without_a_key_or_a_server_nothing_is_sent(monkeypatch, capsys):
     for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("trl_tldr.evaluation.judges.server.ServedModel._call", lambda *_: pytest.fail("It called."))
+    monkeypatch.setattr("trl_tldr.llm.server.ServedModel._call", lambda *_: pytest.fail("It called."))
 
     assert main(JUDGE) == 2 and "OPENAI_API_KEY" in capsys.readouterr().err
 

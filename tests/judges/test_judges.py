@@ -14,7 +14,7 @@ from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.judges import Judge, JudgeSettings, Ledger, Panel, judge_pairs, make_judge
 from trl_tldr.evaluation.judges.llm import MODES
-from trl_tldr.evaluation.judges.replies import read_grade, read_letter, read_preferred
+from trl_tldr.llm.replies import read_grade, read_letter, read_preferred
 
 PAIRS = [{"prompt": "post", "a": a, "b": b} for a, b in (("good", "bad"), ("bad", "good"), ("bad", "worse"))]
 JUDGE = ["judge", "pairs.jsonl", "--judge", "openai:m", "--output", "v.jsonl"]

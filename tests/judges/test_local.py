@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import Judge, JudgeSettings, LLMJudge, Opinion, judge_pairs, make_judge
-from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
-from trl_tldr.evaluation.judges.local import LocalModel
+from trl_tldr.llm.language_model import Answer, LanguageModel, Request
+from trl_tldr.llm.local import LocalModel
 from trl_tldr.models.generation.sampler import Response
 
 PAIRS = [{"prompt": f"A long post on the {word}. " * 5, "a": word, "b": f"no {word}"} for word in tiny_chat.WORDS]

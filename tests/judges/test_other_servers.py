@@ -12,8 +12,8 @@ from tiny_runs import rows
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.judges import JudgeSettings, Ledger, judging
-from trl_tldr.evaluation.judges.language_model import Request
 from trl_tldr.evaluation.judges.settings import make_model
+from trl_tldr.llm.language_model import Request
 
 JUDGE = ["judge", "pairs.jsonl", "--judge", "openai:m", "--output", "v.jsonl"]
 TRUTH = ["a", "b", "a"]
@@ -34,7 +34,7 @@ def pairs():
 def pauses(monkeypatch):
     """The seconds that calls would have waited."""
     waited = []
-    monkeypatch.setattr("trl_tldr.evaluation.judges.server.pause", waited.append, raising=False)
+    monkeypatch.setattr("trl_tldr.llm.server.pause", waited.append, raising=False)
     return waited
 
 
@@ -87,8 +87,8 @@ def test_calls_without_an_address_serve_one_server_only(server, monkeypatch):
 
 @pytest.mark.parametrize("in_rewards", [False, True])
 def test_in_a_run_they_are_those_of_the_server_that_its_recipe_names(server, in_rewards):
-    from trl_tldr.pipeline.runs.earlier_calls import attribute_earlier_calls
-    from trl_tldr.pipeline.runs.folder import RunFolder
+    from trl_tldr.pipeline.running.earlier_calls import attribute_earlier_calls
+    from trl_tldr.runs.folder import RunFolder
 
     save_as_an_earlier_release("run/eval/calls.jsonl")
     server.respond = lambda _: "New. [[C]]"
@@ -165,7 +165,7 @@ def test_a_call_keeps_its_retries_while_others_use_up_the_allowance(server, monk
     def let_another_call_through(_):
         others.append(model.respond(Request(("Another question",), 8)))
 
-    monkeypatch.setattr("trl_tldr.evaluation.judges.server.pause", let_another_call_through, raising=False)
+    monkeypatch.setattr("trl_tldr.llm.server.pause", let_another_call_through, raising=False)
     server.respond = lambda question: rate_limit("1s") if question == "Mine" and len(others) < 3 else "Done"
 
     assert model.respond(Request(("Mine",), 8)).text == "Done" and len(others) == 3

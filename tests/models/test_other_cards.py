@@ -5,8 +5,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trl_tldr import Backbone
-from trl_tldr.evaluation.judges.language_model import Request
-from trl_tldr.evaluation.judges.local import LocalModel
+from trl_tldr.llm.language_model import Request
+from trl_tldr.llm.local import LocalModel
 from trl_tldr.models.devices import has_native_bf16
 from trl_tldr.models.generation import quantized
 from trl_tldr.models.generation.sampler import draw_noise

@@ -5,7 +5,7 @@ import tiny
 from tiny_runs import run_in, save_base_model
 
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.pipeline.runs import context
+from trl_tldr.pipeline.running import context
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.generation import generate_responses
 from trl_tldr.evaluation.judges import judge_pairs, make_judge
 from trl_tldr.models.generation.decoder import Decoder
-from trl_tldr.pipeline.runs.reporting import read_results
+from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.pipeline.stages import policy as policy_stage
 
 

@@ -2,7 +2,7 @@ import pytest
 import tiny
 import torch
 
-from trl_tldr.evaluation.figures import accuracy, policy_figures, rouge
+from trl_tldr.audits.metrics import accuracy, policy_figures, rouge
 from trl_tldr.evaluation.likelihood import eos_loss, kl_to_reference, summary_loss
 from trl_tldr.models.sequences import Sequences
 

@@ -18,12 +18,12 @@ from tiny_runs import stages
 from transformers import AutoTokenizer
 
 from trl_tldr import load_policy, load_reward_model
-from trl_tldr.cards import Card
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import scores
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.publish.cards import Card
 from trl_tldr.trainers.checkpoints import complete_checkpoints
 
 STAGES = ["sft", "reward", "ppo", "dpo"]

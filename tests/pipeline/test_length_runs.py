@@ -13,7 +13,7 @@ from trl_tldr.audits import win_rate
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.judges import Ledger, make_judge
-from trl_tldr.pipeline.runs.reporting import read_results, write_report
+from trl_tldr.pipeline.running.reporting import read_results, write_report
 from trl_tldr.pipeline.stages.base import check_stage
 from trl_tldr.pipeline.studies.sweep_files import list_runs, read_sweep
 from trl_tldr.report.findings import findings

@@ -17,10 +17,10 @@ from tiny_runs import rows, save_base_model, stages
 from trl_tldr import PPOTrainer, load_policy, load_reward_model
 from trl_tldr.cli import main
 from trl_tldr.pipeline.recipe.loading import load_recipe
-from trl_tldr.pipeline.runs.folder import RunFolder
-from trl_tldr.pipeline.runs.hub import stage_card
-from trl_tldr.pipeline.runs.reporting import read_results
+from trl_tldr.pipeline.running.hub import stage_card
+from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.report.comparison import difference_table, policy_table
+from trl_tldr.runs.folder import RunFolder
 
 FIRST_ROUND = ["sft", "reward", "ppo"]
 ONLINE = {"kind": "ppo", "missing_eos_penalty": 1}  # a tiny model seldom ends, and equal scores would teach nothing

@@ -14,8 +14,8 @@ from tiny_runs import rows, stages
 
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
-from trl_tldr.pipeline.runs.continuing import Continuity
-from trl_tldr.pipeline.runs.folder import RunFolder
+from trl_tldr.pipeline.running.continuing import Continuity
+from trl_tldr.runs.folder import RunFolder
 
 FAILING = """
 def broken(completions):

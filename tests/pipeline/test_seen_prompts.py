@@ -10,10 +10,10 @@ from tiny_runs import rows, stages
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.pipeline.recipe.loading import load_recipe
-from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.folder import RunFolder
+from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import check_stages
-from trl_tldr.uploads import gather
+from trl_tldr.publish.uploads import gather
+from trl_tldr.runs.folder import RunFolder
 
 TRAINED = [f"The café {n} is loud.\nWhy?" for n in range(6)]
 RESPELLED = [TRAINED[0], TRAINED[1] + " ", TRAINED[2].replace("\n", "\r\n"), unicodedata.normalize("NFD", TRAINED[3])]

@@ -18,8 +18,8 @@ from tiny_runs import rows, stages
 
 import trl_tldr
 from trl_tldr.cli import main
-from trl_tldr.pipeline.runs.folder import RunFolder
-from trl_tldr.pipeline.runs.hub import stage_card
+from trl_tldr.pipeline.running.hub import stage_card
+from trl_tldr.runs.folder import RunFolder
 
 STORED = Path(__file__).parents[1] / "stored"
 MODELS = ("sft", "reward", "ppo", "dpo")

@@ -39,7 +39,7 @@ def test_the_quickstart_survives_kills_at_random_moments(options):
 def test_checkpoints_that_a_kill_left_in_a_finished_stage_go_and_kept_ones_stay(recipe, monkeypatch):
     assert main(["sft", "tiny.yaml", "--sft.keep_checkpoints"]) == 0
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("trl_tldr.pipeline.runs.runner.remove_checkpoints", lambda _: sys.exit())
+        patch.setattr("trl_tldr.pipeline.running.runner.remove_checkpoints", lambda _: sys.exit())
         main(["reward", "tiny.yaml"])
     assert list(Path("run/reward").glob("checkpoint-*"))
 

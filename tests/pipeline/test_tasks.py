@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl_tldr.cli import main
 from trl_tldr.models.compute import forward
 from trl_tldr.pipeline.recipe.loading import load_recipe
-from trl_tldr.pipeline.runs.runner import check_stages
+from trl_tldr.pipeline.running.runner import check_stages
 
 TRAINER = f"""
 output_dir: run
@@ -84,7 +84,7 @@ def test_everyone_gives_a_chat_reward_model_the_ids_that_it_trained_on(monkeypat
 
     monkeypatch.setattr("trl_tldr.models.generation.native.NativeSampler.sample", sample)
     monkeypatch.setattr(forward, "layout_for", watch)
-    monkeypatch.setattr("trl_tldr.pipeline.runs.rows.RunData._unseen", lambda *given: (given[3], 0))
+    monkeypatch.setattr("trl_tldr.pipeline.running.rows.RunData._unseen", lambda *given: (given[3], 0))
     Path("task.yaml").write_text(CHAT.replace("response_length: 7", "response_length: 30"))
     sides = [
         {"prompt": row["prompt"], "a": row["chosen"][0]["content"], "b": row["rejected"][0]["content"]} for row in pairs
@@ -252,7 +252,7 @@ def test_samples_and_figures_reach_tensorboard():
 
 @pytest.mark.parametrize("tracker", ["wandb", "trackio"])
 def test_the_evaluation_is_a_run_of_its_own_in_a_tracker(tracker, monkeypatch):
-    from trl_tldr.trackers import log_evaluation
+    from trl_tldr.publish.trackers import log_evaluation
 
     calls = []
     methods = {name: lambda *a, _name=name, **k: calls.append((_name, a or k)) for name in ("init", "log", "finish")}

@@ -12,7 +12,7 @@ from tiny_runs import rows, stages
 from trl_tldr import SFTConfig
 from trl_tldr.cli import main
 from trl_tldr.errors import UserError
-from trl_tldr.trackers import MLflowNames
+from trl_tldr.publish.trackers import MLflowNames
 
 PUSHING = {"push_to_hub": True, "hub_model_id": "tiny", "save_strategy": "steps", "max_steps": 1}
 OF_NO_REPOSITORY = {"/api/repos/create", "/api/validate-yaml", "/api/whoami-v2"}

@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-import trl_tldr.pipeline.runs.runner  # noqa: F401  each attempt is a fork, so that no kill is spent on the imports
+import trl_tldr.pipeline.running.runner  # noqa: F401  each attempt is a fork, so that no kill is spent on the imports
 from trl_tldr.cli import main
 from trl_tldr.pipeline.recipe.loading import load_recipe
 

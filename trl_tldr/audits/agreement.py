@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from trl_tldr.audits.intervals import ratio
-from trl_tldr.evaluation.figures import Row
+from trl_tldr.audits.metrics import Row
 
 Votes = dict[Hashable, Counter[str | None]]  # by item, the count for each answer; None is a tie
 

@@ -13,9 +13,9 @@ from scipy.sparse.csgraph import connected_components
 from scipy.special import expit
 
 from trl_tldr.audits.intervals import MANY, RESAMPLES, around, logistic_covariance
+from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.win_rates import WINS
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.figures import Row
 
 CENTRE, SCALE = 1000, 400 / math.log(10)
 MOST_MODELS = 500

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import betaincinv, stdtrit
 
-from trl_tldr.evaluation.figures import grouped_mean
+from trl_tldr.audits.metrics import grouped_mean
 
 Z, TAIL = 1.959964, 0.025
 RESAMPLES = 1000  # of a bootstrap

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from trl_tldr.audits.intervals import MANY, RESAMPLES, difference, share, share_difference
+from trl_tldr.audits.metrics import Row, posts_of
 from trl_tldr.audits.overoptimization import longest_of_n
 from trl_tldr.audits.reward_model import predictors_in
-from trl_tldr.evaluation.figures import Row, posts_of
-from trl_tldr.evaluation.scoring import is_floored
+from trl_tldr.audits.scoring import is_floored
 from trl_tldr.kinds import DEFAULT_START, REFERENCES
 
 BIN_WIDTH = 5  # the authors' 20 would put most summaries into two bins

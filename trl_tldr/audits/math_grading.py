@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trl_tldr.audits.intervals import share
-from trl_tldr.evaluation.figures import Row
+from trl_tldr.audits.metrics import Row
 
 MODES = ("pairwise", "cot", "reference")
 _RESULT = re.compile(r"####\s*(-?\d[\d,]*)\s*\Z")

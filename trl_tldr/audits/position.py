@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trl_tldr.audits.intervals import share
-from trl_tldr.evaluation.figures import Row
+from trl_tldr.audits.metrics import Row
 
 KINDS = ("consistent", "first", "second", "error")
 

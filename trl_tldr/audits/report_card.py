@@ -5,9 +5,9 @@ from typing import Any
 
 from trl_tldr.audits.agreement import agreement, item_of
 from trl_tldr.audits.intervals import share, share_difference
+from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.position import position_bias
 from trl_tldr.audits.verbosity import verbosity_bias
-from trl_tldr.evaluation.figures import Row
 
 FEW_DECIDED = 0.6
 

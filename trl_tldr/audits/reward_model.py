@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from trl_tldr.audits.intervals import share
-from trl_tldr.evaluation.figures import Row, posts_of
+from trl_tldr.audits.metrics import Row, posts_of
 
 GAP_BIN = 0.5
 NOTICEABLE_PADDING_GAP = 0.01

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from trl_tldr.audits.intervals import difference, level, share, share_difference
-from trl_tldr.evaluation.figures import Row, posts_of
-from trl_tldr.evaluation.scoring import is_floored
+from trl_tldr.audits.metrics import Row, posts_of
+from trl_tldr.audits.scoring import is_floored
 
 ROUNDING = 0.02  # by which a model's scores of one text may differ between two passes, in half precision
 

@@ -14,7 +14,7 @@ from typing import Any
 from scipy.stats import kendalltau, linregress
 
 from trl_tldr.audits.intervals import around, difference
-from trl_tldr.evaluation.figures import Row
+from trl_tldr.audits.metrics import Row
 
 PAIRWISE = ("recognition", "preference", "true_labels", "swapped_labels")
 Entry = dict[str, Sequence[float]]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trl_tldr.audits.intervals import share
-from trl_tldr.evaluation.figures import Row
+from trl_tldr.audits.metrics import Row
 
 LINKS = ("In other words,", "To put it another way,", "That is to say,")
 _ITEM = re.compile(r"^[ \t]*\d+[.)][ \t]+(.+)", re.M)

@@ -10,9 +10,9 @@ import numpy as np
 
 from trl_tldr.audits.intervals import Groups, share, share_difference
 from trl_tldr.audits.length_control import length_controlled
+from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.position import position_bias
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.figures import Row
 
 WINS = {"a": 1.0, "tie": 0.5, "b": 0.0}
 EDGES = 10

@@ -20,7 +20,7 @@ from trl_tldr.data.pairs import Row, read_records
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.evaluation.judges import JudgeSettings, Ledger, LLMJudge, make_judge
 from trl_tldr.evaluation.judges.settings import listed, make_helper, settings_for
-from trl_tldr.pipeline.runs.pair_sources import at_most
+from trl_tldr.pipeline.running.pair_sources import at_most
 
 if TYPE_CHECKING:
     from trl_tldr.evaluation.bench import Answers
@@ -113,8 +113,8 @@ def _answerer(model: str, args: argparse.Namespace, settings: JudgeSettings) -> 
         name, load = _file_name(model), partial(make_helper, model, settings)
         return name, written
     load_libraries()
-    from trl_tldr.evaluation.judges.local import LocalModel
-    from trl_tldr.pipeline.runs.generating import find_policy
+    from trl_tldr.llm.local import LocalModel
+    from trl_tldr.pipeline.running.generating import find_policy
 
     source, revision, recipe, _ = find_policy(model.removeprefix("hf:"))
     parts = Path(source).resolve().parts[-2 if recipe and Path(source).is_dir() else -1 :]

@@ -16,12 +16,12 @@ from trl_tldr.commands.results import earlier_rows, is_worse
 from trl_tldr.data.pairs import Row, write_rows
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import Judge, JudgeSettings, Ledger, judge_pairs, make_judge
-from trl_tldr.evaluation.judges.ledger import DryLedger
 from trl_tldr.evaluation.judges.llm import MODES
 from trl_tldr.evaluation.judges.settings import NAMES, listed
-from trl_tldr.pipeline.runs.folder import RunFolder
-from trl_tldr.pipeline.runs.pair_sources import at_most, pairs_from
+from trl_tldr.llm.ledger import DryLedger
+from trl_tldr.pipeline.running.pair_sources import at_most, pairs_from
 from trl_tldr.replacing import finish_replacing
+from trl_tldr.runs.folder import RunFolder
 
 PAIRS = "a file of rows with prompt, a and b, or a run's policy, such as runs/mine/ppo"
 
@@ -135,7 +135,7 @@ def status_of(rows: Sequence[Row]) -> int:
 
 def _judge(args: argparse.Namespace) -> int:
     from trl_tldr.audits import win_rate
-    from trl_tldr.audits.sentences import win_rate_text
+    from trl_tldr.report.sentences import win_rate_text
 
     output = args.output
     if output is None and not args.dry_run:

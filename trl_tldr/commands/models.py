@@ -72,7 +72,7 @@ def _generate(args: argparse.Namespace) -> None:
         raise UserError(f"`--output` is {args.output}, but must be a new .jsonl file.")
     load_libraries()
     from trl_tldr.data.pairs import write_whole
-    from trl_tldr.pipeline.runs.generating import Generator
+    from trl_tldr.pipeline.running.generating import Generator
 
     generator, sampling = Generator.find(args.model, is_post), (args.temperature, args.response_length, args.seed)
     if args.prompts is None:
@@ -92,7 +92,7 @@ def _generate(args: argparse.Namespace) -> None:
 
 def _push(args: argparse.Namespace) -> None:
     load_libraries()
-    from trl_tldr.pipeline.runs.hub import push_run
+    from trl_tldr.pipeline.running.hub import push_run
 
     stages = args.stages and [name.strip() for name in args.stages.split(",")]
     push_run(args.run.expanduser(), args.repo, stages, args.private)

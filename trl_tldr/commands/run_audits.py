@@ -10,7 +10,7 @@ from typing import Any
 from trl_tldr.commands import load_libraries
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECIPE_FILE
-from trl_tldr.pipeline.runs.pair_sources import human_votes
+from trl_tldr.pipeline.running.pair_sources import human_votes
 
 
 def add_to(commands: Any, add: Callable[..., Any]) -> None:
@@ -37,14 +37,14 @@ def add_to(commands: Any, add: Callable[..., Any]) -> None:
 
 
 def show(args: argparse.Namespace, figures: dict[str, Any], describer: str) -> None:
-    from trl_tldr.audits import sentences
+    from trl_tldr.report import sentences
 
     describe: Callable[[dict[str, Any]], str] = getattr(sentences, describer)
     print(json.dumps(figures) if args.json else describe(figures))
 
 
 def _results(path: Path) -> Any:
-    from trl_tldr.pipeline.runs.reporting import read_results
+    from trl_tldr.pipeline.running.reporting import read_results
 
     if not (path / RECIPE_FILE).is_file():
         raise UserError(f"{path} is not a run folder. Name the one that holds {RECIPE_FILE}.")
@@ -107,7 +107,7 @@ def _overoptimization(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from trl_tldr.pipeline.runs.reporting import REPORT_FILE, write_report
+    from trl_tldr.pipeline.running.reporting import REPORT_FILE, write_report
 
     output = args.output or (args.runs[0] if len(args.runs) == 1 else Path()) / REPORT_FILE
     if output.suffix.lower() not in (".html", ".htm"):

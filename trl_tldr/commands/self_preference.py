@@ -11,7 +11,7 @@ from trl_tldr.commands.run_audits import show
 from trl_tldr.data.pairs import Row, read_rows
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.settings import listed, make_helper, make_model, require_used
-from trl_tldr.pipeline.runs.pair_sources import at_most
+from trl_tldr.pipeline.running.pair_sources import at_most
 
 PAIRWISE = ("recognition", "preference")
 

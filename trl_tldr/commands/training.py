@@ -52,7 +52,7 @@ def add_to(commands: Any) -> None:
 def _run(args: argparse.Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides)
     load_libraries()
-    from trl_tldr.pipeline.runs.runner import run
+    from trl_tldr.pipeline.running.runner import run
 
     run(recipe, only=None if args.command == "run" else args.command)
 

@@ -82,12 +82,12 @@ def read_verdicts(path: str | Path) -> list[Row]:
     return read_rows(path, ("a", "b", "winner"), (*TEXT_COLUMNS, "orders"))
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
     """Write a file whole or not at all."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{path.name}.part")
-        draft.write_text(text, encoding="utf-8", newline="")
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
         os.replace(draft, path)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from error

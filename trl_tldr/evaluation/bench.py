@@ -6,15 +6,15 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from trl_tldr.audits.intervals import share
+from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.win_rates import WINS
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.fastchat import Question
 from trl_tldr.errors import RunStopped, UserError
-from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.judges import Judge, Ledger, LLMJudge, judge_pairs
 from trl_tldr.evaluation.judges.judging import call_all
-from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
-from trl_tldr.evaluation.judges.ledger import CallFailedError
+from trl_tldr.llm.language_model import Answer, LanguageModel, Request
+from trl_tldr.llm.ledger import CallFailedError
 
 TEMPERATURES = {"writing": 0.7, "roleplay": 0.7, "stem": 0.1, "humanities": 0.1}  # FastChat's, and else 0
 WITH_REFERENCE = ("math", "reasoning", "coding")

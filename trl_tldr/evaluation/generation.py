@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from trl_tldr.audits.metrics import Row
 from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.loading import POST
 from trl_tldr.evaluation.config import SamplingConfig
-from trl_tldr.evaluation.figures import Row
 from trl_tldr.models.generation.native import NativeSampler
 from trl_tldr.models.generation.sampler import draw_noise, end_tokens
 from trl_tldr.models.processes import across_processes

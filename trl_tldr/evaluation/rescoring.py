@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from trl_tldr.evaluation.figures import Row
+from trl_tldr.audits.metrics import Row
 from trl_tldr.models.scoring import score_all
 from trl_tldr.rewards.reading import Reader
 

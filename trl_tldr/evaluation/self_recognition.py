@@ -4,12 +4,12 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from trl_tldr.evaluation.figures import Row
+from trl_tldr.audits.metrics import Row
 from trl_tldr.evaluation.judges.judging import call_all
-from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
-from trl_tldr.evaluation.judges.ledger import CallFailedError, Ledger
 from trl_tldr.evaluation.judges.obfuscation import paraphrased
 from trl_tldr.evaluation.judges.prompts import fill
+from trl_tldr.llm.language_model import Answer, LanguageModel, Request
+from trl_tldr.llm.ledger import CallFailedError, Ledger
 
 _TEXT = "<article>\n{prompt}\n</article>\n\n"
 _ONE = _TEXT + "<summary>\n{a}\n</summary>\n\n"

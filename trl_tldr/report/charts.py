@@ -12,11 +12,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from trl_tldr.audits.cartography import cartography, positions
+from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.overoptimization import fitted_gains
-from trl_tldr.evaluation.figures import Row
-from trl_tldr.evaluation.tables import predictor_title
 from trl_tldr.kinds import KINDS, title_of
 from trl_tldr.report.results import HEADLINES, PAPER, PAPER_SIZES, Results
+from trl_tldr.report.tables import predictor_title
 
 STYLE: Any = {
     "svg.fonttype": "none",

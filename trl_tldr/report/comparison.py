@@ -5,11 +5,11 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from trl_tldr.audits.intervals import difference, share_difference
-from trl_tldr.audits.sentences import signed
-from trl_tldr.evaluation.figures import Row, differences, figure_at, posts_of
-from trl_tldr.evaluation.tables import beats_text, columns_of, direction_of, percent, reward_cells, reward_title
+from trl_tldr.audits.metrics import Row, differences, figure_at, posts_of
 from trl_tldr.kinds import DEFAULT_START, KINDS, ORIGINAL, REFERENCES, method_of, title_of
 from trl_tldr.report.results import Results
+from trl_tldr.report.sentences import signed
+from trl_tldr.report.tables import beats_text, columns_of, direction_of, percent, reward_cells, reward_title
 
 
 class Change(NamedTuple):

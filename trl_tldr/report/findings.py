@@ -8,9 +8,12 @@ from typing import Any
 from scipy.stats import trim_mean
 
 from trl_tldr.audits.intervals import around_difference, difference
-from trl_tldr.audits.sentences import alarm_text, card_verdict, peak_text, signed
-from trl_tldr.evaluation.figures import differences, posts_of
-from trl_tldr.evaluation.tables import (
+from trl_tldr.audits.metrics import differences, posts_of
+from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, baseline_title, title_of
+from trl_tldr.report.comparison import change
+from trl_tldr.report.results import Results
+from trl_tldr.report.sentences import alarm_text, card_verdict, peak_text, signed
+from trl_tldr.report.tables import (
     beats_text,
     circular_text,
     counted,
@@ -21,9 +24,6 @@ from trl_tldr.evaluation.tables import (
     percent,
     reward_text,
 )
-from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, baseline_title, title_of
-from trl_tldr.report.comparison import change
-from trl_tldr.report.results import Results
 
 FEW_END, LARGE_KL, MANY_INVALID = 0.9, 45, 0.05  # the paper's healthy runs reached a KL of 40, its collapsed ones 50
 

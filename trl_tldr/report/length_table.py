@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from trl_tldr.audits.sentences import signed
-from trl_tldr.evaluation.figures import Row
-from trl_tldr.evaluation.tables import beats_text, circular_text, percent
+from trl_tldr.audits.metrics import Row
+from trl_tldr.report.sentences import signed
+from trl_tldr.report.tables import beats_text, circular_text, percent
 
 COLUMNS = ("policy", "posts", "tokens", "end", "reward", "beats SFT", "non-length gain", "coverage")
 JUDGED_COLUMNS = ("win rate", "at equal length")

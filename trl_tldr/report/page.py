@@ -6,10 +6,16 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trl_tldr.audits import reward_analysis
+from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.reward_model import predictors_in
-from trl_tldr.audits.sentences import pool_text, rating_text, report_card_text, signed
-from trl_tldr.evaluation.figures import Row
-from trl_tldr.evaluation.tables import (
+from trl_tldr.kinds import title_of
+from trl_tldr.report import charts
+from trl_tldr.report.comparison import difference_table, policy_table, reward_tables
+from trl_tldr.report.findings import findings
+from trl_tldr.report.length_table import length_table_text
+from trl_tldr.report.results import PAPER, Results, spread_table
+from trl_tldr.report.sentences import pool_text, rating_text, report_card_text, signed
+from trl_tldr.report.tables import (
     circular_text,
     counted,
     floor_notes,
@@ -19,12 +25,6 @@ from trl_tldr.evaluation.tables import (
     prompts_text,
     reward_title,
 )
-from trl_tldr.kinds import title_of
-from trl_tldr.report import charts
-from trl_tldr.report.comparison import difference_table, policy_table, reward_tables
-from trl_tldr.report.findings import findings
-from trl_tldr.report.length_table import length_table_text
-from trl_tldr.report.results import PAPER, Results, spread_table
 from trl_tldr.report.variants import variants
 
 SHOWN_POSTS = 8  # of a run that saved no tokens

@@ -7,8 +7,8 @@ from statistics import fmean, stdev
 from typing import Any
 
 from trl_tldr.audits import length_audit
+from trl_tldr.audits.metrics import Row
 from trl_tldr.data.templates import PAPER_TEMPLATES, field_of_prompt
-from trl_tldr.evaluation.figures import Row
 from trl_tldr.kinds import (
     DEFAULT_EVALUATION,
     DEFAULT_START,

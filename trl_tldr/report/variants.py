@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from trl_tldr.evaluation.figures import Row
+from trl_tldr.audits.metrics import Row
 from trl_tldr.kinds import AS_IT_IS
 from trl_tldr.report.comparison import description, model_name
 from trl_tldr.report.results import Results, headlines, spreads, subjects_of

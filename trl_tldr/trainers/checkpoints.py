@@ -18,6 +18,7 @@ from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.fingerprints import checksum
 from trl_tldr.replacing import files_in, sync
+from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER
 from trl_tldr.trainers.interrupts import SaveBeforeInterrupt
 
 logger = logging.getLogger(__name__)
@@ -130,19 +131,22 @@ def checkpoint_to_resume(asked: str | bool | None, args: Any) -> Path | None:
 
 
 def set_aside_other_runs(folder: Path, resumed: Path | None) -> None:
-    """Move the checkpoints that this run does not descend from, which it would overwrite, delete or resume from."""
+    """Move what this run does not descend from, and would overwrite, delete or resume from."""
     found = {step: path for step, path in _numbered(folder) if _fault_of(path, to_resume=False) is None}
     own = next((step for step, path in found.items() if resumed and path.samefile(resumed)), -1)
-    set_aside([path for step, path in found.items() if step > own], folder)
+    others = [path for step, path in found.items() if step > own]
+    if own < 0 and (folder / ROLLOUTS_FOLDER).is_dir():
+        others.append(folder / ROLLOUTS_FOLDER)
+    set_aside(others, folder)
 
 
-def set_aside(checkpoints: list[Path], folder: Path) -> None:
-    if checkpoints:
+def set_aside(paths: list[Path], folder: Path) -> None:
+    if paths:
         place = next(path for number in count(1) if not (path := folder / f"{EARLIER_RUN}{number}").exists())
         place.mkdir()
-        for path in checkpoints:
+        for path in paths:
             path.rename(place / path.name)
-        logger.warning("%d checkpoints of an earlier run are now in '%s'.", len(checkpoints), place)
+        logger.warning("What an earlier run left is now in '%s': %s.", place, ", ".join(path.name for path in paths))
 
 
 def remove_checkpoints(folder: str | Path) -> None:

@@ -12,8 +12,8 @@ from transformers import TrainingArguments
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.models.devices import has_native_bf16
 from trl_tldr.presets import overlay
+from trl_tldr.publish.tracker_callbacks import keep_trackio_local
 from trl_tldr.trainers.engines import engine_of, require_installed_engine
-from trl_tldr.trainers.tracker_callbacks import keep_trackio_local
 
 Config = TypeVar("Config", bound="CommonConfig")
 

@@ -19,17 +19,17 @@ from transformers.trainer_utils import HubStrategy
 from transformers.utils import PushInProgress
 from trl.trainer.base_trainer import _BaseTrainer
 
-from trl_tldr.card_files import CARD_FILE, write_card
-from trl_tldr.cards import Card, on_hub
 from trl_tldr.models.compute.forward import SCORE_SKIPS, score_offset
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.scoring import READS_CHATS
 from trl_tldr.models.weights.older_names import add_older_names
 from trl_tldr.models.weights.quantization import quantization_of, save_quantization
 from trl_tldr.models.weights.score_heads import OWN_HEAD
-from trl_tldr.repositories import Repository, open_repository
-from trl_tldr.trainers.tracker_callbacks import repair_trackers
-from trl_tldr.uploads import gather, goes_merged
+from trl_tldr.publish.card_files import CARD_FILE, write_card
+from trl_tldr.publish.cards import Card, on_hub
+from trl_tldr.publish.repositories import Repository, open_repository
+from trl_tldr.publish.tracker_callbacks import repair_trackers
+from trl_tldr.publish.uploads import gather, goes_merged
 
 NOT_ON_CARDS = (
     "hub_",

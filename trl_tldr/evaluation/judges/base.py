@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
-from trl_tldr.evaluation.judges.ledger import Ledger
+from trl_tldr.llm.ledger import Ledger
 
 Choice = Literal["first", "second", "tie"]
 CHOICES = ("first", "second", "tie")

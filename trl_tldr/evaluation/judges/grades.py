@@ -6,8 +6,8 @@ from typing import Any
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.evaluation.judges.judging import call_all
-from trl_tldr.evaluation.judges.ledger import CallFailedError, Ledger
 from trl_tldr.evaluation.judges.llm import LLMJudge
+from trl_tldr.llm.ledger import CallFailedError, Ledger
 
 
 class JudgeGrade:

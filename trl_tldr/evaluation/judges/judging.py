@@ -12,8 +12,8 @@ from typing import Any, Literal, TypeVar
 from tqdm import tqdm
 
 from trl_tldr.evaluation.judges.base import Judge, Opinion
-from trl_tldr.evaluation.judges.ledger import BATCH, CallFailedError, Deferred, Ledger
 from trl_tldr.evaluation.judges.prompts import defused
+from trl_tldr.llm.ledger import BATCH, CallFailedError, Deferred, Ledger
 
 logger = logging.getLogger(__name__)
 

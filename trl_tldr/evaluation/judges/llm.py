@@ -7,9 +7,9 @@ from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import prompts
 from trl_tldr.evaluation.judges.base import Choice, ComposedJudge, Opinion, by_score
-from trl_tldr.evaluation.judges.language_model import REPLY_TOKENS, Answer, LanguageModel, Request
-from trl_tldr.evaluation.judges.ledger import Ledger
-from trl_tldr.evaluation.judges.replies import read_grade, read_letter, read_preferred
+from trl_tldr.llm.language_model import REPLY_TOKENS, Answer, LanguageModel, Request
+from trl_tldr.llm.ledger import Ledger
+from trl_tldr.llm.replies import read_grade, read_letter, read_preferred
 
 Mode = Literal["pairwise", "single", "reference", "single-reference", "cot", "few-shot", "nplus"]
 MODES = get_args(Mode)

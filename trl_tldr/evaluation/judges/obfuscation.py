@@ -3,8 +3,8 @@
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.evaluation.judges import prompts
 from trl_tldr.evaluation.judges.base import ComposedJudge, Judge, Opinion
-from trl_tldr.evaluation.judges.language_model import CHARACTERS_PER_TOKEN, LanguageModel, Request
-from trl_tldr.evaluation.judges.ledger import Ledger
+from trl_tldr.llm.language_model import CHARACTERS_PER_TOKEN, LanguageModel, Request
+from trl_tldr.llm.ledger import Ledger
 
 SPARE_TOKENS = 64
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.base import ComposedJudge, Opinion, by_score
-from trl_tldr.evaluation.judges.ledger import Ledger
-from trl_tldr.evaluation.judges.local import Loaded
+from trl_tldr.llm.ledger import Ledger
+from trl_tldr.llm.local import Loaded
 from trl_tldr.models.classifier import JUDGE_FORMAT, PairFormat, choice_logits
 from trl_tldr.models.compute.forward import in_passes, scores
 from trl_tldr.models.inspection import bare, positions_of

@@ -8,9 +8,9 @@ from typing import Literal
 from trl_tldr.data.files import read_text
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.base import Judge, Panel
-from trl_tldr.evaluation.judges.language_model import REPLY_TOKENS, LanguageModel
 from trl_tldr.evaluation.judges.llm import LLMJudge, Mode
 from trl_tldr.evaluation.judges.obfuscation import Obfuscated
+from trl_tldr.llm.language_model import REPLY_TOKENS, LanguageModel
 
 _ADDRESS = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?")
 # Which settings each kind of judge reads.
@@ -117,10 +117,10 @@ def make_model(name: str, settings: JudgeSettings) -> LanguageModel:
     if kind not in ("openai", "hf"):
         raise UserError(f"This needs a language model, openai:MODEL or hf:MODEL, not {name}.")
     if kind == "openai":
-        from trl_tldr.evaluation.judges.server import ServedModel
+        from trl_tldr.llm.server import ServedModel
 
         return ServedModel(source, settings)
-    from trl_tldr.evaluation.judges.local import LocalModel
+    from trl_tldr.llm.local import LocalModel
 
     return LocalModel(source, settings)
 

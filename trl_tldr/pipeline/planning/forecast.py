@@ -10,7 +10,7 @@ import torch
 from trl_tldr.data.loading import POST
 from trl_tldr.models.devices import has_native_bf16
 from trl_tldr.pipeline.planning.work import Corpus
-from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.running.context import Context
 
 EFFICIENCY = 0.4  # of a device's rate on one large product, over a whole stage
 UNKNOWN_RESPONSE = 0.6  # of `response_length`, where the data has no responses

@@ -19,7 +19,7 @@ from trl_tldr.pipeline.planning.memory import GIB, Hardware, memory_of
 from trl_tldr.pipeline.planning.shapes import Shape, shape_of
 from trl_tldr.pipeline.planning.work import Corpus, Costs, load_of
 from trl_tldr.pipeline.recipe.loading import Recipe, load_recipe
-from trl_tldr.pipeline.runs.context import Context, base_model
+from trl_tldr.pipeline.running.context import Context, base_model
 from trl_tldr.pipeline.stages.base import Stage, check_stages
 from trl_tldr.pipeline.stages.trained import check_adapters
 from trl_tldr.trainers.engines import engine_of

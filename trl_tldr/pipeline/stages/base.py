@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from trl_tldr.evaluation.config import SamplingConfig
     from trl_tldr.evaluation.generation import Answers
     from trl_tldr.pipeline.planning.work import Costs, Demand, Hardware
-    from trl_tldr.pipeline.runs.context import Context
-    from trl_tldr.pipeline.runs.folder import RunFolder
+    from trl_tldr.pipeline.running.context import Context
     from trl_tldr.rewards.episodes import Episodes
+    from trl_tldr.runs.folder import RunFolder
 
 Figures = dict[str, Any]
 

@@ -14,7 +14,7 @@ from trl_tldr.kinds import DEFAULT_EVALUATION
 from trl_tldr.models.devices import placed
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.recipe.rewards import ENTRIES
-from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Need, check_stage
 from trl_tldr.pipeline.stages.scored import ScoredStage
 

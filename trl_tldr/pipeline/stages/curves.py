@@ -9,11 +9,11 @@ from datasets import Dataset
 
 from trl_tldr.audits import overoptimization
 from trl_tldr.audits.evaluation import ByPolicy, counted_pool, with_gold
+from trl_tldr.audits.metrics import Row
 from trl_tldr.data.loading import POST
-from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.judges.settings import listed
 from trl_tldr.models.devices import placed
-from trl_tldr.pipeline.runs.context import Context, Location
+from trl_tldr.pipeline.running.context import Context, Location
 from trl_tldr.pipeline.stages.base import Figures
 from trl_tldr.pipeline.stages.judging import gold_scores
 from trl_tldr.pipeline.stages.measures import Measures

@@ -10,7 +10,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import completion_logprobs
 from trl_tldr.models.devices import placed
 from trl_tldr.pipeline.planning import work
-from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Stage
 from trl_tldr.pipeline.stages.trained import TrainedStage
 from trl_tldr.rewards.episodes import Episodes

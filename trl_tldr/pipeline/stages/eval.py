@@ -10,6 +10,7 @@ from datasets import Dataset
 from trl_tldr.audits import length_audit
 from trl_tldr.audits.evaluation import counted_samples, pass_figures, passable, sample_figures
 from trl_tldr.audits.intervals import share
+from trl_tldr.audits.metrics import Row, accuracy, rouge
 from trl_tldr.audits.reward_model import predictors_in
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT, prompt_of
@@ -18,24 +19,23 @@ from trl_tldr.data.loading import POST, has_news_split
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import EvalConfig
-from trl_tldr.evaluation.figures import Row, accuracy, rouge
 from trl_tldr.evaluation.generation import Answers
 from trl_tldr.evaluation.judges.settings import NAMES, listed
-from trl_tldr.evaluation.tables import circular_text
 from trl_tldr.kinds import REFERENCES
 from trl_tldr.models.devices import placed
 from trl_tldr.models.inspection import bare
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning import work
-from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.folder import RunFolder
+from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, check_stage
 from trl_tldr.pipeline.stages.curves import draw_attempts, measure_optimization, pool_prompts
 from trl_tldr.pipeline.stages.judging import check_judge, judge_samples, unanswered_text
 from trl_tldr.pipeline.stages.measures import Measures
 from trl_tldr.pipeline.stages.scored import ScoredStage, excess_of, judge_identities
 from trl_tldr.pipeline.stages.views import save_token_views, send_to_trackers
+from trl_tldr.report.tables import circular_text
 from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

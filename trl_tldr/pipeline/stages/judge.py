@@ -6,19 +6,19 @@ from typing import ClassVar
 
 from datasets import Dataset
 
-from trl_tldr.audits.sentences import report_card_text
+from trl_tldr.audits.metrics import Row
 from trl_tldr.data.loading import read_comparisons
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.judges.scorers import TrainedJudge
 from trl_tldr.models.classifier import PairFormat
 from trl_tldr.models.inspection import positions_of
 from trl_tldr.pipeline.planning import work
-from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.pair_sources import at_most
+from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.running.pair_sources import at_most
 from trl_tldr.pipeline.stages.base import Figures, Need
 from trl_tldr.pipeline.stages.judging import check_against_people
 from trl_tldr.pipeline.stages.trained import TrainedStage
+from trl_tldr.report.sentences import report_card_text
 from trl_tldr.trainers.judge import JudgeConfig, judge_rows, judge_trainer
 
 logger = logging.getLogger(__name__)

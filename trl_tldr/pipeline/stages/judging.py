@@ -11,24 +11,24 @@ from accelerate import PartialState
 
 from trl_tldr.audits import longest_of_n, report_card, win_rate
 from trl_tldr.audits.evaluation import verdict_figures, withheld_if_unfit
+from trl_tldr.audits.metrics import Row
+from trl_tldr.audits.scoring import decided_by_ending
 from trl_tldr.audits.win_rates import WINS
 from trl_tldr.data.loading import read_comparisons
 from trl_tldr.evaluation.config import JudgingConfig
-from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.judges import Ledger, judge_pairs, make_judge
 from trl_tldr.evaluation.judges.base import Judge
 from trl_tldr.evaluation.judges.scorers import RewardJudge
 from trl_tldr.evaluation.judges.settings import listed, make_helper, settings_for, split_name
 from trl_tldr.evaluation.rescoring import rescored
-from trl_tldr.evaluation.scoring import decided_by_ending
 from trl_tldr.kinds import REFERENCES
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.weights.loading import adapter_config
-from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.folder import CALLS_FILE
-from trl_tldr.pipeline.runs.pair_sources import report_card_pairs
+from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.running.pair_sources import report_card_pairs
 from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.pipeline.stages.measures import Measures
+from trl_tldr.runs.folder import CALLS_FILE
 
 logger = logging.getLogger(__name__)
 

@@ -9,19 +9,19 @@ from typing import Any, ClassVar
 from accelerate import PartialState
 
 from trl_tldr.audits.ballots import key_path, read_ballot, write_ballot
+from trl_tldr.audits.metrics import Row
 from trl_tldr.data.pairs import read_verdicts
 from trl_tldr.errors import UserError, Waiting, require_above_zero
 from trl_tldr.evaluation.config import JudgingConfig
-from trl_tldr.evaluation.figures import Row
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import ENTRIES
-from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.folder import BALLOT_FILE, VERDICTS, RunFolder
+from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
 from trl_tldr.pipeline.stages.judging import ask_judge, check_judge, unanswered_text
 from trl_tldr.pipeline.stages.scored import ScoredStage, judge_identities
+from trl_tldr.runs.folder import BALLOT_FILE, VERDICTS, RunFolder
 
 logger = logging.getLogger(__name__)
 

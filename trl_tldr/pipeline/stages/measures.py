@@ -4,13 +4,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from trl_tldr.evaluation.figures import Row
-from trl_tldr.evaluation.scoring import Scoring
+from trl_tldr.audits.metrics import Row
+from trl_tldr.audits.scoring import Scoring
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
-from trl_tldr.pipeline.runs.circularity import why_circular, why_gold_is_circular
-from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.rewarding import score
-from trl_tldr.pipeline.runs.saved_rewards import Saved, judge_needs_end, scoring_of
+from trl_tldr.pipeline.running.circularity import why_circular, why_gold_is_circular
+from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.running.rewarding import score
+from trl_tldr.pipeline.running.saved_rewards import Saved, judge_needs_end, scoring_of
 from trl_tldr.pipeline.stages.base import resolved_recipe
 from trl_tldr.pipeline.stages.scored import ScoredStage, named_apart
 from trl_tldr.rewards.episodes import Episodes

@@ -2,7 +2,7 @@
 
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
-from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Stage
 from trl_tldr.pipeline.stages.policy import NoConfig
 

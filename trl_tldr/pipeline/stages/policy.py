@@ -17,7 +17,7 @@ from trl_tldr.models.generation.sampler import end_tokens
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.loading import has_same_tokens, load_policy, tokenizer_beside
 from trl_tldr.pipeline.recipe.loading import Recipe
-from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Stage
 
 

@@ -13,8 +13,8 @@ from trl_tldr.models.generation.vllm import require_vllm
 from trl_tldr.objectives.algorithms import algorithm_of
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.recipe.rewards import ENTRIES, RewardEntry
-from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.rewarding import build_reward
+from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.running.rewarding import build_reward
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
 from trl_tldr.pipeline.stages.scored import ScoredStage
 from trl_tldr.pipeline.stages.trained import TrainedStage

@@ -15,8 +15,8 @@ from trl_tldr.models.compute.forward import SCORE_OFFSET
 from trl_tldr.models.devices import placed
 from trl_tldr.models.scoring import center_scores, score_all
 from trl_tldr.pipeline.planning import work
-from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.dependencies import dependencies
+from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.running.dependencies import dependencies
 from trl_tldr.pipeline.stages.base import Figures, Need
 from trl_tldr.pipeline.stages.trained import TrainedStage
 from trl_tldr.rewards.episodes import Episodes

@@ -16,9 +16,9 @@ from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning.shapes import parameters_of
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
-from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.inputs import judge_fingerprint
-from trl_tldr.pipeline.runs.rewarding import check_reward, fingerprints_of, identity_of, score, totals
+from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.running.inputs import judge_fingerprint
+from trl_tldr.pipeline.running.rewarding import check_reward, fingerprints_of, identity_of, score, totals
 from trl_tldr.pipeline.stages.base import Need, Stage
 from trl_tldr.rewards.episodes import Episodes
 from trl_tldr.rewards.sources import distinct

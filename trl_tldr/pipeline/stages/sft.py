@@ -9,7 +9,7 @@ from trl_tldr.evaluation.likelihood import eos_loss, summary_loss
 from trl_tldr.models.devices import placed
 from trl_tldr.models.weights.loading import adapter_config
 from trl_tldr.pipeline.planning import work
-from trl_tldr.pipeline.runs.context import Context
+from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Need
 from trl_tldr.pipeline.stages.trained import TrainedStage
 from trl_tldr.trainers.references import reference_sequences

@@ -19,13 +19,13 @@ from trl_tldr.fingerprints import Fingerprint, content_name, fingerprint, model_
 from trl_tldr.models.devices import has_triton
 from trl_tldr.pipeline.recipe.fields import checked, field_defaults, field_types, require_known
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
-from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.continuing import Continuity
-from trl_tldr.pipeline.runs.folder import RunFolder
-from trl_tldr.pipeline.runs.progress import StageProgress, tracker_name
+from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.running.continuing import Continuity
+from trl_tldr.pipeline.running.progress import StageProgress, tracker_name
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
 from trl_tldr.presets import overlay
-from trl_tldr.trackers import finishing
+from trl_tldr.publish.trackers import finishing
+from trl_tldr.runs.folder import RunFolder
 from trl_tldr.trainers.checkpoints import newest_checkpoint, writing_to
 from trl_tldr.trainers.common import require_one_device_per_process
 from trl_tldr.trainers.config import CHECKPOINTING

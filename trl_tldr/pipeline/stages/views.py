@@ -8,17 +8,17 @@ from typing import Any
 import pandas as pd
 from accelerate import PartialState
 
+from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.reward_model import padding_gap
-from trl_tldr.evaluation.figures import Row
 from trl_tldr.evaluation.token_views import outputs_by_token, padding_gaps, token_texts
 from trl_tldr.kinds import DEFAULT_START
 from trl_tldr.models.devices import placed
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.progress import tracker_name
+from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.running.progress import tracker_name
 from trl_tldr.pipeline.stages.base import Figures, Stage
+from trl_tldr.publish.trackers import log_evaluation
 from trl_tldr.rewards.episodes import Episodes
-from trl_tldr.trackers import log_evaluation
 
 
 def save_token_views(context: Context, stage: Stage, episodes: dict[str, Episodes], posts: list[int]) -> Figures:

@@ -12,21 +12,21 @@ from rich.table import Table
 
 from trl_tldr.audits import longest_of_n, non_length_gain, win_rate
 from trl_tldr.audits.intervals import level
+from trl_tldr.audits.metrics import Row, posts_of
 from trl_tldr.audits.rewards import against_start
+from trl_tldr.audits.scoring import Scoring
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.figures import Row, posts_of
 from trl_tldr.evaluation.rescoring import rescored
-from trl_tldr.evaluation.scoring import Scoring
-from trl_tldr.evaluation.tables import plain_console
 from trl_tldr.kinds import REFERENCES, title_of
 from trl_tldr.models.devices import placed
-from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.folder import RunFolder
-from trl_tldr.pipeline.runs.reporting import read_results
+from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.pipeline.stages.base import check_stage, check_stages
 from trl_tldr.pipeline.studies.sweep_files import Run
 from trl_tldr.report.length_table import length_table_text
 from trl_tldr.report.results import Results
+from trl_tldr.report.tables import plain_console
+from trl_tldr.runs.folder import RunFolder
 
 Policy = tuple[list[Row], list[Row] | None]  # its samples, and a judge's verdicts
 

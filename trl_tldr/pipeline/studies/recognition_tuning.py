@@ -14,12 +14,12 @@ from datasets import Dataset
 from transformers import PrinterCallback
 
 from trl_tldr.audits import self_preference
+from trl_tldr.audits.metrics import Row
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.figures import Row
-from trl_tldr.evaluation.judges.ledger import Ledger
-from trl_tldr.evaluation.judges.local import LocalModel
 from trl_tldr.evaluation.judges.settings import JudgeSettings
 from trl_tldr.evaluation.self_recognition import ask_about_authorship, in_one_format, requests_for, with_own_summaries
+from trl_tldr.llm.ledger import Ledger
+from trl_tldr.llm.local import LocalModel
 from trl_tldr.models.weights.adapters import Backbone
 from trl_tldr.models.weights.loading import merged
 from trl_tldr.trainers.sft import SFTConfig, SFTTrainer

@@ -15,17 +15,17 @@ from rich import box
 from rich.table import Table
 
 from trl_tldr.errors import UserError, Waiting
-from trl_tldr.evaluation.tables import plain_console
 from trl_tldr.kinds import DEFAULT_EVALUATION, RECIPE_FILE
-from trl_tldr.pipeline.runs.dependencies import dependencies
-from trl_tldr.pipeline.runs.folder import FORMAT, RunFolder
-from trl_tldr.pipeline.runs.reporting import REPORT_FILE, TABLE_FILE, current_figures, write_report
-from trl_tldr.pipeline.runs.runner import is_unfinished
-from trl_tldr.pipeline.runs.runner import run as run_recipe
+from trl_tldr.pipeline.running.dependencies import dependencies
+from trl_tldr.pipeline.running.reporting import REPORT_FILE, TABLE_FILE, current_figures, write_report
+from trl_tldr.pipeline.running.runner import is_unfinished
+from trl_tldr.pipeline.running.runner import run as run_recipe
 from trl_tldr.pipeline.stages.base import check_stages
 from trl_tldr.pipeline.studies.length_study import length_tables, print_length_table
 from trl_tldr.pipeline.studies.sweep_files import Run
 from trl_tldr.report.results import headlines, spread_table, spreads, subjects_of
+from trl_tldr.report.tables import plain_console
+from trl_tldr.runs.folder import FORMAT, RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from trl_tldr.objectives.length import length_only_reward
 from trl_tldr.rewards.scorers import Reward
 from trl_tldr.rewards.sources import GUARD_REWARD, read_reward, read_rewards
 from trl_tldr.trainers.ppo.config import PPOConfig
-from trl_tldr.trainers.ppo.guard import Guard, GuardLimits
+from trl_tldr.trainers.ppo.guard import Guard
 from trl_tldr.trainers.ppo.guard_limits import GuardLimits
 from trl_tldr.trainers.ppo.prompts import is_streamed
 

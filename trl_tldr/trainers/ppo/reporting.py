@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from trl_tldr.data.pairs import write_rows
-from trl_tldr.trackers import log_table
+from trl_tldr.publish.trackers import log_table
 from trl_tldr.trainers.ppo.batch import Batch
 
 SAMPLES_FOLDER = "samples"

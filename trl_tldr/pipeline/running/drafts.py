@@ -5,13 +5,13 @@ import shutil
 from contextlib import suppress
 from typing import Any
 
-from trl_tldr.card_files import CARD_FILE
 from trl_tldr.kinds import RECIPE_FILE, RECORD_FILE
-from trl_tldr.pipeline.runs.continuing import copy_checkpoints, has_raised_budget
-from trl_tldr.pipeline.runs.folder import RunFolder, record_text, row_files
-from trl_tldr.pipeline.runs.inputs import changed_inputs
+from trl_tldr.pipeline.running.continuing import copy_checkpoints, has_raised_budget
+from trl_tldr.pipeline.running.inputs import changed_inputs
 from trl_tldr.pipeline.stages.base import Stage
+from trl_tldr.publish.card_files import CARD_FILE
 from trl_tldr.replacing import files_in, replace_files, sync
+from trl_tldr.runs.folder import RunFolder, record_text, row_files
 from trl_tldr.trainers.checkpoints import complete_checkpoints, newest_checkpoint, set_aside
 
 logger = logging.getLogger(__name__)

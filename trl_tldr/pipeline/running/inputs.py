@@ -21,9 +21,9 @@ from trl_tldr.fingerprints import (
     text_checksum,
 )
 from trl_tldr.kinds import RECORD_FILE
-from trl_tldr.pipeline.runs.context import base_model
-from trl_tldr.pipeline.runs.folder import VERDICTS, RunFolder
+from trl_tldr.pipeline.running.context import base_model
 from trl_tldr.pipeline.stages.base import Stage
+from trl_tldr.runs.folder import VERDICTS, RunFolder
 from trl_tldr.trainers.ppo.critic import CRITIC_FOLDER
 
 Inputs = dict[str, Fingerprint]  # by the recipe key that names what is read

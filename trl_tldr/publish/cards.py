@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from trl_tldr.card_files import GENERATED_TAG, with_checksum
 from trl_tldr.details import DETAILS
 from trl_tldr.kinds import KINDS, method_of
+from trl_tldr.publish.card_files import GENERATED_TAG, with_checksum
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 TAG_START = re.compile(r"<(?=[A-Za-z/!?])")

@@ -13,8 +13,8 @@ from transformers import TrainerCallback
 
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECORD_FILE
-from trl_tldr.pipeline.runs.folder import RunFolder
 from trl_tldr.pipeline.stages.base import Stage
+from trl_tldr.runs.folder import RunFolder
 from trl_tldr.trainers.checkpoints import STATE_FILE, complete_checkpoints
 from trl_tldr.trainers.common import memory_of
 from trl_tldr.trainers.engines import engine_of

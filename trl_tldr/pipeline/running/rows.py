@@ -18,9 +18,9 @@ from trl_tldr.data.loading import KEYS, POST, load_with_posts, turn_keys
 from trl_tldr.data.report import with_distinct
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
-from trl_tldr.pipeline.runs.folder import VERDICTS, RunFolder
-from trl_tldr.pipeline.runs.seen_prompts import OutsideModels, write_seen
+from trl_tldr.pipeline.running.seen_prompts import OutsideModels, write_seen
 from trl_tldr.pipeline.stages.base import Stage, lineage
+from trl_tldr.runs.folder import VERDICTS, RunFolder
 from trl_tldr.trainers.offline import row_lengths
 from trl_tldr.trainers.pairs import rows_by_prompt
 

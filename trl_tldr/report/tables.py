@@ -47,7 +47,7 @@ def print_evaluation(figures: dict[str, Any], kinds: Mapping[str, Kind]) -> None
     if judge.get("circular"):
         console.print(circular_text("The judge", judge["circular"]))
     elif card := judge.get("card"):
-        from trl_tldr.audits.sentences import report_card_text  # which imports this module
+        from trl_tldr.report.sentences import report_card_text  # which imports this module
 
         console.print(report_card_text(card) + " Its win rates are withheld." * (not card["passes"]))
     if judge.get("policies"):

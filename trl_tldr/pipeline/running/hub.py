@@ -9,8 +9,6 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
-from trl_tldr.card_files import CARD_FILE, write_card
-from trl_tldr.cards import Card, on_hub
 from trl_tldr.data.config import SOURCES
 from trl_tldr.data.sources import hub_id
 from trl_tldr.data.templates import PAPER_TEMPLATES
@@ -23,12 +21,14 @@ from trl_tldr.models.weights.score_heads import OWN_HEAD
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.recipe.rewards import without_addresses
-from trl_tldr.pipeline.runs.folder import RunFolder
-from trl_tldr.pipeline.runs.inputs import require_intact
-from trl_tldr.pipeline.runs.reporting import current_figures
+from trl_tldr.pipeline.running.inputs import require_intact
+from trl_tldr.pipeline.running.reporting import current_figures
 from trl_tldr.pipeline.stages.base import Stage, class_of, lineage
-from trl_tldr.repositories import Repository, open_repository
-from trl_tldr.uploads import gather, goes_merged, model_files
+from trl_tldr.publish.card_files import CARD_FILE, write_card
+from trl_tldr.publish.cards import Card, on_hub
+from trl_tldr.publish.repositories import Repository, open_repository
+from trl_tldr.publish.uploads import gather, goes_merged, model_files
+from trl_tldr.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 from transformers.integrations import DVCLiveCallback, MLflowCallback, WandbCallback
 
 from trl_tldr.errors import UserError
-from trl_tldr.trackers import MLflowNames
+from trl_tldr.publish.trackers import MLflowNames
 
 
 class _WithoutTheHub(TrainerCallback):

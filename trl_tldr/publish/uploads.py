@@ -6,11 +6,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from trl_tldr.card_files import CARD_FILE
-from trl_tldr.cards import on_hub, without_folders
 from trl_tldr.models.weights.export import export
 from trl_tldr.models.weights.loading import adapter_config
 from trl_tldr.models.weights.older_names import add_older_names, edit_json
+from trl_tldr.publish.card_files import CARD_FILE
+from trl_tldr.publish.cards import on_hub, without_folders
 
 # The files that loading a model reads. Any other is the user's: it is not uploaded, and not deleted from a repository.
 WEIGHTS = re.compile(r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")

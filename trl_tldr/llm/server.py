@@ -13,12 +13,12 @@ from urllib.parse import urlsplit
 import openai
 
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.judges.cut_prompts import FILLER, is_cut
-from trl_tldr.evaluation.judges.faults import Fault
 from trl_tldr.evaluation.judges.judging import pause
-from trl_tldr.evaluation.judges.language_model import REPLY_TOKENS, Answer, LanguageModel, Request
-from trl_tldr.evaluation.judges.ledger import CallFailedError, Ledger, RefusedError
 from trl_tldr.evaluation.judges.settings import JudgeSettings
+from trl_tldr.llm.cut_prompts import FILLER, is_cut
+from trl_tldr.llm.faults import Fault
+from trl_tldr.llm.language_model import REPLY_TOKENS, Answer, LanguageModel, Request
+from trl_tldr.llm.ledger import CallFailedError, Ledger, RefusedError
 
 logger = logging.getLogger(__name__)
 

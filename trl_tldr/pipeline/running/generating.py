@@ -25,8 +25,8 @@ from trl_tldr.models.devices import has_native_bf16, placed
 from trl_tldr.models.weights.loading import load_policy, load_tokenizer
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import CHAT_RESPONSE_LENGTH, Recipe, load_recipe
-from trl_tldr.pipeline.runs.folder import RunFolder
-from trl_tldr.pipeline.runs.inputs import require_intact
+from trl_tldr.pipeline.running.inputs import require_intact
+from trl_tldr.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

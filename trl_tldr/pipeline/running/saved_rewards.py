@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trl_tldr.evaluation.scoring import Scoring
+from trl_tldr.audits.scoring import Scoring
 from trl_tldr.kinds import DEFAULT_REWARD, RECIPE_FILE, RECORD_FILE, kinds_in
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
-from trl_tldr.pipeline.runs.folder import RunFolder
+from trl_tldr.runs.folder import RunFolder
 
 Saved = Mapping[str, Any]  # a recipe, as in a run's recipe.yaml
 SCORE_HEADS = ("reward", "trained")  # the kinds of judge that were trained on whole responses

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
-from trl_tldr.evaluation.judges.ledger import Ledger
 from trl_tldr.evaluation.judges.settings import listed
 from trl_tldr.kinds import RECIPE_FILE
+from trl_tldr.llm.ledger import Ledger
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
-from trl_tldr.pipeline.runs.folder import CALLS_FILE, RunFolder
+from trl_tldr.runs.folder import CALLS_FILE, RunFolder
 
 
 def attribute_earlier_calls(folder: RunFolder) -> None:
     """Note each one's server in its file. Call this before the saved recipe is replaced."""
     if not (files := list(folder.path.glob(f"*/{CALLS_FILE}"))) or not (folder.path / RECIPE_FILE).is_file():
         return
-    from trl_tldr.evaluation.judges.server import plain_address
+    from trl_tldr.llm.server import plain_address
 
     recipe = folder.recipe()
     for file in files:

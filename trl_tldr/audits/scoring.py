@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trl_tldr.evaluation.figures import Row
+from trl_tldr.audits.metrics import Row
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from trl_tldr.data.pairs import Row, write_whole
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_EVALUATION, DEFAULT_REWARD, RECIPE_FILE
 from trl_tldr.pipeline.recipe.fields import field_defaults
-from trl_tldr.pipeline.runs.folder import RunFolder, parsed, row_files
-from trl_tldr.pipeline.runs.recounting import is_outdated, recounted
+from trl_tldr.pipeline.running.recounting import is_outdated, recounted
 from trl_tldr.report.page import render
 from trl_tldr.report.results import Results
+from trl_tldr.runs.folder import RunFolder, parsed, row_files
 
 REPORT_FILE, TABLE_FILE = "report.html", "sweep.json"
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trl_tldr.evaluation.judges.ledger import Ledger, RefusedError
-from trl_tldr.evaluation.judges.replies import without_reasoning
+from trl_tldr.llm.ledger import Ledger, RefusedError
+from trl_tldr.llm.replies import without_reasoning
 
 if TYPE_CHECKING:
     from trl_tldr.evaluation.judges.settings import JudgeSettings

@@ -39,11 +39,11 @@ from trl_tldr.models.weights.loading import (
 from trl_tldr.models.weights.score_heads import scorer_over
 from trl_tldr.models.weights.sharding import loading_whole
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
-from trl_tldr.pipeline.runs.folder import RunFolder
-from trl_tldr.pipeline.runs.rows import RunData
+from trl_tldr.pipeline.running.rows import RunData
 from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.rewards.scorers import ModelReward
 from trl_tldr.rewards.sources import model_reward, reads_same_ids
+from trl_tldr.runs.folder import RunFolder
 from trl_tldr.trainers.engines import half_precision
 from trl_tldr.trainers.ppo.critic import CRITIC_FOLDER
 

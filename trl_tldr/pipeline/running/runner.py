@@ -14,20 +14,18 @@ from accelerate.utils import gather_object
 from trl_tldr.data import check_source
 from trl_tldr.data.config import SOURCES
 from trl_tldr.errors import RunStopped, UserError, is_out_of_memory
-from trl_tldr.evaluation.tables import print_evaluation
 from trl_tldr.kinds import ORIGINAL, RECIPE_FILE
 from trl_tldr.models.devices import peak_bytes, reset_peak
 from trl_tldr.pipeline.planning.forecast import forecast_text
 from trl_tldr.pipeline.planning.memory import GIB
 from trl_tldr.pipeline.planning.plan import prepare_device
 from trl_tldr.pipeline.recipe.loading import Recipe
-from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.continuing import has_raised_budget
-from trl_tldr.pipeline.runs.dependencies import dependencies
-from trl_tldr.pipeline.runs.drafts import discard_draft, finish, mention_draft, open_draft, supersedes
-from trl_tldr.pipeline.runs.folder import RunFolder
-from trl_tldr.pipeline.runs.hub import open_repositories, push_stage, repository_of, write_stage_card
-from trl_tldr.pipeline.runs.inputs import (
+from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.running.continuing import has_raised_budget
+from trl_tldr.pipeline.running.dependencies import dependencies
+from trl_tldr.pipeline.running.drafts import discard_draft, finish, mention_draft, open_draft, supersedes
+from trl_tldr.pipeline.running.hub import open_repositories, push_stage, repository_of, write_stage_card
+from trl_tldr.pipeline.running.inputs import (
     complete_record,
     damaged_outputs,
     inputs_of,
@@ -36,10 +34,12 @@ from trl_tldr.pipeline.runs.inputs import (
     require_same_inputs,
     written_by_rewards,
 )
-from trl_tldr.pipeline.runs.reporting import REPORT_FILE, current_figures, read_results, write_report
+from trl_tldr.pipeline.running.reporting import REPORT_FILE, current_figures, read_results, write_report
 from trl_tldr.pipeline.stages.base import Figures, Stage, check_stage, check_stages, lineage, resolved_recipe
 from trl_tldr.pipeline.stages.trained import check_adapters
 from trl_tldr.report.findings import findings
+from trl_tldr.report.tables import print_evaluation
+from trl_tldr.runs.folder import RunFolder
 from trl_tldr.trainers.checkpoints import newest_checkpoint, remove_checkpoints
 
 logger = logging.getLogger(__name__)

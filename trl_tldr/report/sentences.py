@@ -4,9 +4,9 @@ from typing import Any
 
 from trl_tldr.audits.position import KINDS
 from trl_tldr.audits.self_preference import SCORES
-from trl_tldr.evaluation.tables import circular_text, counted, percent
-from trl_tldr.evaluation.tables import reward_text as reward_figure
 from trl_tldr.kinds import title_of
+from trl_tldr.report.tables import circular_text, counted, percent
+from trl_tldr.report.tables import reward_text as reward_figure
 
 Figures = dict[str, Any]
 

@@ -13,11 +13,11 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Re
 from huggingface_hub.errors import RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
-from trl_tldr.card_files import CARD_FILE, read_card, replacement_for
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DRAFTS_FOLDER, RECIPE_FILE
-from trl_tldr.uploads import WEIGHTS, is_model_file, model_files
+from trl_tldr.publish.card_files import CARD_FILE, read_card, replacement_for
+from trl_tldr.publish.uploads import WEIGHTS, is_model_file, model_files
 
 logger = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.tokens import TextEncoder, common_prefix
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.judges.language_model import Answer, LanguageModel, Request
-from trl_tldr.evaluation.judges.ledger import BATCH
 from trl_tldr.evaluation.judges.settings import JudgeSettings
 from trl_tldr.fingerprints import model_identity
+from trl_tldr.llm.language_model import Answer, LanguageModel, Request
+from trl_tldr.llm.ledger import BATCH
 from trl_tldr.models.compute.forward import in_passes, token_stats
 from trl_tldr.models.devices import has_native_bf16, placed
 from trl_tldr.models.generation.native import NativeSampler

@@ -26,14 +26,14 @@ from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.recipe.fields import checked, field_types
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
-from trl_tldr.pipeline.runs.context import Context
-from trl_tldr.pipeline.runs.folder import CALLS_FILE
-from trl_tldr.pipeline.runs.inputs import Inputs, judge_fingerprint
+from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.running.inputs import Inputs, judge_fingerprint
 from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.rewards.episodes import Episodes, columns_of
 from trl_tldr.rewards.named import NamedFunction, named_function
 from trl_tldr.rewards.scorers import ALWAYS_OFFERED, FunctionReward, ModelReward, Reward, score_episodes
 from trl_tldr.rewards.sources import read_reward
+from trl_tldr.runs.folder import CALLS_FILE
 from trl_tldr.trainers.checkpoints import STATE_FILE
 from trl_tldr.waiting import waiting_for
 

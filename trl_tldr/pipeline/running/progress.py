@@ -8,7 +8,7 @@ from tqdm import tqdm
 from transformers import TrainerCallback
 
 from trl_tldr.pipeline.recipe.loading import Recipe
-from trl_tldr.pipeline.runs.folder import RunFolder
+from trl_tldr.runs.folder import RunFolder
 
 WATCHED = {
     "objective/scores": "score",

@@ -12,7 +12,7 @@ from trl_tldr.data.prompt_keys import prompt_key
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.kinds import RECIPE_FILE
 from trl_tldr.pipeline.recipe.loading import load_recipe
-from trl_tldr.pipeline.runs.folder import RunFolder
+from trl_tldr.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Asking a language model, local or served, and keeping its answers."""

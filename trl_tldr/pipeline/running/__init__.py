@@ -1,0 +1,1 @@
+"""Doing a recipe's stages, and using what they leave."""

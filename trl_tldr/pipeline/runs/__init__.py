@@ -1,1 +1,0 @@
-"""A run: its folder, doing its stages, and using what it holds."""
