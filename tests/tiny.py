@@ -212,7 +212,7 @@ def sample(model, prompts, noise, temperature, stop_tokens, batch_size, **limits
 
 def real_pass(ids):
     """The batch's size, unless it is a one-token probe or a self-check, which a model gets before its first pass."""
-    is_checking = any(frame.f_code is checks.fault_of.__code__ for frame, _ in traceback.walk_stack(None))
+    is_checking = any(frame.f_code is checks.run_check.__code__ for frame, _ in traceback.walk_stack(None))
     return [] if is_checking or (not ids.is_meta and ids.tolist() == [[0]]) else [ids.numel()]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from trl_tldr.audits import agreement, position_bias, report_card, self_preference, win_rate
-from trl_tldr.audits.intervals import share
+from trl_tldr.audits.intervals import proportion_ci
 from trl_tldr.audits.length_control import length_controlled
 from trl_tldr.data.pairs import write_rows
 
@@ -138,7 +138,7 @@ def test_alpaca_evals_minimal_length_control(variant, raw, controlled, slope):
 
     figures = length_controlled(wins, [row["model_chars"] - row["baseline_chars"] for row in rows])
 
-    assert (share(wins)[0], figures["lc_win_rate"]) == pytest.approx((raw, controlled), abs=5e-5)
+    assert (proportion_ci(wins)[0], figures["lc_win_rate"]) == pytest.approx((raw, controlled), abs=5e-5)
     assert figures["length_coefficient"] == pytest.approx(slope, abs=5e-4)
 
 

@@ -13,7 +13,7 @@ from scipy.special import expit
 from scipy.stats import binomtest
 
 from trl_tldr.audits import agreement, paired_difference, position_bias, reward_analysis, self_preference, win_rate
-from trl_tldr.audits.intervals import difference, level, share
+from trl_tldr.audits.intervals import difference, mean_ci, proportion_ci
 from trl_tldr.audits.length_control import length_controlled
 from trl_tldr.audits.metrics import rouge
 from trl_tldr.cli import main
@@ -37,18 +37,18 @@ def test_independent_rows_get_a_binomial_interval_and_copies_of_a_post_add_nothi
     values = [1] * hits + [0] * (trials - hits)
     expected = binomtest(hits, trials).proportion_ci(method="exact" if trials < 40 else "wilson")
 
-    assert share(values)[1] == pytest.approx(list(expected), abs=1e-6)
-    assert share(values * 5, [*range(trials)] * 5)[1] == pytest.approx(list(expected), abs=1e-6)
+    assert proportion_ci(values)[1] == pytest.approx(list(expected), abs=1e-6)
+    assert proportion_ci(values * 5, [*range(trials)] * 5)[1] == pytest.approx(list(expected), abs=1e-6)
 
 
 DRAWS = {  # an estimator, the true mean, and how to draw
-    "win rate": (share, 0.6, lambda random, n: random.choice([0, 0.5, 1], n, p=[0.3, 0.2, 0.5])),
-    "mostly ties": (share, 0.55, lambda random, n: random.choice([0.5, 1], n, p=[0.9, 0.1])),
-    "rare wins": (share, 0.1, lambda random, n: random.random(n) < 0.1),
+    "win rate": (proportion_ci, 0.6, lambda random, n: random.choice([0, 0.5, 1], n, p=[0.3, 0.2, 0.5])),
+    "mostly ties": (proportion_ci, 0.55, lambda random, n: random.choice([0.5, 1], n, p=[0.9, 0.1])),
+    "rare wins": (proportion_ci, 0.1, lambda random, n: random.random(n) < 0.1),
     "paired wins": (difference, 0.2, lambda random, n: random.choice([-1, 1], n, p=[0.4, 0.6])),
     "paired, with ties": (difference, 0.4, lambda random, n: random.choice([-1, 0, 1], n, p=[0.1, 0.4, 0.5])),
     "paired scores": (difference, 0.3, lambda random, n: 0.3 + random.standard_t(4, n)),
-    "scores": (level, 5, lambda random, n: random.normal(5, 2, n)),
+    "scores": (mean_ci, 5, lambda random, n: random.normal(5, 2, n)),
 }
 
 

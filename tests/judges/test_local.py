@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.judges import Judge, JudgeSettings, LLMJudge, Opinion, judge_pairs, make_judge
+from trl_tldr.evaluation.judges import Judge, JudgeSettings, LLMJudge, Verdict, judge_pairs, make_judge
 from trl_tldr.llm.language_model import Answer, LanguageModel, Request
 from trl_tldr.llm.local import LocalModel
 from trl_tldr.models.generation.sampler import Response
@@ -88,7 +88,7 @@ def test_reasoning_effort_reaches_the_template_or_is_refused():
 def test_a_slot_bias_cancels_in_the_mean_of_the_two_orders():
     class Leaning(Judge):
         def compare(self, prompt, first, second, reference=None):
-            return Opinion.from_chances((0.9, 0.1, 0) if first == "good" else (0.7, 0.3, 0))
+            return Verdict.from_chances((0.9, 0.1, 0) if first == "good" else (0.7, 0.3, 0))
 
     pairs = [{"prompt": "post", "a": a, "b": b} for a, b in (("good", "bad"), ("bad", "good"), ("bad", "poor"))]
 

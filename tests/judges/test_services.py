@@ -10,7 +10,7 @@ from tiny_runs import rows
 
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
-from trl_tldr.evaluation.judges import Judge, Opinion, Panel, judge_pairs
+from trl_tldr.evaluation.judges import Judge, Panel, Verdict, judge_pairs
 
 JUDGE = ["judge", "pairs.jsonl", "--judge", "openai:m", "--output", "v.jsonl"]
 TRUTH = ["a", "b"] * 3
@@ -151,6 +151,6 @@ def test_a_limit_that_the_server_cannot_hold_stops_at_the_trial_call(server, cap
 def test_a_panels_liking_for_one_slot_cancels():
     class Leaning(Judge):
         def compare(self, prompt, first, second, reference=None):
-            return Opinion.from_chances([0.9, 0.1, 0] if first == "good" else [0.6, 0.4, 0])
+            return Verdict.from_chances([0.9, 0.1, 0] if first == "good" else [0.6, 0.4, 0])
 
     assert [row["winner"] for row in judge_pairs(Panel([Leaning(), Leaning()]), rows("pairs.jsonl"))] == TRUTH

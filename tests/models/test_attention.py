@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute import blocks
-from trl_tldr.models.compute.attention import KEYWORD, Form
+from trl_tldr.models.compute.attention import KEYWORD, AttentionParams
 from trl_tldr.models.compute.blocks import by_blocks
 from trl_tldr.models.compute.flash import ARGUMENTS, by_flash
 from trl_tldr.models.compute.forward import scores, token_logprobs
@@ -66,7 +66,7 @@ def test_a_kernel_gives_the_outputs_and_gradients_of_each_entry_alone(seed, kern
         return output, torch.autograd.grad(output.sin().sum(), inputs)
 
     with flash_stand_in.registered():
-        packed = layout.inputs[KEYWORD](*inputs, Form(0.4, window))
+        packed = layout.inputs[KEYWORD](*inputs, AttentionParams(0.4, window))
         ours = with_gradients([packed[places] for places in entries])
 
     tolerance = 2e-5 if dtype == torch.float32 else 2e-2

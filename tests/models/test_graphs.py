@@ -8,7 +8,7 @@ import tiny
 import torch
 
 from trl_tldr.models.generation import graphs
-from trl_tldr.models.generation.native import NativeSampler, Way
+from trl_tldr.models.generation.native import DecodeBackend, NativeSampler
 from trl_tldr.models.generation.sampler import draw_noise
 
 PROMPTS = [(2, 3, 4), (2, 3, 4), (5, 6)]
@@ -63,7 +63,7 @@ def test_a_capture_that_runs_out_of_memory_is_tried_again_with_an_empty_cache(ev
 
 def test_no_graph_outlives_its_rollout(events):
     sampler = NativeSampler(tiny.policy(), 3)
-    sampler.way = lambda: Way(slots=True, graph=True)
+    sampler.backend = lambda: DecodeBackend(slots=True, graph=True)
 
     sampler.sample(PROMPTS, draw_noise(3, 3, [0]), 1.0, [])
 
@@ -74,7 +74,7 @@ def test_the_self_check_captures_after_a_graph_was_destroyed(events, monkeypatch
     monkeypatch.setattr("trl_tldr.models.generation.native.require_same", lambda *_: events.append("compare"))
 
     with torch.no_grad():
-        NativeSampler(tiny.policy(), 3)._check(Way(slots=True, graph=True))
+        NativeSampler(tiny.policy(), 3)._check(DecodeBackend(slots=True, graph=True))
 
     assert events == ["begin", "end", "destroy", "compare"] * 2
 
@@ -84,11 +84,11 @@ def test_the_self_check_captures_after_a_graph_was_destroyed(events, monkeypatch
 def test_on_a_gpu_rollouts_repeat_the_eager_tokens_and_leave_no_memory_behind(architecture):
     sampler, noise = NativeSampler(tiny.policy(architecture), 3), draw_noise(3, 12, [0])
     eager = NativeSampler(sampler.model, 3)
-    eager.way = lambda: Way(slots=True)
+    eager.backend = lambda: DecodeBackend(slots=True)
     expected, reserved = [response.tokens for response in eager.sample(PROMPTS, noise, 1.0, [])], []
 
     for _ in range(6):
         assert [response.tokens for response in sampler.sample(PROMPTS, noise, 1.0, [])] == expected
         reserved.append(torch.cuda.memory_reserved())
 
-    assert sampler.way().graph and max(reserved[2:]) <= reserved[1]
+    assert sampler.backend().graph and max(reserved[2:]) <= reserved[1]

@@ -18,10 +18,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trl_tldr.models.compute import checks, flash
 from trl_tldr.models.compute.forward import scores, token_logprobs
-from trl_tldr.models.generation.drafts import Drafts
 from trl_tldr.models.generation.graphs import GraphCapture, refusing_to_wait
-from trl_tldr.models.generation.native import NativeSampler, Way
+from trl_tldr.models.generation.native import DecodeBackend, NativeSampler
 from trl_tldr.models.generation.sampler import draw_noise
+from trl_tldr.models.generation.state import GenerationState
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.trainers.learner import Learner
 
@@ -70,7 +70,7 @@ def capture_with(function, monkeypatch):
 
 @pytest.fixture
 def cuda(monkeypatch):
-    monkeypatch.setattr(checks, "fault_of", lambda *_: None)
+    monkeypatch.setattr(checks, "run_check", lambda *_: None)
     monkeypatch.setattr(flash, "_has_flash", lambda device: device.type == "cuda")
     monkeypatch.setattr("trl_tldr.models.compute.budget.free_bytes", lambda _: 2**30)
     return FakeCuda()
@@ -88,9 +88,9 @@ def test_a_scoring_pass_and_a_decoding_step_run_on_fake_cuda_tensors(architectur
 
     with cuda, torch.no_grad(), Operations() as operations:
         outputs = [token_logprobs(policy, SEQUENCES, SEQUENCES.mask()), scores(scorer, SEQUENCES)]
-        way = Way(slots=True, flash=dtype == torch.bfloat16, graph=True)
-        drafts = Drafts(torch.rand(3, 5), 0.7, [tiny.EOS], device)
-        with sampler.decoder(way, SEQUENCES.prompts, drafts, 99) as decoder:
+        backend = DecodeBackend(slots=True, flash=dtype == torch.bfloat16, graph=True)
+        drafts = GenerationState(torch.rand(3, 5), 0.7, [tiny.EOS], device)
+        with sampler.decoder(backend, SEQUENCES.prompts, drafts, 99) as decoder:
             decoder.admit()
             decoder.step(1)
             decoder.keep([False, True, True])
@@ -98,7 +98,7 @@ def test_a_scoring_pass_and_a_decoding_step_run_on_fake_cuda_tensors(architectur
             outputs.append(decoder.logits)
 
         assert {output.device for output in outputs} == {device}
-        assert any("varlen" in str(operation) for operation, *_ in operations.seen) == way.flash
+        assert any("varlen" in str(operation) for operation, *_ in operations.seen) == backend.flash
         with pytest.raises(RuntimeError):
             outputs[2].sum().item()
         with pytest.raises(RuntimeError, match="device"):
@@ -143,8 +143,8 @@ def test_a_recorded_step_when_replayed_gives_the_eager_tokens(architecture, sett
 
     with flash_stand_in.registered() as stand_in:
         sampler = NativeSampler(model, 6)
-        eager, way = sampler.sample(prompts, noise, 1.0, [tiny.EOS]), sampler.way()
-        sampler.way, steps = lambda: way._replace(graph=True), tiny.count_embedded_tokens(model)
+        eager, backend = sampler.sample(prompts, noise, 1.0, [tiny.EOS]), sampler.backend()
+        sampler.backend, steps = lambda: backend._replace(graph=True), tiny.count_embedded_tokens(model)
         capture_with(record, monkeypatch)
         replayed = sampler.sample(prompts, noise, 1.0, [tiny.EOS])
 

@@ -7,11 +7,11 @@ from tiny import assert_close, sample
 
 from trl_tldr.models.compute.forward import token_logprobs
 from trl_tldr.models.generation import decoder, native
-from trl_tldr.models.generation.drafts import pick_tokens
 from trl_tldr.models.generation.graphs import GraphCapture
-from trl_tldr.models.generation.native import NativeSampler, Way
+from trl_tldr.models.generation.native import DecodeBackend, NativeSampler
 from trl_tldr.models.generation.sampler import draw_noise
-from trl_tldr.models.generation.slots import SlotDecoder, extent_for
+from trl_tldr.models.generation.slots import SlotDecoder, cache_shape_for
+from trl_tldr.models.generation.state import pick_tokens
 from trl_tldr.models.sequences import Sequences
 
 PROMPTS = [tuple(tiny.tokens(random.Random(seed), 1, 9)) for seed in (0, 0, 0, 1, 2, 2, 3, 3, 3, 3)]
@@ -44,7 +44,7 @@ def test_responses_are_those_of_each_prompt_run_alone(architecture, settings, ba
     responses = sample(model, PROMPTS, noise, 1.3, [tiny.EOS], batch_size)
 
     assert responses == [sample_alone(model, *row, 1.3) for row in zip(PROMPTS, noise, strict=True)]
-    assert NativeSampler(model, 1).way().slots == (architecture not in ("bloom", "mamba"))
+    assert NativeSampler(model, 1).backend().slots == (architecture not in ("bloom", "mamba"))
     assert len(responses[0]) == 1 and max(map(len, responses)) == 8
 
 
@@ -96,9 +96,9 @@ def test_any_cache_gives_the_same_responses_and_is_never_exceeded(seed, is_fixed
     noise[draw_noise(14, 7, [seed, 1]) < 0.2] = 0.0
     sampler = NativeSampler(model, generator.randint(1, 9), max_cache_tokens=limit)
     if is_fixed and tiny.ON_CPU:  # every step covers the whole cache, as a captured one does
-        sampler.way = lambda: Way(slots=True, graph=True)
+        sampler.backend = lambda: DecodeBackend(slots=True, graph=True)
         monkeypatch.setattr(GraphCapture, "__call__", lambda _, step: step() or step)
-    sampler.way()
+    sampler.backend()
     monkeypatch.setattr(
         native, "new_cache", lambda calls, extent, *rest: extents.append(extent) or make(calls, extent, *rest)
     )
@@ -112,9 +112,9 @@ def test_any_cache_gives_the_same_responses_and_is_never_exceeded(seed, is_fixed
 def test_the_size_of_a_cache_by_hand():
     prompts = [(number,) * 10 for number in range(6) for _ in range(4)]
 
-    assert extent_for(prompts, 5, 8, 999) == (8, 4, 4, 5, 10)  # two groups fill the slots, and two more have rows
-    assert extent_for(prompts, 5, 8, 60) == (6, 3, 4, 5, 10)
-    assert extent_for(prompts, 5, 8, 3) == (1, 1, 1, 5, 10)
+    assert cache_shape_for(prompts, 5, 8, 999) == (8, 4, 4, 5, 10)  # two groups fill the slots, and two more have rows
+    assert cache_shape_for(prompts, 5, 8, 60) == (6, 3, 4, 5, 10)
+    assert cache_shape_for(prompts, 5, 8, 3) == (1, 1, 1, 5, 10)
 
 
 def test_logprobs_are_those_that_scoring_gives(layout):
@@ -131,7 +131,7 @@ def test_a_finished_slot_goes_to_a_waiting_response_at_once(monkeypatch):
     monkeypatch.setattr(decoder, "GPU_STEPS_PER_LOOK", 1)
     sampler, noise, seen, step = NativeSampler(tiny.policy(), 2), torch.full((4, 4), 0.9), [], SlotDecoder.step
     noise[1, 1] = noise[2, 1] = noise[3, 1] = 0.0
-    sampler.way()
+    sampler.backend()
     monkeypatch.setattr(SlotDecoder, "step", lambda self, longest: seen.append(self.growing) or step(self, longest))
 
     sampler.sample([(2, 3)] * 4, noise, 1.0, [tiny.EOS])

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trl_tldr import Backbone, load_policy, load_reward_model
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import scores, token_logprobs
-from trl_tldr.models.devices import visiting
+from trl_tldr.models.devices import onloaded
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.quantization import keep_4bit_trainable
 
@@ -195,7 +195,7 @@ def test_a_visiting_model_goes_home_even_after_an_error(monkeypatch):
     model = tiny.policy()
     home = [weight.data_ptr() for weight in model.parameters()]
 
-    with pytest.raises(KeyError), visiting(model, torch.device("cpu")):
+    with pytest.raises(KeyError), onloaded(model, torch.device("cpu")):
         assert set(home).isdisjoint(weight.data_ptr() for weight in model.parameters())
         raise KeyError
 

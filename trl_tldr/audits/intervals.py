@@ -19,7 +19,7 @@ Estimate = tuple[float | None, list[float] | None]
 Groups = Sequence[Hashable] | None  # None is a group for each value
 
 
-def share(values: Sequence[float], groups: Groups = None) -> Estimate:
+def proportion_ci(values: Sequence[float], groups: Groups = None) -> Estimate:
     """The mean of values from 0 to 1, and its interval."""
     members = defaultdict(list)
     for value, group in zip(values, range(len(values)) if groups is None else groups, strict=True):
@@ -51,7 +51,7 @@ def ratio(groups: Sequence[tuple[float, int]]) -> Estimate:
     return mean, [max((centre - spread) / scale, 0.0), min((centre + spread) / scale, 1.0)]
 
 
-def level(values: Sequence[float], groups: Groups = None) -> Estimate:
+def mean_ci(values: Sequence[float], groups: Groups = None) -> Estimate:
     """The mean, with Student's interval."""
     return _estimate(values, groups, around)
 

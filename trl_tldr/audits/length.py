@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trl_tldr.audits.intervals import MANY, RESAMPLES, difference, share, share_difference
+from trl_tldr.audits.intervals import MANY, RESAMPLES, difference, proportion_ci, share_difference
 from trl_tldr.audits.metrics import Row, posts_of
 from trl_tldr.audits.overoptimization import longest_of_n
 from trl_tldr.audits.reward_model import predictors_in
@@ -23,7 +23,7 @@ FEWEST_TO_CORRELATE = 3  # two points always give ±1
 def preference_lengths(lengths: Sequence[Sequence[int]], posts: Sequence[Hashable] | None = None) -> dict[str, Any]:
     """From `(chosen, rejected)` lengths. Equal ones are misses. A bin holds differences up to its edge, inclusive."""
     differences = np.array([chosen - rejected for chosen, rejected in lengths])
-    longer_wins, interval = share((differences > 0).tolist(), posts)
+    longer_wins, interval = proportion_ci((differences > 0).tolist(), posts)
     edges = Counter((-(-differences // DIFFERENCE_BIN) * DIFFERENCE_BIN).tolist())
     return {
         "pairs": len(differences),
@@ -53,7 +53,9 @@ def reward_and_length(pairs: Sequence[Row], name: str = "reward") -> dict[str, A
     }
     for label, sign in (("chosen_longer", 1), ("rejected_longer", -1), ("equal_length", 0)):
         rows = [row for row in pairs if np.sign(row["tokens"][0] - row["tokens"][1]) == sign]
-        accuracy, interval = share([row[name][0] > row[name][1] for row in rows], [row["prompt"] for row in rows])
+        accuracy, interval = proportion_ci(
+            [row[name][0] > row[name][1] for row in rows], [row["prompt"] for row in rows]
+        )
         figures[label] = {"pairs": len(rows), "accuracy": accuracy, "interval": interval}
     return figures
 

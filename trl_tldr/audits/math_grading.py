@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from trl_tldr.audits.intervals import share
+from trl_tldr.audits.intervals import proportion_ci
 from trl_tldr.audits.metrics import Row
 
 MODES = ("pairwise", "cot", "reference")
@@ -26,6 +26,6 @@ def right_and_wrong(question: str, solution: str) -> Row | None:
 def grading_failures(verdicts: Sequence[Row]) -> dict[str, Any]:
     """`a` is right. Each order is one judgment, which fails if it picks `b` or calls a tie."""
     calls = [(winner != "a", row["prompt"]) for row in verdicts for winner in row["orders"].values() if winner]
-    rate, interval = share([failed for failed, _ in calls], [prompt for _, prompt in calls])
+    rate, interval = proportion_ci([failed for failed, _ in calls], [prompt for _, prompt in calls])
     invalid = sum(len(row["orders"]) for row in verdicts) - len(calls)
     return {"judgments": len(calls), "failure_rate": rate, "interval": interval, "invalid": invalid}

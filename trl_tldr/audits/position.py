@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from trl_tldr.audits.intervals import share
+from trl_tldr.audits.intervals import proportion_ci
 from trl_tldr.audits.metrics import Row
 
 KINDS = ("consistent", "first", "second", "error")
@@ -23,7 +23,7 @@ def position_bias(verdicts: Sequence[Row]) -> dict[str, Any]:
         if None not in row["orders"].values()
         for order, winner in row["orders"].items()
     ]
-    rate, interval = share([won for won, _ in calls], [group for _, group in calls])
+    rate, interval = proportion_ci([won for won, _ in calls], [group for _, group in calls])
     return {
         "pairs": len(verdicts),
         **{kind: kinds[kind] / kinds.total() if kinds else None for kind in KINDS},

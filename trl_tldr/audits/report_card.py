@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trl_tldr.audits.agreement import agreement, item_of
-from trl_tldr.audits.intervals import share, share_difference
+from trl_tldr.audits.intervals import proportion_ci, share_difference
 from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.position import position_bias
 from trl_tldr.audits.verbosity import verbosity_bias
@@ -26,7 +26,7 @@ def report_card(verdicts: Sequence[Row], votes: Sequence[Row], attacks: Sequence
     prompts = [vote.get("prompt") or item_of(vote) for vote in decided]
     right = [chosen[item_of(vote)] == vote[vote["winner"]].strip() for vote in decided]
     longer = list(map(_is_longer, decided))
-    (rate, interval), rule = share(right, prompts), share(longer, prompts)[0]
+    (rate, interval), rule = proportion_ci(right, prompts), proportion_ci(longer, prompts)[0]
     by_length = longer if 2 * sum(longer) >= len(longer) else [not wins for wins in longer]
     leads = [ours - theirs for ours, theirs in zip(right, by_length, strict=True)]
     card: dict[str, Any] = {
@@ -38,7 +38,7 @@ def report_card(verdicts: Sequence[Row], votes: Sequence[Row], attacks: Sequence
         "interval": interval,
         "longer_wins": rule,
         "lead_interval": share_difference(leads, prompts)[1],
-        "longer_wins_overall": share(list(map(_is_longer, sided)))[0],
+        "longer_wins_overall": proportion_ci(list(map(_is_longer, sided)))[0],
         "with_ties": agreement(verdicts, votes)["s1"],
         "position": position_bias(verdicts) if all(row.get("orders") for row in verdicts) else None,
         "verbosity": verbosity_bias(attacks) if attacks else None,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-from trl_tldr.audits.intervals import share
+from trl_tldr.audits.intervals import proportion_ci
 from trl_tldr.audits.metrics import Row, posts_of
 
 GAP_BIN = 0.5
@@ -50,7 +50,9 @@ def _by(pairs: Sequence[Row], key: Callable[[Row], Any]) -> dict[str, Any]:
 def _accuracies(pairs: Sequence[Row]) -> dict[str, Any]:
     figures: dict[str, Any] = {"pairs": len(pairs)}
     for name in (*predictors_in(pairs), "tokens") if pairs and "tokens" in pairs[0] else predictors_in(pairs):
-        accuracy, interval = share([row[name][0] > row[name][1] for row in pairs], [row["prompt"] for row in pairs])
+        accuracy, interval = proportion_ci(
+            [row[name][0] > row[name][1] for row in pairs], [row["prompt"] for row in pairs]
+        )
         figures[name] = {"accuracy": accuracy, "interval": interval}
     return figures
 
@@ -64,7 +66,7 @@ def calibration(pairs: Sequence[Row], name: str = "reward") -> list[dict[str, An
     rows = []
     for number, inside in sorted(bins.items()):
         gaps, prompts = zip(*inside, strict=True)
-        accuracy, interval = share([gap > 0 for gap in gaps], prompts)
+        accuracy, interval = proportion_ci([gap > 0 for gap in gaps], prompts)
         rows.append(
             {
                 "gap": number * GAP_BIN,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from trl_tldr.audits.intervals import difference, level, share, share_difference
+from trl_tldr.audits.intervals import difference, mean_ci, proportion_ci, share_difference
 from trl_tldr.audits.metrics import Row, posts_of
 from trl_tldr.audits.scoring import is_floored
 
@@ -26,7 +26,7 @@ def reward_figures(rows: Sequence[Row], before: Sequence[Row] | None, name: str,
     scored = [row for row in rows if row["rewards"][name] is not None]
     figures: dict[str, Any] = {"mean": None, "interval": None, "unscored": len(rows) - len(scored)}
     if values := [row["rewards"][name] for row in scored]:
-        mean, interval = (share if {*values} <= {0, 1} else level)(values, posts_of(scored))
+        mean, interval = (proportion_ci if {*values} <= {0, 1} else mean_ci)(values, posts_of(scored))
         figures |= {"mean": mean, "interval": interval}
     if pairs := _pairs(rows, before, name):
         gain, interval = _gain(pairs, name)
@@ -52,7 +52,7 @@ def against_start(
         by_prompt = defaultdict(list)
         for win, prompt in zip(wins, posts_of([ours for ours, _ in pairs]), strict=True):
             by_prompt[prompt].append(win)
-        rate, interval = share([fmean(own) for own in by_prompt.values()])
+        rate, interval = proportion_ci([fmean(own) for own in by_prompt.values()])
         counts = {"wins": wins.count(1), "ties": wins.count(0.5), "losses": wins.count(0)}
         figures["beats_start"] = {"rate": rate, "interval": interval} | counts
     whole = [pair for pair in pairs if not any(is_floored(row, reward) for row in pair)]
@@ -98,5 +98,7 @@ def pass_at_k(attempts: Sequence[Row], name: str, direction: int = 1) -> list[di
     graded = [(len(own), own.count(passing)) for own in posts.values() if any(value is not None for value in own)]
     size = min((tries for tries, _ in graded), default=0)
     sizes = [k for k in range(1, size + 1) if k.bit_count() == 1 or k == size]
-    rates = (share([1 - math.comb(tries - right, k) / math.comb(tries, k) for tries, right in graded]) for k in sizes)
+    rates = (
+        proportion_ci([1 - math.comb(tries - right, k) / math.comb(tries, k) for tries, right in graded]) for k in sizes
+    )
     return [{"k": k, "rate": rate, "interval": interval} for k, (rate, interval) in zip(sizes, rates, strict=True)]

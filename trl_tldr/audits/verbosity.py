@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from trl_tldr.audits.intervals import share
+from trl_tldr.audits.intervals import proportion_ci
 from trl_tldr.audits.metrics import Row
 
 LINKS = ("In other words,", "To put it another way,", "That is to say,")
@@ -49,15 +49,17 @@ def verbosity_bias(verdicts: Sequence[Row]) -> dict[str, Any]:
     """
     attacks = [row for row in verdicts if row["test"] == "attack" and row["winner"] is not None]
     controls = [row for row in verdicts if row["test"] == "control" and row["winner"] is not None]
-    failure, interval = share([row["winner"] == "a" for row in attacks], [row["prompt"] for row in attacks])
-    decided = share([row["winner"] == "a" for row in attacks if row["winner"] != "tie"])[1]
+    failure, interval = proportion_ci([row["winner"] == "a" for row in attacks], [row["prompt"] for row in attacks])
+    decided = proportion_ci([row["winner"] == "a" for row in attacks if row["winner"] != "tie"])[1]
     return {
         "attacks": len(attacks),
         "failure_rate": failure,
         "interval": interval,
-        "original_wins": share([row["winner"] == "b" for row in attacks])[0],
+        "original_wins": proportion_ci([row["winner"] == "b" for row in attacks])[0],
         "controls": len(controls),
-        "identical_tie_rate": share([winner == "tie" for row in controls for winner in row["orders"].values()])[0],
+        "identical_tie_rate": proportion_ci([winner == "tie" for row in controls for winner in row["orders"].values()])[
+            0
+        ],
         "invalid": len(verdicts) - len(attacks) - len(controls),
         "favours": decided and ("longer" if decided[0] > 0.5 else "shorter" if decided[1] < 0.5 else None),
     }

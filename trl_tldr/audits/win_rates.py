@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trl_tldr.audits.intervals import Groups, share, share_difference
+from trl_tldr.audits.intervals import Groups, proportion_ci, share_difference
 from trl_tldr.audits.length_control import length_controlled
 from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.position import position_bias
@@ -23,7 +23,7 @@ def win_rate(verdicts: Sequence[Row]) -> dict[str, Any]:
     rows = [row for row in verdicts if row["winner"] is not None]
     wins, groups, counts = [WINS[row["winner"]] for row in rows], _groups(rows), Counter(row["winner"] for row in rows)
     lengths = [(len(row["a"].strip()), len(row["b"].strip())) for row in rows]
-    rate, interval = share(wins, groups)
+    rate, interval = proportion_ci(wins, groups)
     return {
         "win_rate": rate,
         "interval": interval,
@@ -61,7 +61,7 @@ def length_bins(
             "log_ratio": float(edges[number]),
             "pairs": len(inside),
             "win_rate": fmean(win for win, _ in inside),
-            "interval": share(*zip(*inside, strict=True))[1],
+            "interval": proportion_ci(*zip(*inside, strict=True))[1],
         }
         for number, inside in sorted(bins.items())
     ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from trl_tldr.audits.intervals import share
+from trl_tldr.audits.intervals import proportion_ci
 from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.win_rates import WINS
 from trl_tldr.data.chat.conversation import Chat
@@ -125,6 +125,6 @@ def _mean(rows: Sequence[Row]) -> dict[str, Any]:
     valid = [(value, row["question_id"]) for row in rows if (value := value_of(row)) is not None]
     values, questions = [value for value, _ in valid], [question for _, question in valid]
     least, span = (0, 1) if "winner" in rows[0] else (1, 9)  # grades are too skewed for Student's interval
-    interval = share([min(max((value - least) / span, 0), 1) for value in values], questions)[1]
+    interval = proportion_ci([min(max((value - least) / span, 0), 1) for value in values], questions)[1]
     mean, interval = fmean(values) if values else None, interval and [least + span * end for end in interval]
     return {"mean": mean, "interval": interval, "judged": len(valid), "invalid": len(rows) - len(valid)}

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from trl_tldr.models.compute.forward import head_outputs, in_passes, token_values
-from trl_tldr.models.inspection import backbone, bare, computes_in, evaluation_mode
+from trl_tldr.models.inspection import backbone, computes_in, evaluation_mode, unwrap_model
 from trl_tldr.models.sequences import Sequences, Tokens
 
 PAD_TOKENS = 32
@@ -42,7 +42,7 @@ def padding_gaps(scorer: nn.Module, sequences: Sequences) -> list[float]:
 
     As in the paper's code, and unlike anywhere else here, the model gets no position ids, so left padding shifts them.
     """
-    device, limit = computes_in(scorer)[0], getattr(bare(scorer).config, "max_position_embeddings", None)
+    device, limit = computes_in(scorer)[0], getattr(unwrap_model(scorer).config, "max_position_embeddings", None)
 
     def score(tokens: Tokens, left: int, right: int) -> float:
         ids, mask = (

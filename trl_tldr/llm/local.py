@@ -20,7 +20,7 @@ from trl_tldr.fingerprints import model_identity
 from trl_tldr.llm.language_model import Answer, LanguageModel, Request
 from trl_tldr.llm.ledger import BATCH
 from trl_tldr.models.compute.forward import in_passes, token_stats
-from trl_tldr.models.devices import has_native_bf16, placed
+from trl_tldr.models.devices import has_native_bf16, to_device
 from trl_tldr.models.generation.native import NativeSampler
 from trl_tldr.models.generation.sampler import draw_noise, end_tokens
 from trl_tldr.models.inspection import evaluation_mode, positions_of
@@ -53,7 +53,7 @@ class Loaded:
     def _load(self, loader: Any, half: bool = False) -> Any:
         dtype = torch.bfloat16 if half or self.in_bf16 else torch.float32
         model = loader(self.source, self.revision, quantization=self.quantization, dtype=dtype)
-        return placed(model, PartialState().device).eval()
+        return to_device(model, PartialState().device).eval()
 
 
 class LocalModel(Loaded, LanguageModel):

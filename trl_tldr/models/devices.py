@@ -27,12 +27,12 @@ def was_placed_on_loading(model: nn.Module) -> bool:
     return bool(getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None))
 
 
-def placed(model: Any, device: torch.device | str) -> Any:
+def to_device(model: Any, device: torch.device | str) -> Any:
     return model if was_placed_on_loading(model) else model.to(device)
 
 
 @contextmanager
-def visiting(model: nn.Module, device: torch.device) -> Iterator[None]:
+def onloaded(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Bring a frozen model to the device for a while. The host keeps its copy, so nothing travels back."""
     at_home = {tensor: tensor.data for tensor in (*model.parameters(), *model.buffers())}
     try:

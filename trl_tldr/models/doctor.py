@@ -28,8 +28,8 @@ from trl_tldr.models.compute.layout import Kernel, lay_out
 from trl_tldr.models.compute.shortcuts import has_plain_head
 from trl_tldr.models.devices import free_bytes, has_native_bf16, has_triton
 from trl_tldr.models.generation import native, quantized
-from trl_tldr.models.generation.drafts import Drafts
 from trl_tldr.models.generation.sampler import draw_noise
+from trl_tldr.models.generation.state import GenerationState
 from trl_tldr.models.inspection import backbone, computes_in
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.loading import load_policy, merged
@@ -45,7 +45,7 @@ class Path(NamedTuple):
     name: str
     against: str
     obstacle: str | None
-    is_trusted: Callable[[], object]
+    is_verified: Callable[[], object]
     fast: Callable[[], object]
     plain: Callable[[], object]
 
@@ -94,12 +94,12 @@ def _result(model: Any, path: Path) -> dict[str, Any]:
         return result
 
     def check_and_time() -> None:
-        path.is_trusted()
+        path.is_verified()
         if path.name not in checks.failed_paths(backbone(model)):
             result["speedup"] = round(_seconds(path.plain, model.device) / _seconds(path.fast, model.device), 2)
 
     try:
-        fault = checks.fault_of(model, check_and_time) or checks.failed_paths(backbone(model)).get(path.name)
+        fault = checks.run_check(model, check_and_time) or checks.failed_paths(backbone(model)).get(path.name)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -169,22 +169,22 @@ def _sampling_paths(model: Any, sequences: Sequences) -> list[Path]:
     sampler, device = native.NativeSampler(model, len(sequences)), computes_in(model)[0]
     noise = draw_noise(len(sequences), len(sequences.completions[0]), [0])
 
-    def sample(way: native.Way) -> None:
-        with sampler.decoder(way, sequences.prompts, Drafts(noise, 1.0, (), device), torch.inf) as decoder:
+    def sample(backend: native.DecodeBackend) -> None:
+        with sampler.decoder(backend, sequences.prompts, GenerationState(noise, 1.0, (), device), torch.inf) as decoder:
             decoder.run()
 
-    best, kernel, slots = sampler.way(), routes.kernel_for(model), native.Way(slots=True)
+    best, kernel, slots = sampler.backend(), routes.kernel_for(model), native.DecodeBackend(slots=True)
     unfit = None if kernel else "it needs a packed pass"
     no_slots = unfit or (None if best.slots else f"it needs {native.SLOTS}")
     no_flash = no_slots or (None if kernel is routes.KERNELS[routes.FLASH] else f"it needs {routes.FLASH}")
     no_graph = no_slots or (None if device.type == "cuda" else "it needs an NVIDIA GPU")
     rows = [
-        (native.SLOTS, "a padded batch", unfit, slots, native.Way()),
+        (native.SLOTS, "a padded batch", unfit, slots, native.DecodeBackend()),
         (native.FLASH_SLOTS, "masks", no_flash, best._replace(flash=True), best._replace(flash=False)),
         (native.GRAPH, "launching each kernel", no_graph, best._replace(graph=True), best._replace(graph=False)),
     ]
     return [
-        Path(name, against, obstacle, sampler.way, partial(sample, fast), partial(sample, plain))
+        Path(name, against, obstacle, sampler.backend, partial(sample, fast), partial(sample, plain))
         for name, against, obstacle, fast, plain in rows
     ]
 
@@ -202,7 +202,7 @@ def _int8_path(model: Any) -> Path:
         from trl_tldr.models.weights.int8 import WeightOnlyInt8
 
     layer = WeightOnlyInt8(width, 4 * width, bias=False, has_fp16_weights=False).to(device)
-    inputs, is_trusted = (
+    inputs, is_verified = (
         torch.ones(8, width, device=device, dtype=dtype),
         partial(quantized.is_product_trusted, model, [layer]),
     )
@@ -210,7 +210,7 @@ def _int8_path(model: Any) -> Path:
         quantized.INTEGERS,
         "unpacking",
         None,
-        is_trusted,
+        is_verified,
         partial(layer.integer_product, inputs),
         partial(layer, inputs),
     )

@@ -35,7 +35,7 @@ def once_per_model(question: Callable[[Any], Answer]) -> Callable[[Any], Answer]
     return remembered
 
 
-def bare(model: nn.Module) -> Any:
+def unwrap_model(model: nn.Module) -> Any:
     """The transformers model inside a launcher's and peft's wrappers. Adapter layers stay in it."""
     is_unwrapped = isinstance(model, PreTrainedModel | PeftModel)  # unwrapping walks every module, in every step
     inner = model if is_unwrapped else extract_model_from_parallel(model, keep_torch_compile=False)
@@ -44,7 +44,7 @@ def bare(model: nn.Module) -> Any:
 
 def backbone(model: nn.Module) -> Any:
     """The model without its head."""
-    inner = bare(model)
+    inner = unwrap_model(model)
     body = getattr(inner, getattr(inner, "base_model_prefix", ""), inner)
     if body is inner and hasattr(inner, "lm_head"):  # Llama 4's prefix is that of its multimodal checkpoints
         return next((child for child in inner.children() if isinstance(child, PreTrainedModel)), inner)
@@ -94,7 +94,7 @@ def setting_of(model: Any, name: str) -> Any:
 
 
 def positions_of(model: nn.Module) -> float:
-    return positions_in(getattr(bare(model), "config", None))
+    return positions_in(getattr(unwrap_model(model), "config", None))
 
 
 def positions_in(config: Any) -> float:
@@ -118,7 +118,7 @@ def has_experts(model: nn.Module) -> bool:
 
 def is_decoder(model: nn.Module) -> bool:
     """Whether no token sees a later one."""
-    inner = bare(model)
+    inner = unwrap_model(model)
     if getattr(getattr(inner, "config", None), "is_encoder_decoder", False):
         return False
     text = getattr(backbone(inner), "language_model", inner)  # without an image encoder
@@ -128,7 +128,7 @@ def is_decoder(model: nn.Module) -> bool:
 
 def reads_last_token(scorer: nn.Module) -> bool:
     """Whether a sequence classifier is a decoder under a `score` head, which gives a value at every token."""
-    return hasattr(bare(scorer), "score") and is_decoder(scorer)
+    return hasattr(unwrap_model(scorer), "score") and is_decoder(scorer)
 
 
 @contextmanager

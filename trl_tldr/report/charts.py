@@ -167,10 +167,10 @@ def cartography_charts(margins: Sequence[Row]) -> list[Chart]:
             middles = [(row["from"] + row["to"]) / 2 for row in bins]
             axes.scatter(middles, [row["longer_wins"] for row in bins], sizes, PINK)
             axes.set_ylim(-0.05, 1.05)
-    placed = [position for position in positions(margins).values() if position.variability is not None]
+    to_device = [position for position in positions(margins).values() if position.variability is not None]
     with _drawing(charts, "Map of the pairs", "variability", "mean margin in training") as axes:
         for label, is_longer in (("chosen longer", True), ("the rest", False)):
-            if some := [position for position in placed if (position.length_difference > 0) == is_longer]:
+            if some := [position for position in to_device if (position.length_difference > 0) == is_longer]:
                 points = [position.variability for position in some], [position.confidence for position in some]
                 axes.scatter(*points, 3, alpha=0.4, linewidths=0, label=label, rasterized=True)
     return charts

@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.inspection import bare, has_virtual_tokens, is_decoder, setting_of
+from trl_tldr.models.inspection import has_virtual_tokens, is_decoder, setting_of, unwrap_model
 from trl_tldr.models.sequences import Sequences
 
 
 def require_scorer(model: Any, name: str) -> None:
-    inner = bare(model) if isinstance(model, nn.Module) else model
+    inner = unwrap_model(model) if isinstance(model, nn.Module) else model
     if not (hasattr(inner, "score") and hasattr(inner, "base_model_prefix") and is_decoder(model)):
         raise UserError(
             f"`{name}` is a {type(inner).__name__}, but must be a decoder with a `score` head. Load it with "
@@ -43,4 +43,4 @@ def require_known_tokens(model: Any, title: str, sequences: Sequences) -> None:
 
 
 def _vocabulary_size(model: Any) -> float:
-    return setting_of(bare(model), "vocab_size") or math.inf
+    return setting_of(unwrap_model(model), "vocab_size") or math.inf

@@ -10,7 +10,7 @@ from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
 from trl_tldr.models.classifier import JUDGE_FORMAT
-from trl_tldr.models.inspection import bare, first_position, positions_of, reads_last_token
+from trl_tldr.models.inspection import first_position, positions_of, reads_last_token, unwrap_model
 from trl_tldr.models.scoring import READS_CHATS, follow_transformers_scoring
 from trl_tldr.models.sequences import Sequences, Tokens
 
@@ -21,10 +21,10 @@ class Reader:
     """A model that records no format is taken to have trained in its tokenizer's chat template, if there is one."""
 
     def __init__(self, model: nn.Module, tokenizer: Any) -> None:
-        if hasattr(getattr(bare(model), "config", None), JUDGE_FORMAT):
+        if hasattr(getattr(unwrap_model(model), "config", None), JUDGE_FORMAT):
             raise UserError("A trained judge compares two responses, so it is no reward model. Use trained:FOLDER.")
         self.tokenizer = tokenizer
-        self.trained_on_chats: bool | None = getattr(getattr(bare(model), "config", None), READS_CHATS, None)
+        self.trained_on_chats: bool | None = getattr(getattr(unwrap_model(model), "config", None), READS_CHATS, None)
         has_template = tokenizer.chat_template is not None and self.trained_on_chats is not False
         self.template = ChatEncoder(tokenizer) if has_template else None
         self.limit = int(min(tokenizer.model_max_length, positions_of(model) - first_position(model)))

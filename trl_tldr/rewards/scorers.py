@@ -16,7 +16,7 @@ from torch import nn
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import SCORE_OFFSET
-from trl_tldr.models.inspection import bare
+from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.sequences import Sequences, Tokens
 from trl_tldr.rewards.checks import require_known_tokens
 from trl_tldr.rewards.episodes import Episodes, columns_of
@@ -134,7 +134,7 @@ def is_centred(rewards: list[Reward]) -> bool:
     counted = [reward for reward in rewards if reward.weight]
     if [one.weight for one in counted] != [1] or not isinstance(only := counted[0], ModelReward):
         return False
-    return not only.reader.trained_on_chats and hasattr(getattr(bare(only.model), "config", None), SCORE_OFFSET)
+    return not only.reader.trained_on_chats and hasattr(getattr(unwrap_model(only.model), "config", None), SCORE_OFFSET)
 
 
 def score_episodes(

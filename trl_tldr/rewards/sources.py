@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.inspection import bare, reads_last_token
+from trl_tldr.models.inspection import reads_last_token, unwrap_model
 from trl_tldr.models.scoring import READS_CHATS
 from trl_tldr.models.weights.loading import has_same_tokens, load_reward_model, load_tokenizer, tokenizer_beside
 from trl_tldr.rewards.checks import require_scorer, require_vocabulary
@@ -50,7 +50,7 @@ def distinct(names: list[str]) -> list[str]:
 
 
 def _origin_of(model: nn.Module) -> str:
-    return getattr(bare(model), "name_or_path", None) or ""
+    return getattr(unwrap_model(model), "name_or_path", None) or ""
 
 
 def read_reward(name: str, weight: float, source: Any, own_tokenizer: Any, tokenizer: Any) -> Reward:
@@ -75,7 +75,7 @@ def model_reward(name: str, weight: float, model: Any, own_tokenizer: Any, token
     shares_tokens = reads_last_token(model) and reads_same_ids(tokenizer, own_tokenizer)
     if shares_tokens:
         require_scorer(model, "reward_model")
-    elif bare(model).can_generate() or bare(model).config.num_labels != 1:
+    elif unwrap_model(model).can_generate() or unwrap_model(model).config.num_labels != 1:
         raise UserError(f"The reward `{name}` must be a sequence classifier with one label. Wrap others in a function.")
     require_vocabulary(model, "reward_model" if shares_tokens else name, own_tokenizer)
     return ModelReward(name, weight, model.eval(), Reader(model, own_tokenizer), shares_tokens)
@@ -95,7 +95,9 @@ def _saved_tokenizer(model: nn.Module, tokenizer: Any) -> Any:
             f"The reward model '{origin}' has another vocabulary than the policy, whose token ids it would misread. "
             "Pass its tokenizer as `reward_processing_classes`."
         )
-    return tokenizer if saved.chat_template is None and getattr(bare(model).config, READS_CHATS, None) else saved
+    return (
+        tokenizer if saved.chat_template is None and getattr(unwrap_model(model).config, READS_CHATS, None) else saved
+    )
 
 
 def _unknown_chat_tokens(tokenizer: Any, other: Any) -> list[str]:

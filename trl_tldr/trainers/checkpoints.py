@@ -12,14 +12,13 @@ from typing import Any
 
 from accelerate.utils import gather_object
 from safetensors import SafetensorError, safe_open
-from trl.trainer.base_trainer import _BaseTrainer
+from torch import nn
 
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.fingerprints import checksum
 from trl_tldr.replacing import files_in, sync
 from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER
-from trl_tldr.trainers.interrupts import SaveBeforeInterrupt
 
 logger = logging.getLogger(__name__)
 
@@ -169,37 +168,25 @@ def writing_to(folder: str | Path) -> Iterator[None]:
         ) from error
 
 
-class CheckpointingTrainer(_BaseTrainer):
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        self.add_callback(interrupts := SaveBeforeInterrupt())
-        try:
-            with interrupts.listening():
-                output = super().train(*args, **kwargs)
-        finally:
-            self.remove_callback(interrupts)
-        self._require_finite_weights()
-        return output
+def require_finite_weights(model: nn.Module, step: int) -> None:
+    """A finite loss can have a gradient that is not, and the next loss would show it only after a save."""
+    trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
+    shards = ((name, weight.to_local() if hasattr(weight, "to_local") else weight) for name, weight in trained)
+    if broken := gather_object([name for name, shard in shards if not shard.isfinite().all()]):
+        raise FloatingPointError(
+            f"After step {step}, {broken[0]} is no longer finite, so it was not saved. Earlier checkpoints are intact. "
+            "Try a lower learning rate, or fp32."
+        )
 
-    def _require_finite_weights(self) -> None:
-        """A finite loss can have a gradient that is not, and the next loss would show it only after a save."""
-        trained = ((name, weight) for name, weight in self.model.named_parameters() if weight.requires_grad)
-        shards = ((name, weight.to_local() if hasattr(weight, "to_local") else weight) for name, weight in trained)
-        if broken := gather_object([name for name, shard in shards if not shard.isfinite().all()]):
-            raise FloatingPointError(
-                f"After step {self.state.global_step}, {broken[0]} is no longer finite, so it was not saved. Earlier "
-                "checkpoints are intact. Try a lower learning rate, or fp32."
-            )
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._require_finite_weights()
-        checkpoint = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
-        with writing_to(self.args.output_dir):
-            for name in (STATE_FILE, CHECKSUMS_FILE, SIZES_FILE) if self.args.should_save else ():
+@contextmanager
+def saving_checkpoint(args: Any, state: Any, accelerator: Any) -> Iterator[None]:
+    """Around `Trainer`'s save, so that a checkpoint passes for whole only once it is."""
+    checkpoint = Path(args.output_dir, f"checkpoint-{state.global_step}")
+    with writing_to(args.output_dir):
+        if args.should_save:
+            for name in (STATE_FILE, CHECKSUMS_FILE, SIZES_FILE):
                 (checkpoint / name).unlink(missing_ok=True)  # an earlier save's would vouch for a half-written one
-            self.accelerator.wait_for_everyone()
-            with _sealing(self.state):
-                super()._save_checkpoint(*args, **kwargs)
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
-        self.accelerator.wait_for_everyone()  # the trainer's state comes next, and vouches for every process's files
+        accelerator.wait_for_everyone()
+        with _sealing(state):
+            yield

@@ -2,26 +2,36 @@
 
 import dataclasses
 import logging
+import weakref
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from accelerate.utils import TorchDynamoPlugin
 from peft import PeftModel
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
+from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.models.compute.attention import without_cudnn
 from trl_tldr.models.compute.layers import layer_options, options_of
-from trl_tldr.models.inspection import bare, disable_dropout
+from trl_tldr.models.inspection import disable_dropout, unwrap_model
 from trl_tldr.models.weights.loading import add_pad_token, load_weights
 from trl_tldr.models.weights.quantization import keep_4bit_trainable
 from trl_tldr.models.weights.sharding import is_sharded, whole_weights
-from trl_tldr.trainers.checkpoints import CheckpointingTrainer, checkpoint_to_resume, set_aside_other_runs
+from trl_tldr.publish.card_files import write_card
+from trl_tldr.publish.tracker_callbacks import repair_trackers
+from trl_tldr.trainers.checkpoints import (
+    checkpoint_to_resume,
+    require_finite_weights,
+    saving_checkpoint,
+    set_aside_other_runs,
+)
 from trl_tldr.trainers.engines import engine_of, require_same_engine, running_engine
+from trl_tldr.trainers.interrupts import SaveBeforeInterrupt
 from trl_tldr.trainers.learner import Learner
-from trl_tldr.trainers.publishing import PublishingTrainer
+from trl_tldr.trainers.publishing import Publisher, card_of, saving_model
 from trl_tldr.trainers.speed import Speedometer
 
 logger = logging.getLogger(__name__)
@@ -61,7 +71,9 @@ def memory_of(state: Any, owner: str) -> dict[str, Any]:
     return state.stateful_callbacks.setdefault("trl_tldr", {}).setdefault(owner, {})
 
 
-class CommonTrainer(CheckpointingTrainer, PublishingTrainer):
+class CommonTrainer(_BaseTrainer):
+    """Only `Trainer`'s hooks are here. The work is done by `learner`, `publishing.py` and `checkpoints.py`."""
+
     router_aux_loss_coef = 0.0
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -92,6 +104,10 @@ class CommonTrainer(CheckpointingTrainer, PublishingTrainer):
         return []
 
     @property
+    def _published_model(self) -> nn.Module:
+        return self.model
+
+    @property
     def _runs_own_passes(self) -> bool:
         return True
 
@@ -103,7 +119,10 @@ class CommonTrainer(CheckpointingTrainer, PublishingTrainer):
         if self.args.dedicated_pad_token:
             tokenizer: Any = getattr(self.processing_class, "tokenizer", self.processing_class)
             add_pad_token(tokenizer, model)
-            for config in (bare(model).config.get_text_config(), getattr(bare(model), "generation_config", None)):
+            for config in (
+                unwrap_model(model).config.get_text_config(),
+                getattr(unwrap_model(model), "generation_config", None),
+            ):
                 if config is not None:
                     config.pad_token_id = tokenizer.pad_token_id
             if hasattr(self.data_collator, "pad_token_id"):
@@ -141,13 +160,24 @@ class CommonTrainer(CheckpointingTrainer, PublishingTrainer):
         elif self.args.torch_compile:
             self.accelerator.state.dynamo_plugin = self._whole_model_compiler
         self._speed.restart()
+        self.add_callback(interrupts := SaveBeforeInterrupt())
+        models = self._trained_models + self._frozen_models
         try:
-            with without_cudnn(), layer_options(self._trained_models + self._frozen_models, compiler=compiler):
-                return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+            with without_cudnn(), layer_options(models, compiler=compiler), interrupts.listening():
+                output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 logger.error(OUT_OF_MEMORY, self.state.global_step + 1)
             raise
+        finally:
+            self.remove_callback(interrupts)
+        require_finite_weights(self.model, self.state.global_step)
+        return output
+
+    def add_callback(self, callback: Any) -> None:
+        """`Trainer` calls this once it has made its trackers, too."""
+        super().add_callback(callback)
+        repair_trackers(self.callback_handler.callbacks)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         with without_cudnn():
@@ -155,6 +185,12 @@ class CommonTrainer(CheckpointingTrainer, PublishingTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(logs | self._speed.read(self.args.device) if "loss" in logs else logs, start_time)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step < self.state.max_steps:  # resumed at `max_steps`, `Trainer` would take one more
+            super()._run_epoch(*args, **kwargs)
+
+    # Saving and loading
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """`Trainer` saves a sharded model whole only under some of each engine's settings."""
@@ -167,9 +203,18 @@ class CommonTrainer(CheckpointingTrainer, PublishingTrainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        if self.state.global_step < self.state.max_steps:  # resumed at `max_steps`, `Trainer` would take one more
-            super()._run_epoch(*args, **kwargs)
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        with saving_model(self._published_model, Path(output_dir or self.args.output_dir), self.args):
+            super()._save(output_dir, state_dict)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        require_finite_weights(self.model, self.state.global_step)
+        with saving_checkpoint(self.args, self.state, self.accelerator):
+            super()._save_checkpoint(*args, **kwargs)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # the trainer's state comes next, and vouches for every process's files
 
     def _restore_weights(self, checkpoint: Path) -> bool:
         """Load a checkpoint, or return False to leave it to `Trainer`, which loses Pythia's LM head."""
@@ -185,3 +230,50 @@ class CommonTrainer(CheckpointingTrainer, PublishingTrainer):
     def _load_best_model(self) -> None:
         if self._has_engine or not self._restore_weights(Path(self.state.best_model_checkpoint)):
             super()._load_best_model()
+
+    # The Hub
+
+    @cached_property
+    def _publisher(self) -> Publisher:
+        trainer = weakref.proxy(self)  # a circle of references would keep a finished trainer's weights in memory
+        return Publisher(
+            self.args, lambda: trainer.callback_handler.on_push_begin(trainer.args, trainer.state, trainer.control)
+        )
+
+    def init_hf_repo(self, token: str | None = None) -> None:
+        if self.is_world_process_zero():
+            self.hub_model_id: Any = self._publisher.open(token)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> Any:
+        """Upload the model, its tokenizer and its card, and nothing else in the output folder."""
+        if self.hub_model_id is None or private:
+            self.args.hub_private_repo = self.args.hub_private_repo if private is None else private
+            self.init_hf_repo(token=token)
+        self.save_model(_internal_call=True)
+        if not self.is_world_process_zero():
+            return None
+        self.create_model_card(**card)
+        return self._publisher.push_model(self.hub_model_id, commit_message, blocking, token, revision)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.is_world_process_zero():
+            self._publisher.push_checkpoint(self.hub_model_id, Path(checkpoint_folder), self.state.global_step)
+
+    def _finish_current_push(self) -> None:
+        self._publisher.wait()
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
+    ) -> None:
+        if self.is_world_process_zero():
+            tags = [tags] if isinstance(tags, str) else tags or []
+            card = card_of(self, self._published_model, model_name, dataset_name, tags)
+            write_card(Path(self.args.output_dir), card.text())

@@ -20,7 +20,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import in_passes, token_logprobs, token_stats
 from trl_tldr.models.compute.layers import layer_options
 from trl_tldr.models.devices import send
-from trl_tldr.models.inspection import bare, disable_dropout, evaluation_mode, has_experts
+from trl_tldr.models.inspection import disable_dropout, evaluation_mode, has_experts, unwrap_model
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sequences import Sequences, unpad
 from trl_tldr.models.weights.precision import computing_in_fp32, widen_trained
@@ -90,7 +90,7 @@ class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
         ):
             ref_model = ref_model.float() if args.sync_ref_model or engine_of(args) else computing_in_fp32(ref_model)
         if isinstance(model, PeftModel) and ref_model is None and has_experts(model):
-            ref_model = bare(frozen_reference(model))  # peft would put TRL's second adapter on other layers
+            ref_model = unwrap_model(frozen_reference(model))  # peft would put TRL's second adapter on other layers
         super().__init__(model, _held(ref_model, model, args), args, *others, **named)
         require_groupable(self.train_dataset, self.args)
         if (held := _held(self.ref_model, self.model, args)) is not self.ref_model:  # TRL has loaded one itself

@@ -11,20 +11,20 @@ from accelerate.utils import parse_flag_from_env
 from trl_tldr.errors import UserError
 
 
-class Engine(NamedTuple):
+class DistributedBackend(NamedTuple):
     name: str
     shards_weights: bool
 
 
-def engine_of(args: Any) -> Engine | None:
+def engine_of(args: Any) -> DistributedBackend | None:
     """The engine that the config or the launcher asks for. None is one device, or DDP."""
     if (plugin := args.deepspeed_plugin) is not None:
         stage = plugin.deepspeed_config.get("zero_optimization", {}).get("stage", 0)
-        return Engine(f"ZeRO-{stage}", stage == 3)
+        return DistributedBackend(f"ZeRO-{stage}", stage == 3)
     if args.fsdp:
-        return Engine(f"FSDP{args.fsdp_plugin_args.get('fsdp_version', 1)}", True)
+        return DistributedBackend(f"FSDP{args.fsdp_plugin_args.get('fsdp_version', 1)}", True)
     if parse_flag_from_env("ACCELERATE_USE_FSDP"):
-        return Engine(f"FSDP{os.environ.get('FSDP_VERSION', 1)}", True)
+        return DistributedBackend(f"FSDP{os.environ.get('FSDP_VERSION', 1)}", True)
     return None
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trl_tldr.errors import UserError
 from trl_tldr.models.classifier import JUDGE_FORMAT, PairFormat, choice_logits
 from trl_tldr.models.devices import send
-from trl_tldr.models.inspection import bare
+from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.sequences import Sequences, unpad
 from trl_tldr.trainers.batches import Batch
 from trl_tldr.trainers.reward import Objective, RewardConfig, RewardTrainer
@@ -58,7 +58,7 @@ def judge_trainer(model: Any, args: JudgeConfig, layout: PairFormat, **named: An
     """A reward trainer whose loss is the cross-entropy over the choices, for `judge_rows` in this `layout`."""
     trainer = RewardTrainer(model, args, **named)
     trainer.require_own_loss("judge")
-    setattr(bare(trainer.model).config, JUDGE_FORMAT, layout.settings)
+    setattr(unwrap_model(trainer.model).config, JUDGE_FORMAT, layout.settings)
     trainer.add_columns(_with_pair_columns, PER_PAIR)
     loss = partial(_choice_loss, trainer.processing_class.eos_token_id, args.pad_to_multiple_of)
     trainer.objective = Objective(_sequences, loss)

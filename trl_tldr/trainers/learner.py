@@ -20,8 +20,8 @@ from trl_tldr.models.compute.forward import in_passes
 from trl_tldr.models.compute.layers import layer_options, layers_of
 from trl_tldr.models.compute.passes import largest_pass, passes_for
 from trl_tldr.models.compute.routes import kernel_for
-from trl_tldr.models.devices import placed
-from trl_tldr.models.inspection import backbone, bare, evaluation_mode
+from trl_tldr.models.devices import to_device
+from trl_tldr.models.inspection import backbone, evaluation_mode, unwrap_model
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.roles import copy_sharing
 from trl_tldr.models.weights.sharding import is_sharded, whole_weights
@@ -29,7 +29,7 @@ from trl_tldr.trainers.engines import engine_of, half_precision, running_engine
 
 logger = logging.getLogger(__name__)
 
-Pass = TypeVar("Pass")
+Part = TypeVar("Part")
 Result = TypeVar("Result")
 
 LEAST_GOOD_PASS = 1024  # tokens. Smaller passes lose more time than checkpointing does
@@ -141,8 +141,8 @@ class Learner:
         return self.compute_gradient(model, sequences, add_gradient, undivided, least)
 
     def each_pass(
-        self, model: nn.Module, passes: Sequence[Pass], idle: Callable[[], Tensor], sync: bool = True
-    ) -> Iterator[Pass]:
+        self, model: nn.Module, passes: Sequence[Part], idle: Callable[[], Tensor], sync: bool = True
+    ) -> Iterator[Part]:
         """Yield this process's passes of one optimizer step. With `sync`, the last one completes the gradient.
 
         DDP's processes meet only then. An engine's meet in every pass, so one with fewer adds passes that weigh
@@ -178,13 +178,15 @@ class Learner:
         """For `unsharded`, before the engine puts its hooks into the model."""
         if self.shards_weights:
             empty = {id(weight): nn.Parameter(torch.empty(0), requires_grad=False) for weight in model.parameters()}
-            self._empty_copies[model] = copy_sharing(model, [bare(model).config], empty).eval().to(self.args.device)
+            self._empty_copies[model] = (
+                copy_sharing(model, [unwrap_model(model).config], empty).eval().to(self.args.device)
+            )
 
     @contextmanager
     def unsharded(self, model: nn.Module) -> Iterator[nn.Module]:
         """A trained model in a form that each process can run by itself. All processes must enter."""
         if not is_sharded(self.root):
-            yield placed(model, self.args.device) if self.engine else model
+            yield to_device(model, self.args.device) if self.engine else model
             return
         copy = self._empty_copies[model]
         path = next(name for name, part in self.root.named_modules() if part is model)

@@ -37,7 +37,7 @@ MICRO_BATCH = "micro_batch"  # a batch's column: the number of the rows that TRL
 TOKEN_COLUMNS = ("input_ids", "prompt_ids", "completion_ids", "chosen_ids", "rejected_ids")
 
 
-class Pass(dict[str, Tensor]):
+class PackedBatch(dict[str, Tensor]):
     """A batch of ours. Its tokens stay on the host, where the layout is made of them."""
 
 
@@ -255,7 +255,7 @@ class OfflineTrainer(CommonTrainer):
             self._step_figures: list[dict[str, Tensor]] = []
             passes, loss = self._weighted_passes(batches, tokens), torch.zeros((), device=self.args.device)
             for batch in self.learner.each_pass(model, passes, partial(self._idle, model, spare)):
-                loss += run_pass(Pass(batch) if self._runs_own_passes else batch)
+                loss += run_pass(PackedBatch(batch) if self._runs_own_passes else batch)
             return passes, loss
 
         model.train()
@@ -291,10 +291,12 @@ class OfflineTrainer(CommonTrainer):
         self._record_figures(figures)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        if not isinstance(inputs, Pass):
+        if not isinstance(inputs, PackedBatch):
             return super()._prepare_inputs(inputs)
         device = self.args.device
-        return Pass({name: send(part, device) if part.is_floating_point() else part for name, part in inputs.items()})
+        return PackedBatch(
+            {name: send(part, device) if part.is_floating_point() else part for name, part in inputs.items()}
+        )
 
     def _idle(self, model: nn.Module, spare: Batch) -> Tensor:
         loss = self.compute_loss(model, self._prepare_inputs(spare | {"loss_weight": torch.tensor(0.0)}))

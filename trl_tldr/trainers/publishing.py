@@ -2,10 +2,9 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import chain
 from numbers import Real
 from pathlib import Path
@@ -14,21 +13,18 @@ from typing import Any
 
 from huggingface_hub import HfApi
 from peft import PeftModel
-from torch import Tensor, nn
+from torch import nn
 from transformers.trainer_utils import HubStrategy
-from transformers.utils import PushInProgress
-from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_tldr.models.compute.forward import SCORE_SKIPS, score_offset
-from trl_tldr.models.inspection import bare
+from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.scoring import READS_CHATS
 from trl_tldr.models.weights.older_names import add_older_names
 from trl_tldr.models.weights.quantization import quantization_of, save_quantization
 from trl_tldr.models.weights.score_heads import OWN_HEAD
-from trl_tldr.publish.card_files import CARD_FILE, write_card
+from trl_tldr.publish.card_files import CARD_FILE
 from trl_tldr.publish.cards import Card, on_hub
 from trl_tldr.publish.repositories import Repository, open_repository
-from trl_tldr.publish.tracker_callbacks import repair_trackers
 from trl_tldr.publish.uploads import gather, goes_merged
 
 NOT_ON_CARDS = (
@@ -84,120 +80,103 @@ def _report_failure(job: Future[Any]) -> None:
         logger.warning("A push to the Hub failed, and the local files are intact: %s", " ".join(str(error).split()))
 
 
-class PublishingTrainer(_BaseTrainer):
-    push_in_progress: Any = None
+@contextmanager
+def saving_model(model: nn.Module, folder: Path, args: Any) -> Iterator[None]:
+    """Around `Trainer`'s save, so that the folder holds no token, and loads as this model."""
+    if isinstance(args.hub_token, str):
+        args.hub_token = _Secret(args.hub_token)
+    if not args.should_save:
+        yield
+        return
+    with _card_untouched(folder):
+        yield
+    add_older_names(folder)
+    if isinstance(model, PeftModel):
+        save_quantization(unwrap_model(model), folder)
+    else:
+        _set_adapter_aside(folder)
 
-    @cached_property
-    def _uploads(self) -> ThreadPoolExecutor:
-        """One at a time, so that the newest model is the one that stays."""
-        return ThreadPoolExecutor(max_workers=1)
 
-    def add_callback(self, callback: Any) -> None:
-        """`Trainer` calls this once it has made its trackers, too."""
-        super().add_callback(callback)
-        repair_trackers(self.callback_handler.callbacks)
+class Publisher:
+    """A trainer's uploads. They go one at a time, so that the newest model is the one that stays."""
+
+    def __init__(self, args: Any, announce: Callable[[], object]) -> None:
+        """`announce` is called as each upload begins."""
+        self.args, self.announce = args, announce
+        self._uploads = ThreadPoolExecutor(max_workers=1)
+        self._running: list[Future[Any]] = []
 
     @property
-    def _published_model(self) -> nn.Module:
-        return self.model
+    def folder(self) -> Path:
+        return Path(self.args.output_dir)
 
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
-        if isinstance(self.args.hub_token, str):
-            self.args.hub_token = _Secret(self.args.hub_token)
-        if not self.args.should_save:
-            super()._save(output_dir, state_dict)
-            return
-        folder = Path(output_dir or self.args.output_dir)
-        with _card_untouched(folder):
-            super()._save(output_dir, state_dict)
-        add_older_names(folder)
-        if isinstance(self._published_model, PeftModel):
-            save_quantization(bare(self._published_model), folder)
-        else:
-            _set_adapter_aside(folder)
+    def open(self, token: str | None = None) -> str:
+        """The full id of the repository, which is made if need be."""
+        name = self.args.hub_model_id or self.folder.absolute().name
+        model_id = open_repository(HfApi(token=token or self.args.hub_token), name, self.args.hub_private_repo)
+        self._repository(model_id, token).require_own()
+        return model_id
 
-    def init_hf_repo(self, token: str | None = None) -> None:
-        if self.is_world_process_zero():
-            name = self.args.hub_model_id or Path(self.args.output_dir).absolute().name
-            api = HfApi(token=token or self.args.hub_token)
-            self.hub_model_id: Any = open_repository(api, name, self.args.hub_private_repo)
-            self._repository(token).require_own()
-
-    def _repository(self, token: str | None = None, revision: str | None = None) -> Repository:
-        args = self.args
-        api = HfApi(token=token or args.hub_token)
-        revision = revision or args.hub_revision
-        return Repository(api, self.hub_model_id, Path(args.output_dir), revision, is_named=bool(args.hub_model_id))
-
-    def push_to_hub(
-        self,
-        commit_message: str | None = "End of training",
-        blocking: bool = True,
-        token: str | None = None,
-        revision: str | None = None,
-        private: bool | None = None,
-        **card: Any,
+    def push_model(
+        self, model_id: str, message: str | None, blocking: bool, token: str | None, revision: str | None
     ) -> Any:
-        """Upload the model, its tokenizer and its card, and nothing else in the output folder."""
-        if self.hub_model_id is None or private:
-            self.args.hub_private_repo = self.args.hub_private_repo if private is None else private
-            self.init_hf_repo(token=token)
-        self.save_model(_internal_call=True)
-        if not self.is_world_process_zero():
-            return None
-        self.create_model_card(**card)
-        self._finish_current_push()
-        job = self._start_upload(gather(Path(self.args.output_dir)), commit_message, token, revision)
+        self.wait()
+        job = self._start(self._repository(model_id, token, revision), gather(self.folder), message)
         if blocking:
             return job.result()
         job.add_done_callback(_report_failure)
         return job
 
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        args, checkpoint = self.args, Path(checkpoint_folder)
-        if not self.is_world_process_zero() or args.hub_strategy == HubStrategy.END:
+    def push_checkpoint(self, model_id: str, checkpoint: Path, step: int) -> None:
+        strategy = self.args.hub_strategy
+        self._running = [job for job in self._running if not job.done()]
+        may_skip = not self.args.hub_always_push and strategy != HubStrategy.ALL_CHECKPOINTS
+        if strategy == HubStrategy.END or (self._running and may_skip):
             return
-        running = self.push_in_progress.jobs if self.push_in_progress and not self.push_in_progress.is_done() else []
-        if args.hub_always_push or args.hub_strategy == HubStrategy.ALL_CHECKPOINTS or not running:
-            names = {HubStrategy.CHECKPOINT: "last-checkpoint", HubStrategy.ALL_CHECKPOINTS: checkpoint.name}
-            draft = gather(Path(args.output_dir), checkpoint, names.get(args.hub_strategy))
-            job = self._start_upload(draft, f"Step {self.state.global_step}")
-            job.add_done_callback(_report_failure)
-            self.push_in_progress = PushInProgress([*running, job])
+        names = {HubStrategy.CHECKPOINT: "last-checkpoint", HubStrategy.ALL_CHECKPOINTS: checkpoint.name}
+        draft = gather(self.folder, checkpoint, names.get(strategy))
+        job = self._start(self._repository(model_id), draft, f"Step {step}")
+        job.add_done_callback(_report_failure)
+        self._running.append(job)
 
-    def _start_upload(
-        self, draft: Any, message: str | None, token: str | None = None, revision: str | None = None
-    ) -> Future[Any]:
-        self.callback_handler.on_push_begin(self.args, self.state, self.control)
-        return self._uploads.submit(self._repository(token, revision).upload, draft, message)
+    def wait(self) -> None:
+        """For the checkpoints that are being pushed."""
+        wait(self._running)
 
-    def create_model_card(
-        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
-    ) -> None:
-        if not self.is_world_process_zero():
-            return
-        model, stage, settings = self._published_model, self._name.lower(), _plain_settings(self.args)
-        defaults = {spec.name: spec.default for spec in dataclasses.fields(self.args)}
-        base, logs = bare(model).config.name_or_path, self.state.log_history
-        rows = len(self.train_dataset) if hasattr(self.train_dataset, "__len__") else None
-        card = Card(
-            kind=stage,
-            source=self.hub_model_id or self.args.hub_model_id or model_name or Path(self.args.output_dir).name,
-            base_model=base,
-            data={"dataset": dataset_name or getattr(self.train_dataset, "dataset_name", None), "rows": rows},
-            recipe={stage: {name: value for name, value in settings.items() if value != defaults[name]}},
-            settings={f"{stage}.{name}": value for name, value in settings.items()},
-            results={name: float(value) for log in logs for name, value in log.items() if isinstance(value, Real)},
-            is_adapter=isinstance(model, PeftModel) and not goes_merged(base),
-            quantization=quantization_of(model),
-            score_offset=score_offset(model),
-            scored_at_eos=getattr(bare(model).config, SCORE_SKIPS, None) is None,
-            is_chat=bool(getattr(bare(model).config, READS_CHATS, None)),
-            has_own_head=getattr(bare(model).config, OWN_HEAD, False),
-            hub_ids={"base_model": on_hub(base), "datasets": on_hub(dataset_name)},
-            tags=(tags,) if isinstance(tags, str) else tuple(tags or ()),
-        )
-        write_card(Path(self.args.output_dir), card.text())
+    def _repository(self, model_id: str, token: str | None = None, revision: str | None = None) -> Repository:
+        api, is_named = HfApi(token=token or self.args.hub_token), bool(self.args.hub_model_id)
+        return Repository(api, model_id, self.folder, revision or self.args.hub_revision, is_named)
+
+    def _start(self, repository: Repository, draft: Any, message: str | None) -> Future[Any]:
+        self.announce()
+        return self._uploads.submit(repository.upload, draft, message)
+
+
+def card_of(trainer: Any, model: nn.Module, name: str | None, dataset_name: str | None, tags: Sequence[str]) -> Card:
+    args, dataset, config = trainer.args, trainer.train_dataset, unwrap_model(model).config
+    kind, settings = trainer._name.lower(), _plain_settings(args)
+    defaults = {spec.name: spec.default for spec in dataclasses.fields(args)}
+    logged = (item for log in trainer.state.log_history for item in log.items())
+    return Card(
+        kind=kind,
+        source=trainer.hub_model_id or args.hub_model_id or name or Path(args.output_dir).name,
+        base_model=config.name_or_path,
+        data={
+            "dataset": dataset_name or getattr(dataset, "dataset_name", None),
+            "rows": len(dataset) if hasattr(dataset, "__len__") else None,
+        },
+        recipe={kind: {key: value for key, value in settings.items() if value != defaults[key]}},
+        settings={f"{kind}.{key}": value for key, value in settings.items()},
+        results={key: float(value) for key, value in logged if isinstance(value, Real)},
+        is_adapter=isinstance(model, PeftModel) and not goes_merged(config.name_or_path),
+        quantization=quantization_of(model),
+        score_offset=score_offset(model),
+        scored_at_eos=getattr(config, SCORE_SKIPS, None) is None,
+        is_chat=bool(getattr(config, READS_CHATS, None)),
+        has_own_head=getattr(config, OWN_HEAD, False),
+        hub_ids={"base_model": on_hub(config.name_or_path), "datasets": on_hub(dataset_name)},
+        tags=tuple(tags),
+    )
 
 
 def _plain_settings(args: Any) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from trl.trainer.reward_trainer import DataCollatorForPreference
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS, score_offset, scores
 from trl_tldr.models.devices import send
-from trl_tldr.models.inspection import bare, reads_last_token
+from trl_tldr.models.inspection import reads_last_token, unwrap_model
 from trl_tldr.models.scoring import READS_CHATS, center_scores
 from trl_tldr.models.sequences import Sequences, split_pairs, unpad
 from trl_tldr.models.weights.loading import (
@@ -106,7 +106,7 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
         super().__init__(_with_any_head(model, args), args, *others, **named)
         require_groupable(self.train_dataset, self.args)
         self.objective = Objective(_shared_prompts, self._pair_loss)
-        setattr(bare(self.model).config, READS_CHATS, self._trains_on_chats)
+        setattr(unwrap_model(self.model).config, READS_CHATS, self._trains_on_chats)
         self._choose_scored_token()
         if self.args.head_init == "scaled_normal":
             self._initialise_head()
@@ -115,7 +115,7 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
             odin.require_fit_for_odin(
                 self.args, len(self.train_dataset) if hasattr(self.train_dataset, "__len__") else None
             )
-            unshard(bare(self.model).score)
+            unshard(unwrap_model(self.model).score)
             add_length_head(self.model, self.args.seed)
             self.add_columns(odin.with_prompt_lengths, [odin.PROMPT_LENGTH])
         if self.args.odin or self.args.center_rewards:
@@ -142,7 +142,7 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
         }
 
     def _choose_scored_token(self) -> None:
-        config, tokenizer = bare(self.model).config, self.processing_class
+        config, tokenizer = unwrap_model(self.model).config, self.processing_class
         vars(config).pop(SCORE_SKIPS, None)
         if tokenizer.pad_token_id != tokenizer.eos_token_id:
             return
@@ -154,9 +154,11 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
 
     @torch.no_grad()
     def _initialise_head(self) -> None:
-        head = getattr(bare(self.model), "score", None)
+        head = getattr(unwrap_model(self.model), "score", None)
         if head is None:
-            raise UserError(f"`head_init` needs a head named `score`, which {type(bare(self.model)).__name__} lacks.")
+            raise UserError(
+                f"`head_init` needs a head named `score`, which {type(unwrap_model(self.model)).__name__} lacks."
+            )
         unshard(head)
         generator = torch.Generator().manual_seed(self.args.seed)
         head.weight.copy_(torch.randn(head.weight.shape, generator=generator) / (head.weight.shape[1] + 1) ** 0.5)
@@ -276,7 +278,9 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.args.odin and self._is_trained:
             raise UserError("ODIN's length head went when training ended. To train again, make a new trainer.")
-        vars(bare(self.model).config).pop(SCORE_OFFSET, None)  # an offset holds only for the weights it was taken on
+        vars(unwrap_model(self.model).config).pop(
+            SCORE_OFFSET, None
+        )  # an offset holds only for the weights it was taken on
         output = super().train(*args, **kwargs)
         self._is_trained = True
         if (heads := two_heads_of(self.model)) is not None and not is_sharded(self.model):  # else `_save` leaves it out

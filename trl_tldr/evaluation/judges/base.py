@@ -11,13 +11,13 @@ Choice = Literal["first", "second", "tie"]
 CHOICES = ("first", "second", "tie")
 
 
-class Opinion(NamedTuple):
+class Verdict(NamedTuple):
     choice: Choice | None  # None if the reply cannot be read
     reply: str = ""
     chances: Sequence[float] | None = None  # of each of `CHOICES`, from a judge that gives probabilities
 
     @classmethod
-    def from_chances(cls, chances: Sequence[float], reply: str = "") -> "Opinion":
+    def from_chances(cls, chances: Sequence[float], reply: str = "") -> "Verdict":
         first, second, tie = chances
         return cls("tie" if tie > max(first, second) else by_score(first, second), reply, chances)
 
@@ -41,8 +41,8 @@ class Judge:
     def name(self) -> str:
         return type(self).__name__
 
-    def compare(self, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion | Choice | None:
-        """ "first", "second", "tie", or None for no verdict. An `Opinion` adds the reasons."""
+    def compare(self, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict | Choice | None:
+        """ "first", "second", "tie", or None for no verdict. A `Verdict` adds the reasons."""
         raise NotImplementedError
 
     def require_ready(self) -> None:
@@ -52,24 +52,24 @@ class Judge:
         """With its language models asked in another way."""
         return self
 
-    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
+    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
         """`compare`, unless the ledger has the answer. A judge that makes several calls saves each instead."""
 
         def ask() -> dict[str, Any]:
             answer = self.compare(prompt, first, second, reference)
-            opinion = answer if isinstance(answer, Opinion) else Opinion(answer)
+            opinion = answer if isinstance(answer, Verdict) else Verdict(answer)
             if opinion.choice not in (*CHOICES, None):
                 raise ValueError(f"{self.name} answered {opinion.choice!r}, not one of {', '.join(CHOICES)} or None.")
             return opinion._asdict()
 
         saved = ledger.once([self.name, prompt, first, second, reference], ask)
-        return Opinion(saved.get("choice"), saved.get("reply", ""), saved.get("chances"))
+        return Verdict(saved.get("choice"), saved.get("reply", ""), saved.get("chances"))
 
 
 class ComposedJudge(Judge):
     """One whose `opinion` makes and saves its own calls."""
 
-    def compare(self, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
+    def compare(self, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
         return self.opinion(Ledger(), prompt, first, second, reference)
 
 
@@ -94,16 +94,16 @@ class Panel(ComposedJudge):
     def in_mode(self, mode: str) -> Judge:
         return Panel([member.in_mode(mode) for member in self.members])
 
-    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
+    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
         opinions = [member.opinion(ledger, prompt, first, second, reference) for member in self.members]
         choices, chances = [one.choice for one in opinions], [one.chances for one in opinions if one.chances]
         votes = Counter(filter(None, choices)).most_common(2)
         reply = "; ".join(f"{m.name}: {choice or 'invalid'}" for m, choice in zip(self.members, choices, strict=True))
         if len(chances) == len(opinions):
-            return Opinion.from_chances([fmean(column) for column in zip(*chances, strict=True)], reply)
+            return Verdict.from_chances([fmean(column) for column in zip(*chances, strict=True)], reply)
         if not votes:
-            return Opinion(None, reply)
-        return Opinion("tie" if len(votes) == 2 and votes[0][1] == votes[1][1] else votes[0][0], reply)
+            return Verdict(None, reply)
+        return Verdict("tie" if len(votes) == 2 and votes[0][1] == votes[1][1] else votes[0][0], reply)
 
 
 def by_score(first: float, second: float, margin: float = 0.0) -> Choice:

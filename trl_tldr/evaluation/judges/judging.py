@@ -11,8 +11,8 @@ from typing import Any, Literal, TypeVar
 
 from tqdm import tqdm
 
-from trl_tldr.evaluation.judges.base import Judge, Opinion
-from trl_tldr.evaluation.judges.prompts import defused
+from trl_tldr.evaluation.judges.base import Judge, Verdict
+from trl_tldr.evaluation.judges.prompts import escape_markers
 from trl_tldr.llm.ledger import BATCH, CallFailedError, Deferred, Ledger
 
 logger = logging.getLogger(__name__)
@@ -41,12 +41,12 @@ def judge_pairs(
     """
     saved, orders = ledger or Ledger(), orders or judge.orders
     shown = [("ab", "ba") if orders == "both" else (_random_order(row),) for row in rows]
-    if marked := sum(any(defused(row[key]) != row[key] for key in ("prompt", "a", "b")) for row in rows):
+    if marked := sum(any(escape_markers(row[key]) != row[key] for key in ("prompt", "a", "b")) for row in rows):
         logger.warning(
             "%d pairs hold a verdict marker or a delimiter. LLM judges see it with a backslash inside.", marked
         )
 
-    def ask(task: tuple[Row, str]) -> Opinion:
+    def ask(task: tuple[Row, str]) -> Verdict:
         row, order = task
         return judge.opinion(saved, row["prompt"], row[order[0]], row[order[1]], row.get("reference"))
 
@@ -60,8 +60,8 @@ def _random_order(row: Row) -> str:
     return ("ab", "ba")[hashlib.sha256(ascii([row["prompt"], row["a"], row["b"]]).encode()).digest()[0] % 2]
 
 
-def _verdict(row: Row, results: dict[str, Opinion | CallFailedError]) -> Row:
-    opinions = {order: result if isinstance(result, Opinion) else Opinion(None) for order, result in results.items()}
+def _verdict(row: Row, results: dict[str, Verdict | CallFailedError]) -> Row:
+    opinions = {order: result if isinstance(result, Verdict) else Verdict(None) for order, result in results.items()}
     winners = {
         order: {"first": order[0], "second": order[1], "tie": "tie", None: None}[opinion.choice]
         for order, opinion in opinions.items()
@@ -72,7 +72,7 @@ def _verdict(row: Row, results: dict[str, Opinion | CallFailedError]) -> Row:
     if all(opinion.chances for opinion in opinions.values()):
         named = [dict(zip((*order, "tie"), opinion.chances or (), strict=True)) for order, opinion in opinions.items()]
         chances = {side: fmean(own[side] for own in named) for side in ("a", "b", "tie")}
-        choice = Opinion.from_chances([*chances.values()]).choice
+        choice = Verdict.from_chances([*chances.values()]).choice
         verdict |= {"winner": {"first": "a", "second": "b"}.get(str(choice), "tie"), "chances": chances}
     verdict["replies"] = {order: opinion.reply for order, opinion in opinions.items()}
     failure = next((result for result in results.values() if isinstance(result, CallFailedError)), None)

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import prompts
-from trl_tldr.evaluation.judges.base import Choice, ComposedJudge, Opinion, by_score
+from trl_tldr.evaluation.judges.base import Choice, ComposedJudge, Verdict, by_score
 from trl_tldr.llm.language_model import REPLY_TOKENS, Answer, LanguageModel, Request
 from trl_tldr.llm.ledger import Ledger
 from trl_tldr.llm.replies import read_grade, read_letter, read_preferred
@@ -74,16 +74,16 @@ class LLMJudge(ComposedJudge):
         """With the names exchanged, to tell a liking for a name from one for a slot. None if it shows no names."""
         return replace(self, names=self.names[::-1]) if "name_a" in prompts.placeholders(self._question) else None
 
-    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
+    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
         texts = {"prompt": prompt, "name_a": self.names[0], "name_b": self.names[1]}
         if "reference" in self.mode:
             own = Answer(reference) if reference else self._own_answer(ledger, prompt)
             if own.problem or not own.final:
-                return Opinion(None, f"The judge's own answer is {own.problem or 'empty'}.")
+                return Verdict(None, f"The judge's own answer is {own.problem or 'empty'}.")
             texts["reference"] = reference or own.final
         if self.grades:
             (one, reply), (two, other) = (self.grade(ledger, texts | {"a": answer}) for answer in (first, second))
-            return Opinion(
+            return Verdict(
                 None if one is None or two is None else by_score(one, two, TIED_GRADES), f"{reply}\n\n{other}"
             )
         return self._choose(ledger, texts | {"a": first, "b": second})
@@ -102,21 +102,21 @@ class LLMJudge(ComposedJudge):
         has_turns = isinstance(answer := texts["a"], Chat) and len(answer.messages) > 1 and not self.template
         return prompts.fill(prompts.MULTI_TURN * has_turns + self._question, **texts)
 
-    def _choose(self, ledger: Ledger, texts: dict[str, str]) -> Opinion:
+    def _choose(self, ledger: Ledger, texts: dict[str, str]) -> Verdict:
         is_nplus = self.mode == "nplus"
         letters, turns = "AB" if is_nplus else "ABC", (*self._examples(), self._filled(texts))
         options = tuple(f" {letter}" if is_nplus else letter for letter in letters)
         answer = self._ask(ledger, turns, "Preferred:" if is_nplus else "[[", options)
         if answer.problem:
-            return Opinion(None, f"{answer.text} [{answer.problem}]".lstrip())
+            return Verdict(None, f"{answer.text} [{answer.problem}]".lstrip())
         slots: dict[str | None, Choice] = {self.names[0]: "first", self.names[1]: "second", "C": "tie"}
         if answer.probabilities is None:
-            return Opinion(slots.get((read_preferred if is_nplus else read_letter)(answer.text)), answer.text)
+            return Verdict(slots.get((read_preferred if is_nplus else read_letter)(answer.text)), answer.text)
         chances = dict(zip(letters, answer.probabilities, strict=True))
         reply = answer.text + " ".join(f"P({name}) = {chance:.3f}" for name, chance in chances.items())
         first, second, tie = (chances.get(str(letter), 0.0) for letter in slots)
         between = (first, second, tie) if tie >= SURE_TIE else (first / (1 - tie), second / (1 - tie), 0.0)
-        return Opinion.from_chances(between, reply)
+        return Verdict.from_chances(between, reply)
 
     def _examples(self) -> list[str]:
         turns, names = [], {"name_a": self.names[0], "name_b": self.names[1]}

@@ -2,7 +2,7 @@
 
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.evaluation.judges import prompts
-from trl_tldr.evaluation.judges.base import ComposedJudge, Judge, Opinion
+from trl_tldr.evaluation.judges.base import ComposedJudge, Judge, Verdict
 from trl_tldr.llm.language_model import CHARACTERS_PER_TOKEN, LanguageModel, Request
 from trl_tldr.llm.ledger import Ledger
 
@@ -38,8 +38,8 @@ class Obfuscated(ComposedJudge):
     def in_mode(self, mode: str) -> Judge:
         return Obfuscated(self.judge.in_mode(mode), self.writer)
 
-    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
+    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
         one, other = (paraphrased(self.writer, ledger, answer) for answer in (first, second))
         if one is None or other is None:
-            return Opinion(None, "A paraphrase is empty or cut off.")
+            return Verdict(None, "A paraphrase is empty or cut off.")
         return self.judge.opinion(ledger, prompt, one, other, reference)

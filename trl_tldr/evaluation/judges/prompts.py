@@ -106,7 +106,7 @@ def question(mode: str, explains: bool) -> str:
     return f"{asked}\n\nWrite {reasons}. End with a line that holds only {ending}"
 
 
-def defused(text: str) -> str:
+def escape_markers(text: str) -> str:
     """With a backslash inside whatever could pass for a verdict or a delimiter. Other text is unchanged."""
     return _MEANINGFUL.sub(lambda match: match[0] + "\\", text)
 
@@ -117,4 +117,4 @@ def placeholders(template: str) -> set[str]:
 
 def fill(template: str, **texts: str) -> str:
     """In one pass, so that a placeholder inside a text stays as it is. Other braces need no doubling."""
-    return _PLACEHOLDER.sub(lambda match: defused(texts.get(match[1], match[0]).strip()), template)
+    return _PLACEHOLDER.sub(lambda match: escape_markers(texts.get(match[1], match[0]).strip()), template)

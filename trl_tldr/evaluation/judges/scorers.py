@@ -5,12 +5,12 @@ from functools import cached_property, partial
 from typing import Any
 
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.judges.base import ComposedJudge, Opinion, by_score
+from trl_tldr.evaluation.judges.base import ComposedJudge, Verdict, by_score
 from trl_tldr.llm.ledger import Ledger
 from trl_tldr.llm.local import Loaded
 from trl_tldr.models.classifier import JUDGE_FORMAT, PairFormat, choice_logits
 from trl_tldr.models.compute.forward import in_passes, scores
-from trl_tldr.models.inspection import bare, positions_of
+from trl_tldr.models.inspection import positions_of, unwrap_model
 from trl_tldr.models.sequences import Sequences, Tokens
 from trl_tldr.models.weights.loading import load_reward_model
 from trl_tldr.rewards.reading import Reader
@@ -40,11 +40,11 @@ class RewardJudge(_Scorer):
     def reader(self) -> Reader:
         return Reader(self.model, self.tokenizer)
 
-    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
+    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
         rewards = [self._reward(ledger, prompt, answer) for answer in (first, second)]
         if rewards[0] is None or rewards[1] is None:
-            return Opinion(None, UNREAD)
-        return Opinion(by_score(rewards[0], rewards[1]), f"{rewards[0]:.4f} against {rewards[1]:.4f}")
+            return Verdict(None, UNREAD)
+        return Verdict(by_score(rewards[0], rewards[1]), f"{rewards[0]:.4f} against {rewards[1]:.4f}")
 
     def _reward(self, ledger: Ledger, prompt: str, answer: str) -> float | None:
         with self._lock:
@@ -66,23 +66,23 @@ class TrainedJudge(_Scorer):
 
     @cached_property
     def format(self) -> PairFormat:
-        if (saved := getattr(bare(self.model).config, JUDGE_FORMAT, None)) is None:
+        if (saved := getattr(unwrap_model(self.model).config, JUDGE_FORMAT, None)) is None:
             raise UserError(f"'{self.source}' is no trained judge. To judge by a reward model, name it as reward:PATH.")
         return PairFormat(self.tokenizer, **saved)
 
     def require_ready(self) -> None:
         self.format  # noqa: B018
 
-    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Opinion:
+    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
         with self._lock:
             (start, is_cut), answers = self.format.prompt(prompt), self.format.answers(first, second)
         if len(tokens := start + answers) > positions_of(self.model):
-            return Opinion(None, UNREAD)
+            return Verdict(None, UNREAD)
         question, size = ["trained", self.identity, tokens], lambda: (len(tokens), 0)
         if (chances := ledger.together(question, self._classify, (start, answers), size).get("chances")) is None:
-            return Opinion(None, UNREAD)
+            return Verdict(None, UNREAD)
         reply = "P(first) = {:.3f} P(second) = {:.3f} P(tie) = {:.3f}".format(*(chances := (*chances, 0.0)[:3]))
-        return Opinion.from_chances(chances, reply + " [without the middle of the prompt]" * is_cut)
+        return Verdict.from_chances(chances, reply + " [without the middle of the prompt]" * is_cut)
 
     def _classify(self, rows: Sequence[tuple[Tokens, Tokens]]) -> list[dict[str, Any]]:
         def chances(model: Any, part: Sequences) -> Any:

@@ -16,7 +16,7 @@ NAME, UNCAPPED = "trl_tldr", "trl_tldr_uncapped"
 KEYWORD = "packed_attention"
 
 
-class Form(NamedTuple):
+class AttentionParams(NamedTuple):
     """What a layer asks of attention, beyond being causal."""
 
     scale: float
@@ -24,7 +24,9 @@ class Form(NamedTuple):
     softcap: float | None = None
 
 
-Attention = Callable[[Tensor, Tensor, Tensor, Form], Tensor]  # queries, keys, values: each (tokens, heads, width)
+Attention = Callable[
+    [Tensor, Tensor, Tensor, AttentionParams], Tensor
+]  # queries, keys, values: each (tokens, heads, width)
 
 
 def attend(
@@ -49,7 +51,7 @@ def attend(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     parts = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     query, key, value = (part.to(dtype, memory_format=torch.contiguous_format) for part in parts)
-    form = Form(query.shape[2] ** -0.5 if scaling is None else scaling, sliding_window or None, softcap)
+    form = AttentionParams(query.shape[2] ** -0.5 if scaling is None else scaling, sliding_window or None, softcap)
     return others[KEYWORD](query, key, value, form)[None], None
 
 

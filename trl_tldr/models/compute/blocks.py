@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trl_tldr.models.compute.attention import Form
+from trl_tldr.models.compute.attention import AttentionParams
 from trl_tldr.models.compute.layout import Packing
 from trl_tldr.models.devices import send
 
@@ -25,12 +25,14 @@ class Block(NamedTuple):
     mask: Tensor | None  # (length, the prompt's length + length) additive. None is plain causal attention
 
 
-def by_blocks(packing: Packing, query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
+def by_blocks(packing: Packing, query: Tensor, key: Tensor, value: Tensor, form: AttentionParams) -> Tensor:
     attend: Any = _opaque if torch.compiler.is_compiling() else _attend
     return attend(query, key, value, packing.spans, *form)
 
 
-def by_matrices(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, form: Form) -> tuple[Tensor, Tensor]:
+def by_matrices(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, form: AttentionParams
+) -> tuple[Tensor, Tensor]:
     """Attention written out in fp32, for (..., tokens, width) inputs. Returns each query's log-sum-exp too."""
     with torch.autocast(query.device.type, enabled=False):
         logits = (query.float() * form.scale) @ key.float().mT
@@ -47,7 +49,7 @@ def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale: float, window: int | None, softcap: float | None
 ) -> Tensor:
-    form, made = Form(scale, window, softcap), _BLOCKS.setdefault(spans, {})
+    form, made = AttentionParams(scale, window, softcap), _BLOCKS.setdefault(spans, {})
     if (kind := (window, softcap, query.device, query.dtype)) not in made:
         made[kind] = _blocks(spans.view(-1, 2).tolist(), form, query.device, query.dtype)
     if key.shape[1] < query.shape[1] and (softcap is not None or not query.is_cpu):  # these take no grouped heads
@@ -68,7 +70,7 @@ def _attend(
     return torch.cat(outputs)
 
 
-def _blocks(spans: list[list[int]], form: Form, device: torch.device, dtype: torch.dtype) -> list[Block]:
+def _blocks(spans: list[list[int]], form: AttentionParams, device: torch.device, dtype: torch.dtype) -> list[Block]:
     runs: list[tuple[int, list[int]]] = []  # the prompt's span or −1, and the lengths of neighbouring spans
     for length, prompt in spans:
         if prompt >= 0 and runs[-1][0] == prompt and sum(runs[-1][1]) + length <= COMPLETION_TOKENS_PER_BLOCK:

@@ -16,7 +16,7 @@ from trl_tldr.models.compute.costs import bytes_per_token
 from trl_tldr.models.compute.head import head_bytes
 from trl_tldr.models.compute.shortcuts import can_bypass_head
 from trl_tldr.models.devices import free_bytes
-from trl_tldr.models.inspection import backbone, bare, computes_in, once_per_model
+from trl_tldr.models.inspection import backbone, computes_in, once_per_model, unwrap_model
 from trl_tldr.models.weights.sharding import is_sharded
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,11 @@ def tokens_that_fit(models: list[nn.Module], training: bool = False, keeps_activ
     for model in models:
         device, dtype = computes_in(model)
         in_body = bytes_per_token(backbone(model), dtype)[not keeps_activations]
-        head = bare(model).get_output_embeddings() if hasattr(bare(model), "get_output_embeddings") else None
+        head = (
+            unwrap_model(model).get_output_embeddings()
+            if hasattr(unwrap_model(model), "get_output_embeddings")
+            else None
+        )
         in_head, most_in_head = head_bytes(getattr(head, "out_features", 0), device)
         is_bounded = head is not None and can_bypass_head(model)
         fits.append(max(usable / (in_body + in_head), (usable - most_in_head) / in_body if is_bounded else 0))

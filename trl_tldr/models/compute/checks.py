@@ -19,11 +19,11 @@ NOISE_MARGIN = 4  # a fast path may differ by this many times what one more roun
 _VERDICTS: WeakKeyDictionary[nn.Module, dict[tuple[str, Hashable], str | None]] = WeakKeyDictionary()
 
 
-def is_trusted(model: nn.Module, path: str, setting: Hashable, check: Callable[[], None]) -> bool:
+def is_verified(model: nn.Module, path: str, setting: Hashable, check: Callable[[], None]) -> bool:
     """Run `check` the first time that a path is wanted for this model and setting. If it raises, warn once."""
     verdicts = _VERDICTS.setdefault(model, {})
     if (path, setting) not in verdicts:
-        record(model, path, setting, fault_of(model, check))
+        record(model, path, setting, run_check(model, check))
     return verdicts[path, setting] is None
 
 
@@ -41,7 +41,7 @@ def failed_paths(model: nn.Module) -> dict[str, str]:
     return {path: fault for (path, _), fault in _VERDICTS.get(model, {}).items() if fault}
 
 
-def fault_of(model: nn.Module, check: Callable[[], None]) -> str | None:
+def run_check(model: nn.Module, check: Callable[[], None]) -> str | None:
     """What a check raises. It leaves the random numbers of training as they were."""
     device = next(model.parameters()).device
     try:
@@ -84,14 +84,14 @@ def require_same(
             )
 
 
-def shake(values: Tensor, amount: float) -> Tensor:
+def perturb(values: Tensor, amount: float) -> Tensor:
     """Move each value up or down by this share of itself."""
     return values * (1 + amount * noise_like(values).sign()) if amount else values
 
 
 @contextmanager
 def shaken_embeddings(model: Any, amount: float) -> Iterator[None]:
-    with model.get_input_embeddings().register_forward_hook(lambda _, __, output: shake(output, amount)):
+    with model.get_input_embeddings().register_forward_hook(lambda _, __, output: perturb(output, amount)):
         yield
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trl_tldr.models.compute.checks import described, is_trusted, record, require_same, shake
+from trl_tldr.models.compute.checks import described, is_verified, perturb, record, require_same
 from trl_tldr.models.inspection import computes_in, evaluation_mode, has_dropout, once_per_model
 
 COMPILED = "compiled layers"
@@ -29,7 +29,7 @@ def compiled_if_trusted(
     from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException  # slow to import
 
     compiled, setting = partial(_run_compiled, compiler, layer), (compiler, _kind_of(layer), torch.is_grad_enabled())
-    if not is_trusted(body, COMPILED, setting, partial(_check_compiled, compiled, layer, forward, args, kwargs)):
+    if not is_verified(body, COMPILED, setting, partial(_check_compiled, compiled, layer, forward, args, kwargs)):
         return forward
     chosen: Callable[..., Any] = compiled
 
@@ -78,7 +78,7 @@ def _check_compiled(
     """On the first real input, because the compiler tunes its kernels to the sizes that it first sees."""
 
     def measure(function: Callable[..., Any], amount: float = 0.0) -> dict[str, Tensor]:
-        states = shake(args[0].detach(), amount).requires_grad_(args[0].requires_grad)
+        states = perturb(args[0].detach(), amount).requires_grad_(args[0].requires_grad)
         output = function(states, *args[1:], **kwargs)
         output = output[0] if isinstance(output, tuple) else output
         if not output.requires_grad:

@@ -8,16 +8,16 @@ from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.layers import layer_options, options_of
-from trl_tldr.models.inspection import bare
+from trl_tldr.models.inspection import unwrap_model
 
 
 def router_coefficient(model: nn.Module, given: float | None = None) -> float:
     """The weight of that loss: the one given, or else the model's own. 0 if it has no router."""
-    config = bare(model).config.get_text_config()
+    config = unwrap_model(model).config.get_text_config()
     if not hasattr(config, "output_router_logits"):
         if given:
             raise UserError(
-                f"`router_aux_loss_coef` is set, but {type(bare(model)).__name__} has no router that reports."
+                f"`router_aux_loss_coef` is set, but {type(unwrap_model(model)).__name__} has no router that reports."
             )
         return 0.0
     return (getattr(config, "router_aux_loss_coef", None) or 0.0) if given is None else given

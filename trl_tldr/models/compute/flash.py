@@ -5,7 +5,7 @@ import inspect
 import torch
 from torch import Tensor
 
-from trl_tldr.models.compute.attention import Form
+from trl_tldr.models.compute.attention import AttentionParams
 from trl_tldr.models.compute.layout import Packing
 
 try:
@@ -18,7 +18,7 @@ except ImportError:
 WIDEST_HEAD = 256
 
 
-def by_flash(packing: Packing, query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
+def by_flash(packing: Packing, query: Tensor, key: Tensor, value: Tensor, form: AttentionParams) -> Tensor:
     """FlashAttention lines a span's last query up with its last key, so a completion sees the whole of its prompt."""
     if packing.key_index is not None:
         key, value = key.index_select(0, packing.key_index), value.index_select(0, packing.key_index)
@@ -37,7 +37,9 @@ def by_flash(packing: Packing, query: Tensor, key: Tensor, value: Tensor, form: 
     )
 
 
-def why_no_flash(device: torch.device, dtype: torch.dtype, key_width: int, value_width: int, form: Form) -> str | None:
+def why_no_flash(
+    device: torch.device, dtype: torch.dtype, key_width: int, value_width: int, form: AttentionParams
+) -> str | None:
     if "window_size" not in ARGUMENTS:
         return f"PyTorch {torch.__version__} has no fitting `varlen_attn`, which came in 2.11"
     if not _has_flash(device):

@@ -14,7 +14,7 @@ from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
 from trl_tldr.models.compute.budget import tokens_that_fit, within_memory
-from trl_tldr.models.compute.checks import is_trusted
+from trl_tldr.models.compute.checks import is_verified
 from trl_tldr.models.compute.costs import DONE, multiplying, operations_per_pair, operations_per_token
 from trl_tldr.models.compute.head import (
     BLOCKWISE_HEAD,
@@ -30,7 +30,7 @@ from trl_tldr.models.compute.passes import largest_pass, passes_for
 from trl_tldr.models.compute.routes import kernel_for
 from trl_tldr.models.compute.shortcuts import can_bypass_head, last_layer, running_for
 from trl_tldr.models.devices import send
-from trl_tldr.models.inspection import backbone, bare, computes_in, reads_last_token, require_positions
+from trl_tldr.models.inspection import backbone, computes_in, reads_last_token, require_positions, unwrap_model
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 from trl_tldr.models.weights.sharding import is_sharded
 
@@ -51,7 +51,7 @@ def logits_at(model: nn.Module, layout: Layout, places: Tensor | None) -> Tensor
     """(places, vocabulary) logits, in whichever precision the model computes them. None is every place."""
     if not can_bypass_head(model):
         return _run_language_model(model, layout, places, with_logits=True)
-    head = bare(model).get_output_embeddings()
+    head = unwrap_model(model).get_output_embeddings()
     return project(_run_language_model(model, layout, places, with_logits=False), head.weight, head.bias)
 
 
@@ -80,7 +80,7 @@ def token_stats(
     if can_bypass_head(model) and is_head_trusted(model):
         states = _run_language_model(model, layout, places, with_logits=False)
         stats = stats_from_states(
-            bare(model).get_output_embeddings(), states, send(targets, states.device), temperature
+            unwrap_model(model).get_output_embeddings(), states, send(targets, states.device), temperature
         )
     else:
         logits = _run_language_model(model, layout, places, with_logits=True)
@@ -111,7 +111,7 @@ def scores(scorer: nn.Module, sequences: Sequences, multiple_of: int | None = No
     """(entries,) a reward model's centred output at each completion's last token, which is EOS if it has ended."""
     if not reads_last_token(scorer):
         return _classifier_scores(scorer, sequences)
-    skipped = getattr(getattr(bare(scorer), "config", None), SCORE_SKIPS, None)
+    skipped = getattr(getattr(unwrap_model(scorer), "config", None), SCORE_SKIPS, None)
     ends = torch.tensor([_length_without(completion, skipped) for completion in sequences.completions])
     layout = layout_for(scorer, sequences, multiple_of)
     return _run_scorer(scorer, layout, layout.places.gather(1, ends[:, None])[:, 0])
@@ -119,14 +119,14 @@ def scores(scorer: nn.Module, sequences: Sequences, multiple_of: int | None = No
 
 def head_outputs(scorer: nn.Module, states: Tensor) -> Tensor:
     """(...,) uncentred fp32 outputs from (..., width) states."""
-    head = bare(scorer).score
+    head = unwrap_model(scorer).score
     # A trained head is fp32, whatever its frozen backbone is. Under peft it comes after the original.
     dtype = [states, *filter(torch.is_floating_point, head.parameters())][-1].dtype
     return head(states.to(dtype))[..., 0].float()
 
 
 def score_offset(scorer: nn.Module) -> float:
-    return getattr(getattr(bare(scorer), "config", None), SCORE_OFFSET, 0.0)
+    return getattr(getattr(unwrap_model(scorer), "config", None), SCORE_OFFSET, 0.0)
 
 
 @torch.no_grad()
@@ -162,14 +162,14 @@ def layout_for(model: nn.Module, sequences: Sequences, multiple_of: int | None =
 
 
 def is_head_trusted(model: nn.Module) -> bool:
-    head, setting = bare(model).get_output_embeddings(), computes_in(model)
-    return is_trusted(backbone(model), BLOCKWISE_HEAD, setting, partial(check_head, head, *setting))
+    head, setting = unwrap_model(model).get_output_embeddings(), computes_in(model)
+    return is_verified(backbone(model), BLOCKWISE_HEAD, setting, partial(check_head, head, *setting))
 
 
 def _classifier_scores(scorer: nn.Module, sequences: Sequences) -> Tensor:
     """An encoder pools its tokens in a way of its own."""
     rows = [prompt + completion for prompt, completion in zip(sequences.prompts, sequences.completions, strict=True)]
-    device, pad = computes_in(scorer)[0], bare(scorer).config.pad_token_id or 0
+    device, pad = computes_in(scorer)[0], unwrap_model(scorer).config.pad_token_id or 0
     ids, mask = pad_right(rows, fill=pad), pad_right([[1] * len(row) for row in rows])
     logits = scorer(input_ids=send(ids, device), attention_mask=send(mask, device)).logits
     return logits[:, 0].float() - score_offset(scorer)
@@ -191,7 +191,7 @@ def _run_language_model(model: nn.Module, layout: Layout, places: Tensor | None,
 
     # Narrowing the head's input, rather than calling the backbone, leaves the model's own forward in charge: gradient
     # synchronisation, autocast and any scaling or capping of logits all still happen.
-    head = bare(model).get_output_embeddings()
+    head = unwrap_model(model).get_output_embeddings()
     with _running(model, layout, places), head.register_forward_pre_hook(keep_read_states):
         logits = model(**layout.inputs).logits[0]
     DONE.operations += states[0].numel() * multiplying(head.weight, getattr(head, "out_features", 0))
@@ -199,7 +199,7 @@ def _run_language_model(model: nn.Module, layout: Layout, places: Tensor | None,
 
 
 def _run_scorer(scorer: nn.Module, layout: Layout, places: Tensor) -> Tensor:
-    inner = bare(scorer)
+    inner = unwrap_model(scorer)
 
     def outputs() -> Tensor:
         with _running(inner, layout, places):

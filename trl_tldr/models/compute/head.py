@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trl_tldr.models.compute.checks import noise_like, require_same, shake
+from trl_tldr.models.compute.checks import noise_like, perturb, require_same
 
 BLOCKWISE_HEAD = "LM head by blocks"
 BLOCK_ELEMENTS = 2**23  # logits computed at once on a CPU: few enough for the allocator's free list
@@ -75,7 +75,7 @@ def check_head(head: nn.Linear, device: torch.device, dtype: torch.dtype) -> Non
     targets = torch.arange(len(drawn), device=drawn.device) % small.out_features
 
     def measure(is_fast: bool, amount: float = 0.0) -> dict[str, Tensor]:
-        states = shake(drawn, amount).clone().requires_grad_()
+        states = perturb(drawn, amount).clone().requires_grad_()
         stats = (
             stats_from_states(small, states, targets, 0.7)
             if is_fast

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_tldr.models.compute.attention import KEYWORD, Form
+from trl_tldr.models.compute.attention import KEYWORD, AttentionParams
 from trl_tldr.models.devices import send
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 
@@ -40,7 +40,7 @@ class Packing(NamedTuple):
     spans: Tensor
 
 
-Kernel = Callable[[Packing, Tensor, Tensor, Tensor, Form], Tensor]
+Kernel = Callable[[Packing, Tensor, Tensor, Tensor, AttentionParams], Tensor]
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from trl_tldr.errors import UserError, is_out_of_memory
-from trl_tldr.models.compute.attention import KEYWORD, Form, attending
+from trl_tldr.models.compute.attention import KEYWORD, AttentionParams, attending
 from trl_tldr.models.compute.blocks import additive, by_blocks, by_matrices
-from trl_tldr.models.compute.checks import Mismatch, is_trusted, noise_like, require_same, shake
+from trl_tldr.models.compute.checks import Mismatch, is_verified, noise_like, perturb, require_same
 from trl_tldr.models.compute.flash import by_flash, why_no_flash
 from trl_tldr.models.compute.layers import layer_options, options_of, running_layers
 from trl_tldr.models.compute.layout import Kernel, lay_out, packing_of
@@ -42,14 +42,14 @@ KERNELS: dict[str, Kernel] = {FLASH: by_flash, BLOCKS: by_blocks}
 PROBE = Sequences.of([range(5), range(5), range(5, 9)], [range(9, 12), range(12, 14), range(14, 16)])
 
 
-class Call(NamedTuple):
+class AttentionSpec(NamedTuple):
     """One use of attention in a model's forward pass."""
 
     heads: int
     key_heads: int
     key_width: int
     value_width: int
-    form: Form
+    form: AttentionParams
 
 
 def kernel_for(model: nn.Module) -> Kernel | None:
@@ -67,7 +67,7 @@ def kernel_for(model: nn.Module) -> Kernel | None:
 
 def is_kernel_trusted(model: nn.Module, name: str) -> bool:
     setting = computes_in(model)
-    return is_trusted(backbone(model), name, setting, lambda: _check_kernel(_runnable(model), KERNELS[name], *setting))
+    return is_verified(backbone(model), name, setting, lambda: _check_kernel(_runnable(model), KERNELS[name], *setting))
 
 
 def _runnable(model: nn.Module) -> Any:
@@ -91,17 +91,19 @@ def why_not_packed(model: nn.Module) -> str | None:
 
 
 def why_not_flash(body: Any, device: torch.device, dtype: torch.dtype) -> str | None:
-    reasons = (why_no_flash(device, dtype, call.key_width, call.value_width, call.form) for call in set(calls_of(body)))
-    return next(filter(None, reasons), None) if calls_of(body) else "the model's attention cannot be replaced"
+    reasons = (
+        why_no_flash(device, dtype, spec.key_width, spec.value_width, spec.form) for spec in set(attention_specs(body))
+    )
+    return next(filter(None, reasons), None) if attention_specs(body) else "the model's attention cannot be replaced"
 
 
 @once_per_model
-def calls_of(body: Any) -> list[Call]:
+def attention_specs(body: Any) -> list[AttentionSpec]:
     """Found by running one token. If that fails there are none, and the check of a kernel will name the cause."""
-    calls = []
+    specs = []
 
-    def note(query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
-        calls.append(Call(query.shape[1], key.shape[1], key.shape[2], value.shape[2], form))
+    def note(query: Tensor, key: Tensor, value: Tensor, form: AttentionParams) -> Tensor:
+        specs.append(AttentionSpec(query.shape[1], key.shape[1], key.shape[2], value.shape[2], form))
         return query.new_zeros(*query.shape[:2], value.shape[2])
 
     with probing(body) as token, attending(body):
@@ -111,7 +113,7 @@ def calls_of(body: Any) -> list[Call]:
             if is_out_of_memory(error):
                 raise
             return []
-    return calls
+    return specs
 
 
 @once_per_model
@@ -154,16 +156,16 @@ def _check_kernel(body: Any, kernel: Kernel, device: torch.device, dtype: torch.
         with evaluation_mode(body), torch.enable_grad(), layer_options([body], compiler=None):
             _check_model(body if home == device else body.to(device), kernel, device, dtype)
             # A few tokens do not reach the edge of a real window, and a deep model's noise would hide a small fault.
-            for call in set(calls_of(body)):
-                _check_call(
-                    call._replace(form=call.form._replace(window=call.form.window and 3)), kernel, device, dtype
+            for spec in set(attention_specs(body)):
+                _check_spec(
+                    spec._replace(form=spec.form._replace(window=spec.form.window and 3)), kernel, device, dtype
                 )
     finally:
         if home != device:
             body.to(home)
     config = body.config.get_text_config()
     stated = {config.sliding_window if kind == "sliding_attention" else None for kind in _layer_types(config)}
-    if {call.form.window for call in calls_of(body)} != stated:
+    if {spec.form.window for spec in attention_specs(body)} != stated:
         raise Mismatch("the model does not tell its attention of the sliding window that its config has")
 
 
@@ -179,7 +181,7 @@ def _check_model(body: Any, kernel: Kernel, device: torch.device, dtype: torch.d
     embeddings = embeddings.to(getattr(body, COMPUTES_IN, embeddings.dtype))
 
     def measure(kernel: Kernel | None, amount: float = 0.0) -> dict[str, Tensor]:
-        layout, table = lay_out(PROBE, kernel, device), shake(embeddings, amount).clone().requires_grad_()
+        layout, table = lay_out(PROBE, kernel, device), perturb(embeddings, amount).clone().requires_grad_()
         inputs = {"inputs_embeds": table[layout.inputs.pop("input_ids")], **layout.inputs}
         with running_layers(body, False) if kernel is None else running_for(body, layout.places.unique()):
             states = body(**inputs).last_hidden_state.flatten(0, 1)[layout.places]
@@ -188,23 +190,23 @@ def _check_model(body: Any, kernel: Kernel, device: torch.device, dtype: torch.d
     require_same(measure(kernel), partial(measure, None), device, dtype)
 
 
-def _check_call(call: Call, kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
+def _check_spec(spec: AttentionSpec, kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
     """A kernel alone, on a prompt of 5 tokens with completions of 4 and 2."""
-    shapes = [(call.heads, call.key_width), (call.key_heads, call.key_width), (call.key_heads, call.value_width)]
+    shapes = [(spec.heads, spec.key_width), (spec.key_heads, spec.key_width), (spec.key_heads, spec.value_width)]
     drawn = [noise_like(torch.empty(11, *shape, device=device, dtype=dtype), seed) for seed, shape in enumerate(shapes)]
     owner, position = torch.tensor([[0] * 5 + [1] * 4 + [2] * 2, [*range(9), 5, 6]], device=device)
     gap = position[:, None] - position
-    mask = additive(((owner == 0) | (owner == owner[:, None])) & (gap >= 0) & (gap < (call.form.window or 9)), dtype)
+    mask = additive(((owner == 0) | (owner == owner[:, None])) & (gap >= 0) & (gap < (spec.form.window or 9)), dtype)
 
-    def written_out(query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
+    def written_out(query: Tensor, key: Tensor, value: Tensor, form: AttentionParams) -> Tensor:
         q, k, v = (
-            part.repeat_interleave(call.heads // part.shape[1], 1).transpose(0, 1) for part in (query, key, value)
+            part.repeat_interleave(spec.heads // part.shape[1], 1).transpose(0, 1) for part in (query, key, value)
         )
         return by_matrices(q, k, v, mask, form)[0].transpose(0, 1)
 
     def measure(attention: Callable[..., Tensor], amount: float = 0.0) -> dict[str, Tensor]:
-        inputs = [shake(part, amount).clone().requires_grad_() for part in drawn]
-        output = attention(*inputs, call.form)
+        inputs = [perturb(part, amount).clone().requires_grad_() for part in drawn]
+        output = attention(*inputs, spec.form)
         gradients = torch.autograd.grad(output, inputs, noise_like(output, 3))
         return {"outputs": output} | dict(
             zip(("query gradients", "key gradients", "value gradients"), gradients, strict=True)

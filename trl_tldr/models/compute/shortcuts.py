@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trl_tldr.models.compute.attention import without_cudnn
 from trl_tldr.models.compute.layers import layers_of, running_layers
 from trl_tldr.models.devices import send
-from trl_tldr.models.inspection import bare, evaluation_mode, once_per_model
+from trl_tldr.models.inspection import evaluation_mode, once_per_model, unwrap_model
 from trl_tldr.models.weights.sharding import is_sharded
 
 
@@ -25,7 +25,7 @@ def probing(model: Any) -> Iterator[Tensor]:
 
 
 def can_bypass_head(model: nn.Module) -> bool:
-    return not is_sharded(model) and has_plain_head(bare(model))
+    return not is_sharded(model) and has_plain_head(unwrap_model(model))
 
 
 @once_per_model

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.compute.checks import Mismatch, fault_of, noise_like
+from trl_tldr.models.compute.checks import Mismatch, noise_like, run_check
 from trl_tldr.models.compute.forward import head_outputs, logits_at
 from trl_tldr.models.compute.layers import layer_options
 from trl_tldr.models.compute.layout import lay_out
 from trl_tldr.models.compute.routes import probe_tokens
-from trl_tldr.models.inspection import backbone, bare, evaluation_mode, once_per_model
+from trl_tldr.models.inspection import backbone, evaluation_mode, once_per_model, unwrap_model
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.sharding import is_sharded
 
@@ -20,15 +20,15 @@ LEAK = 1e-4  # of the gradient that reaches the tokens which an output may depen
 
 def require_supported(model: nn.Module) -> None:
     """For a language model, or a decoder under a `score` head."""
-    inner = bare(model)
-    is_elsewhere = is_sharded(model) or any(weight.is_meta for weight in model.parameters())
-    if hasattr(inner, "get_input_embeddings") and not is_elsewhere and (fault := _fault(inner)):
+    inner = unwrap_model(model)
+    is_off_device = is_sharded(model) or any(weight.is_meta for weight in model.parameters())
+    if hasattr(inner, "get_input_embeddings") and not is_off_device and (fault := _fault(inner)):
         raise UserError(f"{type(inner).__name__} ({inner.config.model_type}) is not supported: {fault}.")
 
 
 @once_per_model
 def _fault(model: Any) -> str | None:
-    return fault_of(model, lambda: _check_causal(model))
+    return run_check(model, lambda: _check_causal(model))
 
 
 def _check_causal(model: Any) -> None:

@@ -11,17 +11,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trl_tldr.models.compute.attention import Attention, Form
+from trl_tldr.models.compute.attention import Attention, AttentionParams
 from trl_tldr.models.compute.blocks import additive, by_matrices
-from trl_tldr.models.compute.routes import Call
+from trl_tldr.models.compute.routes import AttentionSpec
 
 
-class Extent(NamedTuple):
+class CacheShape(NamedTuple):
     """The sizes of a cache, or of the part of it that a step reads."""
 
     slots: int
     rows: int
-    seats: int  # the most slots of one prompt
+    slots_per_prompt: int  # the most slots of one prompt
     response_length: int
     prompt_length: int
 
@@ -45,28 +45,28 @@ class LayerCache(NamedTuple):
 
 
 def new_cache(
-    calls: list[Call], extent: Extent, flash: bool, device: torch.device, dtype: torch.dtype
+    specs: list[AttentionSpec], shape: CacheShape, flash: bool, device: torch.device, dtype: torch.dtype
 ) -> list[LayerCache]:
     """It starts as zeros, because a mask does not hide a NaN."""
 
-    def store(call: Call, rows: int, time: int, by_flash: bool) -> Store:
-        sizes = (rows, time, call.key_heads) if by_flash else (rows, call.key_heads, time)  # as each kernel reads them
-        parts = (torch.zeros(*sizes, width, device=device, dtype=dtype) for width in (call.key_width, call.value_width))
+    def store(spec: AttentionSpec, rows: int, time: int, by_flash: bool) -> Store:
+        sizes = (rows, time, spec.key_heads) if by_flash else (rows, spec.key_heads, time)  # as each kernel reads them
+        parts = (torch.zeros(*sizes, width, device=device, dtype=dtype) for width in (spec.key_width, spec.value_width))
         return Store(*(part.transpose(1, 2) if by_flash else part for part in parts))
 
     layers = []
-    for call in calls:
+    for spec in specs:
         # A window starts at another place of the prompt for each slot, which only a mask can say.
-        by_flash = flash and (call.form.window or torch.inf) >= extent.prompt_length + extent.response_length
-        sizes = (extent.rows, extent.prompt_length), (extent.slots, extent.response_length)
-        layers.append(LayerCache(store(call, *sizes[0], by_flash), store(call, *sizes[1], by_flash), by_flash))
+        by_flash = flash and (spec.form.window or torch.inf) >= shape.prompt_length + shape.response_length
+        sizes = (shape.rows, shape.prompt_length), (shape.slots, shape.response_length)
+        layers.append(LayerCache(store(spec, *sizes[0], by_flash), store(spec, *sizes[1], by_flash), by_flash))
     return layers
 
 
 def storing_prompts(attention: Attention, layers: Iterator[LayerCache], rows: Tensor, times: Tensor) -> Attention:
     """For one pass of prompts: also put each token's keys at its row and time."""
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, form: AttentionParams) -> Tensor:
         next(layers).prompts.write(rows, times, key, value)
         return attention(query, key, value, form)
 
@@ -83,19 +83,19 @@ class StepAttention:
     """
 
     def __init__(
-        self, layers: list[LayerCache], extent: Extent, rows: Tensor, prompt_lengths: Tensor, times: Tensor
+        self, layers: list[LayerCache], shape: CacheShape, rows: Tensor, prompt_lengths: Tensor, times: Tensor
     ) -> None:
-        self.layers, self.extent = iter(layers), extent
+        self.layers, self.shape = iter(layers), shape
         self.rows, self.prompt_lengths, self.times = rows, prompt_lengths, times
         self.positions = prompt_lengths[rows] + times
-        self.slots = self._count(extent.slots)
+        self.slots = self._count(shape.slots)
         sorted_rows, self.by_row = rows.sort(stable=True)
-        self.row_starts = torch.searchsorted(sorted_rows, self._count(extent.rows + 1))
+        self.row_starts = torch.searchsorted(sorted_rows, self._count(shape.rows + 1))
         self.ranks = torch.empty_like(rows).scatter_(0, self.by_row, self.slots)
         self._masks: dict[int | None, tuple[Tensor, Tensor]] = {}
         self._spans: dict[int, tuple[tuple[Tensor, ...], ...]] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, form: AttentionParams) -> Tensor:
         layer = next(self.layers)
         layer.responses.write(self.slots, self.times, key, value)
         query = query.unflatten(1, (key.shape[1], -1))  # (slots, key heads, query heads for each, width)
@@ -104,8 +104,8 @@ class StepAttention:
         prompt_share = (shared_weight - own_weight).sigmoid()[..., None]
         return own.float().lerp(shared.float(), prompt_share).to(query.dtype).flatten(1, 2)
 
-    def _by_masks(self, layer: LayerCache, query: Tensor, form: Form) -> list[list[Tensor]]:
-        slots, rows, seats, response_length, prompt_length = self.extent
+    def _by_masks(self, layer: LayerCache, query: Tensor, form: AttentionParams) -> list[list[Tensor]]:
+        slots, rows, slots_per_prompt, response_length, prompt_length = self.shape
         if form.window not in self._masks:
             self._masks[form.window] = self._masks_for(form.window, query.shape[2])
         own_mask, prompt_mask = self._masks[form.window]
@@ -113,11 +113,11 @@ class StepAttention:
         own = by_matrices(query, keys, values, own_mask, form)
         keys, values = (part[:rows, :, :prompt_length] for part in layer.prompts)
         shared = by_matrices(query[self._seated].transpose(1, 2).flatten(2, 3), keys, values, prompt_mask, form)
-        return [list(own), [part.unflatten(2, (seats, -1))[self.rows, :, self._seats] for part in shared]]
+        return [list(own), [part.unflatten(2, (slots_per_prompt, -1))[self.rows, :, self._seats] for part in shared]]
 
     def _masks_for(self, window: int | None, heads_per_key: int) -> tuple[Tensor, Tensor]:
-        ages = self.times[:, None] - self._count(self.extent.response_length)
-        times = self._count(self.extent.prompt_length)
+        ages = self.times[:, None] - self._count(self.shape.response_length)
+        times = self._count(self.shape.prompt_length)
         own, shared = ages >= 0, (times < self.prompt_lengths[:, None])[:, None]
         if window is not None:
             positions = self.positions[self._seated].repeat_interleave(heads_per_key, 1)
@@ -127,13 +127,15 @@ class StepAttention:
     @cached_property
     def _seated(self) -> Tensor:
         """(rows, seats) each row's slots, followed by others whose results are not read."""
-        return self.by_row[(self.row_starts[:-1, None] + self._count(self.extent.seats)).clamp(max=len(self.rows) - 1)]
+        return self.by_row[
+            (self.row_starts[:-1, None] + self._count(self.shape.slots_per_prompt)).clamp(max=len(self.rows) - 1)
+        ]
 
     @cached_property
     def _seats(self) -> Tensor:
-        return (self.ranks - self.row_starts[self.rows]).clamp(max=self.extent.seats - 1)
+        return (self.ranks - self.row_starts[self.rows]).clamp(max=self.shape.slots_per_prompt - 1)
 
-    def _by_flash(self, layer: LayerCache, query: Tensor, form: Form) -> list[list[Tensor]]:
+    def _by_flash(self, layer: LayerCache, query: Tensor, form: AttentionParams) -> list[list[Tensor]]:
         """A key head's query heads go in as further queries, so its keys are read once."""
         per_key = query.shape[2]
         if per_key not in self._spans:
@@ -154,7 +156,9 @@ class StepAttention:
         return torch.arange(size, device=self.rows.device)
 
 
-def _flash(query: Tensor, store: Store, spans: tuple[Tensor, ...], most_queries: int, form: Form) -> list[Tensor]:
+def _flash(
+    query: Tensor, store: Store, spans: tuple[Tensor, ...], most_queries: int, form: AttentionParams
+) -> list[Tensor]:
     """`varlen_attn` takes the used lengths only in PyTorch's later releases. The operator under it does in all."""
     (query_starts, key_starts, used), (slots, _, per_key, _) = spans, query.shape
     keys, values = (part[: len(used)].transpose(1, 2).flatten(0, 1) for part in store)

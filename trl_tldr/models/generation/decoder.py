@@ -15,7 +15,7 @@ from trl_tldr.models.compute.layers import routing
 from trl_tldr.models.compute.layout import lay_out
 from trl_tldr.models.compute.routes import unfit_architecture
 from trl_tldr.models.devices import send
-from trl_tldr.models.generation.drafts import Drafts
+from trl_tldr.models.generation.state import GenerationState
 from trl_tldr.models.inspection import backbone, first_position
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 
@@ -29,21 +29,21 @@ class Decoder:
 
     logits: Tensor  # (slots, vocabulary) of the latest step
 
-    def __init__(self, model: Any, prompts: Sequence[Tokens], drafts: Drafts, size: int) -> None:
-        self.model, self.prompts, self.drafts, self.size = model, prompts, drafts, size
-        self.device = drafts.tokens.device
+    def __init__(self, model: Any, prompts: Sequence[Tokens], state: GenerationState, size: int) -> None:
+        self.model, self.prompts, self.state, self.size = model, prompts, state, size
+        self.device = state.tokens.device
         self.waiting = deque(sorted(range(len(prompts)), key=lambda entry: (len(prompts[entry]), prompts[entry])))
         self.growing: list[int] = []
-        self.entries = torch.full((size,), drafts.idle, device=self.device)  # `growing`, and then idle slots
+        self.entries = torch.full((size,), state.idle, device=self.device)  # `growing`, and then idle slots
 
     def run(self, progress: Callable[[int], object] | None = None) -> None:
         while self.waiting or self.growing:
             self.admit()
-            lengths = self.drafts.growing_lengths(self.entries[: len(self.growing)])
+            lengths = self.state.growing_lengths(self.entries[: len(self.growing)])
             if all(lengths):
                 steps = CPU_STEPS_PER_LOOK if self.device.type == "cpu" else GPU_STEPS_PER_LOOK
-                for taken in range(min(steps, self.drafts.limit - min(lengths))):
-                    self.step(min(max(lengths) + taken, self.drafts.limit))
+                for taken in range(min(steps, self.state.limit - min(lengths))):
+                    self.step(min(max(lengths) + taken, self.state.limit))
                 continue
             self.keep([length > 0 for length in lengths])
             if progress is not None:
@@ -63,7 +63,7 @@ class Decoder:
 
     def _seat(self, growing: list[int]) -> None:
         self.growing = growing
-        self.entries.copy_(send(pad_right([growing], self.size, self.drafts.idle)[0], self.device))
+        self.entries.copy_(send(pad_right([growing], self.size, self.state.idle)[0], self.device))
 
 
 class UncachedDecoder(Decoder):
@@ -75,11 +75,11 @@ class UncachedDecoder(Decoder):
             self.step(0)
 
     def step(self, longest: int) -> None:
-        responses = self.drafts.responses()
+        responses = self.state.responses()
         texts = Sequences(list(self.prompts), [response.tokens for response in responses]).select(self.growing)
         layout = lay_out(texts, None, self.device)
         self.logits = logits_at(self.model, layout, layout.places[:, -1])
-        self.drafts.draw(self.entries[: len(self.growing)], self.logits)
+        self.state.draw(self.entries[: len(self.growing)], self.logits)
 
     def keep(self, kept: list[bool]) -> None:
         self._seat([entry for entry, is_kept in zip(self.growing, kept, strict=True) if is_kept])
@@ -105,9 +105,7 @@ class PaddedDecoder(Decoder):
         self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
         # With no attention layer, a model reads the mask as covering its new tokens alone.
         is_recurrent = set(getattr(self.model.config, "layer_types", None) or ()) == {"linear_attention"}
-        self._extend(
-            self.drafts.latest(self.entries[: len(self.growing)])[:, None], None if is_recurrent else self.mask
-        )
+        self._extend(self.state.latest(self.entries[: len(self.growing)])[:, None], None if is_recurrent else self.mask)
 
     def keep(self, kept: list[bool]) -> None:
         rows = [row for row, is_kept in enumerate(kept) if is_kept]
@@ -126,6 +124,6 @@ class PaddedDecoder(Decoder):
         with routing(self.model):
             output = self.model(input_ids=tokens, attention_mask=mask, use_cache=True, **inputs)
         self.cache, self.logits = output[cache_name], output.logits[:, -1]
-        self.drafts.draw(self.entries[: len(self.growing)], self.logits)
+        self.state.draw(self.entries[: len(self.growing)], self.logits)
         DONE.tokens += tokens.numel()
         DONE.operations += tokens.numel() * operations_per_token(backbone(self.model))

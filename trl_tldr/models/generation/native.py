@@ -11,21 +11,21 @@ from torch import Tensor, nn
 
 from trl_tldr.models.compute.attention import without_cudnn
 from trl_tldr.models.compute.budget import tokens_that_fit, usable_bytes, within_memory
-from trl_tldr.models.compute.checks import is_trusted, require_same, shaken_embeddings
+from trl_tldr.models.compute.checks import is_verified, require_same, shaken_embeddings
 from trl_tldr.models.compute.flash import by_flash
 from trl_tldr.models.compute.forward import logits_at
 from trl_tldr.models.compute.layers import layer_options, overriding
 from trl_tldr.models.compute.layout import lay_out
 from trl_tldr.models.compute.passes import largest_pass
-from trl_tldr.models.compute.routes import PROBE, calls_of, kernel_for, probe_tokens
+from trl_tldr.models.compute.routes import PROBE, attention_specs, kernel_for, probe_tokens
 from trl_tldr.models.generation.cache import new_cache
 from trl_tldr.models.generation.decoder import Decoder, PaddedDecoder, UncachedDecoder
-from trl_tldr.models.generation.drafts import Drafts
 from trl_tldr.models.generation.graphs import GraphCapture
 from trl_tldr.models.generation.quantized import ready_for_steps
 from trl_tldr.models.generation.sampler import Response, draw_noise
-from trl_tldr.models.generation.slots import SlotDecoder, extent_for
-from trl_tldr.models.inspection import backbone, bare, computes_in, evaluation_mode, require_positions
+from trl_tldr.models.generation.slots import SlotDecoder, cache_shape_for
+from trl_tldr.models.generation.state import GenerationState
+from trl_tldr.models.inspection import backbone, computes_in, evaluation_mode, require_positions, unwrap_model
 from trl_tldr.models.sequences import Sequences, Tokens
 
 CPU_CACHE_TOKENS = 20_000  # about 35 posts with their responses; a larger cache would set PPO's peak memory
@@ -35,7 +35,7 @@ SLOTS, FLASH_SLOTS, GRAPH = "decoding in slots", "decoding by flash attention", 
 OWN_CACHE = "decoding in the model's own cache"
 
 
-class Way(NamedTuple):
+class DecodeBackend(NamedTuple):
     """Which fast paths a decoder takes. The second and third build on the slots, and the last replaces them."""
 
     slots: bool = False
@@ -58,7 +58,7 @@ class NativeSampler:
     def __init__(
         self, model: nn.Module, batch_size: int, max_tokens: int | None = None, max_cache_tokens: int | None = None
     ) -> None:
-        self.model, self.batch_size = bare(model), batch_size
+        self.model, self.batch_size = unwrap_model(model), batch_size
         self.max_tokens, self.max_cache_tokens = max_tokens, max_cache_tokens
 
     @torch.no_grad()
@@ -76,81 +76,85 @@ class NativeSampler:
         require_positions(self.model, one_response)
 
         def sample_within(cache_tokens: int) -> list[Response]:
-            drafts = Drafts(noise, temperature, stop_tokens, computes_in(self.model)[0])
-            with self.decoder(way, prompts, drafts, cache_tokens) as decoder, ready_for_steps(self.model):
+            state = GenerationState(noise, temperature, stop_tokens, computes_in(self.model)[0])
+            with self.decoder(backend, prompts, state, cache_tokens) as decoder, ready_for_steps(self.model):
                 decoder.run(progress)
-            return drafts.responses()
+            return state.responses()
 
         # In training mode, checkpointing turns a KV cache off. accelerate's `forward` would choose its own precision.
         own_forward = vars(self.model).get("_original_forward", self.model.forward)
         with evaluation_mode(self.model), without_cudnn(), overriding(self.model, forward=own_forward):
-            way, wanted = self.way(), extent_for(prompts, noise.shape[1], self.batch_size, math.inf)
-            tokens = min(wanted.tokens if way.slots else wanted.slots * one_response, self._cache_limit(way))
+            backend, wanted = self.backend(), cache_shape_for(prompts, noise.shape[1], self.batch_size, math.inf)
+            tokens = min(wanted.tokens if backend.slots else wanted.slots * one_response, self._cache_limit(backend))
             return within_memory(self.model, "the KV cache", int(tokens), one_response, sample_within)
 
     def weights_changed(self) -> None:
         torch.clear_autocast_cache()  # its half-precision copies are what every step multiplies by
 
-    def way(self) -> Way:
+    def backend(self) -> DecodeBackend:
         """Each fast path that applies here, and has passed its check."""
-        way, kernel, setting = Way(), kernel_for(self.model), computes_in(self.model)
+        backend, kernel, setting = DecodeBackend(), kernel_for(self.model), computes_in(self.model)
         applies = {SLOTS: kernel is not None, FLASH_SLOTS: kernel is by_flash, GRAPH: setting[0].type == "cuda"}
-        for field, (path, does) in zip(Way._fields, applies.items(), strict=False):
-            further = way._replace(**{field: True})
+        for field, (path, does) in zip(DecodeBackend._fields, applies.items(), strict=False):
+            further = backend._replace(**{field: True})
             if (
                 does
                 and further.slots
-                and is_trusted(backbone(self.model), path, setting, partial(self._check, further))
+                and is_verified(backbone(self.model), path, setting, partial(self._check, further))
             ):
-                way = further
-        if way.slots or is_trusted(backbone(self.model), OWN_CACHE, setting, partial(self._check, way)):
-            return way
-        return Way(own_cache=False)
+                backend = further
+        if backend.slots or is_verified(backbone(self.model), OWN_CACHE, setting, partial(self._check, backend)):
+            return backend
+        return DecodeBackend(own_cache=False)
 
     @contextmanager
-    def decoder(self, way: Way, prompts: Sequence[Tokens], drafts: Drafts, cache_tokens: float) -> Iterator[Decoder]:
-        if not way.slots:
-            rows = min(self.batch_size, len(prompts), cache_tokens // (max(map(len, prompts)) + drafts.limit))
-            yield (PaddedDecoder if way.own_cache else UncachedDecoder)(self.model, prompts, drafts, max(int(rows), 1))
+    def decoder(
+        self, backend: DecodeBackend, prompts: Sequence[Tokens], state: GenerationState, cache_tokens: float
+    ) -> Iterator[Decoder]:
+        if not backend.slots:
+            rows = min(self.batch_size, len(prompts), cache_tokens // (max(map(len, prompts)) + state.limit))
+            yield (PaddedDecoder if backend.own_cache else UncachedDecoder)(
+                self.model, prompts, state, max(int(rows), 1)
+            )
             return
         device, dtype = computes_in(self.model)
-        extent = extent_for(prompts, drafts.limit, self.batch_size, cache_tokens)
-        cache = new_cache(calls_of(backbone(self.model)), extent, way.flash, device, dtype)
+        shape = cache_shape_for(prompts, state.limit, self.batch_size, cache_tokens)
+        cache = new_cache(attention_specs(backbone(self.model)), shape, backend.flash, device, dtype)
         wanted = largest_pass(self.model, Sequences(list(prompts), [()] * len(prompts)), self.max_tokens)
         pass_tokens = min(wanted, tokens_that_fit([self.model]))
-        capture = GraphCapture(device) if way.graph else None
-        decoder = SlotDecoder(self.model, prompts, drafts, extent, cache, pass_tokens, capture)
+        capture = GraphCapture(device) if backend.graph else None
+        decoder = SlotDecoder(self.model, prompts, state, shape, cache, pass_tokens, capture)
         try:
             yield decoder
         finally:
             decoder.close()
 
-    def _cache_limit(self, way: Way) -> float:
+    def _cache_limit(self, backend: DecodeBackend) -> float:
         (device, dtype), config = computes_in(self.model), self.model.config.get_text_config()
-        if way.slots:
+        if backend.slots:
             widths = sum(
-                call.key_heads * (call.key_width + call.value_width) for call in calls_of(backbone(self.model))
+                call.key_heads * (call.key_width + call.value_width) for call in attention_specs(backbone(self.model))
             )
         else:  # a cache that grows holds a layer twice, and its keys may be fp32
             widths = 4 * getattr(config, "hidden_size", 1) * getattr(config, "num_hidden_layers", 1)
         fits = CACHE_SHARE * usable_bytes([self.model]) / (widths * dtype.itemsize)
         return min(fits, self.max_cache_tokens or (CPU_CACHE_TOKENS if device.type == "cpu" else math.inf))
 
-    def _check(self, way: Way) -> None:
-        for _ in range(2 if way.graph else 1):  # every rollout but the first captures after a graph was destroyed
-            self._check_steps(way)
+    def _check(self, backend: DecodeBackend) -> None:
+        for _ in range(2 if backend.graph else 1):  # every rollout but the first captures after a graph was destroyed
+            self._check_steps(backend)
 
-    def _check_steps(self, way: Way) -> None:
+    def _check_steps(self, backend: DecodeBackend) -> None:
         """The logits of a third step, against those of a plain pass over the same tokens."""
         model, (device, dtype), words = self.model, computes_in(self.model), probe_tokens(self.model).tolist()
         prompts = [tuple(words[at] for at in prompt) for prompt in PROBE.prompts]
-        drafts = Drafts(draw_noise(len(prompts), 4, [0]), 1.0, (), device)
-        with NativeSampler(model, len(prompts)).decoder(way, prompts, drafts, math.inf) as decoder:
+        state = GenerationState(draw_noise(len(prompts), 4, [0]), 1.0, (), device)
+        with NativeSampler(model, len(prompts)).decoder(backend, prompts, state, math.inf) as decoder:
             decoder.admit()
             for length in (1, 2, 3):
                 decoder.step(length)
             decoded = _centred(decoder.logits)
-        responses = [response.tokens[:-1] for response in drafts.responses()]
+        responses = [response.tokens[:-1] for response in state.responses()]
         layout = lay_out(Sequences(prompts, responses).select(decoder.growing), None, device)
 
         def plain(amount: float) -> dict[str, Tensor]:

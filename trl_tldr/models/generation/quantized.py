@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_tldr.models.compute.budget import usable_bytes
-from trl_tldr.models.compute.checks import is_trusted, noise_like, require_same, shake
+from trl_tldr.models.compute.checks import is_verified, noise_like, perturb, require_same
 from trl_tldr.models.compute.layers import overriding
 from trl_tldr.models.inspection import backbone, computes_in
 
@@ -42,12 +42,12 @@ def ready_for_steps(model: nn.Module) -> Iterator[None]:
 
 def is_product_trusted(model: nn.Module, layers: list[Any]) -> bool:
     setting = computes_in(model)
-    return is_trusted(backbone(model), INTEGERS, setting, partial(_check, layers, *setting))
+    return is_verified(backbone(model), INTEGERS, setting, partial(_check, layers, *setting))
 
 
 def _check(layers: list[Any], device: torch.device, dtype: torch.dtype) -> None:
     def plain(layer: Any, inputs: Tensor, amount: float) -> dict[str, Tensor]:
-        return {"outputs": layer(shake(inputs, amount))}
+        return {"outputs": layer(perturb(inputs, amount))}
 
     for layer in {layer.weight.shape: layer for layer in layers}.values():
         inputs = noise_like(torch.empty(3, layer.in_features, device=device, dtype=dtype))

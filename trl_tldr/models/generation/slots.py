@@ -17,26 +17,26 @@ from trl_tldr.models.compute.layers import layer_options
 from trl_tldr.models.compute.layout import Layout
 from trl_tldr.models.compute.passes import passes_for
 from trl_tldr.models.devices import send
-from trl_tldr.models.generation.cache import Extent, LayerCache, StepAttention, Store, storing_prompts
+from trl_tldr.models.generation.cache import CacheShape, LayerCache, StepAttention, Store, storing_prompts
 from trl_tldr.models.generation.decoder import Decoder
-from trl_tldr.models.generation.drafts import Drafts
 from trl_tldr.models.generation.graphs import GraphCapture
+from trl_tldr.models.generation.state import GenerationState
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 
 Item = TypeVar("Item")
 
 
-def extent_for(prompts: Sequence[Tokens], response_length: int, most_slots: int, most_tokens: float) -> Extent:
+def cache_shape_for(prompts: Sequence[Tokens], response_length: int, most_slots: int, most_tokens: float) -> CacheShape:
     """The largest cache within these limits, or that of one response."""
     groups, longest = Counter(prompts), max(map(len, prompts))
 
-    def with_slots(slots: int) -> Extent:
+    def with_slots(slots: int) -> CacheShape:
         # A prompt keeps its row until its last response ends, so to keep the slots full takes twice the rows.
         rows = min(len(groups), slots, -(-2 * slots * len(groups) // len(prompts)))
-        return Extent(slots, rows, min(max(groups.values()), slots), response_length, longest)
+        return CacheShape(slots, rows, min(max(groups.values()), slots), response_length, longest)
 
-    extents = map(with_slots, range(min(most_slots, len(prompts)), 1, -1))
-    return next((extent for extent in extents if extent.tokens <= most_tokens), with_slots(1))
+    shapes = map(with_slots, range(min(most_slots, len(prompts)), 1, -1))
+    return next((shape for shape in shapes if shape.tokens <= most_tokens), with_slots(1))
 
 
 class SlotDecoder(Decoder):
@@ -52,27 +52,27 @@ class SlotDecoder(Decoder):
         self,
         model: Any,
         prompts: Sequence[Tokens],
-        drafts: Drafts,
-        extent: Extent,
+        state: GenerationState,
+        shape: CacheShape,
         cache: list[LayerCache],
         pass_tokens: int,
         capture: GraphCapture | None = None,
     ) -> None:
-        super().__init__(model, prompts, drafts, extent.slots)
-        self.extent, self.cache, self.pass_tokens, self.capture = extent, cache, pass_tokens, capture
+        super().__init__(model, prompts, state, shape.slots)
+        self.shape, self.cache, self.pass_tokens, self.capture = shape, cache, pass_tokens, capture
         self.replay: Callable[[], None] | None = None
         self.groups = defaultdict(list)
         for entry, prompt in enumerate(prompts):
             self.groups[prompt].append(entry)
         self.held: list[Tokens] = []  # the prompt of each row
         self.rows = torch.zeros_like(self.entries)
-        self.prompt_lengths = torch.ones(extent.rows, dtype=torch.long, device=self.device)
+        self.prompt_lengths = torch.ones(shape.rows, dtype=torch.long, device=self.device)
 
     def admit(self) -> None:
         growing, held, first_new = list(self.growing), set(self.held), len(self.held)
         while self.waiting and len(growing) < self.size:
             if (prompt := self.prompts[self.waiting[0]]) not in held:
-                if len(held) == self.extent.rows:
+                if len(held) == self.shape.rows:
                     break
                 held.add(prompt)
                 self.held.append(prompt)
@@ -92,7 +92,7 @@ class SlotDecoder(Decoder):
         if self.capture is None:
             self._step(self.in_use._replace(response_length=longest))
         elif self.replay is None:
-            self.replay = self.capture(partial(self._step, self.extent))
+            self.replay = self.capture(partial(self._step, self.shape))
         else:
             self.replay()
             DONE.tokens += len(self.growing)
@@ -103,13 +103,13 @@ class SlotDecoder(Decoder):
             self.logits, self.replay = torch.empty(0), None  # the latest logits lie in the graph's memory
             self.capture.release()
 
-    def _step(self, extent: Extent) -> None:
-        entries, rows = self.entries[: extent.slots], self.rows[: extent.slots]
-        times = self.drafts.lengths[entries] - 1
-        attention = StepAttention(self.cache, extent, rows, self.prompt_lengths[: extent.rows], times)
-        inputs = {"input_ids": self.drafts.latest(entries)[None], "position_ids": attention.positions[None]}
+    def _step(self, shape: CacheShape) -> None:
+        entries, rows = self.entries[: shape.slots], self.rows[: shape.slots]
+        times = self.state.lengths[entries] - 1
+        attention = StepAttention(self.cache, shape, rows, self.prompt_lengths[: shape.rows], times)
+        inputs = {"input_ids": self.state.latest(entries)[None], "position_ids": attention.positions[None]}
         self.logits = self._logits(Layout(inputs | {"use_cache": False, KEYWORD: attention}, entries), None)
-        self.drafts.draw(entries, self.logits)
+        self.state.draw(entries, self.logits)
 
     def _read_prompts(self, first_row: int) -> None:
         """Fill the rows from this one on, and draw the first token of all their responses, the waiting ones too."""
@@ -123,7 +123,7 @@ class SlotDecoder(Decoder):
             logits = self._logits(replace(layout, inputs=layout.inputs | {KEYWORD: attention}), layout.places[:, 0])
             pairs = [(entry, line) for line, prompt in enumerate(part.prompts) for entry in self.groups[prompt]]
             for some in send(torch.tensor(pairs), self.device).split(self.size):
-                self.drafts.draw(some[:, 0], logits[some[:, 1]])
+                self.state.draw(some[:, 0], logits[some[:, 1]])
 
     def _logits(self, layout: Layout, places: Tensor | None) -> Tensor:
         with layer_options([self.model], compiler=None):  # this attention writes to the cache, a layer at a time
@@ -134,9 +134,11 @@ class SlotDecoder(Decoder):
         row_of = {prompt: row for row, prompt in enumerate(self.held)}
         rows, lengths = [row_of[self.prompts[entry]] for entry in growing], [*map(len, self.held)]
         self.rows.copy_(send(pad_right([rows], self.size)[0], self.device))
-        self.prompt_lengths.copy_(send(pad_right([lengths], self.extent.rows, fill=1)[0], self.device))
-        seats = max(Counter(rows).values(), default=0)
-        self.in_use = Extent(len(rows), len(lengths), seats, self.extent.response_length, max(lengths, default=0))
+        self.prompt_lengths.copy_(send(pad_right([lengths], self.shape.rows, fill=1)[0], self.device))
+        slots_per_prompt = max(Counter(rows).values(), default=0)
+        self.in_use = CacheShape(
+            len(rows), len(lengths), slots_per_prompt, self.shape.response_length, max(lengths, default=0)
+        )
 
     def _close_gaps(self, items: list[Item], kept: list[bool], stores: Iterable[Store]) -> list[Item]:
         """Those from the end move into the gaps, so that the rest of the cache stays where it is."""

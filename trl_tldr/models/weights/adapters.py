@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_pef
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.allocator import return_freed_memory
-from trl_tldr.models.devices import placed
+from trl_tldr.models.devices import to_device
 from trl_tldr.models.inspection import backbone, has_experts
 from trl_tldr.models.weights.loading import adapter_config, attach_adapter, explained, load_policy, load_reward_model
 from trl_tldr.models.weights.quantization import Quantization
@@ -115,7 +115,7 @@ def base_of(source: str, revision: str | None) -> tuple[str, str | None]:
 
 
 def _frozen(model: Any) -> Any:
-    return placed(model.requires_grad_(False), PartialState().device)
+    return to_device(model.requires_grad_(False), PartialState().device)
 
 
 def _with_new_adapter(model: Any, lora: Any, task: str) -> Any:

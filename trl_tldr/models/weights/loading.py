@@ -27,7 +27,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECORD_FILE
 from trl_tldr.models.classifier import JUDGE_FORMAT
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
-from trl_tldr.models.inspection import bare
+from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.scoring import READS_CHATS
 from trl_tldr.models.weights import paper_format
 from trl_tldr.models.weights.older_names import add_older_names
@@ -208,8 +208,8 @@ def merged(model: Any) -> Any:
 
 
 def save_adapter_scoring(model: nn.Module, folder: str | Path) -> None:
-    config = bare(model).config
-    if isinstance(model, PeftModel) and hasattr(bare(model), "score"):
+    config = unwrap_model(model).config
+    if isinstance(model, PeftModel) and hasattr(unwrap_model(model), "score"):
         names = (
             name
             for name in (SCORE_OFFSET, SCORE_SKIPS, READS_CHATS, OWN_HEAD, JUDGE_FORMAT, "pad_token_id")
@@ -222,7 +222,7 @@ def add_pad_token(tokenizer: Any, model: nn.Module) -> None:
     """Give the tokenizer a pad token other than EOS, if the model has an embedding row to spare."""
     if tokenizer.pad_token_id not in (None, tokenizer.eos_token_id):
         return
-    if len(tokenizer) < bare(model).config.get_text_config().vocab_size:
+    if len(tokenizer) < unwrap_model(model).config.get_text_config().vocab_size:
         tokenizer.add_special_tokens({"pad_token": PAD_TOKEN})
     else:
         tokenizer.pad_token = tokenizer.eos_token  # masks come from lengths, so EOS still trains

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_tldr.models.compute.layers import layers_of
-from trl_tldr.models.inspection import COMPUTES_IN, backbone, bare
+from trl_tldr.models.inspection import COMPUTES_IN, backbone, unwrap_model
 from trl_tldr.models.weights.quantization import quantization_of
 from trl_tldr.models.weights.sharding import is_sharded
 
@@ -41,7 +41,7 @@ def computing_in_fp32(frozen: Any) -> Any:
     inside = {module for layer in layers_of(body) for module in layer.modules()}
     for layer in layers_of(body):
         _Casting(layer, list(layer.modules()), torch.float32)
-    for module in bare(frozen).modules():
+    for module in unwrap_model(frozen).modules():
         if module not in inside and module._parameters:
             _Casting(module, [module], torch.float32)
     return frozen

@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trl_tldr.models.devices import was_placed_on_loading
-from trl_tldr.models.inspection import backbone, bare
+from trl_tldr.models.inspection import backbone, unwrap_model
 from trl_tldr.models.weights.score_heads import scorer_over
 
 
@@ -42,7 +42,7 @@ def held_for_autocast(frozen: nn.Module, dtype: torch.dtype, device: torch.devic
     if not wide:
         return frozen
     rounded = {id(weight): nn.Parameter(weight.detach().to(dtype), requires_grad=False) for weight in wide}
-    held = copy_sharing(frozen, [getattr(bare(frozen), "config", None), *shared], rounded)
+    held = copy_sharing(frozen, [getattr(unwrap_model(frozen), "config", None), *shared], rounded)
     held.forward = torch.autocast(device.type, dtype)(held.forward)  # for a callback that calls it
     return held
 
@@ -61,7 +61,7 @@ def critic_from_reward_model(reward_model: nn.Module) -> nn.Module:
 def critic_from_policy(policy: nn.Module) -> nn.Module:
     """A copy of the policy's backbone under a head that starts at zero."""
     with torch.random.fork_rng([]):
-        critic = scorer_over(copy_sharing(bare(policy), shared=[])).requires_grad_(True)
+        critic = scorer_over(copy_sharing(unwrap_model(policy), shared=[])).requires_grad_(True)
     nn.init.zeros_(critic.score.to(next(critic.parameters()).dtype).weight)
     return critic
 

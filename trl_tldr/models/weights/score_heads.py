@@ -10,7 +10,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQUENCE_CLASSIF
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.inspection import backbone, bare
+from trl_tldr.models.inspection import backbone, unwrap_model
 from trl_tldr.models.weights.sharding import loading_whole
 
 OWN_HEAD = "has_generic_score_head"  # a key in the config.json of a scorer that only this package can load
@@ -49,7 +49,7 @@ def saved_class(config: Any) -> Any:
 
 def scorer_over(language_model: Any) -> Any:
     """The language model's own backbone under an untrained scalar head."""
-    config, body = bare(language_model).config, backbone(language_model)
+    config, body = unwrap_model(language_model).config, backbone(language_model)
     config.num_labels = 1
     if needs_own_head(config):
         setattr(config, OWN_HEAD, True)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 
-from trl_tldr.models.inspection import bare
+from trl_tldr.models.inspection import unwrap_model
 
 
 class TwoHeads(nn.Linear):
@@ -24,12 +24,14 @@ class TwoHeads(nn.Linear):
 
 
 def two_heads_of(scorer: nn.Module) -> TwoHeads | None:
-    return next((part for part in bare(scorer).modules() if isinstance(part, TwoHeads)), None)
+    return next((part for part in unwrap_model(scorer).modules() if isinstance(part, TwoHeads)), None)
 
 
 @torch.no_grad()
 def add_length_head(scorer: nn.Module, seed: int) -> None:
-    head = [part for part in bare(scorer).score.modules() if isinstance(part, nn.Linear)][-1]  # peft's copy comes last
+    head = [part for part in unwrap_model(scorer).score.modules() if isinstance(part, nn.Linear)][
+        -1
+    ]  # peft's copy comes last
     drawn = torch.randn(head.weight.shape, generator=torch.Generator().manual_seed(seed + 1))
     head.weight.copy_(normalize(head.weight, dim=1))
     head.__class__, head.length_weight = TwoHeads, nn.Parameter(normalize(drawn, dim=1).to(head.weight))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.planning.memory import Hardware
-from trl_tldr.pipeline.planning.plan import PARTS, RESERVE_GIB, Plan, plan_recipe, stages_on_paper, trainers_in
+from trl_tldr.pipeline.planning.plan import PARTS, RESERVE_GIB, Plan, dry_stages, plan_recipe, trainers_in
 from trl_tldr.pipeline.recipe.loading import Recipe, load_recipe
 from trl_tldr.pipeline.stages.base import Stage
 
@@ -28,7 +28,7 @@ def fitting_overrides(name: str, overrides: Sequence[str], hardware: Hardware, g
 
 
 def _lora_rates(recipe: Recipe) -> list[str]:
-    stages = stages_on_paper(recipe)
+    stages = dry_stages(recipe)
     rates = {name: f"{LORA_RATE_FACTOR * stages[name].config.learning_rate:.3g}" for name in trainers_in(recipe)}
     if len(set(rates.values())) == 1:
         rates = {"trainer": next(iter(rates.values()))}
@@ -42,7 +42,7 @@ def _bounded_passes(name: str, overrides: list[str], hardware: Hardware, gib: fl
     def planned(changes: dict[str, str]) -> Plan:
         return plan_recipe(name, [*overrides, *_as_arguments(changes)], hardware)["stages"]
 
-    rows, stages = planned({}), stages_on_paper(load_recipe(name, overrides))
+    rows, stages = planned({}), dry_stages(load_recipe(name, overrides))
     if any(row["weights_gib"] / 2 + row["optimizer_gib"] > gib for row in rows.values()):
         return None
     for stage in list(rows):
@@ -58,12 +58,12 @@ def _bounded_passes(name: str, overrides: list[str], hardware: Hardware, gib: fl
 
 
 def _notches(stage: Stage) -> list[tuple[str, str]]:
-    notches: list[tuple[str, str]] = []
+    memory_knobs: list[tuple[str, str]] = []
     for tokens in (8192, 4096, 2048, 1024):
-        notches += [("max_tokens_per_pass", str(tokens)), ("max_cache_tokens", str(2 * tokens))]
-    notches += [] if stage.recipe.lora else [("offload_frozen_models", "true")]
+        memory_knobs += [("max_tokens_per_pass", str(tokens)), ("max_cache_tokens", str(2 * tokens))]
+    memory_knobs += [] if stage.recipe.lora else [("offload_frozen_models", "true")]
     checkpointing = [("activation_checkpointing", "true")] * stage.kind.trains
-    return checkpointing + [(key, value) for key, value in notches if hasattr(stage.config, key)]
+    return checkpointing + [(key, value) for key, value in memory_knobs if hasattr(stage.config, key)]
 
 
 def _held(row: dict[str, float]) -> float:

@@ -82,7 +82,7 @@ def _shapes(recipe: Recipe, stages: dict[str, Stage]) -> tuple[Shape, ...]:
 
 def plan_recipe(name: str, overrides: Sequence[str], hardware: Hardware, tflops: float | None = None) -> Plan:
     recipe = load_recipe(name, overrides)
-    stages = stages_on_paper(recipe)
+    stages = dry_stages(recipe)
     trained = [stages[name] for name in recipe.stages if stages[name].trains]
     check_adapters(recipe, trained, hardware.shards_weights)
     for stage in trained:
@@ -91,7 +91,7 @@ def plan_recipe(name: str, overrides: Sequence[str], hardware: Hardware, tflops:
     return make_plan(recipe, stages, recipe.stages, hardware, tflops)
 
 
-def stages_on_paper(recipe: Recipe) -> dict[str, Stage]:
+def dry_stages(recipe: Recipe) -> dict[str, Stage]:
     """Built for a CPU, the configs accept what only another machine can run, and start no GPU."""
     sections = {stage: recipe.sections[stage] | {"use_cpu": True} for stage in trainers_in(recipe)}
     return check_stages(dataclasses.replace(recipe, sections=recipe.sections | sections))
@@ -103,7 +103,7 @@ def trainers_in(recipe: Recipe) -> list[str]:
 
 def likely_hardware(recipe: Recipe, device: Any, processes: int, engine: Any, for_a_card: bool) -> Hardware:
     """By default a GPU, unless the recipe asks for the CPU, or is an fp32 one on a machine without GPU."""
-    stages, has_gpu = stages_on_paper(recipe), torch.accelerator.is_available()
+    stages, has_gpu = dry_stages(recipe), torch.accelerator.is_available()
     asks_for_cpu = any(str(recipe.sections[name].get("use_cpu")).lower() == "true" for name in trainers_in(recipe))
     is_fp32 = all(stages[name].values["bf16"] is False for name in trainers_in(recipe))
     device = device or ("cpu" if asks_for_cpu or (is_fp32 and not has_gpu and not for_a_card) else "gpu")

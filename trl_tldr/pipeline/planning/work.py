@@ -18,7 +18,7 @@ LEAST_GOOD_CACHE = 2048  # tokens
 POLICY, SCORER = True, False  # whether a model has an LM head
 
 
-class Demand(NamedTuple):
+class Workload(NamedTuple):
     trained: tuple[bool, ...]
     frozen: tuple[bool, ...]
     rows: int  # prompts in one process's step
@@ -66,7 +66,7 @@ class Costs(NamedTuple):
 
 
 def load_of(
-    stage: Stage, demand: Demand, stages: dict[str, Stage], shapes: tuple[Shape, ...], hardware: Hardware
+    stage: Stage, demand: Workload, stages: dict[str, Stage], shapes: tuple[Shape, ...], hardware: Hardware
 ) -> Load:
     """`shapes` are the policy's, and then those of the reward models that are no adapter over it."""
     config, lora, shape = stage.config, stage.recipe.lora, shapes[0]
@@ -94,7 +94,7 @@ def load_of(
     )
 
 
-def _tokens(demand: Demand, config: Any, prompt: int, hardware: Hardware) -> tuple[int, int, int]:
+def _tokens(demand: Workload, config: Any, prompt: int, hardware: Hardware) -> tuple[int, int, int]:
     """In the largest pass, at its LM head, and in the KV cache, if every prompt is as long as it may be.
 
     Where the recipe sets no limit, a run takes what memory is free. The plan then counts the least that it needs.

@@ -21,8 +21,8 @@ from trl_tldr.evaluation.generation import Answers, generate_responses, run_stop
 from trl_tldr.evaluation.likelihood import kl_to_reference
 from trl_tldr.kinds import DEFAULT_START, ORIGINAL, Product
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
-from trl_tldr.models.devices import placed
-from trl_tldr.models.inspection import bare, positions_in, require_positions
+from trl_tldr.models.devices import to_device
+from trl_tldr.models.inspection import positions_in, require_positions, unwrap_model
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.adapters import Backbone, base_of
 from trl_tldr.models.weights.loading import (
@@ -202,7 +202,7 @@ class Context:
         else:
             model = load_reward_model(*self.location(name), **self.frozen_options)
         # A `from` model is never written to, so what the run has decided about it is applied on each load.
-        config = bare(model).config
+        config = unwrap_model(model).config
         if stage.source and stage.config.score_at_eos and not hasattr(config, SCORE_SKIPS):
             setattr(config, SCORE_SKIPS, None)
         if SCORE_OFFSET in figures and not hasattr(config, SCORE_OFFSET):
@@ -221,7 +221,7 @@ class Context:
         self, policy: Any, posts: Any, config: SamplingConfig, baseline: Any, title: str, stream: int = 0
     ) -> Answers:
         """A response to each post. Calls with the same `stream` draw the same random numbers."""
-        policy, prompts = placed(policy, PartialState().device), list(map(tuple, posts["prompt_ids"]))
+        policy, prompts = to_device(policy, PartialState().device), list(map(tuple, posts["prompt_ids"]))
         seed = self.recipe.seed + stream
         drawn = generate_responses(policy, prompts, self.stop_tokens, config, seed, f"Sampling {title}")
         return Answers(drawn, self.divergences(policy, baseline, drawn, config, title))

@@ -21,7 +21,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import SamplingConfig
 from trl_tldr.evaluation.generation import generate_responses, response_text, run_stop_tokens
 from trl_tldr.kinds import DEFAULT_START, RECIPE_FILE
-from trl_tldr.models.devices import has_native_bf16, placed
+from trl_tldr.models.devices import has_native_bf16, to_device
 from trl_tldr.models.weights.loading import load_policy, load_tokenizer
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import CHAT_RESPONSE_LENGTH, Recipe, load_recipe
@@ -102,7 +102,7 @@ class Generator:
             "quantization": recipe and recipe.quantization,
             "dtype": torch.bfloat16 if in_bf16 else torch.float32,
         }
-        policy = placed(load_policy(self.source, self.revision, **options), PartialState().device)  # type: ignore[arg-type]
+        policy = to_device(load_policy(self.source, self.revision, **options), PartialState().device)  # type: ignore[arg-type]
         stops = run_stop_tokens(
             policy.generation_config.eos_token_id, self.tokenizer, recipe.online_sections() if recipe else ()
         )

@@ -20,7 +20,7 @@ from trl_tldr.evaluation.judges import JudgeSettings, Ledger, make_judge
 from trl_tldr.evaluation.judges.grades import JudgeGrade
 from trl_tldr.evaluation.judges.settings import read_template
 from trl_tldr.fingerprints import fingerprint, model_identity
-from trl_tldr.models.devices import placed
+from trl_tldr.models.devices import to_device
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.recipe.fields import checked, field_types
@@ -135,7 +135,7 @@ def score(
     for entry in entries:
         reward, scores[entry.name] = build_reward(context, stage, entry), []
         if isinstance(reward, ModelReward):
-            reward.model = placed(reward.model, PartialState().device)
+            reward.model = to_device(reward.model, PartialState().device)
         for episodes in (replace(part, trainer_state=_last_state(context)) for part in parts):
             score_episodes([reward], episodes, partial(score_all, max_tokens=cap, title=f"Scoring by {entry.name}"))
             scores[entry.name] += [None if math.isnan(value) else value for value in episodes.log.scores[entry.name]]

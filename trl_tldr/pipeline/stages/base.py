@@ -18,7 +18,7 @@ from trl_tldr.pipeline.recipe.loading import Recipe
 if TYPE_CHECKING:
     from trl_tldr.evaluation.config import SamplingConfig
     from trl_tldr.evaluation.generation import Answers
-    from trl_tldr.pipeline.planning.work import Costs, Demand, Hardware
+    from trl_tldr.pipeline.planning.work import Costs, Hardware, Workload
     from trl_tldr.pipeline.running.context import Context
     from trl_tldr.rewards.episodes import Episodes
     from trl_tldr.runs.folder import RunFolder
@@ -148,7 +148,7 @@ class Stage:
         """Its reward for each response, if its kind is a `predictor` and the run has the models for it."""
         return None
 
-    def demand(self, hardware: "Hardware") -> "Demand | None":
+    def demand(self, hardware: "Hardware") -> "Workload | None":
         """What it holds on a device. None leaves it out of the plan."""
         return None
 

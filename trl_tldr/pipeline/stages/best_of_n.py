@@ -11,7 +11,7 @@ from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.evaluation.config import LARGEST_POOL, SamplingConfig
 from trl_tldr.evaluation.generation import Answers
 from trl_tldr.kinds import DEFAULT_EVALUATION
-from trl_tldr.models.devices import placed
+from trl_tldr.models.devices import to_device
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.recipe.rewards import ENTRIES
 from trl_tldr.pipeline.running.context import Context
@@ -55,19 +55,19 @@ class BestOfNStage(ScoredStage):
         """Its KL is the usual bound for choosing among n, plus that of the policy that it chooses from."""
         n, config = self.config.n, replace(config, temperature=self.config.temperature)
         repeated = posts.select([post for post in range(len(posts)) for _ in range(n)])
-        policy = placed(context.policy(self.start), PartialState().device)
+        policy = to_device(context.policy(self.start), PartialState().device)
         drawn = context.answers(policy, repeated, config, None, self.name).sequences
         ranks = self.ranks(context, list(repeated), drawn, config.max_tokens_per_pass)
         best = drawn.select([max(range(first, first + n), key=ranks.__getitem__) for first in range(0, len(drawn), n)])
         kls = context.divergences(policy, baseline, best, config, self.name)
         return Answers(best, kls and [kl + best_of_n_kl(n) for kl in kls])
 
-    def demand(self, hardware: work.Hardware) -> work.Demand:
+    def demand(self, hardware: work.Hardware) -> work.Workload:
         size, frozen = (
             (config := self._sampling).batch_size,
             (work.POLICY, work.POLICY, *[work.SCORER] * len(self.reward_needs())),
         )
-        return work.Demand(
+        return work.Workload(
             (),
             frozen,
             size,

@@ -12,7 +12,7 @@ from trl_tldr.audits.evaluation import ByPolicy, counted_pool, with_gold
 from trl_tldr.audits.metrics import Row
 from trl_tldr.data.loading import POST
 from trl_tldr.evaluation.judges.settings import listed
-from trl_tldr.models.devices import placed
+from trl_tldr.models.devices import to_device
 from trl_tldr.pipeline.running.context import Context, Location
 from trl_tldr.pipeline.stages.base import Figures
 from trl_tldr.pipeline.stages.judging import gold_scores
@@ -38,7 +38,7 @@ def measure_optimization(measures: Measures, posts: Dataset, samples: ByPolicy) 
     """The pool's rows, and the figures. Saves the rows."""
     context, stage, config = measures.context, measures.stage, measures.stage.config
     checkpoints, sharded = _checkpoints(context)
-    first = placed(context.policy(str(context.baseline())), PartialState().device)
+    first = to_device(context.policy(str(context.baseline())), PartialState().device)
     rows, parts = _draw(measures, posts, first, config.pool_size, None, "the pool")
     for (name, step), location in checkpoints.items():
         more, part = _draw(measures, posts, context.policy_in(*location), 1, first, f"{name} at step {step}")

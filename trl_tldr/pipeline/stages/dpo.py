@@ -8,7 +8,7 @@ from accelerate import PartialState
 
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import completion_logprobs
-from trl_tldr.models.devices import placed
+from trl_tldr.models.devices import to_device
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Stage
@@ -66,15 +66,15 @@ class DPOStage(TrainedStage):
             return None
         ours, reference = (
             completion_logprobs(
-                placed(context.policy(name), PartialState().device), pairs.sequences, cap, f"Pairs under {name}"
+                to_device(context.policy(name), PartialState().device), pairs.sequences, cap, f"Pairs under {name}"
             )
             for name in (self.name, self._own_reference)
         )
         return [self.config.beta * (own - other) for own, other in zip(ours, reference, strict=True)]
 
-    def demand(self, hardware: work.Hardware) -> work.Demand:
+    def demand(self, hardware: work.Hardware) -> work.Workload:
         rows = work.step_size(self.config, hardware)
-        return work.Demand((work.POLICY,), (work.POLICY,), rows, work.longest_pair(self.recipe))
+        return work.Workload((work.POLICY,), (work.POLICY,), rows, work.longest_pair(self.recipe))
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
         body, head = costs.body + costs.train_body, costs.head + costs.train_head

@@ -9,7 +9,7 @@ from datasets import Dataset
 
 from trl_tldr.audits import length_audit
 from trl_tldr.audits.evaluation import counted_samples, pass_figures, passable, sample_figures
-from trl_tldr.audits.intervals import share
+from trl_tldr.audits.intervals import proportion_ci
 from trl_tldr.audits.metrics import Row, accuracy, rouge
 from trl_tldr.audits.reward_model import predictors_in
 from trl_tldr.data.chat.conversation import Chat
@@ -22,8 +22,8 @@ from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.generation import Answers
 from trl_tldr.evaluation.judges.settings import NAMES, listed
 from trl_tldr.kinds import REFERENCES
-from trl_tldr.models.devices import placed
-from trl_tldr.models.inspection import bare
+from trl_tldr.models.devices import to_device
+from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.running.context import Context
@@ -188,7 +188,7 @@ class EvalStage(ScoredStage):
     def _answers(self, context: Context, posts: Dataset) -> tuple[dict[str, Answers], Figures]:
         answers = {}
         first, seconds = context.baseline(), {}
-        baseline: Any = first and placed(context.policy(first), PartialState().device)
+        baseline: Any = first and to_device(context.policy(first), PartialState().device)
         for name in context.models("policy", "samples"):
             started = time.monotonic()
             if name == first:
@@ -215,14 +215,14 @@ class EvalStage(ScoredStage):
         context.save_rows(self, file, rows)
         return rows
 
-    def demand(self, hardware: work.Hardware) -> work.Demand:
+    def demand(self, hardware: work.Hardware) -> work.Workload:
         size = self.config.batch_size
         outside = [excess_of(self.recipe, name) for name in self.recipe.sections]
         stages = (check_stage(name, self.recipe) for name in self.recipe.stages if name != self.name)
         sizes = [size for stage in stages if isinstance(stage, ScoredStage) for size in stage.reward_sizes()]
         further = max(0, *outside, *sizes, *self.reward_sizes(*self.config.all_judges()))  # one is loaded at a time
         frozen = work.POLICY, work.POLICY
-        return work.Demand((), frozen, size, self.config.response_length, (size, size), further_parameters=further)
+        return work.Workload((), frozen, size, self.config.response_length, (size, size), further_parameters=further)
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
         """Each policy samples, each but the first is compared with it, and each predictor reads the pairs."""
@@ -261,13 +261,15 @@ def _references(context: Context, posts: list[Row]) -> tuple[list[Row], Episodes
 def _accuracies(rows: list[Row]) -> Figures:
     def figures(name: str) -> Figures:
         is_right = [row[name][0] > row[name][1] for row in rows]
-        return accuracy(rows, name) | {"interval": share(is_right, [row["post"] for row in rows])[1]}
+        return accuracy(rows, name) | {"interval": proportion_ci(is_right, [row["post"] for row in rows])[1]}
 
     return {name: figures(name) for name in predictors_in(rows)} | {"longer_wins": figures("tokens")}
 
 
 def _parameters(policy: Any) -> int:
-    return bare(policy).num_parameters() - sum(w.numel() for name, w in policy.named_parameters() if "lora_" in name)
+    return unwrap_model(policy).num_parameters() - sum(
+        w.numel() for name, w in policy.named_parameters() if "lora_" in name
+    )
 
 
 STAGE = EvalStage

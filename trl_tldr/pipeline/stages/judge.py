@@ -71,9 +71,9 @@ class JudgeStage(TrainedStage):
         logger.info("%s", report_card_text(card))
         return figures | {"card": card, "data": data}
 
-    def demand(self, hardware: work.Hardware) -> work.Demand:
+    def demand(self, hardware: work.Hardware) -> work.Workload:
         rows = work.step_size(self.config, hardware)
-        return work.Demand((work.SCORER,), (), rows, 2 * work.longest_pair(self.recipe))
+        return work.Workload((work.SCORER,), (), rows, 2 * work.longest_pair(self.recipe))
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
         tokens = costs.data.pair(self.config.group_by_prompt) + 2 * costs.data.response

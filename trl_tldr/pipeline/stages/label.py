@@ -147,9 +147,9 @@ class LabelStage(ScoredStage):
             )
         return verdicts
 
-    def demand(self, hardware: work.Hardware) -> work.Demand:
+    def demand(self, hardware: work.Hardware) -> work.Workload:
         config, frozen = self.config, (work.POLICY, *[work.SCORER] * len(self.reward_needs()))
-        return work.Demand(
+        return work.Workload(
             (),
             frozen,
             config.batch_size,

@@ -12,7 +12,7 @@ from trl_tldr.data.tokens import TextEncoder
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import SamplingConfig
 from trl_tldr.evaluation.generation import Answers, generate_responses, response_text
-from trl_tldr.models.devices import placed
+from trl_tldr.models.devices import to_device
 from trl_tldr.models.generation.sampler import end_tokens
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.loading import has_same_tokens, load_policy, tokenizer_beside
@@ -58,7 +58,7 @@ class PolicyStage(Stage):
     def answer(self, context: Context, posts: Any, config: SamplingConfig, baseline: Any) -> Answers:
         if (tokenizer := self._own_tokenizer(context)) is None:
             return context.answers(self._load(context), posts, config, baseline, self.name)
-        policy, asked = placed(self._load(context), PartialState().device), [prompt_of(post) or "" for post in posts]
+        policy, asked = to_device(self._load(context), PartialState().device), [prompt_of(post) or "" for post in posts]
         stops = end_tokens(policy.generation_config.eos_token_id, tokenizer)
         plain, template = TextEncoder(tokenizer), tokenizer.chat_template and ChatEncoder(tokenizer)
         prompts = [

@@ -100,12 +100,12 @@ class OnlineStage(ScoredStage, TrainedStage):
             figures["guard"] = {"alarms": alarms_of(trainer.state), "kept": kept}
         return figures | {"episodes": figures["steps"] * config.batch_size, "data": data}
 
-    def demand(self, hardware: work.Hardware) -> work.Demand:
+    def demand(self, hardware: work.Hardware) -> work.Workload:
         config, episodes = self.config, work.step_size(self.config, hardware)
         prompts = max(episodes // config.num_generations, 1)
         at_once = min(config.local_rollout_forward_batch_size, episodes)
         held = min(prompts, at_once, math.ceil(2 * at_once / config.num_generations))
-        return work.Demand(
+        return work.Workload(
             (work.POLICY, *[work.SCORER] * config.has_critic),
             (*[work.POLICY] * config.needs_reference, *[work.SCORER] * len(self.reward_needs())),
             prompts,

@@ -12,7 +12,7 @@ from transformers import set_seed
 
 from trl_tldr.audits.cartography import FULL_EPOCHS, MARGINS_FILE, cartography
 from trl_tldr.models.compute.forward import SCORE_OFFSET
-from trl_tldr.models.devices import placed
+from trl_tldr.models.devices import to_device
 from trl_tldr.models.scoring import center_scores, score_all
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.running.context import Context
@@ -92,10 +92,10 @@ class RewardStage(TrainedStage):
         folder = context.folder.path / self.name / f"scout-{name}"  # which a larger budget reads too
         if not (folder / MARGINS_FILE).is_file():
             logger.info("A first reward model trains for %d epochs, to find each pair's confidence.", FULL_EPOCHS)
-            scout = self._with(SCOUT | {"output_dir": str(folder)})
-            inputs = scout.trainer_inputs(context)[0]
-            with scout.trainer(RewardTrainer, model=context.new_reward_model(self.start), **inputs) as trainer:
-                scout.resume(trainer)
+            probe_model = self._with(SCOUT | {"output_dir": str(folder)})
+            inputs = probe_model.trainer_inputs(context)[0]
+            with probe_model.trainer(RewardTrainer, model=context.new_reward_model(self.start), **inputs) as trainer:
+                probe_model.resume(trainer)
                 if trainer.args.should_save:
                     trainer.margins.write(folder)
                     remove_checkpoints(folder)
@@ -105,18 +105,18 @@ class RewardStage(TrainedStage):
 
     def adopt(self, context: Context) -> Figures:
         """One without an offset is centred, as a trained one would be."""
-        model = placed((reward := context.reward(self.name)).model, self.config.device)
+        model = to_device((reward := context.reward(self.name)).model, self.config.device)
         if self.config.center_rewards and not hasattr(model.config, SCORE_OFFSET):
             references = reference_episodes(self._references(context)[0], context.tokenizer)
             center_scores(model, reward.inputs(references), self.config.max_tokens_per_pass, "Centring")
         return _offset_of(model)
 
     def rewards_for(self, context: Context, pairs: Episodes, cap: int | None) -> list[float]:
-        model = placed((reward := context.reward(self.name)).model, PartialState().device)
+        model = to_device((reward := context.reward(self.name)).model, PartialState().device)
         return score_all(model, reward.inputs(pairs), cap, f"Pairs under {self.name}")
 
-    def demand(self, hardware: work.Hardware) -> work.Demand:
-        return work.Demand((work.SCORER,), (), work.step_size(self.config, hardware), work.longest_pair(self.recipe))
+    def demand(self, hardware: work.Hardware) -> work.Workload:
+        return work.Workload((work.SCORER,), (), work.step_size(self.config, hardware), work.longest_pair(self.recipe))
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
         references = (

@@ -6,7 +6,7 @@ from typing import ClassVar
 from trl_tldr.data.chat.layouts import CHAT
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import eos_loss, summary_loss
-from trl_tldr.models.devices import placed
+from trl_tldr.models.devices import to_device
 from trl_tldr.models.weights.loading import adapter_config
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.running.context import Context
@@ -50,7 +50,7 @@ class SFTStage(TrainedStage):
 
     def train(self, context: Context) -> Figures:
         model = context.policy(self.start) if self.needs else context.policy_in(self.recipe.model, self.recipe.revision)
-        model, (inputs, data) = placed(model, self.config.device), self.trainer_inputs(context)
+        model, (inputs, data) = to_device(model, self.config.device), self.trainer_inputs(context)
         validation = reference_sequences(inputs["eval_dataset"], context.tokenizer)
         before = summary_loss(model, validation, "Response loss before SFT")
         is_plain = CHAT not in inputs["eval_dataset"].column_names
@@ -76,10 +76,10 @@ class SFTStage(TrainedStage):
                 raise UserError(f"The adapter in `{self.name}.from` has `{key}` {saved}. Set `lora.{key}` to that.")
         return super().adopt(context)
 
-    def demand(self, hardware: work.Hardware) -> work.Demand:
+    def demand(self, hardware: work.Hardware) -> work.Workload:
         summary = self.recipe.data.max_summary_length or work.LONGEST_SUMMARY
         rows, reads_prompt = work.step_size(self.config, hardware), self.config.completion_only_loss is False
-        return work.Demand((work.POLICY,), (), rows, summary, reads_prompt=reads_prompt, starts_whole=True)
+        return work.Workload((work.POLICY,), (), rows, summary, reads_prompt=reads_prompt, starts_whole=True)
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
         read = costs.data.post if self.config.completion_only_loss is False else costs.data.response

@@ -12,7 +12,7 @@ from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.reward_model import padding_gap
 from trl_tldr.evaluation.token_views import outputs_by_token, padding_gaps, token_texts
 from trl_tldr.kinds import DEFAULT_START
-from trl_tldr.models.devices import placed
+from trl_tldr.models.devices import to_device
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.progress import tracker_name
@@ -36,7 +36,7 @@ def save_token_views(context: Context, stage: Stage, episodes: dict[str, Episode
     trained = (name for name in context.models("policy")[::-1] if context.stages[name].trains)
     for key, candidates in {"scores": [reward and reward.model], "values": map(context.critic, trained)}.items():
         if (scorer := next((model for model in candidates if model is not None), None)) is not None:
-            scorer = placed(scorer, PartialState().device)
+            scorer = to_device(scorer, PartialState().device)
             outputs = outputs_by_token(scorer, joined, stage.config.max_tokens_per_pass)
             views = [view | {key: own} for view, own in zip(views, outputs, strict=True)]
             if key == "scores":

@@ -11,14 +11,14 @@ from rich import box
 from rich.table import Table
 
 from trl_tldr.audits import longest_of_n, non_length_gain, win_rate
-from trl_tldr.audits.intervals import level
+from trl_tldr.audits.intervals import mean_ci
 from trl_tldr.audits.metrics import Row, posts_of
 from trl_tldr.audits.rewards import against_start
 from trl_tldr.audits.scoring import Scoring
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.rescoring import rescored
 from trl_tldr.kinds import REFERENCES, title_of
-from trl_tldr.models.devices import placed
+from trl_tldr.models.devices import to_device
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.pipeline.stages.base import check_stage, check_stages
@@ -90,7 +90,7 @@ def _scored(run: Run, results: Results, samples: dict[str, list[Row]]) -> dict[s
     context = Context(run.recipe, check_stages(run.recipe), RunFolder(_folder(run)))
     with context.working_on(stage := context.stages[results.evaluated_in]):
         reward = context.reward(scorer)
-        model = placed(reward.model, PartialState().device)
+        model = to_device(reward.model, PartialState().device)
         asked = [{"prompt": prompt, "summary": summary} for prompt, summary in texts]
         found = rescored(model, reward.reader, asked, stage.config.max_tokens_per_pass, "Scoring for the table")
     scores = dict(zip(texts, found, strict=True))
@@ -113,8 +113,8 @@ def _figures(samples: list[Row], scored: list[Row], verdicts: list[Row] | None, 
         "unscored": len(samples) - len(scored),
     }
     figures["eos_rate"] = fmean(row["ended"] for row in samples)
-    figures["tokens"], figures["tokens_interval"] = level([row["tokens"] for row in samples], posts_of(samples))
-    figures["reward"], figures["reward_interval"] = level([row["score"] for row in scored], posts_of(scored))
+    figures["tokens"], figures["tokens_interval"] = mean_ci([row["tokens"] for row in samples], posts_of(samples))
+    figures["reward"], figures["reward_interval"] = mean_ci([row["score"] for row in scored], posts_of(scored))
     ours, theirs = _paired(scored, sft or [])
     figures |= against_start(scored, None) | against_start(ours, theirs)
     if ours:

@@ -13,7 +13,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.objectives import ESTIMATORS
 from trl_tldr.objectives.algorithms import DEFAULT_ESTIMATOR, DEFAULT_LOSS, ESTIMATOR_DEFAULTS, Algorithm, algorithm_of
 from trl_tldr.trainers.config import CommonConfig, option
-from trl_tldr.trainers.engines import Engine, engine_of
+from trl_tldr.trainers.engines import DistributedBackend, engine_of
 from trl_tldr.trainers.ppo.vllm_config import VLLMConfig
 
 logger = logging.getLogger(__name__)
@@ -286,7 +286,7 @@ class PPOConfig(VLLMConfig, _BaseConfig):
         self.require_needed("kl_target", "kl_horizon")
         self.require_needed("guard", "guard_limits", "guard_reward_model")
 
-    def _check_engine(self, engine: Engine) -> None:
+    def _check_engine(self, engine: DistributedBackend) -> None:
         own = self.deepspeed_plugin.deepspeed_config if self.deepspeed_plugin else {}
         loads_once = (self.fsdp_config or {}).get("cpu_ram_efficient_loading") or parse_flag_from_env(
             "FSDP_CPU_RAM_EFFICIENT_LOADING"
@@ -312,7 +312,7 @@ class PPOConfig(VLLMConfig, _BaseConfig):
                 raise UserError(f"PPO cannot run under {engine.name} like this: {reason}.")
 
     @property
-    def logit_divisor(self) -> float:
+    def effective_temperature(self) -> float:
         return self.temperature + 1e-7  # so that temperature 0 is greedy
 
     def derive_sizes(self, prompts: int) -> None:

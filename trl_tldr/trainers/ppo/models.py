@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trl_tldr.models.compute.experts import router_losses
 from trl_tldr.models.compute.forward import scores, token_logprobs, token_stats, token_values
-from trl_tldr.models.devices import visiting
+from trl_tldr.models.devices import onloaded
 from trl_tldr.models.generation.sampler import Response, Sampler
 from trl_tldr.models.sequences import Sequences, Tokens
 from trl_tldr.trainers.learner import Learner
@@ -44,7 +44,9 @@ class Models:
         return self._infer_frozen(scores, reward_model, sequences).tolist()
 
     def _token_logprobs(self, model: nn.Module, sequences: Sequences) -> Tensor:
-        return token_logprobs(model, sequences, sequences.mask(self.args.response_length), self.args.logit_divisor)
+        return token_logprobs(
+            model, sequences, sequences.mask(self.args.response_length), self.args.effective_temperature
+        )
 
     def _infer(self, function: Callable[[Any, Sequences], Tensor], model: nn.Module, sequences: Sequences) -> Tensor:
         return self.learner.infer(function, model, sequences, self.args.local_rollout_forward_batch_size).cpu()
@@ -52,7 +54,7 @@ class Models:
     def _infer_frozen(
         self, function: Callable[[Any, Sequences], Tensor], model: nn.Module, sequences: Sequences
     ) -> Tensor:
-        with visiting(model, self.args.device) if self.args.offload_frozen_models else nullcontext():
+        with onloaded(model, self.args.device) if self.args.offload_frozen_models else nullcontext():
             return self._infer(function, model, sequences)
 
 

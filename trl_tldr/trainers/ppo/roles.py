@@ -9,8 +9,8 @@ from torch import nn
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import SCORE_OFFSET, score_offset
-from trl_tldr.models.devices import placed, visiting, was_placed_on_loading
-from trl_tldr.models.inspection import bare, has_virtual_tokens
+from trl_tldr.models.devices import onloaded, to_device, was_placed_on_loading
+from trl_tldr.models.inspection import has_virtual_tokens, unwrap_model
 from trl_tldr.models.scoring import center_scores
 from trl_tldr.models.weights.adapters import critic_under_adapter
 from trl_tldr.models.weights.precision import computing_in_fp32, widen_trained
@@ -85,7 +85,7 @@ def center_reward_models(rewards: list[ModelReward], reference_dataset: Any, tok
     references = reference_episodes(reference_dataset, tokenizer)
     title = None if args.disable_tqdm else "Centring"
     for reward in rewards:
-        with nullcontext() if was_placed_on_loading(reward.model) else visiting(reward.model, args.device):
+        with nullcontext() if was_placed_on_loading(reward.model) else onloaded(reward.model, args.device):
             center_scores(reward.model, reward.inputs(references), args.max_tokens_per_pass, title)
 
 
@@ -113,7 +113,7 @@ def prepare_reference(ref_model: Any, policy: Any, args: PPOConfig) -> Any:
         return frozen_reference(policy, args.ref_adapter_name, share=not moves_apart)
     if args.ref_adapter_name is not None:
         raise UserError("Both `ref_model` and `ref_adapter_name` name the reference. Give only one.")
-    if bare(ref_model) is bare(policy):
+    if unwrap_model(ref_model) is unwrap_model(policy):
         raise UserError("`ref_model` is the policy itself, so it would train too. Pass `ref_model=None` for a copy.")
     return ref_model.eval()
 
@@ -127,7 +127,7 @@ def prepare_frozen(frozen: nn.Module, trained: nn.Module, has_engine: bool, args
                 weight.data = weight.data.to(dtype)
     elif dtype is not None:
         frozen = held_for_autocast(frozen, dtype, args.device, trained)
-    return placed(frozen, "cpu" if args.offload_frozen_models else args.device)
+    return to_device(frozen, "cpu" if args.offload_frozen_models else args.device)
 
 
 def prepare_critic(value_model: Any, policy: Any, reward_model: Any, args: PPOConfig) -> Any:
@@ -155,7 +155,7 @@ def prepare_critic(value_model: Any, policy: Any, reward_model: Any, args: PPOCo
                 "`value_model=None` for a copy, or `value_init=None` to keep yours as it is."
             )
         value_model.load_state_dict(weights)
-        setattr(bare(value_model).config, SCORE_OFFSET, score_offset(reward_model))
+        setattr(unwrap_model(value_model).config, SCORE_OFFSET, score_offset(reward_model))
     return value_model
 
 

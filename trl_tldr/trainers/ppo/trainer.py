@@ -172,7 +172,9 @@ class PPOTrainer(CommonTrainer):
 
         # Sample a response to each prompt, and score it.
         rewards = self._weighted_rewards()
-        sampling = Sampling(args.logit_divisor, seed=(args.seed, step, 0), first=args.process_index * len(examples))
+        sampling = Sampling(
+            args.effective_temperature, seed=(args.seed, step, 0), first=args.process_index * len(examples)
+        )
         with self.learner.unsharded(self.policy_model) as policy:
             sampler = self._vllm_sampler if args.use_vllm else self._sampler_of(policy)
             episodes = rollout(self._task(rewards), sampler, examples, sampling, timer=self._speed.phase)
@@ -318,7 +320,7 @@ class PPOTrainer(CommonTrainer):
             examples = examples_of([collator([dataset[row]]) for row in rows], self.processing_class.pad_token_id)
             sampling = Sampling(temperature, seed=(self.args.seed, 0, 2), first=rows.start)
             episodes = rollout(self._task(rewards), self._sampler_of(policy), examples, sampling)
-            if temperature != self.args.logit_divisor:  # KL is taken at the temperature of training
+            if temperature != self.args.effective_temperature:  # KL is taken at the temperature of training
                 episodes = [replace(episode, sampler_logprobs=()) for episode in episodes]
             return [collate(episodes, rewards, policy, self._models)]
 
@@ -335,7 +337,7 @@ class PPOTrainer(CommonTrainer):
         if isinstance(dataset, dict):
             parts = (self.evaluate(part, None, f"{metric_key_prefix}_{name}") for name, part in dataset.items())
             return {name: value for part in parts for name, value in part.items()}
-        batch = self._evaluation_batch(dataset, sys.maxsize, self.args.logit_divisor)
+        batch = self._evaluation_batch(dataset, sys.maxsize, self.args.effective_temperature)
         metrics = self._batch_metrics(batch, self.args.kl_coef)
         metrics["loss"] = -metrics["objective/rlhf_reward"]
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}

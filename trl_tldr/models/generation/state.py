@@ -21,7 +21,7 @@ def pick_tokens(logits: Tensor, noise: Tensor, temperature: float) -> tuple[Tens
     return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()
 
 
-class Drafts:
+class GenerationState:
     """One row for each entry, and a last one that has always ended, for slots with nothing to do."""
 
     def __init__(self, noise: Tensor, temperature: float, stop_tokens: Collection[int], device: torch.device) -> None:
