@@ -47,5 +47,5 @@ def all_end(monkeypatch):
 def without_charts(request, monkeypatch):
     """They would take longer than a tiny run. test_report.py draws them."""
     if request.module.__name__ != "test_report":
-        for module in ("runs.runner", "studies.sweeps"):
+        for module in ("running.runner", "studies.sweeps"):
             monkeypatch.setattr(f"trl_tldr.pipeline.{module}.write_report", lambda *_: None)
