@@ -304,7 +304,7 @@ def test_a_checkpoint_that_could_not_be_pushed_is_reported(hub, caplog):
 
     trainer = tiny.trained("sft", settings={"push_to_hub": True, "save_strategy": "steps", "max_steps": 1})
 
-    trainer._uploads.shutdown()
+    trainer._publisher._uploads.shutdown()
     assert "Storage limit reached" in caplog.text
 
 
