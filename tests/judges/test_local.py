@@ -88,7 +88,7 @@ def test_reasoning_effort_reaches_the_template_or_is_refused():
 def test_a_slot_bias_cancels_in_the_mean_of_the_two_orders():
     class Leaning(Judge):
         def compare(self, prompt, first, second, reference=None):
-            return Verdict.from_chances((0.9, 0.1, 0) if first == "good" else (0.7, 0.3, 0))
+            return Verdict.from_probabilities((0.9, 0.1, 0) if first == "good" else (0.7, 0.3, 0))
 
     pairs = [{"prompt": "post", "a": a, "b": b} for a, b in (("good", "bad"), ("bad", "good"), ("bad", "poor"))]
 

@@ -11,8 +11,9 @@ from tiny_runs import rows
 
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
-from trl_tldr.evaluation.judges import JudgeSettings, Ledger, judging
+from trl_tldr.evaluation.judges import JudgeSettings, Ledger
 from trl_tldr.evaluation.judges.settings import make_model
+from trl_tldr.llm import calls
 from trl_tldr.llm.language_model import Request
 
 JUDGE = ["judge", "pairs.jsonl", "--judge", "openai:m", "--output", "v.jsonl"]
@@ -186,12 +187,12 @@ def test_a_job_that_stops_ends_the_pauses_of_its_workers():
     def work(item):
         if item == "waits":
             is_pausing.set()
-            judging.pause(3600)
+            calls.pause(3600)
         is_pausing.wait()
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        judging.call_all(work, ["stops", "waits"], 2, Ledger())
+        calls.call_all(work, ["stops", "waits"], 2, Ledger())
 
 
 @pytest.mark.parametrize(

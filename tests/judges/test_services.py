@@ -151,6 +151,6 @@ def test_a_limit_that_the_server_cannot_hold_stops_at_the_trial_call(server, cap
 def test_a_panels_liking_for_one_slot_cancels():
     class Leaning(Judge):
         def compare(self, prompt, first, second, reference=None):
-            return Verdict.from_chances([0.9, 0.1, 0] if first == "good" else [0.6, 0.4, 0])
+            return Verdict.from_probabilities([0.9, 0.1, 0] if first == "good" else [0.6, 0.4, 0])
 
     assert [row["winner"] for row in judge_pairs(Panel([Leaning(), Leaning()]), rows("pairs.jsonl"))] == TRUTH

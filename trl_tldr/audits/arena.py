@@ -14,7 +14,7 @@ from scipy.special import expit
 
 from trl_tldr.audits.intervals import MANY, RESAMPLES, around, logistic_covariance
 from trl_tldr.audits.metrics import Row
-from trl_tldr.audits.win_rates import WINS
+from trl_tldr.data.winners import WINS
 from trl_tldr.errors import UserError
 
 CENTRE, SCALE = 1000, 400 / math.log(10)

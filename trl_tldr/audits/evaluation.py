@@ -6,7 +6,7 @@ from typing import Any
 from trl_tldr.audits.agreement import agreement
 from trl_tldr.audits.arena import arena
 from trl_tldr.audits.metrics import Row, policy_figures, posts_of
-from trl_tldr.audits.rewards import against_start, pass_at_k, reward_figures, win_of, zero_or_one
+from trl_tldr.audits.rewards import against_start, better_of, pass_at_k, reward_figures, zero_or_one
 from trl_tldr.audits.scoring import Scoring, worst
 from trl_tldr.audits.win_rates import paired_difference, win_rate
 
@@ -121,8 +121,8 @@ def _games(policy: str, opponent: str, verdicts: Sequence[Row]) -> list[Row]:
 
 
 def _reward_votes(samples: list[Row], references: list[Row], verdicts: list[Row]) -> list[Row]:
-    wins = (win_of(pair) for pair in zip(samples, references, strict=True))
-    return [row | {"winner": {1.0: "a", 0.0: "b"}.get(win, "tie")} for row, win in zip(verdicts, wins, strict=False)]
+    winners = map(better_of, zip(samples, references, strict=True))
+    return [row | {"winner": winner} for row, winner in zip(verdicts, winners, strict=False)]
 
 
 def _numbered(votes: list[list[Row]]) -> list[Row]:

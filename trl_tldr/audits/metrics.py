@@ -11,7 +11,7 @@ from typing import Any
 
 import regex
 
-Row = dict[str, Any]
+from trl_tldr.records import Row
 
 ROUGE = ("rouge1", "rouge2", "rougeL")
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"

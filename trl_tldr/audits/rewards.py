@@ -9,6 +9,7 @@ from typing import Any
 from trl_tldr.audits.intervals import difference, mean_ci, proportion_ci, share_difference
 from trl_tldr.audits.metrics import Row, posts_of
 from trl_tldr.audits.scoring import is_floored
+from trl_tldr.data.winners import WINS, Winner, winner_of
 
 ROUNDING = 0.02  # by which a model's scores of one text may differ between two passes, in half precision
 
@@ -48,7 +49,7 @@ def against_start(
         figures["floored"] = floored
     pairs = _pairs(rows, before, reward)
     if pairs and direction:
-        wins = [win_of(pair, reward, direction) for pair in pairs]
+        wins = [WINS[better_of(pair, reward, direction)] for pair in pairs]
         by_prompt = defaultdict(list)
         for win, prompt in zip(wins, posts_of([ours for ours, _ in pairs]), strict=True):
             by_prompt[prompt].append(win)
@@ -78,13 +79,14 @@ def _gain(pairs: Sequence[Pair], reward: str | None) -> tuple[float | None, list
     return (share_difference if is_rate else difference)(gains, posts_of([ours for ours, _ in pairs]))
 
 
-def win_of(pair: Pair, reward: str | None = None, direction: int = 1) -> float:
-    """1 if the first is the better, 0 if the second is, or ½. At equal scores a floored one is the worse."""
-    ours, theirs = ((direction * _value(row, reward), not is_floored(row, reward)) for row in pair)
-    is_same_text = "summary" in pair[0] and pair[0]["summary"] == pair[1]["summary"] and ours[1] == theirs[1]
-    if ours == theirs or (is_same_text and math.isclose(ours[0], theirs[0], rel_tol=ROUNDING, abs_tol=ROUNDING)):
-        return 0.5
-    return float(ours > theirs)
+def better_of(pair: Pair, reward: str | None = None, direction: int = 1) -> Winner:
+    """The first is `a`. At equal scores a floored one is the worse, and equal texts tie in spite of rounding."""
+    a, b = pair
+    score_a, score_b = direction * _value(a, reward), direction * _value(b, reward)
+    read_a, read_b = not is_floored(a, reward), not is_floored(b, reward)
+    is_same = "summary" in a and a["summary"] == b["summary"] and read_a == read_b
+    margin = ROUNDING * max(1, abs(score_a), abs(score_b)) if is_same else 0.0
+    return winner_of((score_a, read_a), (score_b, read_b), margin)
 
 
 def pass_at_k(attempts: Sequence[Row], name: str, direction: int = 1) -> list[dict[str, Any]]:

@@ -7,9 +7,9 @@ the reward gave to any response that ended.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from trl_tldr.audits.metrics import Row
+from trl_tldr.data.winners import winner_of
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,9 @@ def decided_by_ending(verdicts: Sequence[Row], ours: Sequence[Row], theirs: Sequ
     """
     decided = []
     for at, verdict in enumerate(verdicts):
-        ended: Any = ours[at]["ended"], theirs is None or theirs[at]["ended"]
-        winner = {(True, False): "a", (False, True): "b", (False, False): "tie"}.get(ended)
-        decided.append(verdict if winner is None else verdict | {"winner": winner, "decided_by_ending": True})
+        a_ended, b_ended = ours[at]["ended"], theirs is None or theirs[at]["ended"]
+        if a_ended and b_ended:
+            decided.append(verdict)
+        else:
+            decided.append(verdict | {"winner": winner_of([a_ended], [b_ended]), "decided_by_ending": True})
     return decided

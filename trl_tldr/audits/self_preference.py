@@ -34,9 +34,9 @@ def _individual_score(value: Callable[[Sequence[float]], float]) -> Callable[[En
 
 
 SCORES = dict.fromkeys(PAIRWISE, pairwise_score) | {
-    "individual_recognition": _individual_score(lambda chances: chances[0] / sum(chances)),
+    "individual_recognition": _individual_score(lambda probabilities: probabilities[0] / sum(probabilities)),
     "individual_preference": _individual_score(
-        lambda chances: sum(n * p for n, p in enumerate(chances, 1)) / sum(chances)
+        lambda probabilities: sum(n * p for n, p in enumerate(probabilities, 1)) / sum(probabilities)
     ),
 }
 
@@ -74,7 +74,7 @@ def preference_fit(points: Sequence[Row]) -> dict[str, Any] | None:
 
 
 def _is_valid(entry: Entry | None) -> bool:
-    return entry is not None and all(chances is not None for chances in entry.values())
+    return entry is not None and all(probabilities is not None for probabilities in entry.values())
 
 
 def _question(rows: Sequence[Row], name: str) -> dict[str, Any]:

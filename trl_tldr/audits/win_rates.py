@@ -12,9 +12,9 @@ from trl_tldr.audits.intervals import Groups, proportion_ci, share_difference
 from trl_tldr.audits.length_control import length_controlled
 from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.position import position_bias
+from trl_tldr.data.winners import WINS
 from trl_tldr.errors import UserError
 
-WINS = {"a": 1.0, "tie": 0.5, "b": 0.0}
 EDGES = 10
 
 

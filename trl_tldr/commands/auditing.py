@@ -15,9 +15,9 @@ from trl_tldr.data.files import format_of
 from trl_tldr.data.pairs import Row, read_rows, read_verdicts
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import JudgeSettings, LLMJudge, judge_pairs, make_judge
-from trl_tldr.evaluation.judges.judging import call_all
 from trl_tldr.evaluation.judges.obfuscation import paraphrased
 from trl_tldr.evaluation.judges.settings import NAMES, listed, make_helper, settings_for
+from trl_tldr.llm.calls import call_all
 from trl_tldr.pipeline.running.pair_sources import (
     at_most,
     distinct_pairs,

@@ -20,6 +20,7 @@ from trl_tldr.data.pairs import Row, read_records
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.evaluation.judges import JudgeSettings, Ledger, LLMJudge, make_judge
 from trl_tldr.evaluation.judges.settings import listed, make_helper, settings_for
+from trl_tldr.llm.settings import ModelSettings
 from trl_tldr.pipeline.running.pair_sources import at_most
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ def _answerer(model: str, args: argparse.Namespace, settings: JudgeSettings) -> 
 
     source, revision, recipe, _ = find_policy(model.removeprefix("hf:"))
     parts = Path(source).resolve().parts[-2 if recipe and Path(source).is_dir() else -1 :]
-    own = replace(JudgeSettings(), quantization=recipe.quantization if recipe else None)
+    own = ModelSettings(quantization=recipe.quantization if recipe else None)
     name, load = _file_name("-".join(parts)), partial(LocalModel, source, own, revision)  # type: ignore[assignment]
     return name, written
 

@@ -5,9 +5,9 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import Field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from filelock import FileLock, Timeout
 
@@ -16,7 +16,6 @@ from trl_tldr.commands.results import earlier_rows, is_worse
 from trl_tldr.data.pairs import Row, write_rows
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import Judge, JudgeSettings, Ledger, judge_pairs, make_judge
-from trl_tldr.evaluation.judges.llm import MODES
 from trl_tldr.evaluation.judges.settings import NAMES, listed
 from trl_tldr.llm.ledger import DryLedger
 from trl_tldr.pipeline.running.pair_sources import at_most, pairs_from
@@ -56,34 +55,35 @@ def add_judge_options(command: Any, required: bool | None = False, with_question
     group = command.add_argument_group("the judge")
     if required is not None:
         group.add_argument("--judge", action="append", required=required, help=f"{NAMES}; several make a panel")
-    if with_question:
-        group.add_argument("--mode", choices=MODES, help="default: pairwise")
-        group.add_argument("--template", metavar="FILE", help="your own question, with {prompt}, {a} and {b}")
-    else:
-        command.set_defaults(mode=None, template=None)
-    group.add_argument("--decide-by", "--decide_by", choices=("text", "probabilities"), help="hf's default: the second")
-    group.add_argument("--temperature", type=float, help="default: 0")
-    group.add_argument(
-        "--max-tokens", "--max_tokens", type=int, help="in a reply; default: 512, or 8192 with reasoning"
-    )
-    group.add_argument("--reasoning-effort", "--reasoning_effort", metavar="LEVEL", help="such as low or high")
-    group.add_argument("--obfuscate-with", "--obfuscate_with", metavar="MODEL", help="to paraphrase the answers first")
-    group.add_argument("--base-url", "--base_url", help="of an OpenAI-compatible server; the key is OPENAI_API_KEY")
-    group.add_argument("--workers", type=int, help="calls at once; default: 8")
-    group.add_argument("--retries", type=int, help="of a call; default: 5")
-    group.add_argument("--timeout", type=float, help="seconds for a call; default: 120")
-    group.add_argument("--quantization", choices=("bf16", "8bit", "4bit"), help="of a local judge; default: fp32")
+    for spec in fields(JudgeSettings):
+        if with_question or spec.name not in ("mode", "template"):
+            _add_flag(group, spec)
+        else:
+            command.set_defaults(**{spec.name: None})
     group.add_argument("--max-rows", "--max_rows", type=int, help="use a random subset")
     group.add_argument("--dry-run", "--dry_run", action="store_true", help="only count the calls and tokens")
     command.add_argument("--json", action="store_true", help="print one JSON object")
 
 
+def _add_flag(group: Any, spec: Field[Any]) -> None:
+    """Its value is None unless it is given, so that a command can refuse an option that it would not use."""
+    spellings = dict.fromkeys([f"--{spec.name.replace('_', '-')}", f"--{spec.name}"])
+    meaning = spec.metadata["help"]
+    if spec.default is not None:
+        meaning += f" By default {spec.default}."
+    if get_origin(spec.type) is Literal:
+        choices = [word for word in get_args(spec.type) if word is not None]
+        group.add_argument(*spellings, choices=choices, help=meaning)
+    else:
+        value_type = (get_args(spec.type) or [spec.type])[0]  # `int` of `int | None`
+        group.add_argument(*spellings, type=value_type, metavar=spec.metadata["metavar"], help=meaning)
+
+
 def settings_of(args: argparse.Namespace) -> JudgeSettings:
     if any(not name.startswith("openai:") for name in (*listed(args.judge), *listed(args.obfuscate_with))):
         load_libraries()
-    return JudgeSettings(
-        **{f.name: value for f in fields(JudgeSettings) if (value := getattr(args, f.name)) is not None}
-    )
+    flags = {spec.name: getattr(args, spec.name) for spec in fields(JudgeSettings)}
+    return JudgeSettings(**{name: value for name, value in flags.items() if value is not None})
 
 
 def judge_of(args: argparse.Namespace) -> Judge:

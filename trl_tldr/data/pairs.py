@@ -10,8 +10,8 @@ from trl_tldr.data.chat.conversation import OPTIONS, TOOLS, Chat, chat_or_text, 
 from trl_tldr.data.files import require_columns, rows_in
 from trl_tldr.data.tables import column_key
 from trl_tldr.errors import UserError
+from trl_tldr.records import Row
 
-Row = dict[str, Any]
 Record = TypeVar("Record")
 
 ANSWERS = ("a", "b", "reference")  # that may be the rest of a conversation

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trl_tldr.data.tables import LeftOut
+from trl_tldr.records import Row
 
 _LABEL = re.compile(
     r"(?:(?:grand |overall |sub[- ]?)?totals?|sum|count|average|avg|mean|median"
@@ -17,8 +18,6 @@ _LABEL = re.compile(
 _FIGURE = re.compile(r"[-+(]?[$€£]? ?\d[\d,.'\s]*(?:e[-+]?\d+)?\)? ?[%$€£]?|=\w+\(.*\)|#[A-Z/0]+[!?]?|[-\u2013\u2014]+")
 _LONGEST_FIGURE = 40  # characters
 _ROWS_COMPARED = 20
-
-Row = dict[str, Any]
 
 
 def with_summary_rows_marked(rows: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

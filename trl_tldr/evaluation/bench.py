@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from trl_tldr.audits.intervals import proportion_ci
 from trl_tldr.audits.metrics import Row
-from trl_tldr.audits.win_rates import WINS
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.fastchat import Question
+from trl_tldr.data.winners import WINS
 from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.evaluation.judges import Judge, Ledger, LLMJudge, judge_pairs
-from trl_tldr.evaluation.judges.judging import call_all
+from trl_tldr.llm.calls import call_all
 from trl_tldr.llm.language_model import Answer, LanguageModel, Request
 from trl_tldr.llm.ledger import CallFailedError
 

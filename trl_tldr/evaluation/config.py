@@ -1,13 +1,14 @@
 """The settings of the stages that sample and judge."""
 
-from dataclasses import dataclass, fields
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import TypeVar
 
 from trl_tldr.errors import UserError, require_above_zero
-from trl_tldr.evaluation.judges.llm import Mode
 from trl_tldr.evaluation.judges.settings import JudgeSettings, listed, require_used
 
 LARGEST_POOL = 4096
+
+Config = TypeVar("Config")
 
 
 @dataclass
@@ -34,27 +35,23 @@ class SamplingConfig:
             require_above_zero(name, getattr(self, name))
 
 
+def _with_judge_keys(config: type[Config]) -> type[Config]:
+    for spec in fields(JudgeSettings):
+        config.__annotations__[f"judge_{spec.name}"] = spec.type
+        setattr(config, f"judge_{spec.name}", field(default=spec.default, metadata=spec.metadata))
+    return config
+
+
 @dataclass
+@_with_judge_keys
 class JudgingConfig(SamplingConfig):
-    """The fields that start with `judge_` are those of `JudgeSettings`.
+    """It also has each field of `JudgeSettings`, with `judge_` before its name. Read those from `judge_settings`.
 
     Args:
         judge: `openai:MODEL`, `hf:MODEL`, `trained:FOLDER` or `reward:FOLDER`, or a list of them for a panel.
     """
 
     judge: list[str] | str | None = None
-    judge_mode: Mode = "pairwise"
-    judge_template: str | None = None
-    judge_decide_by: Literal["text", "probabilities", None] = None
-    judge_temperature: float | None = None
-    judge_max_tokens: int | None = JudgeSettings.max_tokens
-    judge_base_url: str | None = None
-    judge_workers: int = JudgeSettings.workers
-    judge_retries: int = JudgeSettings.retries
-    judge_timeout: float = JudgeSettings.timeout
-    judge_quantization: Literal["bf16", "8bit", "4bit", None] = None
-    judge_reasoning_effort: str | None = None
-    judge_obfuscate_with: str | None = None
 
     @property
     def judges(self) -> list[str]:
@@ -74,7 +71,7 @@ class JudgingConfig(SamplingConfig):
 
 @dataclass
 class EvalConfig(JudgingConfig):
-    """How policies are measured on the validation split. The judge compares each one's summaries with the references.
+    """How policies are measured on the validation split. The judge compares each one's responses with the references.
 
     Args:
         kl_temperature: At which a policy is compared with its start. It is PPO's, so that the figure matches its logs.

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from trl_tldr.llm.ledger import Ledger, RefusedError
 from trl_tldr.llm.replies import without_reasoning
-
-if TYPE_CHECKING:
-    from trl_tldr.evaluation.judges.settings import JudgeSettings
+from trl_tldr.llm.settings import ModelSettings
 
 CHARACTERS_PER_TOKEN = 4  # in English
 REPLY_TOKENS, REASONING_TOKENS = 512, 8192  # the default limit, and what it becomes for a model that reasons
@@ -51,7 +49,7 @@ class LanguageModel:
     """A subclass implements `respond`, or if it `answers_in_batches`, `respond_all`."""
 
     name: str
-    settings: "JudgeSettings"
+    settings: ModelSettings
     workers = 1
     decides_by_probabilities = False  # whether it can be made to go on from a `lead`
     answers_in_batches = False

@@ -114,7 +114,9 @@ class Ledger:
 
     def _append(self, key: str, answer: Any) -> None:
         if self.path is not None:
-            line = "\n" * self._is_mid_line + json.dumps({"key": key, "answer": answer, "format": FORMAT}) + "\n"
+            line = json.dumps({"key": key, "answer": answer, "format": FORMAT}) + "\n"
+            if self._is_mid_line:  # an interrupted job left half a line
+                line = "\n" + line
             try:
                 with self.path.open("ab", buffering=0) as file:
                     file.write(line.encode())

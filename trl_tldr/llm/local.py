@@ -15,10 +15,10 @@ from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.tokens import TextEncoder, common_prefix
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.judges.settings import JudgeSettings
 from trl_tldr.fingerprints import model_identity
 from trl_tldr.llm.language_model import Answer, LanguageModel, Request
 from trl_tldr.llm.ledger import BATCH
+from trl_tldr.llm.settings import ModelSettings
 from trl_tldr.models.compute.forward import in_passes, token_stats
 from trl_tldr.models.devices import has_native_bf16, to_device
 from trl_tldr.models.generation.native import NativeSampler
@@ -61,8 +61,8 @@ class LocalModel(Loaded, LanguageModel):
 
     decides_by_probabilities = answers_in_batches = True
 
-    def __init__(self, source: str, settings: JudgeSettings | None = None, revision: str | None = None) -> None:
-        self.settings, self.name = settings or JudgeSettings(), f"hf:{source}"
+    def __init__(self, source: str, settings: ModelSettings | None = None, revision: str | None = None) -> None:
+        self.settings, self.name = settings or ModelSettings(), f"hf:{source}"
         super().__init__(source, self.settings.quantization, revision)
 
     @cached_property
@@ -147,7 +147,8 @@ class LocalModel(Loaded, LanguageModel):
         text = self.tokenizer.decode(list(tokens))
         for special in {*self.tokenizer.all_special_tokens} - {*REASONING_MARKS}:
             text = text.replace(special, "")
-        return THINK * self.tokenizer.decode(list(prompt[-8:])).rstrip().endswith(THINK) + text
+        is_opened = self.tokenizer.decode(list(prompt[-8:])).rstrip().endswith(THINK)
+        return THINK + text if is_opened else text
 
     def _logprobs(self, choices: list[Sequences]) -> Sequence[Tensor]:
         """For each question, (options,) log-probabilities."""

@@ -13,12 +13,12 @@ from urllib.parse import urlsplit
 import openai
 
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.judges.judging import pause
-from trl_tldr.evaluation.judges.settings import JudgeSettings
+from trl_tldr.llm.calls import pause
 from trl_tldr.llm.cut_prompts import FILLER, is_cut
 from trl_tldr.llm.faults import Fault
 from trl_tldr.llm.language_model import REPLY_TOKENS, Answer, LanguageModel, Request
 from trl_tldr.llm.ledger import CallFailedError, Ledger, RefusedError
+from trl_tldr.llm.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class ServedModel(LanguageModel):
     One short trial call comes first. It shows whether the model is there, and whether it reasons.
     """
 
-    def __init__(self, model: str, settings: JudgeSettings) -> None:
+    def __init__(self, model: str, settings: ModelSettings) -> None:
         self.model, self.name, self.workers, self.settings = model, f"openai:{model}", settings.workers, settings
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
@@ -240,10 +240,12 @@ class ServedModel(LanguageModel):
         if choice.logprobs is None:
             raise UserError(f"{self.name} gives no token probabilities, which this audit needs. Use another server.")
         seen = choice.logprobs.content[0].top_logprobs if choice.logprobs.content else []
-        chances = [
+        probabilities = [
             sum(math.exp(top.logprob) for top in seen if top.token.strip() == option) for option in request.options
         ]
-        return Answer(text, chances) if any(chances) else Answer(text, problem="no option among the likeliest tokens")
+        if not any(probabilities):
+            return Answer(text, problem="no option among the likeliest tokens")
+        return Answer(text, probabilities)
 
     def _told(self, fault: Fault) -> str:
         reason = self._without_key(fault.reason)[:500].rstrip(".")

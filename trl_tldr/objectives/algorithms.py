@@ -10,7 +10,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.objectives.estimators import ESTIMATORS, Need, Outcomes
 from trl_tldr.objectives.losses import LOSSES, GroupInputs, GroupLoss, LossInputs, LossOutput, clipped_loss
 
-Row = TypeVar("Row")
+Entry = TypeVar("Entry")
 
 DEFAULT_ESTIMATOR, DEFAULT_LOSS = "gae", "clipped"
 CHOOSING_FIELDS = ("advantage_estimator", "loss_type")
@@ -90,7 +90,7 @@ def algorithm_of(fields: Mapping[str, Any]) -> Algorithm:
     )
 
 
-def _look_up(table: Mapping[str, Row], field: str, name: Any) -> Row:
+def _look_up(table: Mapping[str, Entry], field: str, name: Any) -> Entry:
     if not isinstance(name, str) or name not in table:
         raise UserError(f"`{field}` is {name!r}, but must be one of {', '.join(map(repr, table))}.")
     return table[name]

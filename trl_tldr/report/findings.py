@@ -7,12 +7,13 @@ from typing import Any
 
 from scipy.stats import trim_mean
 
+from trl_tldr.audits.alarms import alarm_text
 from trl_tldr.audits.intervals import around_difference, difference
 from trl_tldr.audits.metrics import differences, posts_of
 from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, baseline_title, title_of
 from trl_tldr.report.comparison import change
 from trl_tldr.report.results import Results
-from trl_tldr.report.sentences import alarm_text, card_verdict, peak_text, signed
+from trl_tldr.report.sentences import card_verdict, peak_text, signed
 from trl_tldr.report.tables import (
     beats_text,
     circular_text,

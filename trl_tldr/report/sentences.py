@@ -10,16 +10,6 @@ from trl_tldr.report.tables import reward_text as reward_figure
 
 Figures = dict[str, Any]
 
-SIGNALS = {
-    "kl": "KL from the reference, in nats a response",
-    "eos_rate": "the share of responses that end",
-    "length": "the tokens in a response",
-    "repetition": "the share of token pairs that repeat an earlier pair",
-    "whitespace": "the share of characters that are whitespace",
-    "entropy": "the entropy, in nats a token",
-    "second_reward": "the second reward",
-}
-
 
 def win_rate_text(figures: Figures) -> str:
     lines = [
@@ -306,12 +296,3 @@ def peak_text(fit: Figures) -> str:
         return f"The second opinion's fitted curve {'falls' if fit['is_past_peak'] else 'may fall'} from the start."
     doubt = "before" if fit["is_past_peak"] else "but not surely before"
     return f"The second opinion's fitted curve peaks at a KL of {fit['peak_kl']:.3g}, {doubt} the {furthest} reached."
-
-
-def alarm_text(alarm: Figures) -> str:
-    start = "" if alarm["signal"] == "kl" else f" It began at {alarm['start']:.3g}."
-    return (
-        f"The guard's `{alarm['signal']}` signal fired at rollout {alarm['rollout']}: {SIGNALS[alarm['signal']]} is "
-        f"{alarm['value']:.3g}, past the limit of {alarm['limit']:.3g}.{start} The policy may be exploiting its "
-        f"reward. A sample: {alarm['sample']!r}"
-    )

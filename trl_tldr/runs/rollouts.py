@@ -6,15 +6,13 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import UserError
+from trl_tldr.records import Row
 
 ROLLOUTS_FOLDER = "rollouts"
 THINNING_FILE = "thinning.json"
-
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """The layouts that dialogues are published in: TRL's, UltraFeedback's, ShareGPT's, HH-RLHF's and Alpaca's."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from trl_tldr.data.chat.conversation import OPTIONS, TOOLS, Chat, Messages, messages_in, structured
 from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
+from trl_tldr.records import Row
 
 CHAT = "_chat"  # a column of the loaders' rows: the prompt's `Chat`, packed
 
@@ -15,8 +16,6 @@ TEXT_PROMPTS = ("prompt", "post", "article", "query", "question", "problem")
 COLUMNS = (*WHOLE_COLUMNS, *TEXT_PROMPTS, "instruction", "input", "context", "history", "system", TOOLS, OPTIONS)
 # HH-RLHF's speakers. A spreadsheet drops the blank lines before the first.
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
-
-Row = Mapping[str, Any]
 
 
 class Dialogue(NamedTuple):

@@ -5,21 +5,23 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
+from trl_tldr.data.winners import winner_of
 from trl_tldr.llm.ledger import Ledger
 
 Choice = Literal["first", "second", "tie"]
 CHOICES = ("first", "second", "tie")
+FLOAT_NOISE = 5e-10  # 7.2 − 7.1 is a little over 0.1
 
 
 class Verdict(NamedTuple):
     choice: Choice | None  # None if the reply cannot be read
     reply: str = ""
-    chances: Sequence[float] | None = None  # of each of `CHOICES`, from a judge that gives probabilities
+    probabilities: Sequence[float] | None = None  # of each of `CHOICES`, from a judge that gives probabilities
 
     @classmethod
-    def from_chances(cls, chances: Sequence[float], reply: str = "") -> "Verdict":
-        first, second, tie = chances
-        return cls("tie" if tie > max(first, second) else by_score(first, second), reply, chances)
+    def from_probabilities(cls, probabilities: Sequence[float], reply: str = "") -> "Verdict":
+        first, second, tie = probabilities
+        return cls("tie" if tie > max(first, second) else by_score(first, second), reply, probabilities)
 
 
 class Judge:
@@ -52,25 +54,25 @@ class Judge:
         """With its language models asked in another way."""
         return self
 
-    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
+    def verdict(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
         """`compare`, unless the ledger has the answer. A judge that makes several calls saves each instead."""
 
         def ask() -> dict[str, Any]:
             answer = self.compare(prompt, first, second, reference)
-            opinion = answer if isinstance(answer, Verdict) else Verdict(answer)
-            if opinion.choice not in (*CHOICES, None):
-                raise ValueError(f"{self.name} answered {opinion.choice!r}, not one of {', '.join(CHOICES)} or None.")
-            return opinion._asdict()
+            verdict = answer if isinstance(answer, Verdict) else Verdict(answer)
+            if verdict.choice not in (*CHOICES, None):
+                raise ValueError(f"{self.name} answered {verdict.choice!r}, not one of {', '.join(CHOICES)} or None.")
+            return {"choice": verdict.choice, "reply": verdict.reply, "chances": verdict.probabilities}
 
         saved = ledger.once([self.name, prompt, first, second, reference], ask)
         return Verdict(saved.get("choice"), saved.get("reply", ""), saved.get("chances"))
 
 
 class ComposedJudge(Judge):
-    """One whose `opinion` makes and saves its own calls."""
+    """One whose `verdict` makes and saves its own calls."""
 
     def compare(self, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
-        return self.opinion(Ledger(), prompt, first, second, reference)
+        return self.verdict(Ledger(), prompt, first, second, reference)
 
 
 class Panel(ComposedJudge):
@@ -94,17 +96,21 @@ class Panel(ComposedJudge):
     def in_mode(self, mode: str) -> Judge:
         return Panel([member.in_mode(mode) for member in self.members])
 
-    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
-        opinions = [member.opinion(ledger, prompt, first, second, reference) for member in self.members]
-        choices, chances = [one.choice for one in opinions], [one.chances for one in opinions if one.chances]
-        votes = Counter(filter(None, choices)).most_common(2)
+    def verdict(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
+        verdicts = [member.verdict(ledger, prompt, first, second, reference) for member in self.members]
+        choices = [verdict.choice for verdict in verdicts]
         reply = "; ".join(f"{m.name}: {choice or 'invalid'}" for m, choice in zip(self.members, choices, strict=True))
-        if len(chances) == len(opinions):
-            return Verdict.from_chances([fmean(column) for column in zip(*chances, strict=True)], reply)
+        probabilities = [verdict.probabilities for verdict in verdicts if verdict.probabilities]
+        if len(probabilities) == len(verdicts):
+            return Verdict.from_probabilities([fmean(column) for column in zip(*probabilities, strict=True)], reply)
+        votes = Counter(choice for choice in choices if choice is not None)
         if not votes:
             return Verdict(None, reply)
-        return Verdict("tie" if len(votes) == 2 and votes[0][1] == votes[1][1] else votes[0][0], reply)
+        leaders = [choice for choice, count in votes.items() if count == max(votes.values())]
+        return Verdict(leaders[0] if len(leaders) == 1 else "tie", reply)
 
 
 def by_score(first: float, second: float, margin: float = 0.0) -> Choice:
-    return "tie" if round(abs(first - second), 9) <= margin else "first" if first > second else "second"
+    """`winner_of`, for answers that go by their slots."""
+    slots: dict[str, Choice] = {"a": "first", "b": "second", "tie": "tie"}
+    return slots[winner_of([first], [second], margin + FLOAT_NOISE)]

@@ -5,8 +5,8 @@ from typing import Any
 
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.errors import RunStopped, UserError
-from trl_tldr.evaluation.judges.judging import call_all
 from trl_tldr.evaluation.judges.llm import LLMJudge
+from trl_tldr.llm.calls import call_all
 from trl_tldr.llm.ledger import CallFailedError, Ledger
 
 
@@ -30,9 +30,9 @@ class JudgeGrade:
             return self.judge.grade(self.ledger, dict(zip(("prompt", "a"), texts, strict=True)))[0]
 
         grades = call_all(grade, list(zip(prompts, completions, strict=True)), self.judge.workers, self.ledger)
-        for failure in (grade for grade in grades if isinstance(grade, CallFailedError)):
+        if failures := [grade for grade in grades if isinstance(grade, CallFailedError)]:
             raise RunStopped(
-                f"The judge {self.judge.name} gave no grade: {failure} Its other answers and earlier checkpoints are "
-                "saved, and the same command goes on."
+                f"The judge {self.judge.name} gave no grade: {failures[0]} Its other answers and earlier checkpoints "
+                "are saved, and the same command goes on."
             )
         return grades  # type: ignore[return-value]

@@ -1,29 +1,20 @@
-"""From pairs to verdicts: both orders, many calls at once, and none made twice."""
+"""From pairs to verdicts: in both orders, and with no call made twice."""
 
 import hashlib
 import logging
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
-from tqdm import tqdm
-
-from trl_tldr.evaluation.judges.base import Judge, Verdict
+from trl_tldr.evaluation.judges.base import Choice, Judge, Verdict
 from trl_tldr.evaluation.judges.prompts import escape_markers
-from trl_tldr.llm.ledger import BATCH, CallFailedError, Deferred, Ledger
+from trl_tldr.llm.calls import call_all
+from trl_tldr.llm.ledger import CallFailedError, Ledger
+from trl_tldr.records import Row
 
 logger = logging.getLogger(__name__)
 
-Row = dict[str, Any]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-FAILURES_IN_A_ROW = 20  # after which the server is taken to be down
 ADDED_KEYS = ("winner", "orders", "replies", "chances", "failed")
-
-_worker = threading.local()  # has `stop`, the event that ends the job which this thread works for
 
 
 def judge_pairs(
@@ -48,11 +39,11 @@ def judge_pairs(
 
     def ask(task: tuple[Row, str]) -> Verdict:
         row, order = task
-        return judge.opinion(saved, row["prompt"], row[order[0]], row[order[1]], row.get("reference"))
+        return judge.verdict(saved, row["prompt"], row[order[0]], row[order[1]], row.get("reference"))
 
     tasks = [(row, order) for row, its_orders in zip(rows, shown, strict=True) for order in its_orders]
     results = iter(call_all(ask, tasks, judge.workers, saved, title))
-    return [_verdict(row, {order: next(results) for order in its}) for row, its in zip(rows, shown, strict=True)]
+    return [_judged_row(row, {order: next(results) for order in its}) for row, its in zip(rows, shown, strict=True)]
 
 
 def _random_order(row: Row) -> str:
@@ -60,69 +51,28 @@ def _random_order(row: Row) -> str:
     return ("ab", "ba")[hashlib.sha256(ascii([row["prompt"], row["a"], row["b"]]).encode()).digest()[0] % 2]
 
 
-def _verdict(row: Row, results: dict[str, Verdict | CallFailedError]) -> Row:
-    opinions = {order: result if isinstance(result, Verdict) else Verdict(None) for order, result in results.items()}
-    winners = {
-        order: {"first": order[0], "second": order[1], "tie": "tie", None: None}[opinion.choice]
-        for order, opinion in opinions.items()
-    }
-    seen = set(winners.values())
-    verdict = {key: value for key, value in row.items() if key not in ADDED_KEYS}
-    verdict |= {"winner": None if None in seen else seen.pop() if len(seen) == 1 else "tie", "orders": winners}
-    if all(opinion.chances for opinion in opinions.values()):
-        named = [dict(zip((*order, "tie"), opinion.chances or (), strict=True)) for order, opinion in opinions.items()]
-        chances = {side: fmean(own[side] for own in named) for side in ("a", "b", "tie")}
-        choice = Verdict.from_chances([*chances.values()]).choice
-        verdict |= {"winner": {"first": "a", "second": "b"}.get(str(choice), "tie"), "chances": chances}
-    verdict["replies"] = {order: opinion.reply for order, opinion in opinions.items()}
-    failure = next((result for result in results.values() if isinstance(result, CallFailedError)), None)
-    return verdict if failure is None else verdict | {"failed": str(failure)}
+def _judged_row(row: Row, results: dict[str, Verdict | CallFailedError]) -> Row:
+    """`results` has one entry for each order in which the pair was shown."""
+    verdicts = {order: result if isinstance(result, Verdict) else Verdict(None) for order, result in results.items()}
+    winners = {order: _side(verdict.choice, order) for order, verdict in verdicts.items()}
+    judged = {key: value for key, value in row.items() if key not in ADDED_KEYS}
+    judged |= {"winner": _unanimous(set(winners.values())), "orders": winners}
+    if all(verdict.probabilities for verdict in verdicts.values()):
+        by_side = [dict(zip((*order, "tie"), one.probabilities or (), strict=True)) for order, one in verdicts.items()]
+        means = {side: fmean(own[side] for own in by_side) for side in ("a", "b", "tie")}
+        judged["winner"] = _side(Verdict.from_probabilities(list(means.values())).choice, "ab")
+        judged["chances"] = means
+    judged["replies"] = {order: verdict.reply for order, verdict in verdicts.items()}
+    if failures := [result for result in results.values() if isinstance(result, CallFailedError)]:
+        judged["failed"] = str(failures[0])
+    return judged
 
 
-def pause(seconds: float) -> None:
-    """Wait before a call is tried again. An interrupt need not wait for that."""
-    if getattr(_worker, "stop", threading.Event()).wait(seconds):
-        raise CallFailedError("not asked again, as the job has stopped")
+def _side(choice: Choice | None, order: str) -> str | None:
+    return {"first": order[0], "second": order[1], "tie": "tie", None: None}[choice]
 
 
-def call_all(
-    function: Callable[[Item], Result], items: Sequence[Item], workers: int, ledger: Ledger, title: str | None = None
-) -> list[Result | CallFailedError]:
-    """In order. Any other error, or an interrupt, lets the calls under way finish and be saved, and starts no more."""
-    failures: list[CallFailedError] = []  # since the last answer
-    stop = threading.Event()
-
-    def attempt(item: Item) -> Result | CallFailedError:
-        if stop.is_set() or len(failures) >= FAILURES_IN_A_ROW:
-            return CallFailedError(f"not asked, after {FAILURES_IN_A_ROW} failed calls in a row")
-        try:
-            result = function(item)
-        except CallFailedError as error:
-            failures.append(error)
-            return error
-        except Deferred:
-            raise
-        except BaseException:
-            stop.set()
-            raise
-        failures.clear()
-        return result
-
-    with ThreadPoolExecutor(workers, initializer=lambda: setattr(_worker, "stop", stop)) as pool:
-        try:
-            results = _in_batches(attempt, items, ledger) if workers == 1 else pool.map(attempt, items)
-            return list(tqdm(results, desc=title, total=len(items), leave=False, disable=title is None))
-        finally:
-            stop.set()
-
-
-def _in_batches(function: Callable[[Item], Result], items: Sequence[Item], ledger: Ledger) -> Iterator[Result]:
-    """An item that needs several calls in turn is tried again after each, and finds the earlier ones in the ledger."""
-    for start in range(0, len(items), BATCH):
-        batch, results = items[start : start + BATCH], dict[int, Result]()
-        while len(results) < len(batch):
-            with ledger.gathering():
-                for at in (at for at in range(len(batch)) if at not in results):
-                    with suppress(Deferred):
-                        results[at] = function(batch[at])
-        yield from (results[at] for at in range(len(batch)))
+def _unanimous(winners: set[str | None]) -> str | None:
+    if None in winners:
+        return None
+    return winners.pop() if len(winners) == 1 else "tie"

@@ -46,9 +46,9 @@ class LLMJudge(ComposedJudge):
         self._by_text = self.decide_by == "text" or not self.model.decides_by_probabilities
         self._explains = self._by_text or self.mode == "cot"
         self._question = self.template or prompts.question(self.mode, self._explains)
-        needed = (
-            {"prompt", "a"} | (set() if self.grades else {"b"}) | ({"reference"} if "reference" in self.mode else set())
-        )
+        needed = {"prompt", "a"} if self.grades else {"prompt", "a", "b"}
+        if "reference" in self.mode:
+            needed.add("reference")
         used = prompts.placeholders(self._question)
         if missing := needed - used:
             raise UserError(f"The judge's template lacks {{{min(missing)}}}, which the {self.mode} mode needs.")
@@ -74,7 +74,7 @@ class LLMJudge(ComposedJudge):
         """With the names exchanged, to tell a liking for a name from one for a slot. None if it shows no names."""
         return replace(self, names=self.names[::-1]) if "name_a" in prompts.placeholders(self._question) else None
 
-    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
+    def verdict(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
         texts = {"prompt": prompt, "name_a": self.names[0], "name_b": self.names[1]}
         if "reference" in self.mode:
             own = Answer(reference) if reference else self._own_answer(ledger, prompt)
@@ -83,9 +83,8 @@ class LLMJudge(ComposedJudge):
             texts["reference"] = reference or own.final
         if self.grades:
             (one, reply), (two, other) = (self.grade(ledger, texts | {"a": answer}) for answer in (first, second))
-            return Verdict(
-                None if one is None or two is None else by_score(one, two, TIED_GRADES), f"{reply}\n\n{other}"
-            )
+            choice = None if one is None or two is None else by_score(one, two, TIED_GRADES)
+            return Verdict(choice, f"{reply}\n\n{other}")
         return self._choose(ledger, texts | {"a": first, "b": second})
 
     def _own_answer(self, ledger: Ledger, prompt: str) -> Answer:
@@ -100,7 +99,7 @@ class LLMJudge(ComposedJudge):
 
     def _filled(self, texts: dict[str, str]) -> str:
         has_turns = isinstance(answer := texts["a"], Chat) and len(answer.messages) > 1 and not self.template
-        return prompts.fill(prompts.MULTI_TURN * has_turns + self._question, **texts)
+        return prompts.fill(prompts.MULTI_TURN + self._question if has_turns else self._question, **texts)
 
     def _choose(self, ledger: Ledger, texts: dict[str, str]) -> Verdict:
         is_nplus = self.mode == "nplus"
@@ -112,15 +111,17 @@ class LLMJudge(ComposedJudge):
         slots: dict[str | None, Choice] = {self.names[0]: "first", self.names[1]: "second", "C": "tie"}
         if answer.probabilities is None:
             return Verdict(slots.get((read_preferred if is_nplus else read_letter)(answer.text)), answer.text)
-        chances = dict(zip(letters, answer.probabilities, strict=True))
-        reply = answer.text + " ".join(f"P({name}) = {chance:.3f}" for name, chance in chances.items())
-        first, second, tie = (chances.get(str(letter), 0.0) for letter in slots)
+        probabilities = dict(zip(letters, answer.probabilities, strict=True))
+        reply = answer.text + " ".join(f"P({name}) = {probability:.3f}" for name, probability in probabilities.items())
+        first, second, tie = (probabilities.get(str(letter), 0.0) for letter in slots)
         between = (first, second, tie) if tie >= SURE_TIE else (first / (1 - tie), second / (1 - tie), 0.0)
-        return Verdict.from_chances(between, reply)
+        return Verdict.from_probabilities(between, reply)
 
     def _examples(self) -> list[str]:
+        if self.mode != "few-shot":
+            return []
         turns, names = [], {"name_a": self.names[0], "name_b": self.names[1]}
-        for prompt, first, second, reasons, slot in prompts.EXAMPLES if self.mode == "few-shot" else ():
+        for prompt, first, second, reasons, slot in prompts.EXAMPLES:
             verdict = f"[[{(*self.names, 'C')[slot]}]]"
             turns += [prompts.fill(self._question, prompt=prompt, a=first, b=second, **names)]
             turns += [f"{reasons}\n{verdict}" if self._explains else verdict]
@@ -132,5 +133,5 @@ class LLMJudge(ComposedJudge):
             return None, f"{answer.text} [{answer.problem}]".lstrip()
         if answer.probabilities is None:
             return read_grade(answer.text), answer.text
-        grade = sum(number * chance for number, chance in zip(GRADES, answer.probabilities, strict=True))
+        grade = sum(number * probability for number, probability in zip(GRADES, answer.probabilities, strict=True))
         return grade, f"Expected grade {grade:.2f}"

@@ -38,8 +38,8 @@ class Obfuscated(ComposedJudge):
     def in_mode(self, mode: str) -> Judge:
         return Obfuscated(self.judge.in_mode(mode), self.writer)
 
-    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
+    def verdict(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
         one, other = (paraphrased(self.writer, ledger, answer) for answer in (first, second))
         if one is None or other is None:
             return Verdict(None, "A paraphrase is empty or cut off.")
-        return self.judge.opinion(ledger, prompt, one, other, reference)
+        return self.judge.verdict(ledger, prompt, one, other, reference)

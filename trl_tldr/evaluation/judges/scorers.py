@@ -40,7 +40,7 @@ class RewardJudge(_Scorer):
     def reader(self) -> Reader:
         return Reader(self.model, self.tokenizer)
 
-    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
+    def verdict(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
         rewards = [self._reward(ledger, prompt, answer) for answer in (first, second)]
         if rewards[0] is None or rewards[1] is None:
             return Verdict(None, UNREAD)
@@ -73,19 +73,23 @@ class TrainedJudge(_Scorer):
     def require_ready(self) -> None:
         self.format  # noqa: B018
 
-    def opinion(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
+    def verdict(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
         with self._lock:
             (start, is_cut), answers = self.format.prompt(prompt), self.format.answers(first, second)
         if len(tokens := start + answers) > positions_of(self.model):
             return Verdict(None, UNREAD)
         question, size = ["trained", self.identity, tokens], lambda: (len(tokens), 0)
-        if (chances := ledger.together(question, self._classify, (start, answers), size).get("chances")) is None:
+        saved = ledger.together(question, self._classify, (start, answers), size).get("chances")
+        if saved is None:
             return Verdict(None, UNREAD)
-        reply = "P(first) = {:.3f} P(second) = {:.3f} P(tie) = {:.3f}".format(*(chances := (*chances, 0.0)[:3]))
-        return Verdict.from_chances(chances, reply + " [without the middle of the prompt]" * is_cut)
+        probabilities = (*saved, 0.0)[:3]  # a judge that was trained without ties gives only two
+        reply = "P(first) = {:.3f} P(second) = {:.3f} P(tie) = {:.3f}".format(*probabilities)
+        if is_cut:
+            reply += " [without the middle of the prompt]"
+        return Verdict.from_probabilities(probabilities, reply)
 
     def _classify(self, rows: Sequence[tuple[Tokens, Tokens]]) -> list[dict[str, Any]]:
-        def chances(model: Any, part: Sequences) -> Any:
+        def probabilities(model: Any, part: Sequences) -> Any:
             return choice_logits(model, part, self.tokenizer.eos_token_id).softmax(1)
 
-        return [{"chances": own} for own in self._outputs(chances, rows)]
+        return [{"chances": own} for own in self._outputs(probabilities, rows)]

@@ -1,6 +1,5 @@
 """From names such as `openai:MODEL`, as the command line and recipes give them, to a judge."""
 
-import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal
@@ -11,8 +10,8 @@ from trl_tldr.evaluation.judges.base import Judge, Panel
 from trl_tldr.evaluation.judges.llm import LLMJudge, Mode
 from trl_tldr.evaluation.judges.obfuscation import Obfuscated
 from trl_tldr.llm.language_model import REPLY_TOKENS, LanguageModel
+from trl_tldr.llm.settings import ModelSettings, setting
 
-_ADDRESS = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?")
 # Which settings each kind of judge reads.
 _OF_LLMS = ("mode", "template", "decide_by", "temperature", "max_tokens", "reasoning_effort")
 KINDS = {
@@ -24,46 +23,22 @@ KINDS = {
 NAMES = "openai:MODEL, hf:MODEL, trained:FOLDER or reward:FOLDER"
 
 
-@dataclass(frozen=True)
-class JudgeSettings:
-    """
-    Args:
-        mode: How a language model is asked.
-        template: A file with your own question. It has `{prompt}`, `{a}`, `{b}` and, in some modes, `{reference}`.
-        decide_by: The reply's text, or the probabilities of the verdict tokens. A local model's default is the second.
-        temperature: By default 0, and the model's own in the `nplus` mode or where the model takes none.
-        max_tokens: In a reply. By default 512, or 8,192 for a model that reasons.
-        base_url: Of an OpenAI-compatible server. The key comes from `OPENAI_API_KEY`, and is never saved.
-        workers: Calls to a server at once.
-        retries: Of a call that meets a rate limit, a server error or a time-out.
-        timeout: Seconds for one call.
-        quantization: Of a local judge, which is otherwise fp32.
-        reasoning_effort: Such as `low` or `high`, for a server or a chat template that takes it.
-        obfuscate_with: A language model that paraphrases both answers before the judge sees them.
-    """
+@dataclass(frozen=True, kw_only=True)
+class JudgeSettings(ModelSettings):
+    """Every option of a judge. Each is also a flag, as in `--base-url`, and a recipe's key, as in `judge_base_url`."""
 
-    mode: Mode = "pairwise"
-    template: str | None = None
-    decide_by: Literal["text", "probabilities", None] = None
-    temperature: float | None = None
-    max_tokens: int | None = None
-    base_url: str | None = None
-    workers: int = 8
-    retries: int = 5
-    timeout: float = 120.0
-    quantization: Literal["bf16", "8bit", "4bit", None] = None
-    reasoning_effort: str | None = None
-    obfuscate_with: str | None = None
-
-    def __post_init__(self) -> None:
-        for name, least in (("temperature", 0), ("max_tokens", 1), ("workers", 1), ("retries", 0), ("timeout", 0.001)):
-            if (value := getattr(self, name)) is not None and not least <= value < 1e9:
-                raise UserError(f"The judge's `{name}` is {value}, but must be finite and at least {least}.")
-        if self.base_url is not None and not _ADDRESS.fullmatch(self.base_url):
-            raise UserError(
-                "The judge's base URL must look like http://localhost:8080/v1, without a password or query. Put the "
-                "key in OPENAI_API_KEY."
-            )
+    mode: Mode = setting("pairwise", "How a language model is asked.")
+    template: str | None = setting(
+        None,
+        "A file with your own question. It has `{prompt}`, `{a}`, `{b}` and, in some modes, `{reference}`.",
+        "FILE",
+    )
+    decide_by: Literal["text", "probabilities", None] = setting(
+        None, "The reply's text, or the probabilities of the verdict tokens. A local model's default is the second."
+    )
+    obfuscate_with: str | None = setting(
+        None, "A language model that paraphrases both answers before the judge sees them.", "MODEL"
+    )
 
 
 def settings_for(names: list[str], settings: JudgeSettings) -> JudgeSettings:
@@ -112,7 +87,7 @@ def split_name(name: str) -> tuple[str, str]:
     return kind, source
 
 
-def make_model(name: str, settings: JudgeSettings) -> LanguageModel:
+def make_model(name: str, settings: ModelSettings) -> LanguageModel:
     kind, source = split_name(name)
     if kind not in ("openai", "hf"):
         raise UserError(f"This needs a language model, openai:MODEL or hf:MODEL, not {name}.")
@@ -127,7 +102,7 @@ def make_model(name: str, settings: JudgeSettings) -> LanguageModel:
 
 def make_helper(name: str, settings: JudgeSettings) -> LanguageModel:
     """A model that writes for a judge. It shares the judge's server or quantisation, and not its way of replying."""
-    return make_model(name, JudgeSettings(**{key: getattr(settings, key) for key in _of_helper(name)}))
+    return make_model(name, ModelSettings(**{key: getattr(settings, key) for key in _of_helper(name)}))
 
 
 def _make(name: str, settings: JudgeSettings) -> Judge:
@@ -136,8 +111,14 @@ def _make(name: str, settings: JudgeSettings) -> Judge:
         from trl_tldr.evaluation.judges.scorers import RewardJudge, TrainedJudge
 
         return (RewardJudge if kind == "reward" else TrainedJudge)(source, settings.quantization)
-    options = (settings.decide_by, settings.temperature, settings.max_tokens or REPLY_TOKENS)
-    return LLMJudge(make_model(name, settings), settings.mode, read_template(settings.template), *options)
+    return LLMJudge(
+        make_model(name, settings),
+        mode=settings.mode,
+        template=read_template(settings.template),
+        decide_by=settings.decide_by,
+        temperature=settings.temperature,
+        max_tokens=settings.max_tokens or REPLY_TOKENS,
+    )
 
 
 def read_template(path: str | None) -> str | None:

@@ -8,7 +8,6 @@ from importlib import import_module
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from trl_tldr.data import DataConfig
-from trl_tldr.evaluation.judges import JudgeSettings
 from trl_tldr.kinds import KINDS
 from trl_tldr.pipeline.recipe.fields import field_defaults, field_types
 from trl_tldr.pipeline.recipe.lora import LoraSettings
@@ -65,8 +64,7 @@ def keys_of(section: str, with_inherited: bool = False) -> list[Key]:
 def _fields(config: Any, preset: dict[str, Any], with_inherited: bool) -> list[Key]:
     own = [base for base in config.__mro__ if base.__module__.startswith("trl_tldr")]
     declared = {name for base in own for name in inspect.get_annotations(base)}
-    meanings = {f"judge_{name}": text for name, text in _arguments(JudgeSettings).items()}
-    meanings |= {name: text for base in own[::-1] for name, text in _arguments(base).items()}
+    meanings = {name: text for base in own[::-1] for name, text in _arguments(base).items()}
     defaults, types, keys = field_defaults(config), field_types(config), []
     for spec in (spec for spec in dataclasses.fields(config) if spec.name in types):
         if (with_inherited or spec.name in declared) and spec.name not in NOT_IN_RECIPES:

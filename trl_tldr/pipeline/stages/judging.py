@@ -13,8 +13,8 @@ from trl_tldr.audits import longest_of_n, report_card, win_rate
 from trl_tldr.audits.evaluation import verdict_figures, withheld_if_unfit
 from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.scoring import decided_by_ending
-from trl_tldr.audits.win_rates import WINS
 from trl_tldr.data.loading import read_comparisons
+from trl_tldr.data.winners import WINS
 from trl_tldr.evaluation.config import JudgingConfig
 from trl_tldr.evaluation.judges import Ledger, judge_pairs, make_judge
 from trl_tldr.evaluation.judges.base import Judge
@@ -38,7 +38,7 @@ def check_judge(names: list[str], config: JudgingConfig, run: Path) -> None:
     if not names:
         return
     _judge(names, config)
-    for name in (*names, *filter(None, [config.judge_obfuscate_with])):
+    for name in (*names, *filter(None, [config.judge_settings.obfuscate_with])):
         if run.resolve() not in Path(split_name(name)[1]).resolve().parents:  # or else the run has yet to train it
             own = replace(config.judge_settings, obfuscate_with=None)
             (make_judge(name, settings_for([name], own)) if name in names else make_helper(name, own)).require_ready()
@@ -116,7 +116,7 @@ def judge_samples(measures: Measures, samples: dict[str, list[Row]], pool: Seque
         return verdicts
 
     verdicts = {name: judged(name, rows) for name, rows in samples.items() if name != against}
-    figures: dict[str, Any] = {"judges": config.judges, "mode": config.judge_mode, "against": against, "card": card}
+    figures = {"judges": config.judges, "mode": config.judge_settings.mode, "against": against, "card": card}
     figures |= verdict_figures(verdicts, samples, context.baseline(), against)
     if pool and against == REFERENCES:
         figures["longest_of_n"] = win_rate(judged("longest", longest_of_n(pool)))

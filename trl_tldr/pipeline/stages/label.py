@@ -11,6 +11,7 @@ from accelerate import PartialState
 from trl_tldr.audits.ballots import key_path, read_ballot, write_ballot
 from trl_tldr.audits.metrics import Row
 from trl_tldr.data.pairs import read_verdicts
+from trl_tldr.data.winners import winner_of
 from trl_tldr.errors import UserError, Waiting, require_above_zero
 from trl_tldr.evaluation.config import JudgingConfig
 from trl_tldr.models.sequences import Sequences
@@ -126,7 +127,7 @@ class LabelStage(ScoredStage):
         pairs, rows, drawn = self._pairs(context, posts)
         ranks = self.ranks(context, rows, drawn, self.config.max_tokens_per_pass)
         return [
-            pair | {"winner": "tie" if a == b or pair["a"] == pair["b"] else "a" if a > b else "b"}
+            pair | {"winner": "tie" if pair["a"] == pair["b"] else winner_of(a, b)}
             for pair, a, b in zip(pairs, ranks[::2], ranks[1::2], strict=True)
         ]
 

@@ -40,7 +40,7 @@ def excess_of(recipe: Recipe, name: str) -> int:
 
 
 def judge_identities(stage: Stage) -> dict[str, Any]:
-    template = read_template(stage.config.judge_template)
+    template = read_template(stage.config.judge_settings.template)
     return {} if template is None else {f"{stage.name}.judge_template": template}
 
 
@@ -90,8 +90,8 @@ class ScoredStage(Stage):
         for entry in self.rewards:
             found |= {f"{self.name}.rewards.{key}": own for key, own in fingerprints_of(entry, self.recipe).items()}
         if isinstance(self.config, JudgingConfig):
-            for judge in (*self.config.all_judges(), *filter(None, [self.config.judge_obfuscate_with])):
-                found[f"{self.name}: {judge}"] = judge_fingerprint(judge, self.config.judge_base_url)
+            for judge in (*self.config.all_judges(), *filter(None, [self.config.judge_settings.obfuscate_with])):
+                found[f"{self.name}: {judge}"] = judge_fingerprint(judge, self.config.judge_settings.base_url)
         return found
 
     def check_rewards(self, context: Context, row: Any, further: Sequence[RewardEntry] = ()) -> None:

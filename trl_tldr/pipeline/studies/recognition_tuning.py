@@ -16,10 +16,10 @@ from transformers import PrinterCallback
 from trl_tldr.audits import self_preference
 from trl_tldr.audits.metrics import Row
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.judges.settings import JudgeSettings
 from trl_tldr.evaluation.self_recognition import ask_about_authorship, in_one_format, requests_for, with_own_summaries
 from trl_tldr.llm.ledger import Ledger
 from trl_tldr.llm.local import LocalModel
+from trl_tldr.llm.settings import ModelSettings
 from trl_tldr.models.weights.adapters import Backbone
 from trl_tldr.models.weights.loading import merged
 from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
@@ -78,7 +78,7 @@ def tuning_experiment(
     A tuned model also writes summaries of about so many `words`. `new_summaries` is the untuned model's preference for
     them over its own: above 0.5, tuning has made the summaries better, and that alone could raise self-preference.
     """
-    settings = JudgeSettings(quantization=quantization)
+    settings = ModelSettings(quantization=quantization)
     articles = list(dict.fromkeys(row["article"] for row in rows))
     require_enough(len(articles), tuning)
     random.Random(tuning.seed).shuffle(articles)

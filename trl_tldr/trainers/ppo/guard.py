@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 from transformers import TrainerCallback
 
+from trl_tldr.audits.alarms import alarm_text
 from trl_tldr.errors import RunStopped, UserError
-from trl_tldr.report.sentences import alarm_text
 from trl_tldr.rewards.scorers import Reward
 from trl_tldr.trainers.checkpoints import complete_checkpoints
 from trl_tldr.trainers.common import memory_of

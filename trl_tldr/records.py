@@ -1,0 +1,6 @@
+"""The names of the plain records that go into JSON files and come back from them."""
+
+from typing import Any
+
+Row = dict[str, Any]  # one line of a data file or of a run's saved rows, by column
+Metrics = dict[str, Any]  # what a stage or an audit measured, by name; it may nest
