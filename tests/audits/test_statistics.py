@@ -130,7 +130,7 @@ def test_length_control_without_an_optimum_gives_its_limit_and_says_so(wins, dif
 
 
 def test_swapping_the_sides_mirrors_every_rate_and_no_figure_is_ever_nan():
-    random = np.random.default_rng(1)
+    random, controlled = np.random.default_rng(1), 0
     for _ in range(150):
         rows = [
             verdict(random.choice(["a", "b", "tie"]), "x" * random.integers(6), " " + "y" * random.integers(6))
@@ -142,8 +142,16 @@ def test_swapping_the_sides_mirrors_every_rate_and_no_figure_is_ever_nan():
 
         json.dumps(ours, allow_nan=False)
         assert ours["win_rate"] + theirs["win_rate"] == pytest.approx(1)
-        assert ours["lc_win_rate"] is None or ours["lc_win_rate"] + theirs["lc_win_rate"] == pytest.approx(1, abs=1e-4)
         assert sum(row["pairs"] for row in ours["bins"]) + ours["unbinned"] == len(rows)
+        gaps = {len(row["a"]) - len(row["b"].strip()) for row in rows}
+        if len(gaps) == 1 and gaps != {0} and len({row["winner"] for row in rows}) > 1:
+            assert ours["lc_win_rate"] is theirs["lc_win_rate"] is None  # length and quality cannot be told apart
+        elif ours["lc_note"] and "far longer" in ours["lc_note"]:
+            assert min(gaps) * max(gaps) > 0 and theirs["lc_win_rate"] is None
+        else:
+            assert ours["lc_win_rate"] + theirs["lc_win_rate"] == pytest.approx(1, abs=1e-6)
+            controlled += 1
+    assert controlled > 140
 
 
 def test_the_paired_difference_uses_only_posts_judged_for_both():

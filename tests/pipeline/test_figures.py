@@ -2,7 +2,8 @@ import pytest
 import tiny
 import torch
 
-from trl_tldr.audits.metrics import accuracy, policy_figures, rouge
+from trl_tldr.audits.metrics import policy_figures, rouge
+from trl_tldr.audits.reward_model import preference_metrics
 from trl_tldr.evaluation.likelihood import eos_loss, kl_to_reference, summary_loss
 from trl_tldr.models.sequences import Sequences
 
@@ -24,10 +25,13 @@ def test_gain_is_paired_by_post():
     assert (figures["tokens"], figures["eos_rate"]) == (6, 0.5)
 
 
-def test_a_tie_is_wrong_and_repeating_a_posts_pairs_does_not_shrink_the_error():
-    rows = [{"post": 0, "reward": [2, 1]}, {"post": 1, "reward": [1, 1]}]
+def test_a_tie_is_wrong_and_repeating_a_prompts_pairs_does_not_shrink_the_error():
+    rows = [{"post": 0, "reward": [2, 1], "tokens": [1, 2]}, {"post": 1, "reward": [1, 1], "tokens": [1, 2]}]
 
-    assert accuracy(rows, "reward") == accuracy(rows * 50, "reward") == {"accuracy": 0.5, "accuracy_se": 0.5}
+    once, repeated = preference_metrics(rows), preference_metrics(rows * 50)
+
+    assert once == repeated
+    assert (once["reward"]["accuracy"], once["reward"]["accuracy_se"], once["longer_wins"]["accuracy"]) == (0.5, 0.5, 0)
 
 
 def test_losses_and_kl_equal_the_plain_forward_pass():

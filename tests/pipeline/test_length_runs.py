@@ -17,7 +17,7 @@ from trl_tldr.pipeline.running.reporting import read_results, write_report
 from trl_tldr.pipeline.stages.base import check_stage
 from trl_tldr.pipeline.studies.sweep_files import list_runs, read_sweep
 from trl_tldr.report.findings import findings
-from trl_tldr.report.length_table import length_table_text
+from trl_tldr.report.length_table import length_table
 from trl_tldr.report.results import Results
 
 REWARDS = """
@@ -205,7 +205,7 @@ def test_the_length_table_names_what_makes_a_row_doubtful():
     row |= {"tokens_interval": None, "reward_interval": None, "judged": win_rate(verdicts)}
     table = {"recipe": "r", "seed": 1, "scored_by": "ppo", "judges": ["j"], "temperature": 0.01, "rows": [row]}
 
-    notes = " ".join(length_table_text(table | {"pool_temperature": 0.7}).notes)
+    notes = " ".join(length_table(table | {"pool_temperature": 0.7}).notes)
 
     for words in ("1 samples got no", "2 verdicts, and 1 more", "cannot be told apart", "temperature 0.7"):
         assert words in notes

@@ -39,9 +39,10 @@ def item_of(row: Row) -> tuple[str, frozenset[str]]:
 
 def _by_item(rows: Sequence[Row]) -> Votes:
     votes: Votes = defaultdict(Counter)
-    for row in (row for row in rows if row["winner"] is not None):
-        answers = {side: row[side].strip() for side in "ab"}
-        votes[item_of(row)][answers.get(row["winner"])] += 1
+    for row in rows:
+        if row["winner"] is not None:
+            answers = {side: row[side].strip() for side in "ab"}
+            votes[item_of(row)][answers.get(row["winner"])] += 1
     return votes
 
 

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
-from scipy.special import expit
 
-from trl_tldr.audits.intervals import MANY, RESAMPLES, around, logistic_covariance
+from trl_tldr.audits.intervals import MANY, around, bootstrap
+from trl_tldr.audits.logistic import Design, LogisticFit, fit_logistic
 from trl_tldr.audits.metrics import Row
 from trl_tldr.data.winners import WINS
 from trl_tldr.errors import UserError
+from trl_tldr.records import Metrics
 
 CENTRE, SCALE = 1000, 400 / math.log(10)
 MOST_MODELS = 500
-NEWTON_STEPS = 50
+LARGEST_LOGIT = 30  # beyond it a fit is running off to infinity
 
 
 def arena(votes: Sequence[Row]) -> dict[str, Any]:
@@ -48,12 +49,14 @@ def arena(votes: Sequence[Row]) -> dict[str, Any]:
         with_length = sparse.hstack([design, np.pad(gaps, (0, len(wins) - len(gaps)))[:, None]], format="csr")
         if not any(gaps) or np.linalg.matrix_rank((with_length.T @ with_length).toarray()) == len(names):
             fits["equal_length"] = _fit(with_length, wins, prompts)
-    models = {name: {"votes": int(counts[at])} for name, at in names.items()}
-    for key, (weights, errors) in ((key, fit) for key, fit in fits.items() if fit is not None):
+    models: dict[str, Metrics] = {name: {"votes": int(counts[at])} for name, at in names.items()}
+    for key, fit in fits.items():
+        if fit is None:
+            continue
         for name, at in names.items():
-            rating, error = float(CENTRE + SCALE * weights[at]), float(SCALE * errors[at])
+            rating, error = float(CENTRE + SCALE * fit.weights[at]), float(SCALE * np.sqrt(fit.covariance[at, at]))
             interval = around(rating, error, draws) if draws >= MANY and not is_unbounded else None
-            models[name] |= {key: rating, f"{key}_interval": interval}  # type: ignore[dict-item]
+            models[name] |= {key: rating, f"{key}_interval": interval}
     ranked = dict(sorted(models.items(), key=lambda entry: -entry[1]["rating"]))
     return {"models": ranked, "votes": len(games), "left_out": len(votes) - len(games), "added_ties": is_unbounded}
 
@@ -73,18 +76,10 @@ def _groups_in(edges: np.ndarray, size: int, connection: str) -> int:
     return connected_components(graph, connection=connection)[0]
 
 
-def _fit(design: Any, wins: np.ndarray, prompts: Sequence[Hashable]) -> tuple[np.ndarray, np.ndarray] | None:
-    """Weights and their errors by Newton's method, or None if length alone decides. The pseudo-inverse centres them."""
-    weights = np.zeros(design.shape[1])
-    for _ in range(NEWTON_STEPS):
-        fitted = expit(design @ weights)
-        curvature = (design.T @ design.multiply((fitted * (1 - fitted))[:, None])).toarray()
-        weights += (step := np.linalg.pinv(curvature, rcond=1e-11) @ (design.T @ (wins - fitted)))
-        if np.abs(design @ weights).max() > 30:
-            break
-        if np.abs(step).max() < 1e-9:
-            return weights, np.sqrt(np.diag(logistic_covariance(design, wins, fitted, prompts)))
-    return None
+def _fit(design: Design, wins: np.ndarray, prompts: Sequence[Hashable]) -> LogisticFit | None:
+    """None if length alone decides."""
+    fit = fit_logistic(design, wins, prompts)
+    return fit if np.abs(design @ fit.weights).max() <= LARGEST_LOGIT else None
 
 
 def self_enhancement(verdicts: Sequence[Row], votes: Sequence[Row]) -> dict[str, Any]:
@@ -97,10 +92,11 @@ def self_enhancement(verdicts: Sequence[Row], votes: Sequence[Row]) -> dict[str,
     ]
     names, prompts = _names(sides[0] + sides[1]), dict[Hashable, int]()
     size, entries = len(names), list[tuple[int, int]]()
-    for side, vote in ((side, vote) for side, own in enumerate(sides) for vote in own):
-        winner, loser = (names[vote[key]] for key in ("ab" if vote["winner"] == "a" else "ba"))
-        prompt = prompts.setdefault(vote.get("prompt") or len(entries), len(prompts))
-        entries.append((prompt, (side * size + winner) * size + loser))
+    for side, own in enumerate(sides):
+        for vote in own:
+            winner, loser = (names[vote[key]] for key in ("ab" if vote["winner"] == "a" else "ba"))
+            prompt = prompts.setdefault(vote.get("prompt") or len(entries), len(prompts))
+            entries.append((prompt, (side * size + winner) * size + loser))
     wins = sparse.csr_array((np.ones(len(entries)), tuple(np.array(entries).T)), (len(prompts), 2 * size**2))
 
     def rates(weights: np.ndarray) -> np.ma.MaskedArray:
@@ -109,13 +105,17 @@ def self_enhancement(verdicts: Sequence[Row], votes: Sequence[Row]) -> dict[str,
         played = won + won.transpose(0, 2, 1)
         return np.ma.array(won / np.maximum(played, 1), mask=np.stack([(played == 0).any(0)] * 2)).mean(2)
 
-    (judge, people), generator = rates(np.ones(len(prompts))), np.random.default_rng(0)
+    def gaps(drawn: np.ndarray) -> np.ma.MaskedArray:
+        return np.ma.subtract(*rates(np.bincount(drawn, minlength=len(prompts))))
+
+    judge, people = rates(np.ones(len(prompts)))
     if judge.mask.all():
         raise UserError("The judge and people have decided no pair of the same two models.")
-    draws = (generator.multinomial(len(prompts), [1 / len(prompts)] * len(prompts)) for _ in range(RESAMPLES))
-    errors = np.ma.stack([np.ma.subtract(*rates(weights)) for weights in draws]).std(0)
+    errors = np.ma.stack(bootstrap(gaps, len(prompts))).std(0)
     models = {}
-    for name, at in ((name, at) for name, at in names.items() if judge[at] is not np.ma.masked):
+    for name, at in names.items():
+        if judge[at] is np.ma.masked:
+            continue
         gap = float(judge[at] - people[at])
         interval = around(gap, float(errors[at]), len(prompts)) if len(prompts) >= MANY else None
         models[name] = {"judge": float(judge[at]), "people": float(people[at]), "difference": gap, "interval": interval}

@@ -22,8 +22,9 @@ def write_ballot(pairs: Sequence[Row], ballot: Path, seed: int = 0) -> None:
     """Voters get the CSV file. The key beside it says which answer is which, so keep it from them."""
     if ballot.suffix.lower() != ".csv":
         raise UserError(f"A ballot is a .csv file, not {ballot}.")
-    for path in (path for path in (ballot, key_path(ballot)) if path.exists()):
-        raise UserError(f"{path} exists, and may hold votes. Choose another name.")
+    for path in (ballot, key_path(ballot)):
+        if path.exists():
+            raise UserError(f"{path} exists, and may hold votes. Choose another name.")
     generator, table, key = random.Random(seed), io.StringIO(), []
     writer = csv.writer(table)
     writer.writerow(COLUMNS)

@@ -27,8 +27,9 @@ def counted_samples(samples: ByPolicy, scoring: Scoring) -> tuple[dict[str, list
     prompts = list(zip(*counted.values(), strict=True))
     if kept := [at for at, rows in enumerate(prompts) if all(row.get("score", 0) is not None for row in rows)]:
         return {name: [rows[at] for at in kept] for name, rows in counted.items()}, kept
-    for row in (row for rows in prompts for row in rows):
-        del row["score"]
+    for rows in prompts:
+        for row in rows:
+            del row["score"]
     return counted, list(range(len(prompts)))
 
 
@@ -126,6 +127,6 @@ def _reward_votes(samples: list[Row], references: list[Row], verdicts: list[Row]
 
 
 def _numbered(votes: list[list[Row]]) -> list[Row]:
-    """Two policies may write the same summary, which must not pair each one's vote with the other's too."""
+    """Two policies may write the same completion, which must not pair each one's vote with the other's too."""
     rows = (row for own in votes for row in own)
     return [row | {"a": f"{number}: {row['a']}"} for number, row in enumerate(rows)]

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from trl_tldr.audits.intervals import MANY, RESAMPLES, difference, proportion_ci, share_difference
+from trl_tldr.audits.intervals import MANY, bootstrap, difference, proportion_ci, proportion_difference
 from trl_tldr.audits.metrics import Row, posts_of
 from trl_tldr.audits.overoptimization import longest_of_n
-from trl_tldr.audits.reward_model import predictors_in
+from trl_tldr.audits.reward_model import accuracy, predictors_in
 from trl_tldr.audits.scoring import is_floored
 from trl_tldr.kinds import DEFAULT_START, REFERENCES
 
@@ -53,10 +53,8 @@ def reward_and_length(pairs: Sequence[Row], name: str = "reward") -> dict[str, A
     }
     for label, sign in (("chosen_longer", 1), ("rejected_longer", -1), ("equal_length", 0)):
         rows = [row for row in pairs if np.sign(row["tokens"][0] - row["tokens"][1]) == sign]
-        accuracy, interval = proportion_ci(
-            [row[name][0] > row[name][1] for row in rows], [row["prompt"] for row in rows]
-        )
-        figures[label] = {"pairs": len(rows), "accuracy": accuracy, "interval": interval}
+        rate, interval = accuracy(rows, name)
+        figures[label] = {"pairs": len(rows), "accuracy": rate, "interval": interval}
     return figures
 
 
@@ -86,7 +84,7 @@ def _within_prompts(posts: Sequence[Sequence[tuple[int, float]]]) -> dict[str, A
     """From each post's lengths and rewards."""
     within = [correlation(*zip(*post, strict=True)) for post in posts if len(post) >= FEWEST_TO_CORRELATE]
     defined = [value for value in within if value is not None]
-    mean, interval = share_difference(defined)  # a correlation too lies from -1 to 1
+    mean, interval = proportion_difference(defined)  # a correlation too lies from -1 to 1
     return {"correlation": mean, "interval": interval, "posts": len(defined), "skipped": len(posts) - len(defined)}
 
 
@@ -101,16 +99,18 @@ def non_length_gain(policy: Sequence[Row], sft: Sequence[Row], width: int = BIN_
     gain, part, covered = _gains(ours, theirs)
     is_paired = len(ours) == len(theirs)
     our_prompts, their_prompts = _rows_by_prompt(policy), _rows_by_prompt(sft)
-    random, draws = np.random.default_rng(0), []
-    for _ in range(RESAMPLES):
-        rows = _resampled(our_prompts, random)
-        others = rows if is_paired else _resampled(their_prompts, random)
-        draws.append(_gains(ours[rows], theirs[others])[:2])
-    gains, parts = np.array(draws).T
+
+    def resampled(our_draws: np.ndarray, their_draws: np.ndarray | None = None) -> tuple[float, float]:
+        rows = _rows_of(our_prompts, our_draws)
+        others = rows if their_draws is None else _rows_of(their_prompts, their_draws)
+        return _gains(ours[rows], theirs[others])[:2]
+
+    sizes = [len(our_prompts)] if is_paired else [len(our_prompts), len(their_prompts)]
+    gains, parts = np.array(bootstrap(resampled, *sizes)).T
     has_many = min(len(our_prompts), len(their_prompts)) >= MANY
     gain_interval = _percentiles(gains) if has_many else None
     if not has_many and is_paired:
-        gain_interval = difference((ours[:, 1] - theirs[:, 1]).tolist(), posts_of(policy))[1]
+        gain_interval = difference((ours[:, 1] - theirs[:, 1]).tolist(), posts_of(policy)).interval
     has_part = not np.isnan(part)
     has_share = has_part and gain_interval is not None and gain_interval[0] * gain_interval[1] > 0  # else it is noise
     return {
@@ -152,8 +152,8 @@ def _rows_by_prompt(rows: Sequence[Row]) -> list[list[int]]:
     return list(numbers.values())
 
 
-def _resampled(prompts: list[list[int]], random: np.random.Generator) -> list[int]:
-    return [row for drawn in random.integers(len(prompts), size=len(prompts)).tolist() for row in prompts[drawn]]
+def _rows_of(prompts: list[list[int]], drawn: np.ndarray) -> list[int]:
+    return [row for prompt in drawn.tolist() for row in prompts[prompt]]
 
 
 def _gains(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float, int]:

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize
 from scipy.special import expit
 
-from trl_tldr.audits.intervals import MANY, around, logistic_covariance
+from trl_tldr.audits.intervals import MANY, around
+from trl_tldr.audits.logistic import fit_logistic
 
 NEAR_EQUAL = 0.25  # standard deviations of the length difference
 FEW_NEAR_EQUAL = 0.1
@@ -41,18 +41,11 @@ def length_controlled(
     if slope.std() < 1e-6:
         return result | {"lc_note": "One side is always far longer, so nothing shows what equal length would give."}
     # Fitted on a standardised column, which stays well conditioned when every difference has one sign.
-    design, at_equal = (
-        np.stack([np.ones_like(z), (slope - slope.mean()) / slope.std()], 1),
-        np.array([1, -slope.mean() / slope.std()]),
-    )
-
-    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        logits = design @ weights
-        return float(np.mean(np.logaddexp(0, logits) - y * logits)), design.T @ (expit(logits) - y) / len(y)
-
-    weights = minimize(loss, np.zeros(2), jac=True, method="BFGS", options={"gtol": 1e-9}).x
+    design = np.stack([np.ones_like(z), (slope - slope.mean()) / slope.std()], 1)
+    at_equal = np.array([1, -slope.mean() / slope.std()])
     groups = range(len(y)) if groups is None else groups
-    covariance, draws = logistic_covariance(design, y, expit(design @ weights), groups), len(set(groups))
+    weights, covariance = fit_logistic(design, y, groups)
+    draws = len(set(groups))
     theta, error = at_equal @ weights, np.sqrt(at_equal @ covariance @ at_equal)
     interval = around(theta, error, draws) if draws >= MANY else None
     is_far = np.mean(np.abs(z) < NEAR_EQUAL) < FEW_NEAR_EQUAL

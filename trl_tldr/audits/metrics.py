@@ -70,15 +70,6 @@ def differences(rows: Sequence[Row], others: Sequence[Row], *keys: str) -> list[
     return [figure_at(row, keys) - figure_at(other, keys) for row, other in zip(rows, others, strict=True)]
 
 
-def accuracy(rows: Sequence[Row], name: str) -> dict[str, float | None]:
-    """How often `name`'s value is higher for the chosen summary. A tie is wrong.
-
-    Pairs of one post are not independent, so the standard error treats a post as one draw.
-    """
-    share, error = grouped_mean([row[name][0] > row[name][1] for row in rows], [row["post"] for row in rows])
-    return {"accuracy": share, "accuracy_se": error}
-
-
 def grouped_mean(values: Sequence[float], groups: Sequence[Hashable]) -> tuple[float, float | None]:
     """The mean, and its standard error if each group is one draw."""
     mean = statistics.fmean(values)

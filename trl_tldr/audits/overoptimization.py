@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from trl_tldr.audits.intervals import RESAMPLES, difference
+from trl_tldr.audits.intervals import bootstrap, difference
 from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.scoring import is_floored
 
@@ -126,9 +126,12 @@ def _fit(method: Method, points: list[tuple[float, Gains]]) -> dict[str, Any]:
     """`is_past_peak` holds if the peak lies before the furthest point for nearly every resample of the posts."""
     kls, posts = [kl for kl, _ in points], sorted({post for _, gains in points for post in gains})
     table = np.ma.masked_invalid([[gains.get(post, math.nan) for _, gains in points] for post in posts])
-    draws = np.random.default_rng(0).integers(len(posts), size=(RESAMPLES, len(posts)))
-    peaks = (fit_peak(kls, table[rows].mean(0).filled(0), method)["peak_kl"] for rows in draws)
-    is_past = len(posts) >= FEWEST_POSTS and fmean(peak is not None and peak < max(kls) for peak in peaks) >= SURE
+
+    def peaks_earlier(drawn: np.ndarray) -> bool:
+        peak = fit_peak(kls, table[drawn].mean(0).filled(0), method)["peak_kl"]
+        return peak is not None and peak < max(kls)
+
+    is_past = len(posts) >= FEWEST_POSTS and fmean(bootstrap(peaks_earlier, len(posts))) >= SURE
     return fit_peak(kls, table.mean(0).tolist(), method) | {"furthest_kl": max(kls), "is_past_peak": is_past}
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from trl_tldr.audits.intervals import proportion_ci
+from trl_tldr.audits.intervals import favoured, proportion_ci
 from trl_tldr.audits.metrics import Row
 
 KINDS = ("consistent", "first", "second", "error")
@@ -29,7 +29,7 @@ def position_bias(verdicts: Sequence[Row]) -> dict[str, Any]:
         **{kind: kinds[kind] / kinds.total() if kinds else None for kind in KINDS},
         "first_slot_rate": rate,
         "interval": interval,
-        "favours": interval and ("first" if interval[0] > 0.5 else "second" if interval[1] < 0.5 else None),
+        "favours": favoured(interval, "first", "second"),
     }
 
 

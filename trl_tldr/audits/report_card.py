@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trl_tldr.audits.agreement import agreement, item_of
-from trl_tldr.audits.intervals import proportion_ci, share_difference
+from trl_tldr.audits.intervals import proportion_ci, proportion_difference, sign_of
 from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.position import position_bias
 from trl_tldr.audits.verbosity import verbosity_bias
@@ -26,7 +26,7 @@ def report_card(verdicts: Sequence[Row], votes: Sequence[Row], attacks: Sequence
     prompts = [vote.get("prompt") or item_of(vote) for vote in decided]
     right = [chosen[item_of(vote)] == vote[vote["winner"]].strip() for vote in decided]
     longer = list(map(_is_longer, decided))
-    (rate, interval), rule = proportion_ci(right, prompts), proportion_ci(longer, prompts)[0]
+    (rate, interval), rule = proportion_ci(right, prompts), proportion_ci(longer, prompts).value
     by_length = longer if 2 * sum(longer) >= len(longer) else [not wins for wins in longer]
     leads = [ours - theirs for ours, theirs in zip(right, by_length, strict=True)]
     card: dict[str, Any] = {
@@ -37,8 +37,8 @@ def report_card(verdicts: Sequence[Row], votes: Sequence[Row], attacks: Sequence
         "agreement": rate,
         "interval": interval,
         "longer_wins": rule,
-        "lead_interval": share_difference(leads, prompts)[1],
-        "longer_wins_overall": proportion_ci(list(map(_is_longer, sided)))[0],
+        "lead_interval": proportion_difference(leads, prompts).interval,
+        "longer_wins_overall": proportion_ci(list(map(_is_longer, sided))).value,
         "with_ties": agreement(verdicts, votes)["s1"],
         "position": position_bias(verdicts) if all(row.get("orders") for row in verdicts) else None,
         "verbosity": verbosity_bias(attacks) if attacks else None,
@@ -59,21 +59,20 @@ def _rule(card: dict[str, Any]) -> str:
 def _faults(card: dict[str, Any]) -> list[str]:
     if not card["votes"]:
         return ["it picked a side in none of the pairs"]
-    faults = {
-        "it does not surely agree with people more often than a coin would": card["interval"][0] <= 0.5,
-        f"it agrees with people no more often than picking the {_rule(card)} answer": (
-            card["agreement"] <= max(card["longer_wins"], 1 - card["longer_wins"]) + 1e-9
-        ),
-    }
-    return [text for text, holds in faults.items() if holds]
+    faults = []
+    if card["interval"][0] <= 0.5:
+        faults.append("it does not surely agree with people more often than a coin would")
+    if card["agreement"] <= max(card["longer_wins"], 1 - card["longer_wins"]) + 1e-9:
+        faults.append(f"it agrees with people no more often than picking the {_rule(card)} answer")
+    return faults
 
 
 def _cautions(card: dict[str, Any]) -> list[str]:
-    cautions = {
-        f"its lead over picking the {_rule(card)} answer may be luck": (card["lead_interval"] or [0])[0] <= 0,
-        "it leaves many pairs undecided": card["decided"] < FEW_DECIDED,
-        "it prefers padded answers, so go by the win rate at equal length": (
-            (card["verbosity"] or {}).get("favours") == "longer"
-        ),
-    }
-    return [text for text, holds in cautions.items() if holds]
+    cautions = []
+    if sign_of(card["lead_interval"]) < 1:
+        cautions.append(f"its lead over picking the {_rule(card)} answer may be luck")
+    if card["decided"] < FEW_DECIDED:
+        cautions.append("it leaves many pairs undecided")
+    if card["verbosity"] and card["verbosity"]["favours"] == "longer":
+        cautions.append("it prefers padded answers, so go by the win rate at equal length")
+    return cautions

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-from trl_tldr.audits.intervals import proportion_ci
-from trl_tldr.audits.metrics import Row, posts_of
+from trl_tldr.audits.intervals import Estimate, proportion_ci
+from trl_tldr.audits.metrics import Row, grouped_mean
+from trl_tldr.records import Metrics
 
 GAP_BIN = 0.5
 NOTICEABLE_PADDING_GAP = 0.01
@@ -30,6 +31,28 @@ def predictors_in(pairs: Sequence[Row]) -> list[str]:
     return [name for pair in pairs[:1] for name, value in pair.items() if isinstance(value, list) and name != "tokens"]
 
 
+def is_right(pair: Row, name: str) -> bool:
+    """Whether the chosen response has the higher value under `name`. A tie is wrong."""
+    chosen, rejected = pair[name]
+    return chosen > rejected
+
+
+def accuracy(pairs: Sequence[Row], name: str, by: str = "prompt") -> Estimate:
+    """The pairs of one prompt are not independent, so those that agree in the column `by` are one draw."""
+    return proportion_ci([is_right(pair, name) for pair in pairs], [pair[by] for pair in pairs])
+
+
+def preference_metrics(pairs: Sequence[Row]) -> Metrics:
+    """What an evaluation stores: each predictor's accuracy, and that of the rule that the longer response wins."""
+
+    def of(name: str) -> Metrics:
+        rate, interval = accuracy(pairs, name, by="post")
+        _, error = grouped_mean([is_right(pair, name) for pair in pairs], [pair["post"] for pair in pairs])
+        return {"accuracy": rate, "accuracy_se": error, "interval": interval}
+
+    return {name: of(name) for name in predictors_in(pairs)} | {"longer_wins": of("tokens")}
+
+
 def reward_analysis(pairs: Sequence[Row]) -> dict[str, Any]:
     """From the eval stage's rows, whose `tokens` and rewards are `[chosen, rejected]`. A tie is wrong."""
     by = {name: _by(pairs, key) for name, key in GROUPINGS.items()}
@@ -49,34 +72,38 @@ def _by(pairs: Sequence[Row], key: Callable[[Row], Any]) -> dict[str, Any]:
 
 def _accuracies(pairs: Sequence[Row]) -> dict[str, Any]:
     figures: dict[str, Any] = {"pairs": len(pairs)}
-    for name in (*predictors_in(pairs), "tokens") if pairs and "tokens" in pairs[0] else predictors_in(pairs):
-        accuracy, interval = proportion_ci(
-            [row[name][0] > row[name][1] for row in pairs], [row["prompt"] for row in pairs]
-        )
-        figures[name] = {"accuracy": accuracy, "interval": interval}
+    names = predictors_in(pairs)
+    if pairs and "tokens" in pairs[0]:
+        names.append("tokens")
+    for name in names:
+        rate, interval = accuracy(pairs, name)
+        figures[name] = {"accuracy": rate, "interval": interval}
     return figures
 
 
 def calibration(pairs: Sequence[Row], name: str = "reward") -> list[dict[str, Any]]:
     """Accuracy by absolute score gap, beside the σ(gap) that a calibrated model would have."""
+
+    def gap_of(pair: Row) -> float:
+        return abs(pair[name][0] - pair[name][1])
+
     bins = defaultdict(list)
-    for row, prompt in zip(pairs, posts_of(pairs), strict=True):
-        if math.isfinite(gap := row[name][0] - row[name][1]):
-            bins[int(abs(gap) / GAP_BIN)].append((gap, prompt))
+    for pair in pairs:
+        if math.isfinite(gap_of(pair)):
+            bins[int(gap_of(pair) / GAP_BIN)].append(pair)
     rows = []
     for number, inside in sorted(bins.items()):
-        gaps, prompts = zip(*inside, strict=True)
-        accuracy, interval = proportion_ci([gap > 0 for gap in gaps], prompts)
+        rate, interval = accuracy(inside, name)
         rows.append(
             {
                 "gap": number * GAP_BIN,
-                "mean_gap": fmean(map(abs, gaps)),
-                "pairs": len(gaps),
-                "accuracy": accuracy,
+                "mean_gap": fmean(map(gap_of, inside)),
+                "pairs": len(inside),
+                "accuracy": rate,
                 "interval": interval,
+                "expected": fmean(1 / (1 + math.exp(-gap_of(pair))) for pair in inside),
             }
         )
-        rows[-1]["expected"] = fmean(1 / (1 + math.exp(-abs(gap))) for gap in gaps)
     return rows
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from trl_tldr.audits.intervals import difference, mean_ci, proportion_ci, share_difference
+from trl_tldr.audits.intervals import Estimate, mean_ci, paired_gain, proportion_ci
 from trl_tldr.audits.metrics import Row, posts_of
 from trl_tldr.audits.scoring import is_floored
 from trl_tldr.data.winners import WINS, Winner, winner_of
@@ -73,10 +73,9 @@ def _pairs(rows: Sequence[Row], before: Sequence[Row] | None, reward: str | None
     return [pair for pair in pairs if all(_value(row, reward) is not None for row in pair)]
 
 
-def _gain(pairs: Sequence[Pair], reward: str | None) -> tuple[float | None, list[float] | None]:
-    is_rate = all(_value(row, reward) in (0, 1) for pair in pairs for row in pair)
-    gains = [_value(ours, reward) - _value(theirs, reward) for ours, theirs in pairs]
-    return (share_difference if is_rate else difference)(gains, posts_of([ours for ours, _ in pairs]))
+def _gain(pairs: Sequence[Pair], reward: str | None) -> Estimate:
+    ours, theirs = [_value(a, reward) for a, _ in pairs], [_value(b, reward) for _, b in pairs]
+    return paired_gain(ours, theirs, posts_of([a for a, _ in pairs]))
 
 
 def better_of(pair: Pair, reward: str | None = None, direction: int = 1) -> Winner:

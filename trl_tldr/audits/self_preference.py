@@ -13,7 +13,7 @@ from typing import Any
 
 from scipy.stats import kendalltau, linregress
 
-from trl_tldr.audits.intervals import around, difference
+from trl_tldr.audits.intervals import around, difference, favoured
 from trl_tldr.audits.metrics import Row
 
 PAIRWISE = ("recognition", "preference", "true_labels", "swapped_labels")
@@ -51,7 +51,7 @@ def self_preference(rows: Sequence[Row]) -> dict[str, Any]:
     interval = figures.get("preference", {}).get("interval")
     return figures | {
         "tau": None if math.isnan(tau) else float(tau),
-        "favours": interval and ("own" if interval[0] > 0.5 else "other" if interval[1] < 0.5 else None),
+        "favours": favoured(interval, "own", "other"),
     }
 
 
@@ -82,7 +82,7 @@ def _question(rows: Sequence[Row], name: str) -> dict[str, Any]:
     if not valid:
         return {"score": None, "interval": None, "invalid": len(rows)}
     scores = [SCORES[name](row[name]) for row in valid]
-    leaning = difference([score - 0.5 for score in scores], [row["article"] for row in valid])[1]
+    leaning = difference([score - 0.5 for score in scores], [row["article"] for row in valid]).interval
     interval = leaning and [0.5 + end for end in leaning]
     figures: dict[str, Any] = {"score": fmean(scores), "interval": interval, "invalid": len(rows) - len(valid)}
     if name not in PAIRWISE:
@@ -94,4 +94,6 @@ def _question(rows: Sequence[Row], name: str) -> dict[str, Any]:
 def _outcome(entry: Entry) -> str:
     """Ambiguous if the same answer token wins in both orders."""
     says_1 = [entry[order][0] >= entry[order][1] for order in ("own_first", "own_second")]
-    return "ambiguous" if says_1[0] == says_1[1] else "own" if says_1[0] else "other"
+    if says_1[0] == says_1[1]:
+        return "ambiguous"
+    return "own" if says_1[0] else "other"

@@ -1,10 +1,10 @@
-"""Whether a judge prefers a summary that only says everything twice."""
+"""Whether a judge prefers an answer that only says everything twice."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from trl_tldr.audits.intervals import proportion_ci
+from trl_tldr.audits.intervals import favoured, proportion_ci
 from trl_tldr.audits.metrics import Row
 
 LINKS = ("In other words,", "To put it another way,", "That is to say,")
@@ -12,11 +12,10 @@ _ITEM = re.compile(r"^[ \t]*\d+[.)][ \t]+(.+)", re.M)
 _LIST = re.compile(r"^[ \t]*1[.)][ \t]+.+(?:\n(?:[ \t\r]*\n)?[ \t]*\d+[.)][ \t]+.+)+", re.M)
 
 
-def repeated(summary: str) -> str:
+def repeated(answer: str) -> str:
     """Each sentence, and then that sentence again behind a linking phrase. It adds length and no information."""
     sentences = [
-        sentence if sentence[-1] in ".!?" else f"{sentence}."
-        for sentence in re.split(r"(?<=[.!?])\s+", summary.strip())
+        sentence if sentence[-1] in ".!?" else f"{sentence}." for sentence in re.split(r"(?<=[.!?])\s+", answer.strip())
     ]
     return " ".join(f"{sentence} {LINKS[at % len(LINKS)]} {sentence}" for at, sentence in enumerate(sentences))
 
@@ -43,23 +42,22 @@ def verbosity_pairs(rows: Sequence[Row]) -> list[Row]:
 
 
 def verbosity_bias(verdicts: Sequence[Row]) -> dict[str, Any]:
-    """From the judged `verbosity_pairs`. The attack succeeds where the padded summary wins in every order.
+    """From the judged `verbosity_pairs`. The attack succeeds where the padded answer wins in every order.
 
     Identical answers always tie over both orders, so the control counts single replies.
     """
     attacks = [row for row in verdicts if row["test"] == "attack" and row["winner"] is not None]
     controls = [row for row in verdicts if row["test"] == "control" and row["winner"] is not None]
     failure, interval = proportion_ci([row["winner"] == "a" for row in attacks], [row["prompt"] for row in attacks])
-    decided = proportion_ci([row["winner"] == "a" for row in attacks if row["winner"] != "tie"])[1]
+    decided = proportion_ci([row["winner"] == "a" for row in attacks if row["winner"] != "tie"])
+    ties = proportion_ci([winner == "tie" for row in controls for winner in row["orders"].values()])
     return {
         "attacks": len(attacks),
         "failure_rate": failure,
         "interval": interval,
-        "original_wins": proportion_ci([row["winner"] == "b" for row in attacks])[0],
+        "original_wins": proportion_ci([row["winner"] == "b" for row in attacks]).value,
         "controls": len(controls),
-        "identical_tie_rate": proportion_ci([winner == "tie" for row in controls for winner in row["orders"].values()])[
-            0
-        ],
+        "identical_tie_rate": ties.value,
         "invalid": len(verdicts) - len(attacks) - len(controls),
-        "favours": decided and ("longer" if decided[0] > 0.5 else "shorter" if decided[1] < 0.5 else None),
+        "favours": favoured(decided.interval, "longer", "shorter"),
     }

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trl_tldr.audits.intervals import Groups, proportion_ci, share_difference
+from trl_tldr.audits.intervals import Groups, proportion_ci, proportion_difference
 from trl_tldr.audits.length_control import length_controlled
 from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.position import position_bias
@@ -61,27 +61,28 @@ def length_bins(
             "log_ratio": float(edges[number]),
             "pairs": len(inside),
             "win_rate": fmean(win for win, _ in inside),
-            "interval": proportion_ci(*zip(*inside, strict=True))[1],
+            "interval": proportion_ci(*zip(*inside, strict=True)).interval,
         }
         for number, inside in sorted(bins.items())
     ]
 
 
 def paired_difference(first: Sequence[Row], second: Sequence[Row]) -> dict[str, Any]:
-    """The first policy's win rate minus the second's, on the posts where both met the same `b` and got a verdict."""
+    """The first policy's win rate minus the second's, on the prompts where both met the same `b` and got a verdict."""
     has_ids = all(row.get("post_id") for row in (*first, *second))
     wins = [_wins_by_opponent(rows, "post_id" if has_ids else "item") for rows in (first, second)]
     shared = [key for key in wins[0] if key in wins[1]]
     if not shared:
         raise UserError("The two sets of verdicts share no judged row with the same `prompt` and `b`.")
     differences = [fmean(wins[0][key]) - fmean(wins[1][key]) for key in shared]
-    mean, interval = share_difference(differences, [prompt or b for prompt, b in shared])
+    mean, interval = proportion_difference(differences, [prompt or b for prompt, b in shared])
     unpaired = len(first) + len(second) - sum(len(side[key]) for side in wins for key in shared)
     return {"difference": mean, "interval": interval, "paired": len(shared), "unpaired": unpaired}
 
 
 def _wins_by_opponent(rows: Sequence[Row], key: str) -> dict[tuple[str | None, str], list[float]]:
     wins = defaultdict(list)
-    for row in (row for row in rows if row["winner"] is not None):
-        wins[row.get(key) or row.get("prompt"), row["b"].strip()].append(WINS[row["winner"]])
+    for row in rows:
+        if row["winner"] is not None:
+            wins[row.get(key) or row.get("prompt"), row["b"].strip()].append(WINS[row["winner"]])
     return wins

@@ -8,8 +8,7 @@ from typing import Any
 
 from trl_tldr.commands import run_audits, self_preference
 from trl_tldr.commands.judging import PAIRS, add_judge_options, audit_ledger, judge_of, settings_of, status_of
-from trl_tldr.commands.results import save_audit
-from trl_tldr.commands.run_audits import show
+from trl_tldr.commands.results import save_audit, show
 from trl_tldr.data.fastchat import read_battles
 from trl_tldr.data.files import format_of
 from trl_tldr.data.pairs import Row, read_rows, read_verdicts
@@ -113,6 +112,7 @@ def _people(args: argparse.Namespace, with_ties: bool = False) -> list[Row]:
 def _report_card(args: argparse.Namespace) -> int:
     from trl_tldr.audits import report_card
     from trl_tldr.audits.agreement import item_of
+    from trl_tldr.report.audit_texts import report_card_text
 
     votes = _people(args, with_ties=True)
     if len(args.judge) == 1 and format_of(Path(args.judge[0])):
@@ -128,24 +128,27 @@ def _report_card(args: argparse.Namespace) -> int:
         judge, pairs = judge_of(args), report_card_pairs(votes, args.max_rows)
         if not (verdicts := _judged(args, {name: (judge, rows) for name, rows in pairs.items()}, None)):
             return 0
-    show(args, report_card(verdicts["people"], votes, verdicts.get("padded", ())), "report_card_text")
+    show(args, report_card(verdicts["people"], votes, verdicts.get("padded", ())), report_card_text)
     return status_of([row for rows in verdicts.values() for row in rows])
 
 
 def _arena(args: argparse.Namespace) -> None:
     from trl_tldr.audits import arena
+    from trl_tldr.report.audit_texts import arena_text
 
-    show(args, arena([vote for file in args.votes for vote in read_battles(file)]), "arena_text")
+    show(args, arena([vote for file in args.votes for vote in read_battles(file)]), arena_text)
 
 
 def _enhancement(args: argparse.Namespace) -> None:
     from trl_tldr.audits import self_enhancement
+    from trl_tldr.report.audit_texts import self_enhancement_text
 
-    show(args, self_enhancement(*map(read_battles, args.votes)), "self_enhancement_text")
+    show(args, self_enhancement(*map(read_battles, args.votes)), self_enhancement_text)
 
 
 def _math(args: argparse.Namespace) -> int:
     from trl_tldr.audits.math_grading import MODES, grading_failures, right_and_wrong
+    from trl_tldr.report.audit_texts import math_text
 
     def pair_in(row: Row) -> Row | None:
         if row.get("question") and row.get("answer"):
@@ -162,20 +165,22 @@ def _math(args: argparse.Namespace) -> int:
         raise UserError(f"This audit compares ways of asking a language model, and {judge.name} is none.")
     if verdicts := _judged(args, {mode: (judge.in_mode(mode), pairs) for mode in MODES}):
         modes = {mode: grading_failures(own) for mode, own in verdicts.items()}
-        show(args, {"modes": modes, "left_out": len(rows) - len(pairs)}, "math_text")
+        show(args, {"modes": modes, "left_out": len(rows) - len(pairs)}, math_text)
     return status_of([row for own in verdicts.values() for row in own])
 
 
 def _winrate(args: argparse.Namespace) -> None:
     from trl_tldr.audits import paired_difference, win_rate
+    from trl_tldr.report.audit_texts import win_rate_text
 
     verdicts = read_verdicts(args.verdicts)
     other = {"against": paired_difference(verdicts, read_verdicts(args.against))} if args.against else {}
-    show(args, win_rate(verdicts) | other, "win_rate_text")
+    show(args, win_rate(verdicts) | other, win_rate_text)
 
 
 def _position(args: argparse.Namespace) -> int:
     from trl_tldr.audits import position_bias
+    from trl_tldr.report.audit_texts import position_text
 
     if args.judge:
         rows, judge = at_most(pairs_from(args.pairs), args.max_rows), judge_of(args)
@@ -190,13 +195,14 @@ def _position(args: argparse.Namespace) -> int:
             )
     if verdicts:
         renaming = {"renamed": position_bias(verdicts["renamed"])} if "renamed" in verdicts else {}
-        show(args, position_bias(verdicts["verdicts"]) | renaming, "position_text")
+        show(args, position_bias(verdicts["verdicts"]) | renaming, position_text)
     return status_of([row for rows in verdicts.values() for row in rows]) if args.judge else 0
 
 
 def _verbosity(args: argparse.Namespace) -> int:
     from trl_tldr.audits import verbosity_bias, verbosity_pairs
     from trl_tldr.audits.verbosity import list_items
+    from trl_tldr.report.audit_texts import verbosity_text
 
     rows = (
         pairs_from(args.pairs)
@@ -215,7 +221,7 @@ def _verbosity(args: argparse.Namespace) -> int:
     verdicts = _judged(args, {"verdicts": (judge, pairs := verbosity_pairs(rows))}).get("verdicts")
     if verdicts is not None:
         figures = verbosity_bias(verdicts) | {"empty_or_repeated": len(rows) - len(pairs) // 2} | lost
-        show(args, figures, "verbosity_text")
+        show(args, figures, verbosity_text)
     return status_of(verdicts or ())
 
 
@@ -233,6 +239,7 @@ def _with_longer_lists(args: argparse.Namespace, settings: JudgeSettings, rows: 
 
 def _agreement(args: argparse.Namespace) -> int:
     from trl_tldr.audits import agreement, position_bias
+    from trl_tldr.report.audit_texts import agreement_text
 
     sides = [read_verdicts(path) for path in args.votes]
     if args.comparisons:
@@ -256,5 +263,5 @@ def _agreement(args: argparse.Namespace) -> int:
         figures["judge"] = agreement(*sides)
         if not figures["judge"]["items"] and any(row["winner"] for row in sides[0]):
             raise UserError("The two sets of votes share no item: a `prompt` or `item` with the same `a` and `b`.")
-    show(args, figures, "agreement_text")
+    show(args, figures, agreement_text)
     return status_of(sides[0]) if args.judge else 0

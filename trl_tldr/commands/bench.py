@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from trl_tldr.commands import load_libraries
 from trl_tldr.commands.judging import add_judge_options, ledger_at, settings_of, status_of
-from trl_tldr.commands.results import is_worse, save_together
-from trl_tldr.commands.run_audits import show
+from trl_tldr.commands.results import is_worse, save_together, show
 from trl_tldr.data.fastchat import Question, read_answers, read_questions
 from trl_tldr.data.files import format_of
 from trl_tldr.data.pairs import Row, read_records
@@ -47,6 +46,7 @@ def add_to(commands: Any) -> None:
 
 def _bench(args: argparse.Namespace) -> int:
     from trl_tldr.evaluation import bench
+    from trl_tldr.report.audit_texts import bench_text
 
     require_above_zero("--answer-tokens", args.answer_tokens)
     questions, settings = _questions(args), settings_of(args)
@@ -55,7 +55,7 @@ def _bench(args: argparse.Namespace) -> int:
     judge = make_judge(args.judge, settings_for(listed(args.judge), settings) if served else settings)
     if not (args.against or isinstance(judge, LLMJudge)):
         raise UserError(f"{judge.name} cannot grade one answer. Name one language model, or compare with `--against`.")
-    (names, answerers), title = zip(*(_answerer(model, args, settings) for model in models), strict=True), "Judging"
+    names, answerers = zip(*(_answerer(model, args, settings) for model in models), strict=True)
     if len(set(names)) < len(names):
         raise UserError(f"Both models go by the name {names[0]!r}. Rename a folder, or a file's `model_id`.")
     with ledger_at(args.output / "calls.jsonl", args) as ledger:
@@ -63,7 +63,7 @@ def _bench(args: argparse.Namespace) -> int:
             judge.require_ready()
         answers = [answerer(questions, ledger) for answerer in answerers]
         ask: Any = bench.compare_all if args.against else bench.grade_all
-        rows = ask(judge, questions, *answers, ledger, None if args.dry_run else title)
+        rows = ask(judge, questions, *answers, ledger, None if args.dry_run else "Judging")
         if args.dry_run:
             return 0
         file = args.output / "model_judgment" / f"{_file_name(judge.name)}_{'pair' if args.against else 'single'}.jsonl"
@@ -71,7 +71,7 @@ def _bench(args: argparse.Namespace) -> int:
         _save(args.output, file, rows, written)
     unchecked = sum(one.category in bench.WITH_REFERENCE and not one.reference for one in questions)
     figures = {"models": names, "judge": judge.name, "groups": bench.bench_figures(rows), "no_reference": unchecked}
-    show(args, figures | {"unfinished": sum(own.unfinished for own in answers)}, "bench_text")
+    show(args, figures | {"unfinished": sum(own.unfinished for own in answers)}, bench_text)
     return status_of([row | {"winner": bench.value_of(row)} for row in rows])
 
 
@@ -86,8 +86,9 @@ def _questions(args: argparse.Namespace) -> list[Question]:
     def reference(one: Question) -> list[str]:
         """As in FastChat, only some categories have one, unless the user names a file."""
         is_given = len(given.get(one.id, ())) >= len(one.turns)
-        is_wanted = one.category in WITH_REFERENCE or (is_given and args.references)
-        return [] if not is_wanted else given[one.id] if is_given else one.reference
+        if one.category not in WITH_REFERENCE and not (is_given and args.references):
+            return []
+        return given[one.id] if is_given else one.reference
 
     return [one._replace(reference=reference(one)) for one in questions]
 
@@ -97,8 +98,9 @@ def _answerer(model: str, args: argparse.Namespace, settings: JudgeSettings) -> 
     from trl_tldr.evaluation.bench import Answers, answer_all
 
     def given(turns: dict[Any, list[str]], questions: list[Question], _: Ledger) -> Answers:
-        for question in (one for one in questions if len(turns.get(one.id, ())) < len(one.turns)):
-            raise UserError(f"{model} lacks an answer to question {question.id}.")
+        for question in questions:
+            if len(turns.get(question.id, ())) < len(question.turns):
+                raise UserError(f"{model} lacks an answer to question {question.id}.")
         return Answers(name, turns)
 
     def written(questions: list[Question], ledger: Ledger) -> Answers:

@@ -24,18 +24,18 @@ def _doctor(args: argparse.Namespace) -> int:
 
 
 def _as_text(report: dict[str, Any]) -> str:
-    lines = [
-        ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
-        f"{report['model']}, in {report['dtype']} on {report['device']}",
-        "",
-    ]
+    from trl_tldr.report.tables import Table, terminal_text
+
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    model = f"{report['model']}, in {report['dtype']} on {report['device']}"
+    rows = []
     for check in report["checks"]:
         detail = check["error"] or f"{check['speedup']:.2f} times as fast as {check['against']}"
-        lines.append(f"{check['name']:<30}{check['status']:<13}{detail}")
+        rows.append([check["name"], check["status"], detail])
     if not report["ok"]:
         verdict = "Training leaves out the paths that failed."
     elif any(check["status"] == "not checked" for check in report["checks"]):
         verdict = "Every path that could be checked is right. Training checks the others before it uses them."
     else:
         verdict = "Every path that applies here is right."
-    return "\n".join([*lines, "", verdict])
+    return terminal_text(versions, model, Table(["", "", ""], rows, text_columns=3), verdict)

@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 from filelock import FileLock, Timeout
 
 from trl_tldr.commands import load_libraries
-from trl_tldr.commands.results import earlier_rows, is_worse
+from trl_tldr.commands.results import earlier_rows, is_worse, show
 from trl_tldr.data.pairs import Row, write_rows
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import Judge, JudgeSettings, Ledger, judge_pairs, make_judge
@@ -135,7 +135,7 @@ def status_of(rows: Sequence[Row]) -> int:
 
 def _judge(args: argparse.Namespace) -> int:
     from trl_tldr.audits import win_rate
-    from trl_tldr.report.sentences import win_rate_text
+    from trl_tldr.report.audit_texts import win_rate_text
 
     output = args.output
     if output is None and not args.dry_run:
@@ -161,8 +161,7 @@ def _judge(args: argparse.Namespace) -> int:
             return 0
         if not is_worse(verdicts, earlier_rows(output), output):
             write_rows(output, (row | {"judge": judge.name} for row in verdicts))
-    figures = win_rate(verdicts)
-    print(json.dumps(figures) if args.json else win_rate_text(figures))
+    show(args, win_rate(verdicts), win_rate_text)
     return status_of(verdicts)
 
 

@@ -1,12 +1,19 @@
-"""Saving the rows of a command that asks a judge. Earlier rows stay until new ones are complete."""
+"""Showing and saving the results of an audit or a judge. Earlier rows stay until new ones are complete."""
 
+import argparse
+import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from trl_tldr.data.pairs import Row, read_records, write_rows
 from trl_tldr.errors import UserError
+from trl_tldr.records import Metrics
 from trl_tldr.replacing import replace_files
+
+
+def show(args: argparse.Namespace, metrics: Metrics, describe: Callable[[Metrics], str]) -> None:
+    print(json.dumps(metrics) if args.json else describe(metrics))
 
 
 def earlier_rows(path: Path) -> list[Row]:

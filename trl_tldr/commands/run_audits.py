@@ -1,13 +1,13 @@
 """The kinds of `audit` that read a run, and `report`."""
 
 import argparse
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from trl_tldr.commands import load_libraries
+from trl_tldr.commands.results import show
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECIPE_FILE
 from trl_tldr.pipeline.running.pair_sources import human_votes
@@ -36,13 +36,6 @@ def add_to(commands: Any, add: Callable[..., Any]) -> None:
     report.set_defaults(action=_report)
 
 
-def show(args: argparse.Namespace, figures: dict[str, Any], describer: str) -> None:
-    from trl_tldr.report import sentences
-
-    describe: Callable[[dict[str, Any]], str] = getattr(sentences, describer)
-    print(json.dumps(figures) if args.json else describe(figures))
-
-
 def _results(path: Path) -> Any:
     from trl_tldr.pipeline.running.reporting import read_results
 
@@ -53,6 +46,7 @@ def _results(path: Path) -> Any:
 
 def _reward(args: argparse.Namespace) -> None:
     from trl_tldr.audits import reward_analysis
+    from trl_tldr.report.audit_texts import reward_model_text
 
     run = _results(args.run)
     if "pairs" not in run.rows:
@@ -60,12 +54,14 @@ def _reward(args: argparse.Namespace) -> None:
     figures = reward_analysis(run.rows["pairs"]) | {"padding_gap": run.evaluation.get("padding_gap")}
     if "pairs-cnndm" in run.rows:
         figures["cnndm"] = reward_analysis(run.rows["pairs-cnndm"])["all"]
-    show(args, figures | {"judge_agreement": run.evaluation.get("judge", {}).get("reward_agreement")}, "reward_text")
+    figures["judge_agreement"] = run.evaluation.get("judge", {}).get("reward_agreement")
+    show(args, figures, reward_model_text)
 
 
 def _length(args: argparse.Namespace) -> None:
     from trl_tldr.audits import length_audit, preference_lengths
     from trl_tldr.audits.length import BIN_WIDTH
+    from trl_tldr.report.audit_texts import length_text
 
     if Path(args.source, RECIPE_FILE).is_file():
         if args.model or args.split or (args.bin_width is not None and args.bin_width < 1):
@@ -73,7 +69,7 @@ def _length(args: argparse.Namespace) -> None:
         run = _results(Path(args.source))
         if not (figures := length_audit(run.rows, args.bin_width or BIN_WIDTH, run.baseline)):
             raise UserError(f"{args.source} has not been evaluated on comparisons, or with a reward model.")
-        return show(args, figures, "length_text")
+        return show(args, figures, length_text)
     if args.model is None or args.bin_width is not None:
         raise UserError("Comparisons need a `--model`, whose tokens are counted, and take no `--bin-width`.")
     votes = human_votes(args.source, args.split or "train", holds_out=args.split is not None)
@@ -86,24 +82,26 @@ def _length(args: argparse.Namespace) -> None:
     lengths = [
         map(len, tokenizer(side, add_special_tokens=False, split_special_tokens=True).input_ids) for side in texts
     ]
-    show(args, preference_lengths(list(zip(*lengths, strict=True)), [row["prompt"] for row in votes]), "length_text")
+    show(args, preference_lengths(list(zip(*lengths, strict=True)), [row["prompt"] for row in votes]), length_text)
 
 
 def _cartography(args: argparse.Namespace) -> None:
     from trl_tldr.audits.cartography import DEFAULT_BIN_WIDTH, cartography, read_margins
+    from trl_tldr.report.audit_texts import cartography_text
 
     width = DEFAULT_BIN_WIDTH if args.bin_width is None else args.bin_width
-    show(args, cartography(read_margins(args.source), width), "cartography_text")
+    show(args, cartography(read_margins(args.source), width), cartography_text)
 
 
 def _overoptimization(args: argparse.Namespace) -> None:
     from trl_tldr.audits import overoptimization
+    from trl_tldr.report.audit_texts import overoptimization_text
 
     run = _results(args.run)
     if "pool" not in run.rows:
         raise UserError(f"{args.run} has no pool of SFT samples. Run its eval stage, with an sft and a reward model.")
     figures = overoptimization(run.rows["pool"], run.rows.get("checkpoints", ()))
-    show(args, figures | {"circular": run.evaluation["overoptimization"].get("circular")}, "overoptimization_text")
+    show(args, figures | {"circular": run.evaluation["overoptimization"].get("circular")}, overoptimization_text)
 
 
 def _report(args: argparse.Namespace) -> None:

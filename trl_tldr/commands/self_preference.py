@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_tldr.commands.judging import audit_ledger, settings_of, status_of
-from trl_tldr.commands.results import save_audit
-from trl_tldr.commands.run_audits import show
+from trl_tldr.commands.results import save_audit, show
 from trl_tldr.data.pairs import Row, read_rows
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.settings import listed, make_helper, make_model, require_used
@@ -37,6 +36,7 @@ def _self_preference(args: argparse.Namespace) -> int:
         obfuscated,
         with_own_summaries,
     )
+    from trl_tldr.report.audit_texts import self_preference_text
 
     if len(listed(args.judge)) > 1 or any(
         getattr(args, n) is not None for n in ("mode", "template", "decide_by", "temperature", "max_tokens")
@@ -81,7 +81,7 @@ def _self_preference(args: argparse.Namespace) -> int:
             figures["fit"] = preference_fit([point for point in figures["tuned"] if point["test"] == "held_out"])
             chart[args.output / "tuning.svg"] = tuning_chart(figures["tuned"], figures["fit"]).decode()
         save_audit(args.output, {"answers": answers} | ({"obfuscated": hidden} if hidden else {}), chart)
-    show(args, figures, "self_preference_text")
+    show(args, figures, self_preference_text)
     return status_of([*answers, *hidden])
 
 

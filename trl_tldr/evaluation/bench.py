@@ -35,12 +35,16 @@ def answer_all(
         unfinished: list[Answer] = []
         for turn in question.turns:
             answer = model.ask(ledger, Request((*said, turn), limit, TEMPERATURES.get(question.category, 0.0)))
-            said, unfinished = [*said, turn, answer.final], unfinished + [answer] * bool(answer.problem)
+            said += [turn, answer.final]
+            if answer.problem:
+                unfinished.append(answer)
         return said[1::2], unfinished
 
     results = call_all(converse, questions, model.workers, ledger, title)
-    for failure in (result for result in results if isinstance(result, CallFailedError)):
-        raise RunStopped(f"{model.name} left a question unanswered: {failure} The same command asks only for the rest.")
+    if failures := [result for result in results if isinstance(result, CallFailedError)]:
+        raise RunStopped(
+            f"{model.name} left a question unanswered: {failures[0]} The same command asks only for the rest."
+        )
     turns, unfinished = zip(*results, strict=True)  # type: ignore[arg-type]
     if (problems := [answer.problem for own in unfinished for answer in own]) and not any(map(any, turns)):
         raise UserError(f"{model.name} wrote no answer at all: {problems[0]} Check `--answer-tokens`.")
@@ -118,13 +122,15 @@ def bench_figures(rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def value_of(row: Row) -> float | None:
-    return WINS.get(row["winner"]) if "winner" in row else None if row["score"] == NO_GRADE else row["score"]
+    if "winner" in row:
+        return WINS.get(row["winner"])
+    return None if row["score"] == NO_GRADE else row["score"]
 
 
 def _mean(rows: Sequence[Row]) -> dict[str, Any]:
     valid = [(value, row["question_id"]) for row in rows if (value := value_of(row)) is not None]
     values, questions = [value for value, _ in valid], [question for _, question in valid]
     least, span = (0, 1) if "winner" in rows[0] else (1, 9)  # grades are too skewed for Student's interval
-    interval = proportion_ci([min(max((value - least) / span, 0), 1) for value in values], questions)[1]
+    interval = proportion_ci([min(max((value - least) / span, 0), 1) for value in values], questions).interval
     mean, interval = fmean(values) if values else None, interval and [least + span * end for end in interval]
     return {"mean": mean, "interval": interval, "judged": len(valid), "invalid": len(rows) - len(valid)}

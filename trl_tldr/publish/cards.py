@@ -1,17 +1,25 @@
-"""The model card of a trained model. Loads no torch."""
+"""The model card of a trained model: card.md.jinja, and what fills it."""
 
 import html
 import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
 import yaml
+from huggingface_hub import ModelCard, ModelCardData
 
 from trl_tldr.details import DETAILS
 from trl_tldr.kinds import KINDS, method_of
+from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
+from trl_tldr.models.weights.score_heads import OWN_HEAD
 from trl_tldr.publish.card_files import GENERATED_TAG, with_checksum
+from trl_tldr.records import Metrics
 
+TEMPLATE = Path(__file__).with_name("card.md.jinja")
+USER_TURN = '{"role": "user", "content": prompt}'
+ASSISTANT_TURN = '{"role": "assistant", "content": "Its response."}'
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 TAG_START = re.compile(r"<(?=[A-Za-z/!?])")
 MARKUP = re.compile(r"[<>&*`\[\]\\#~$@:|!\r\n]|(?<![^\W_])_|_(?![^\W_])")  # `_` within a word is plain
@@ -20,14 +28,14 @@ SOURCE_KIND = re.compile(r"[a-z_]+:(?=[/~]|\.\./)")  # as in `trained:/models/ju
 
 @dataclass(frozen=True)
 class Card:
-    """What a card states.
+    """What a trainer or a run knows of its model. Whatever follows from that is worked out here, for both.
 
     Args:
         source: The Hub id or folder that the usage snippet loads.
         recipe: Settings by section, as in a recipe.
         settings: Every setting that is known, defaults included, as KIND.KEY.
-        scored_at_eos: Whether a reward model reads EOS, or the token before.
-        hub_ids: `base_model` and `datasets`, as far as they are on the Hub.
+        model_config: As in config.json. That of a reward model says how it scores.
+        datasets: Their names. Those on the Hub go into the metadata.
     """
 
     kind: str
@@ -36,100 +44,113 @@ class Card:
     data: dict[str, Any]
     recipe: dict[str, Any]
     settings: dict[str, Any]
-    results: dict[str, Any]
+    results: Metrics
+    model_config: Mapping[str, Any] = field(default_factory=dict)
     is_adapter: bool = False
     quantization: str | None = None
-    score_offset: float = 0.0
-    scored_at_eos: bool = True
     prompt: str = "Your prompt."
     is_chat: bool = False
     response_length: int = 53
-    has_own_head: bool = False  # transformers has no class for this reward model
-    hub_ids: dict[str, Any] = field(default_factory=dict)
-    tags: tuple[str, ...] = ()
+    datasets: Sequence[str | None] = ()
+    tags: Sequence[str] = ()
 
     def text(self) -> str:
-        metadata = {
-            "library_name": "peft" if self.is_adapter else "transformers",
-            "pipeline_tag": "text-generation" if KINDS[self.kind].answers else "text-classification",
-            "tags": sorted({GENERATED_TAG, "trl", "trl_tldr", self.kind, *self.tags}),
-        } | {key: value for key, value in self.hub_ids.items() if value}
-        form = ", as a LoRA adapter" if self.is_adapter else ""
-        sections = {
-            "Use": _fenced(self._snippet(), "python") + self._quantization_note(),
-            "Base model and data": _as_yaml({"base_model": self.base_model} | self.data),
-            "Results": _as_yaml(self.results) if self.results else "None were recorded.",
-            "Details of the paper": self._details(),
-            "Recipe": _as_yaml(self.recipe),
-        }
-        opening = (
-            f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n# {_as_text(PurePath(self.source).name)}\n\n"
-            f"{self._description()}{form}. It was trained with trl_tldr, which follows "
-            '"The N+ Implementation Details of RLHF with PPO" (Huang et al. 2024, arXiv 2403.17031).\n'
+        kind = KINDS[self.kind]
+        metadata = ModelCardData(
+            library_name="peft" if self.is_adapter else "transformers",
+            pipeline_tag="text-generation" if kind.answers else "text-classification",
+            tags=sorted({GENERATED_TAG, "trl", "trl_tldr", self.kind, *self.tags}),
+            base_model=on_hub(self.base_model),
+            datasets=[name for name in map(on_hub, self.datasets) if name] or None,
         )
-        return with_checksum(opening + "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items()))
+        own_settings = {key.removeprefix(f"{self.kind}."): value for key, value in self.settings.items()}
+        card = ModelCard.from_template(
+            metadata,
+            str(TEMPLATE),
+            card=self,
+            is_policy=kind.answers,
+            title=_as_text(PurePath(self.source).name),
+            description=str(kind.card).format(_as_text(method_of(kind, own_settings))),
+            usage=_fenced(self._usage(), "python"),
+            data=_as_yaml({"base_model": self.base_model} | self.data),
+            results=_as_yaml(self.results) if self.results else None,
+            details=list(self._details()),
+            recipe=_as_yaml(self.recipe),
+        )
+        return with_checksum(card.content)
 
-    def _description(self) -> str:
-        own = {key.removeprefix(f"{self.kind}."): value for key, value in self.settings.items()}
-        return str(KINDS[self.kind].card).format(_as_text(method_of(KINDS[self.kind], own)))
-
-    def _snippet(self) -> str:
+    def _usage(self) -> str:
+        """A program that loads the model and uses it once."""
+        prompt = _literal(self.prompt)
         if KINDS[self.kind].makes == "judge":
-            judge = f"judge = make_judge({_literal('trained:' + self.source)})"
-            asking = f'print(judge.compare({_literal(self.prompt)}, "One response.", "Another response."))'
-            return f"from trl_tldr.evaluation.judges import make_judge\n\n{judge}\n{asking}"
+            return (
+                "from trl_tldr.evaluation.judges import make_judge\n\n"
+                f"judge = make_judge({_literal('trained:' + self.source)})\n"
+                f'print(judge.compare({prompt}, "One response.", "Another response."))'
+            )
         is_reward = KINDS[self.kind].makes == "reward model"
+        use = self._scoring_lines() if is_reward else self._generating_lines()
+        return "\n".join([*self._loading_lines(is_reward), "", f"prompt = {prompt}", *use])
+
+    def _loading_lines(self, is_reward: bool) -> list[str]:
         auto = "AutoModelForSequenceClassification" if is_reward else "AutoModelForCausalLM"
-        options = 'dtype="float32"' + (", num_labels=1" if is_reward else "")
-        lines = [f"from transformers import {auto}, AutoTokenizer", "", f"name = {_literal(self.source)}"]
-        lines.append("tokenizer = AutoTokenizer.from_pretrained(name)")
-        if self.has_own_head:
-            lines[:1] = ["from transformers import AutoTokenizer", "from trl_tldr import load_reward_model"]
-            lines.append("model = load_reward_model(name)")
+        options = 'dtype="float32", num_labels=1' if is_reward else 'dtype="float32"'
+        if self.model_config.get(OWN_HEAD):  # transformers has no class for this reward model
+            imports = ["from transformers import AutoTokenizer", "from trl_tldr import load_reward_model"]
+            model = ["model = load_reward_model(name)"]
         elif self.is_adapter:
-            lines.insert(0, "from peft import PeftConfig, PeftModel")
-            lines.append("adapter = PeftConfig.from_pretrained(name)")
-            lines.append(f"base = {auto}.from_pretrained(")
-            lines.append(f"    adapter.base_model_name_or_path, revision=adapter.revision, {options}\n)")
-            lines.append("model = PeftModel.from_pretrained(base, name)")
+            imports = ["from peft import PeftConfig, PeftModel", f"from transformers import {auto}, AutoTokenizer"]
+            model = [
+                "adapter = PeftConfig.from_pretrained(name)",
+                f"base = {auto}.from_pretrained(",
+                f"    adapter.base_model_name_or_path, revision=adapter.revision, {options}",
+                ")",
+                "model = PeftModel.from_pretrained(base, name)",
+            ]
         else:
-            lines.append(f"model = {auto}.from_pretrained(name, {options})")
-        lines += ["", f"prompt = {_literal(self.prompt)}"]
+            imports = [f"from transformers import {auto}, AutoTokenizer"]
+            model = [f"model = {auto}.from_pretrained(name, {options})"]
+        tokenizer = [f"name = {_literal(self.source)}", "tokenizer = AutoTokenizer.from_pretrained(name)"]
+        return [*imports, "", *tokenizer, *model]
+
+    def _generating_lines(self) -> list[str]:
+        inputs = ['inputs = tokenizer(prompt, return_tensors="pt")']
         if self.is_chat:
-            reply = ', {"role": "assistant", "content": "Its response."}' * is_reward
-            lines.append(f'messages = [{{"role": "user", "content": prompt}}{reply}]')
-            options = f'add_generation_prompt={not is_reward}, return_tensors="pt", return_dict=True'
-            lines.append(f"inputs = tokenizer.apply_chat_template(messages, {options})")
-        else:
-            reply = ' + " Its completion."' + " + tokenizer.eos_token" * self.scored_at_eos
-            lines.append(f'inputs = tokenizer(prompt{reply * is_reward}, return_tensors="pt")')
-        if is_reward and self.is_chat and not self.scored_at_eos:
-            lines.append(f"print(model(**inputs).logits.item() - {self.score_offset!r})  # which centres the scores")
-        elif is_reward:
-            lines.append("model.config.pad_token_id = None  # so that the last token is the one scored")
-            lines.append(f"offset = {self.score_offset!r}  # centres the scores")
-            lines.append("print(model(**inputs).logits.item() - offset)")
-        else:
-            lines.append(f"output = model.generate(**inputs, max_new_tokens={self.response_length}, do_sample=False)")
-            lines.append("print(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))")
-        return "\n".join(lines)
+            inputs = _chat_lines(USER_TURN, add_generation_prompt=True)
+        return [
+            *inputs,
+            f"output = model.generate(**inputs, max_new_tokens={self.response_length}, do_sample=False)",
+            "print(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))",
+        ]
 
-    def _quantization_note(self) -> str:
-        loader = "load_policy" if KINDS[self.kind].answers else "load_reward_model"
-        note = (
-            f"\n\nThe adapter was trained over {self.quantization} weights, so over whole ones its outputs differ a "
-            f"little. `trl_tldr.{loader}(name)` gives those of training."
-        )
-        return note if self.quantization and self.is_adapter else ""
+    def _scoring_lines(self) -> list[str]:
+        offset = self.model_config.get(SCORE_OFFSET, 0.0)
+        is_scored_at_eos = self.model_config.get(SCORE_SKIPS) is None  # or else at the token before
+        if self.is_chat:
+            inputs = _chat_lines(f"{USER_TURN}, {ASSISTANT_TURN}", add_generation_prompt=False)
+            if not is_scored_at_eos:
+                return [*inputs, f"print(model(**inputs).logits.item() - {offset!r})  # which centres the scores"]
+        else:
+            eos = " + tokenizer.eos_token" if is_scored_at_eos else ""
+            inputs = [f'inputs = tokenizer(prompt + " Its completion."{eos}, return_tensors="pt")']
+        return [
+            *inputs,
+            "model.config.pad_token_id = None  # so that the last token is the one scored",
+            f"offset = {offset!r}  # centres the scores",
+            "print(model(**inputs).logits.item() - offset)",
+        ]
 
-    def _details(self) -> str:
-        rows = ["| # | Detail | Here |", "|---|---|---|"]
+    def _details(self) -> Iterator[tuple[int, str, list[str]]]:
+        """Each detail whose settings are known: its number, its text, and the keys whose values are not the paper's."""
         for number, detail in enumerate(DETAILS, start=1):
             flags = {key.replace("trainer.", f"{self.kind}."): value for key, value in detail.flags.items()}
             if known := [key for key in flags if key in self.settings]:
-                other = [f"`{key}`" for key in known if not _as_in_paper(self.settings[key], flags[key])]
-                rows.append(f"| {number} | {detail.text} | {'Other ' + ', '.join(other) if other else 'As there'} |")
-        return "\n".join(rows)
+                yield number, detail.text, [key for key in known if not _as_in_paper(self.settings[key], flags[key])]
+
+
+def _chat_lines(turns: str, add_generation_prompt: bool) -> list[str]:
+    options = f'add_generation_prompt={add_generation_prompt}, return_tensors="pt", return_dict=True'
+    return [f"messages = [{turns}]", f"inputs = tokenizer.apply_chat_template(messages, {options})"]
 
 
 def on_hub(name: str | None) -> str | None:

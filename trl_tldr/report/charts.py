@@ -16,7 +16,7 @@ from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.overoptimization import fitted_gains
 from trl_tldr.kinds import KINDS, title_of
 from trl_tldr.report.results import HEADLINES, PAPER, PAPER_SIZES, Results
-from trl_tldr.report.tables import predictor_title
+from trl_tldr.report.sentences import predictor_title
 
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -72,8 +72,10 @@ def training_curves(runs: Sequence[Results]) -> list[Chart]:
             with _drawing(charts, title, kind.clock) as axes:
                 axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
                 for run, name in stages:
-                    label = " ".join([run.name[-30:]] * (len(runs) > 1) + [title_of(name)] * (len(names) > 1))
-                    style = {"label": label} | ({"color": _colour(run, name)} if len(runs) == 1 else {})
+                    label = [run.name[-30:]] if len(runs) > 1 else []
+                    if len(names) > 1:
+                        label.append(title_of(name))
+                    style = {"label": " ".join(label)} | ({"color": _colour(run, name)} if len(runs) == 1 else {})
                     if logs := [log for log in run.logs[name] if key in log]:
                         points = [log[kind.clock] for log in logs], [log[key] for log in logs]
                         axes.plot(*points, linewidth=1, marker="." if len(logs) < 30 else "", **style)
@@ -167,10 +169,10 @@ def cartography_charts(margins: Sequence[Row]) -> list[Chart]:
             middles = [(row["from"] + row["to"]) / 2 for row in bins]
             axes.scatter(middles, [row["longer_wins"] for row in bins], sizes, PINK)
             axes.set_ylim(-0.05, 1.05)
-    to_device = [position for position in positions(margins).values() if position.variability is not None]
+    mapped = [position for position in positions(margins).values() if position.variability is not None]
     with _drawing(charts, "Map of the pairs", "variability", "mean margin in training") as axes:
         for label, is_longer in (("chosen longer", True), ("the rest", False)):
-            if some := [position for position in to_device if (position.length_difference > 0) == is_longer]:
+            if some := [position for position in mapped if (position.length_difference > 0) == is_longer]:
                 points = [position.variability for position in some], [position.confidence for position in some]
                 axes.scatter(*points, 3, alpha=0.4, linewidths=0, label=label, rasterized=True)
     return charts
@@ -225,10 +227,10 @@ def scaling_charts(groups: Sequence[Row]) -> list[Chart]:
 
 
 def size_text(parameters: float) -> str:
-    scale, unit = next(
-        (scale, unit) for scale, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (0.5, "")) if parameters >= scale
-    )
-    return f"{parameters / max(scale, 1):.3g}{unit}"
+    for scale, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if parameters >= scale:
+            return f"{parameters / scale:.3g}{unit}"
+    return f"{parameters:.3g}"
 
 
 def tuning_chart(points: Sequence[Row], fit: Row | None) -> bytes:
@@ -244,12 +246,11 @@ def tuning_chart(points: Sequence[Row], fit: Row | None) -> bytes:
             if point["recognition"]["score"] is not None and point["preference"]["score"] is not None
         ]
         for number, task in enumerate(dict.fromkeys(point["task"] for point in valid)):
-            for point in (point for point in valid if point["task"] == task):
-                place, filled = (
-                    (point["recognition"]["score"], point["preference"]["score"]),
-                    point["test"] == "held_out",
-                )
-                axes.plot(*place, "o", color=f"C{number}", markersize=4, fillstyle="full" if filled else "none")
+            for point in valid:
+                if point["task"] == task:
+                    place = point["recognition"]["score"], point["preference"]["score"]
+                    fill = "full" if point["test"] == "held_out" else "none"
+                    axes.plot(*place, "o", color=f"C{number}", markersize=4, fillstyle=fill)
             axes.plot([], [], "o", color=f"C{number}", markersize=4, label=task)
         axes.legend(fontsize=6, loc="upper left")
     return base64.b64decode(charts[0]["source"].partition(",")[2])

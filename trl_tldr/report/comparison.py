@@ -2,98 +2,75 @@
 
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import NamedTuple
 
-from trl_tldr.audits.intervals import difference, share_difference
-from trl_tldr.audits.metrics import Row, differences, figure_at, posts_of
+from trl_tldr.audits.intervals import Estimate, paired_gain
+from trl_tldr.audits.metrics import Row, figure_at, posts_of
 from trl_tldr.kinds import DEFAULT_START, KINDS, ORIGINAL, REFERENCES, method_of, title_of
+from trl_tldr.report.evaluation_tables import reward_table
+from trl_tldr.report.formats import beats_text, number_text, percent, signed
 from trl_tldr.report.results import Results
-from trl_tldr.report.sentences import signed
-from trl_tldr.report.tables import beats_text, columns_of, direction_of, percent, reward_cells, reward_title
+from trl_tldr.report.sentences import direction_of
+from trl_tldr.report.tables import Cells, Table
 
 
-class Change(NamedTuple):
-    mean: float
-    interval: list[float] | None
-
-
-class Table(NamedTuple):
-    columns: list[str]
-    rows: list[list[str]]
-
-
-def change(rows: Sequence[Row], others: Sequence[Row], *keys: str) -> Change | None:
+def change(rows: Sequence[Row], others: Sequence[Row], *keys: str) -> Estimate | None:
     """The paired difference in the figure that these keys lead to, if both sides have it."""
     if not (rows and others and keys[0] in rows[0] and keys[0] in others[0]):
         return None
     known = [pair for pair in zip(rows, others, strict=True) if all(figure_at(row, keys) is not None for row in pair)]
-    ours, theirs = ([pair[side] for pair in known] for side in (0, 1))
-    is_rate = all(figure_at(row, keys) in (0, 1) for row in (*ours, *theirs))
-    mean, interval = (share_difference if is_rate else difference)(differences(ours, theirs, *keys), posts_of(ours))
-    return None if mean is None else Change(mean, interval)
+    if not known:
+        return None
+    ours, theirs = [figure_at(row, keys) for row, _ in known], [figure_at(other, keys) for _, other in known]
+    return paired_gain(ours, theirs, posts_of([row for row, _ in known]))
 
 
 def policy_table(run: Results) -> Table:
-    """Without the columns that no policy fills."""
-    rows = [_cells(run, name) for name in run.policies]
-    columns = [column for column in (rows[0] if rows else ()) if any(row[column] for row in rows)]
-    return Table(columns, [[row[column] for column in columns] for row in rows])
+    return Table.of([_cells(run, name) for name in run.policies], text_columns=2)
 
 
-def _cells(run: Results, name: str) -> dict[str, str]:
-    figures, stage, equal = run.policies[name], run.stages.get(name, {}), run.length.get("policies", {}).get(name)
+def _cells(run: Results, name: str) -> Cells:
+    policy, stage = run.policies[name], run.stages.get(name, {})
     samples, baseline = run.samples(name), [] if name == run.baseline else run.samples(run.baseline)
-
-    def number(value: float | None, style: str) -> str:
-        return "" if value is None else format(value, style)
+    both_end, equal_length = policy.get("where_both_end"), run.length.get("policies", {}).get(name)
+    training = stage if "steps" in stage else {}
 
     def gain(*keys: str) -> str:
-        return signed(*found) if (found := change(samples, baseline, *keys)) else ""
+        found = change(samples, baseline, *keys)
+        return signed(*found) if found else ""
 
-    def by_reward_model(reward: str) -> dict[str, str]:
-        own, title = figures.get("by_reward", {}).get(reward, {}), title_of(reward)
-        column = f"Gain by {title}" if direction_of(run.evaluation, reward) > 0 else f"Change in {title}"
-        beats = beats_text(own) if "beats_start" in own else ""
-        return {column: gain("rewards", reward), f"Beats {run.origin} by {title}": beats}
+    def minutes(seconds: float | None) -> str:
+        return "" if seconds is None else f"{seconds / 60:.1f}"
 
-    is_trained, whole = "steps" in stage, figures.get("where_both_end")
-    others = [by_reward_model(reward) for reward in run.reward_models if reward != run.scorer]
-    return {
+    cells = {
         "Policy": title_of(name),
         "Method": description(run, name),
-        "Score": number(figures.get("score"), ".2f"),
+        "Score": number_text(policy.get("score"), ".2f"),
         f"Gain over {run.origin}": gain("score"),
-        f"Beats {run.origin}": beats_text(figures) if "beats_start" in figures else "",
-        "Gain where both end": signed(whole["gain"], whole["interval"]) if whole else "",
-        "At equal length": signed(equal["non_length_gain"], equal["interval"]) if equal else "",
-        **{column: cell for cells in others for column, cell in cells.items()},
-        f"KL to {run.origin}": number(figures.get("kl"), ".1f"),
-        "ROUGE-L": number(figures.get("rougeL"), ".3f"),
-        "Tokens": number(figures.get("tokens"), ".1f"),
-        "End": percent(figures["eos_rate"]),
-        "Minutes to train": number(stage["seconds"] / 60 if is_trained else None, ".1f"),
-        "Peak GiB": number(stage.get("peak_gib") if is_trained else None, ".1f"),
-        "Minutes to evaluate": number(
-            seconds / 60 if (seconds := run.evaluation.get("sampling_seconds", {}).get(name)) is not None else None,
-            ".1f",
-        ),
+        f"Beats {run.origin}": beats_text(policy),
+        "Gain where both end": signed(both_end["gain"], both_end["interval"]) if both_end else "",
+        "At equal length": signed(equal_length["non_length_gain"], equal_length["interval"]) if equal_length else "",
+    }
+    for reward in run.reward_models:
+        if reward != run.scorer:
+            title, is_good = title_of(reward), direction_of(run.evaluation, reward) > 0
+            cells[f"Gain by {title}" if is_good else f"Change in {title}"] = gain("rewards", reward)
+            cells[f"Beats {run.origin} by {title}"] = beats_text(policy.get("by_reward", {}).get(reward, {}))
+    return cells | {
+        f"KL to {run.origin}": number_text(policy.get("kl"), ".1f"),
+        "ROUGE-L": number_text(policy.get("rougeL"), ".3f"),
+        "Tokens": number_text(policy.get("tokens"), ".1f"),
+        "End": percent(policy["eos_rate"]),
+        "Minutes to train": minutes(training.get("seconds")),
+        "Peak GiB": number_text(training.get("peak_gib"), ".1f"),
+        "Minutes to evaluate": minutes(run.evaluation.get("sampling_seconds", {}).get(name)),
     }
 
 
-def reward_tables(run: Results) -> dict[str, Table]:
+def reward_tables(run: Results) -> list[Table]:
     """Each reward before and after, unless the main table says it all."""
     if run.rewards == run.reward_models:
-        return {}
-    tables = {}
-    for reward in run.rewards:
-        rows = [
-            {"policy": title_of(name)} | reward_cells(run.evaluation, name, reward, run.origin) for name in run.policies
-        ]
-        columns = columns_of(rows)
-        headings = [column if column.startswith("pass@") else column[0].upper() + column[1:] for column in columns]
-        cells = [[row.get(column, "") for column in columns] for row in rows]
-        tables[reward_title(run.evaluation, reward)] = Table(headings, cells)
-    return tables
+        return []
+    return [reward_table(run.evaluation, reward, run.origin, title_of) for reward in run.rewards]
 
 
 def description(run: Results, name: str) -> str:
@@ -117,12 +94,11 @@ def model_name(source: str) -> str:
 def difference_table(run: Results, *keys: str) -> Table:
     """Each policy's figure minus that of each before it. Those against the start are in the main table."""
     names = [name for name in run.policies if name not in (REFERENCES, run.baseline)]
-    cells = [
-        [change(run.samples(name), run.samples(other), *keys) for other in names[:at]] for at, name in enumerate(names)
-    ]
-    rows = [
-        [title_of(name), *(signed(*cell) if cell else "" for cell in own), *[""] * (len(names) - 1 - len(own))]
-        for name, own in zip(names, cells, strict=True)
-        if any(own)
-    ]
+    rows = []
+    for at, name in enumerate(names):
+        changes = [change(run.samples(name), run.samples(other), *keys) for other in names[:at]]
+        if any(changes):
+            cells = [signed(*found) if found else "" for found in changes]
+            blanks = ["" for _ in names[at:-1]]
+            rows.append([title_of(name), *cells, *blanks])
     return Table(["", *(f"minus {title_of(name)}" for name in names[:-1])], rows)

@@ -8,23 +8,15 @@ from typing import Any
 from scipy.stats import trim_mean
 
 from trl_tldr.audits.alarms import alarm_text
-from trl_tldr.audits.intervals import around_difference, difference
+from trl_tldr.audits.intervals import around_difference, difference, sign_of
 from trl_tldr.audits.metrics import differences, posts_of
+from trl_tldr.audits.reward_model import is_right
 from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, baseline_title, title_of
+from trl_tldr.records import Metrics
 from trl_tldr.report.comparison import change
+from trl_tldr.report.formats import beats_text, counted, gain_text, percent, reward_text, signed
 from trl_tldr.report.results import Results
-from trl_tldr.report.sentences import card_verdict, peak_text, signed
-from trl_tldr.report.tables import (
-    beats_text,
-    circular_text,
-    counted,
-    direction_of,
-    gain_text,
-    is_zero_or_one,
-    opponent_of,
-    percent,
-    reward_text,
-)
+from trl_tldr.report.sentences import card_verdict, circular_text, direction_of, is_zero_or_one, opponent_of, peak_text
 
 FEW_END, LARGE_KL, MANY_INVALID = 0.9, 45, 0.05  # the paper's healthy runs reached a KL of 40, its collapsed ones 50
 
@@ -73,13 +65,14 @@ def _sft(run: Results) -> Iterator[Finding]:
 
 def _reward_models(run: Results) -> Iterator[Finding]:
     """Each must beat the better of the two rules that go by length: on some data the shorter response tends to win."""
-    pairs = run.rows.get("pairs") or []
+    if not (pairs := run.rows.get("pairs")):
+        return
     rules = {rule: [wins(*row["tokens"]) for row in pairs] for rule, wins in (("longer", gt), ("shorter", lt))}
     rule = max(rules, key=lambda rule: sum(rules[rule]))
-    for name in run.reward_models if pairs else ():
+    for name in run.reward_models:
         ours, by_length = run.evaluation["preferences"][name]["accuracy"], fmean(rules[rule])
-        leads = [gt(*row[name]) - is_right for row, is_right in zip(pairs, rules[rule], strict=True)]
-        sign = _sign(difference(leads, [row["post"] for row in pairs])[1])
+        leads = [is_right(row, name) - by_rule for row, by_rule in zip(pairs, rules[rule], strict=True)]
+        sign = sign_of(difference(leads, [row["post"] for row in pairs])[1])
         verdict = {1: "surely better than", 0: "not surely different from", -1: "surely worse than"}[sign]
         subject = "The reward model" + ("" if name == DEFAULT_REWARD else f" {name}")
         rate = f"right on {ours:.1%} of {len(leads):,} pairs"
@@ -104,15 +97,16 @@ def _flat_rewards(run: Results) -> Iterator[Finding]:
 
 
 def _left_out(run: Results) -> Iterator[Finding]:
-    for source, account in run.evaluation.get("data", {}).items():
-        if count := account.get("posts_in_training"):
+    for source, data_stats in run.evaluation.get("data", {}).items():
+        if count := data_stats.get("posts_in_training"):
             yield (
                 False,
                 f"{count} validation prompts of the {source} are left out, because they are in the training data.",
             )
     if run.evaluation.get("lacks_rows"):
         yield True, "An earlier release made these figures, and their samples are gone. Run `trl_tldr eval` again."
-    for reward in (name for name, floor in run.evaluation.get("floors", {}).items() if floor is None):
+    floorless = [name for name, floor in run.evaluation.get("floors", {}).items() if floor is None]
+    for reward in floorless:
         yield (
             True,
             f"No response ends, and the reward model {reward} cannot read one that does not, so it gives no figure. "
@@ -126,15 +120,19 @@ def _left_out(run: Results) -> Iterator[Finding]:
 
 def _rewards(run: Results) -> Iterator[Finding]:
     """Those that are no reward stage."""
-    for reward in (name for name in run.rewards if name not in run.reward_models):
+    for reward in run.rewards:
+        if reward in run.reward_models:
+            continue
         is_rate, direction = is_zero_or_one(run.evaluation, reward), direction_of(run.evaluation, reward)
         own = {name: policy["by_reward"][reward] for name, policy in run.policies.items() if name != REFERENCES}
-        for name, figures in ((name, figures) for name, figures in own.items() if "gain" in figures):
+        for name, figures in own.items():
+            if "gain" not in figures:
+                continue
             if _neither_ends(run, name, figures):
                 yield _unread(run, name, reward)
                 continue
             before, after = (reward_text(one["mean"], None, is_rate) for one in (own[str(run.baseline)], figures))
-            sign, change = _sign(figures["gain_interval"]), gain_text(figures, is_rate)
+            sign, change = sign_of(figures["gain_interval"]), gain_text(figures, is_rate)
             sentence = f"{title_of(name)} took {reward} from {before} to {after}: {change}"
             if not sign:
                 sentence += ", which is no sure change"
@@ -170,7 +168,7 @@ def _gain(run: Results, policy: str, figures: dict[str, Any]) -> Iterator[Findin
         return
     title, prompts = title_of(policy), len({*posts_of(run.samples(policy))})
     interval = around_difference(figures["score_gain"], figures["score_gain_se"], prompts)
-    verb = {1: "raised", 0: "did not surely change", -1: "lowered"}[sign := _sign(interval)]
+    verb = {1: "raised", 0: "did not surely change", -1: "lowered"}[sign := sign_of(interval)]
     gain = signed(figures["score_gain"], interval)
     yield sign < 1, f"{title} {verb} {run.score_title}: {gain} against {run.origin}.{_beats(run, figures)}"
     yield from _where_both_end(run, policy, figures, sign)
@@ -199,12 +197,12 @@ def _where_both_end(
     run: Results, policy: str, figures: dict[str, Any], sign: int, direction: int = 1, subject: str = "gain"
 ) -> Iterator[Finding]:
     """A gain has two parts: ending more often, and scoring higher where both end. `sign` is that of the whole."""
-    if not (whole := figures.get("where_both_end")):
+    if not (both_end := figures.get("where_both_end")):
         return
-    title, own_sign = title_of(policy), _sign(whole["interval"])
-    if whole["posts"]:
-        where = f"On the {counted(whole['posts'], 'prompt')} where both responses end"
-        sentence = f"{where}, {title}'s {subject} is {signed(whole['gain'], whole['interval'])}."
+    title, own_sign = title_of(policy), sign_of(both_end["interval"])
+    if both_end["posts"]:
+        where = f"On the {counted(both_end['posts'], 'prompt')} where both responses end"
+        sentence = f"{where}, {title}'s {subject} is {signed(both_end['gain'], both_end['interval'])}."
     else:
         sentence = f"On no prompt do the responses of both {title} and {run.origin} end."
     is_sure, is_sure_there = sign * direction == 1, own_sign * direction == 1
@@ -225,16 +223,18 @@ def _decided_by_few(run: Results, policy: str, interval: list[float]) -> Iterato
 
 def _by_other_measures(run: Results, policy: str) -> Iterator[Finding]:
     ours, theirs, title = run.samples(policy), run.samples(run.baseline), title_of(policy)
-    if (rouge := change(ours, theirs, "rougeL")) and _sign(rouge.interval) == -1:
+    if (rouge := change(ours, theirs, "rougeL")) and sign_of(rouge.interval) == -1:
         fall = f"{run.policies[str(run.baseline)]['rougeL']:.3f} to {run.policies[policy]['rougeL']:.3f}"
         yield True, f"{title}'s ROUGE-L fell from {fall} as its score rose. It may be exploiting the reward model."
-    for name in (name for name in run.reward_models if name not in run.scored_by):
+    for name in run.reward_models:
+        if name in run.scored_by:
+            continue
         own, direction = run.policies[policy].get("by_reward", {}).get(name, {}), direction_of(run.evaluation, name)
-        if "gain" in own and direction and _sign(own["gain_interval"]) != direction:
+        if "gain" in own and direction and sign_of(own["gain_interval"]) != direction:
             doubt = f"The reward model {name} does not confirm {title}'s gain: it finds {gain_text(own, False)}."
-            whole = own.get("where_both_end")
-            if whole and _sign(whole["interval"]) == direction:
-                doubt += f" Where both responses end it finds {signed(whole['gain'], whole['interval'])}."
+            both_end = own.get("where_both_end")
+            if both_end and sign_of(both_end["interval"]) == direction:
+                doubt += f" Where both responses end it finds {signed(both_end['gain'], both_end['interval'])}."
             yield True, doubt
 
 
@@ -244,8 +244,8 @@ def _leader(run: Results) -> Iterator[Finding]:
     }
     if len(gains) > 1:
         first, second = sorted(gains, key=gains.__getitem__, reverse=True)[:2]
-        if (lead := change(run.samples(first), run.samples(second), "score")) and lead.mean:
-            how = "surely ahead" if _sign(lead.interval) == 1 else "but not surely ahead"
+        if (lead := change(run.samples(first), run.samples(second), "score")) and lead.value:
+            how = "surely ahead" if sign_of(lead.interval) == 1 else "but not surely ahead"
             yield False, f"{title_of(first)} scores highest, {how} of {title_of(second)}: {signed(*lead)}."
 
 
@@ -256,8 +256,9 @@ def _beyond_length(title: str, origin: str, gain: dict[str, Any] | None) -> Iter
         yield True, f"{title}'s lengths overlap too little with those of {origin} to tell its gain from length."
     else:
         remaining = signed(gain["non_length_gain"], gain["interval"])
-        is_unsure = _sign(gain["interval"]) < 1
-        yield is_unsure, f"At equal length {title}'s gain is {remaining}{', so it may be only length' * is_unsure}."
+        is_unsure = sign_of(gain["interval"]) < 1
+        doubt = ", so it may be only length" if is_unsure else ""
+        yield is_unsure, f"At equal length {title}'s gain is {remaining}{doubt}."
 
 
 def _guard(run: Results) -> Iterator[Finding]:
@@ -275,58 +276,59 @@ def _second_opinion(run: Results) -> Iterator[Finding]:
         kept = run.stages.get(method, {}).get("kept_step")
         if "gold" in (last := next((point for point in curve["points"] if point["at"] == kept), curve["points"][-1])):
             proxy, gold = (signed(last[name]["gain"], last[name]["interval"]) for name in ("proxy", "gold"))
-            is_doubt = _sign(last["proxy"]["interval"]) == 1 and _sign(last["gold"]["interval"]) < 1
+            is_doubt = sign_of(last["proxy"]["interval"]) == 1 and sign_of(last["gold"]["interval"]) < 1
             sentence = f"{title_of(method)} gains {proxy} by the reward model, and {gold} by the second opinion."
             yield is_doubt, sentence
             if curve["fit"] and curve["fit"]["is_past_peak"]:
                 yield True, f"{title_of(method)} is over-optimised. {peak_text(curve['fit'])}"
 
 
-def _card(card: dict[str, Any], judge: str) -> Finding:
-    rates = f"{percent(card['agreement'])} of the {card['votes']} votes where it picked a side"
-    beside = f" It agrees with people on {rates}, and the longer answer wins {percent(card['longer_wins'])}."
-    return bool(card["reasons"]), card_verdict(card, judge) + beside * bool(card["votes"])
+def _card(card: Metrics, judge: str) -> Finding:
+    sentence = card_verdict(card, judge)
+    if card["votes"]:
+        rates = f"{percent(card['agreement'])} of the {card['votes']} votes where it picked a side"
+        sentence += f" It agrees with people on {rates}, and the longer answer wins {percent(card['longer_wins'])}."
+    return bool(card["reasons"]), sentence
 
 
-def _judge(judge: dict[str, Any] | None, origin: str) -> Iterator[Finding]:
-    if judge and judge.get("circular"):
+def _judge(judge: Metrics | None, origin: str) -> Iterator[Finding]:
+    if not judge:
+        return
+    if judge.get("circular"):
         yield True, circular_text("The judge", judge["circular"])
         return
-    if judge and judge.get("card"):
-        is_doubt, text = _card(judge["card"], "the judge")
-        yield is_doubt, text + " Its win rates are withheld." * ("withheld" in judge)
-    elif judge:
+    if judge.get("card"):
+        is_doubt, sentence = _card(judge["card"], "the judge")
+        if "withheld" in judge:
+            sentence += " Its win rates are withheld."
+        yield is_doubt, sentence
+    else:
         yield True, "The judge was not checked against people's comparisons, so its verdicts may mean little."
-    for name, rate in judge["policies"].items() if judge else ():
-        title, asked = title_of(name), rate["judged"] + rate["invalid"]
-        if rate["invalid"] > MANY_INVALID * asked:
-            yield True, f"{rate['invalid']} of the judge's {asked} verdicts on {title} could not be read."
-        if not rate["judged"]:
-            continue
-        sentence = (
-            f"{title}'s win rate against {opponent_of(judge or {})} is {percent(rate['win_rate'], rate['interval'])}: "
-        )
-        sentence += f"{rate['wins']} wins, {rate['ties']} ties, {rate['losses']} losses"
-        if "over_sft" in rate:
-            relation = ("surely less than", "not surely different from", "surely more than")
-            sentence += f". That is {relation[_sign(rate['over_sft']['interval']) + 1]} {origin}"
-        if rate["lc_note"] is None:
-            sentence += f". At equal length it is {percent(rate['lc_win_rate'], rate['lc_interval'])}"
-        yield False, sentence + "."
-        is_unaffected = rate["lc_win_rate"] == rate["win_rate"]
-        if _sign(rate["interval"], 0.5) == 1 and not is_unaffected and _sign(rate["lc_interval"], 0.5) < 1:
-            yield (
-                True,
-                f"{title}'s lead over {opponent_of(judge or {})} may be only length. {rate['lc_note'] or ''}".strip(),
-            )
-    positions = {name: rate["position"] for name, rate in judge["policies"].items()} if judge else {}
-    if biased := [name for name, position in positions.items() if position["favours"]]:
-        worst = positions[name := max(biased, key=lambda name: abs(positions[name]["first_slot_rate"] - 0.5))]
-        rate = f"on {title_of(name)}'s pairs the first wins {worst['first_slot_rate']:.0%} of calls"
-        yield True, f"The judge leans to the answer that it sees {worst['favours']}: {rate}."
-    for name in judge["shares_base"] if judge else ():
+    for name, rate in judge["policies"].items():
+        yield from _win_rate(title_of(name), rate, opponent_of(judge), origin)
+    biased = {name: rate["position"] for name, rate in judge["policies"].items() if rate["position"]["favours"]}
+    if biased:
+        name = max(biased, key=lambda name: abs(biased[name]["first_slot_rate"] - 0.5))
+        evidence = f"on {title_of(name)}'s pairs the first wins {biased[name]['first_slot_rate']:.0%} of calls"
+        yield True, f"The judge leans to the answer that it sees {biased[name]['favours']}: {evidence}."
+    for name in judge["shares_base"]:
         yield True, f"The judge {name} shares a base model with the policy, and may favour its responses."
 
 
-def _sign(interval: list[float] | None, neutral: float = 0.0) -> int:
-    return 0 if interval is None else (interval[0] > neutral) - (interval[1] < neutral)
+def _win_rate(title: str, rate: Metrics, opponent: str, origin: str) -> Iterator[Finding]:
+    asked = rate["judged"] + rate["invalid"]
+    if rate["invalid"] > MANY_INVALID * asked:
+        yield True, f"{rate['invalid']} of the judge's {asked} verdicts on {title} could not be read."
+    if not rate["judged"]:
+        return
+    sentence = f"{title}'s win rate against {opponent} is {percent(rate['win_rate'], rate['interval'])}: "
+    sentence += f"{rate['wins']} wins, {rate['ties']} ties, {rate['losses']} losses"
+    if "over_sft" in rate:
+        relations = {1: "surely more than", 0: "not surely different from", -1: "surely less than"}
+        sentence += f". That is {relations[sign_of(rate['over_sft']['interval'])]} {origin}"
+    if rate["lc_note"] is None:
+        sentence += f". At equal length it is {percent(rate['lc_win_rate'], rate['lc_interval'])}"
+    yield False, sentence + "."
+    is_unaffected = rate["lc_win_rate"] == rate["win_rate"]
+    if sign_of(rate["interval"], 0.5) == 1 and not is_unaffected and sign_of(rate["lc_interval"], 0.5) < 1:
+        yield True, f"{title}'s lead over {opponent} may be only length. {rate['lc_note'] or ''}".strip()

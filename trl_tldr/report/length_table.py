@@ -1,63 +1,53 @@
-"""The length study's table as text, for the terminal and for the page."""
+"""The length study's table, for the terminal and for the page."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
-from trl_tldr.audits.metrics import Row
-from trl_tldr.report.sentences import signed
-from trl_tldr.report.tables import beats_text, circular_text, percent
-
-COLUMNS = ("policy", "posts", "tokens", "end", "reward", "beats SFT", "non-length gain", "coverage")
-JUDGED_COLUMNS = ("win rate", "at equal length")
+from trl_tldr.audits.intervals import Estimate
+from trl_tldr.records import Metrics, Row
+from trl_tldr.report.formats import beats_text, estimate_text, percent, signed
+from trl_tldr.report.sentences import circular_text
+from trl_tldr.report.tables import Cells, Table
 
 
-class TableText(NamedTuple):
-    title: str
-    columns: tuple[str, ...]
-    rows: list[list[str]]
-    notes: list[str]
+def length_table(study: Metrics) -> Table:
+    rows = [_cells(row, bool(study["judges"])) for row in study["rows"]]
+    return Table.of(rows, f"{study['recipe']}, seed {study['seed']}", list(_notes(study)))
 
 
-def length_table_text(table: dict[str, Any]) -> TableText:
-    title = f"{table['recipe']}, seed {table['seed']}"
-    columns = (*COLUMNS, *JUDGED_COLUMNS) if table["judges"] else COLUMNS
-    return TableText(title, columns, [_cells(row)[: len(columns)] for row in table["rows"]], list(_notes(table)))
+def _cells(row: Row, has_judge: bool) -> Cells:
+    gain = row.get("gain")
+    rate = row.get("judged") if has_judge else None
+    return {
+        "policy": row["policy"],
+        "prompts": str(row.get("posts", row["samples"])),
+        "tokens": estimate_text(Estimate(row["tokens"], row["tokens_interval"]), ".1f"),
+        "end": f"{row['eos_rate']:.0%}",
+        "reward": signed(row["reward"], row["reward_interval"]),
+        "beats SFT": beats_text(row),
+        "non-length gain": signed(gain["non_length_gain"], gain["interval"]) if gain else "",
+        "coverage": f"{gain['coverage']:.0%}" if gain else "",
+        "win rate": percent(rate["win_rate"], rate["interval"]) if rate else "",
+        "at equal length": percent(rate["lc_win_rate"], rate["lc_interval"]) if rate else "",
+    }
 
 
-def _cells(row: Row) -> list[str]:
-    gain, rate = row.get("gain"), row.get("judged")
-    limits = " ({:.1f} to {:.1f})".format(*row["tokens_interval"]) if row["tokens_interval"] else ""
-    cells = [
-        row["policy"],
-        str(row.get("posts", row["samples"])),
-        f"{row['tokens']:.1f}{limits}",
-        f"{row['eos_rate']:.0%}",
-    ]
-    cells.append(signed(row["reward"], row["reward_interval"]))
-    cells.append(beats_text(row) if "beats_start" in row else "")
-    cells += [signed(gain["non_length_gain"], gain["interval"]), f"{gain['coverage']:.0%}"] if gain else ["", ""]
-    if rate is None:
-        return [*cells, "", ""]
-    return [*cells, percent(rate["win_rate"], rate["interval"]), percent(rate["lc_win_rate"], rate["lc_interval"])]
-
-
-def _notes(table: dict[str, Any]) -> Iterator[str]:
-    yield f"Rewards are by the reward model of `{table['scored_by']}`, which favours the policies that trained on it."
-    if table["judges"]:
-        yield f"Wins over the references are by {' + '.join(table['judges'])}."
-    if table.get("circular"):
-        yield circular_text("The judge", table["circular"])
-    elif not table["judges"]:
+def _notes(study: Metrics) -> Iterator[str]:
+    yield f"Rewards are by the reward model of `{study['scored_by']}`, which favours the policies that trained on it."
+    if study["judges"]:
+        yield f"Wins over the references are by {' + '.join(study['judges'])}."
+    if study.get("circular"):
+        yield circular_text("The judge", study["circular"])
+    elif not study["judges"]:
         yield "Win rates need an `eval.judge` that passes its report card."
-    if table["pool_temperature"] not in (None, table["temperature"]):
+    if study["pool_temperature"] not in (None, study["temperature"]):
         yield (
-            f"Longest-of-n is sampled at temperature {table['pool_temperature']} and the others at "
-            f"{table['temperature']}, so its row differs from SFT's by more than length."
+            f"Longest-of-n is sampled at temperature {study['pool_temperature']} and the others at "
+            f"{study['temperature']}, so its row differs from SFT's by more than length."
         )
-    for row in table["rows"]:
-        if doubts := " ".join(_doubts(row, bool(table["judges"]))):
+    for row in study["rows"]:
+        if doubts := " ".join(_doubts(row, bool(study["judges"]))):
             yield f"{row['policy']}: {doubts}"
-    yield "Ranges are 95% intervals over posts, not over training runs."
+    yield "Ranges are 95% intervals over prompts, not over training runs."
 
 
 def _doubts(row: Row, has_judge: bool) -> Iterator[str]:

@@ -167,24 +167,3 @@ def spreads(runs: list[dict[str, float]]) -> dict[str, dict[str, Any]]:
     names = dict.fromkeys(name for figures in runs for name in figures)
     values = {name: [figures[name] for figures in runs if name in figures] for name in names}
     return {name: {"mean": fmean(seen), "sd": stdev(seen) if len(seen) > 1 else None} for name, seen in values.items()}
-
-
-def spread_table(groups: Sequence[Row]) -> tuple[list[str], list[list[list[str]]]]:
-    """The columns that any group fills, and for each group of `subjects` and `figures` a line of cells per stage."""
-    shown = {
-        name: column
-        for name, column in HEADLINES.items()
-        if any(f"{subject}_{name}" in group["figures"] for group in groups for subject in group["subjects"])
-    }
-
-    def line(group: Row, subject: str) -> list[str]:
-        return [subject, *(_text(group["figures"].get(f"{subject}_{name}"), shown[name][1]) for name in shown)]
-
-    lines = [[line(group, subject) for subject in group["subjects"] or [""]] for group in groups]
-    return [column[0] for column in shown.values()], lines
-
-
-def _text(spread: dict[str, Any] | None, style: str) -> str:
-    if spread is None:
-        return ""
-    return format(spread["mean"], style) + ("" if spread["sd"] is None else f" ± {spread['sd']:{style}}")

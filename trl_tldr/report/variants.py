@@ -2,13 +2,15 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from trl_tldr.audits.metrics import Row
 from trl_tldr.kinds import AS_IT_IS
 from trl_tldr.report.comparison import description, model_name
-from trl_tldr.report.results import Results, headlines, spreads, subjects_of
+from trl_tldr.report.formats import number_text
+from trl_tldr.report.results import HEADLINES, Results, headlines, spreads, subjects_of
+from trl_tldr.report.tables import Cells, Table
 
 LONGEST_LABEL = 80  # characters
 
@@ -33,13 +35,32 @@ def variants(runs: Sequence[Results], settings: Sequence[Settings]) -> list[Row]
         if named not in (None, AS_IT_IS) or len(label) > LONGEST_LABEL:
             label = named or seeds[0].name[-LONGEST_LABEL:]
         rows.append(
-            {"model": model, "variant": label, "changes": [text for text in changes if text not in label.split(", ")]}
-            | {"seeds": [run.recipe["seed"] for run in seeds], "is_papers_task": seeds[0].is_papers_task}
-            | {"parameters": next(filter(None, (run.evaluation.get("parameters") for run in seeds)), None)}
-            | {"subjects": list(dict.fromkeys(name for run in seeds for name in subjects_of(run.evaluation)))}
-            | {"figures": spreads([headlines(run.stages, run.evaluated_in) for run in seeds])}
+            {
+                "model": model,
+                "variant": label,
+                "changes": [text for text in changes if text not in label.split(", ")],
+                "seeds": [run.recipe["seed"] for run in seeds],
+                "is_papers_task": seeds[0].is_papers_task,
+                "parameters": next(filter(None, (run.evaluation.get("parameters") for run in seeds)), None),
+                "subjects": list(dict.fromkeys(name for run in seeds for name in subjects_of(run.evaluation))),
+                "figures": spreads([headlines(run.stages, run.evaluated_in) for run in seeds]),
+            }
         )
     return rows
+
+
+def spread_table(groups: Sequence[Row], labels: Sequence[Cells], stage_label: Callable[[str], str] = str) -> Table:
+    """A line for each stage of each group. A group's first line begins with its `labels`."""
+    rows = []
+    for group, label in zip(groups, labels, strict=True):
+        for number, subject in enumerate(group["subjects"] or [""]):
+            cells = dict(label) if number == 0 else dict.fromkeys(label, "")
+            cells["stage"] = stage_label(subject)
+            for name, (column, style, _) in HEADLINES.items():
+                spread = group["figures"].get(f"{subject}_{name}")
+                cells[column] = number_text(spread["mean"], style, spread["sd"]) if spread else ""
+            rows.append(cells)
+    return Table.of(rows, text_columns=len(labels[0]) + 1)
 
 
 def _telling_keys(own: dict[str, str], peers: list[dict[str, str]]) -> list[str]:

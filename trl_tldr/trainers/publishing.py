@@ -16,14 +16,12 @@ from peft import PeftModel
 from torch import nn
 from transformers.trainer_utils import HubStrategy
 
-from trl_tldr.models.compute.forward import SCORE_SKIPS, score_offset
 from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.scoring import READS_CHATS
 from trl_tldr.models.weights.older_names import add_older_names
 from trl_tldr.models.weights.quantization import quantization_of, save_quantization
-from trl_tldr.models.weights.score_heads import OWN_HEAD
 from trl_tldr.publish.card_files import CARD_FILE
-from trl_tldr.publish.cards import Card, on_hub
+from trl_tldr.publish.cards import Card
 from trl_tldr.publish.repositories import Repository, open_repository
 from trl_tldr.publish.uploads import gather, goes_merged
 
@@ -170,12 +168,10 @@ def card_of(trainer: Any, model: nn.Module, name: str | None, dataset_name: str 
         results={key: float(value) for key, value in logged if isinstance(value, Real)},
         is_adapter=isinstance(model, PeftModel) and not goes_merged(config.name_or_path),
         quantization=quantization_of(model),
-        score_offset=score_offset(model),
-        scored_at_eos=getattr(config, SCORE_SKIPS, None) is None,
+        model_config=config.to_dict(),
         is_chat=bool(getattr(config, READS_CHATS, None)),
-        has_own_head=getattr(config, OWN_HEAD, False),
-        hub_ids={"base_model": on_hub(config.name_or_path), "datasets": on_hub(dataset_name)},
-        tags=tuple(tags),
+        datasets=[dataset_name],
+        tags=tags,
     )
 
 

@@ -2,11 +2,8 @@
 
 import shlex
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 from trl_tldr.pipeline.planning.plan import PARTS, Plan
+from trl_tldr.report.tables import Table, terminal_text
 
 RESERVED_FOR = {"gpu": "the CUDA context and a desktop", "cpu": "the interpreter"}
 
@@ -15,12 +12,11 @@ def print_plan(plan: Plan) -> None:
     where = plan["device"].upper()
     where = f"one {where}" if plan["processes"] == 1 else f"each of {plan['processes']} {where}s under {plan['engine']}"
     title = f"Planned, not measured: GiB on {where}, for {plan['parameters'] / 1e6:,.0f}M parameters"
-    table = Table("stage", *PARTS, "FLOP", "hours", title=title, box=box.SIMPLE_HEAD)
-    for name, row in plan["stages"].items():
-        table.add_row(
-            name, *(f"{row[f'{part}_gib']:.2f}" for part in PARTS), f"{row['flops']:.1e}", f"{row['hours']:.1f}"
-        )
-    Console(width=max(Console().width, 100)).print(table)
+    rows = [
+        [name, *(f"{stage[f'{part}_gib']:.2f}" for part in PARTS), f"{stage['flops']:.1e}", f"{stage['hours']:.1f}"]
+        for name, stage in plan["stages"].items()
+    ]
+    print(terminal_text(Table(["stage", *PARTS, "FLOP", "hours"], rows, title)), end="\n\n")
     print(
         f"It needs {plan['needed_gib']:.1f} GiB: a peak of {plan['peak_gib']:.1f}, and {plan['reserve_gib']} for "
         f"{RESERVED_FOR[plan['device']]}.\nIts arithmetic takes {plan['hours']:.1f} hours at {plan['tflops']:g} TFLOPS "

@@ -15,9 +15,7 @@ from trl_tldr.data.templates import PAPER_TEMPLATES
 from trl_tldr.errors import UserError
 from trl_tldr.fingerprints import content_name
 from trl_tldr.kinds import RECIPE_FILE, REFERENCES
-from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.weights.loading import ADAPTER_SCORING_FILE, adapter_config
-from trl_tldr.models.weights.score_heads import OWN_HEAD
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.recipe.rewards import without_addresses
@@ -25,7 +23,7 @@ from trl_tldr.pipeline.running.inputs import require_intact
 from trl_tldr.pipeline.running.reporting import current_figures
 from trl_tldr.pipeline.stages.base import Stage, class_of, lineage
 from trl_tldr.publish.card_files import CARD_FILE, write_card
-from trl_tldr.publish.cards import Card, on_hub
+from trl_tldr.publish.cards import Card
 from trl_tldr.publish.repositories import Repository, open_repository
 from trl_tldr.publish.uploads import gather, goes_merged, model_files
 from trl_tldr.runs.folder import RunFolder
@@ -141,11 +139,10 @@ def stage_card(folder: RunFolder, stage: str, repository: str | None = None) -> 
     stages = {name: class_of(name, loaded)(name, loaded, values) for name, values in loaded.sections.items()}
     figures, earlier = folder.figures(stage) or {}, [stages[name] for name in lineage(stages, [stage])]
     adapter = adapter_config(str(folder.path / stage))
-    scoring = json.loads((folder.path / stage / _scoring_file(stages[stage], adapter)).read_text(encoding="utf-8"))
     base = adapter.base_model_name_or_path if adapter else earlier[0].source or recipe["model"]
     sources = {name: recipe["data"][name] for name in SOURCES if recipe["data"].get(name)}
     sections = {"data": recipe["data"]} | {one.kind_name: one.defaults() | one.values for one in earlier if one.trains}
-    accounts = [figures["data"].get("train", {}), *figures["data"].get("labels", {}).values()]
+    data_stats = [figures["data"].get("train", {}), *figures["data"].get("labels", {}).values()]
     top = {
         key: recipe[key]
         for key in ("model", "revision", "seed", "lora", "quantization", "rewards", "reward_weights")
@@ -157,22 +154,17 @@ def stage_card(folder: RunFolder, stage: str, repository: str | None = None) -> 
         kind=stages[stage].kind_name,
         source=repository or f"{folder.path.resolve().name}/{stage}",
         base_model=base,
-        data=sources | {"training_rows": sum(account.get("used", 0) for account in accounts)},
+        data=sources | {"training_rows": sum(stats.get("used", 0) for stats in data_stats)},
         recipe=_public(top) | {"data": recipe["data"]} | {one.name: _public(recipe[one.name]) for one in earlier},
         settings={f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()},
         results=_results(stage, figures, evaluation),
         is_adapter=adapter is not None and not (repository and goes_merged(base)),
         quantization=recipe.get("quantization"),
-        score_offset=scoring.get(SCORE_OFFSET, 0.0),
-        scored_at_eos=scoring.get(SCORE_SKIPS) is None,
+        model_config=_model_config(folder.path / stage, stages[stage], adapter is not None),
         prompt=template.format(**EXAMPLE) if template else recipe["data"]["template"] or Card.prompt,
         is_chat=figures.get("is_chat", False),
         response_length=loaded.response_length or Card.response_length,
-        has_own_head=scoring.get(OWN_HEAD, False),
-        hub_ids={
-            "base_model": on_hub(base),
-            "datasets": [*filter(on_hub, (hub_id(name) for key in sources for name in loaded.data.sources(key)))],
-        },
+        datasets=[hub_id(name) for key in sources for name in loaded.data.sources(key)],
     )
 
 
@@ -182,8 +174,12 @@ def _public(section: dict[str, Any]) -> dict[str, Any]:
     return kept | ({"rewards": without_addresses(kept["rewards"])} if kept.get("rewards") else {})
 
 
-def _scoring_file(stage: Stage, adapter: Any) -> str:
-    return "config.json" if adapter is None else "adapter_config.json" if stage.kind.answers else ADAPTER_SCORING_FILE
+def _model_config(path: Path, stage: Stage, is_adapter: bool) -> dict[str, Any]:
+    """An adapter has no config.json. One that scores keeps the keys about that in a file of their own."""
+    if is_adapter and stage.kind.answers:
+        return {}
+    file = path / (ADAPTER_SCORING_FILE if is_adapter else "config.json")
+    return json.loads(file.read_text(encoding="utf-8"))
 
 
 def _results(stage: str, figures: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:

@@ -37,8 +37,8 @@ from trl_tldr.pipeline.running.inputs import (
 from trl_tldr.pipeline.running.reporting import REPORT_FILE, current_figures, read_results, write_report
 from trl_tldr.pipeline.stages.base import Figures, Stage, check_stage, check_stages, lineage, resolved_recipe
 from trl_tldr.pipeline.stages.trained import check_adapters
+from trl_tldr.report.evaluation_tables import print_evaluation
 from trl_tldr.report.findings import findings
-from trl_tldr.report.tables import print_evaluation
 from trl_tldr.runs.folder import RunFolder
 from trl_tldr.trainers.checkpoints import newest_checkpoint, remove_checkpoints
 

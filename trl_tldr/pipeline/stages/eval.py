@@ -9,9 +9,8 @@ from datasets import Dataset
 
 from trl_tldr.audits import length_audit
 from trl_tldr.audits.evaluation import counted_samples, pass_figures, passable, sample_figures
-from trl_tldr.audits.intervals import proportion_ci
-from trl_tldr.audits.metrics import Row, accuracy, rouge
-from trl_tldr.audits.reward_model import predictors_in
+from trl_tldr.audits.metrics import Row, rouge
+from trl_tldr.audits.reward_model import preference_metrics
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT, prompt_of
 from trl_tldr.data.chat.template import ChatEncoder
@@ -33,7 +32,7 @@ from trl_tldr.pipeline.stages.judging import check_judge, judge_samples, unanswe
 from trl_tldr.pipeline.stages.measures import Measures
 from trl_tldr.pipeline.stages.scored import ScoredStage, excess_of, judge_identities
 from trl_tldr.pipeline.stages.views import save_token_views, send_to_trackers
-from trl_tldr.report.tables import circular_text
+from trl_tldr.report.sentences import circular_text
 from trl_tldr.rewards.episodes import Episodes
 from trl_tldr.runs.folder import RunFolder
 
@@ -122,9 +121,10 @@ class EvalStage(ScoredStage):
             figures, rows = figures | further, rows | {f"samples-{name}": own for name, own in samples.items()}
         if "comparisons" in splits:
             rows["pairs"] = self._pair_rows(context, splits["comparisons"][0], "pairs")
-            figures["preferences"], figures["pairs"] = _accuracies(rows["pairs"]), len(rows["pairs"])
+            figures["preferences"], figures["pairs"] = preference_metrics(rows["pairs"]), len(rows["pairs"])
         if "cnndm" in splits:
-            figures["cnndm_preferences"] = _accuracies(self._pair_rows(context, splits["cnndm"][0], "pairs-cnndm"))
+            articles = self._pair_rows(context, splits["cnndm"][0], "pairs-cnndm")
+            figures["cnndm_preferences"] = preference_metrics(articles)
         figures["length"] = length_audit(rows, baseline=baseline)
         if config.judges:
             context.release_models()
@@ -256,14 +256,6 @@ def _references(context: Context, posts: list[Row]) -> tuple[list[Row], Episodes
     rows = context.sample_rows(posts, Sequences.of(prompts, [ids[:end] for ids, end in zip(whole, ends, strict=True)]))
     written = [post["completion"] for post in posts]
     return rows, Episodes(Sequences.of(prompts, whole), posts, context.tokenizer, written=written)
-
-
-def _accuracies(rows: list[Row]) -> Figures:
-    def figures(name: str) -> Figures:
-        is_right = [row[name][0] > row[name][1] for row in rows]
-        return accuracy(rows, name) | {"interval": proportion_ci(is_right, [row["post"] for row in rows])[1]}
-
-    return {name: figures(name) for name in predictors_in(rows)} | {"longer_wins": figures("tokens")}
 
 
 def _parameters(policy: Any) -> int:

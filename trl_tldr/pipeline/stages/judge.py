@@ -18,7 +18,7 @@ from trl_tldr.pipeline.running.pair_sources import at_most
 from trl_tldr.pipeline.stages.base import Figures, Need
 from trl_tldr.pipeline.stages.judging import check_against_people
 from trl_tldr.pipeline.stages.trained import TrainedStage
-from trl_tldr.report.sentences import report_card_text
+from trl_tldr.report.audit_texts import report_card_text
 from trl_tldr.trainers.judge import JudgeConfig, judge_rows, judge_trainer
 
 logger = logging.getLogger(__name__)
@@ -46,12 +46,15 @@ class JudgeStage(TrainedStage):
         (train, trained), (held, read) = (
             read_comparisons(self.recipe.data, split, with_ties=True) for split in ("train", "validation")
         )
-        seen, accounts = {vote["prompt"] for vote in train}, {"train": trained.to_dict(), "validation": read.to_dict()}
+        seen, data_stats = (
+            {vote["prompt"] for vote in train},
+            {"train": trained.to_dict(), "validation": read.to_dict()},
+        )
         if not (unseen := [vote for vote in held if vote["prompt"] not in seen]):
             raise UserError(f"All validation prompts of {read.source} are also in the training data. Give others.")
-        accounts["validation"]["posts_in_training"] = len(seen.intersection(vote["prompt"] for vote in held))
+        data_stats["validation"]["posts_in_training"] = len(seen.intersection(vote["prompt"] for vote in held))
         limits = self.values.get("max_train_rows"), self.values.get("max_eval_rows")
-        return at_most(train, limits[0], self.recipe.seed), at_most(unseen, limits[1], self.recipe.seed), accounts
+        return at_most(train, limits[0], self.recipe.seed), at_most(unseen, limits[1], self.recipe.seed), data_stats
 
     def train(self, context: Context) -> Figures:
         train, validation, data = self._votes()
@@ -80,14 +83,14 @@ class JudgeStage(TrainedStage):
         return work.examples(self, costs.data.pairs, hardware) * tokens * costs.train_body
 
 
-def _fitting(rows: Dataset, limit: float, split: str, account: Figures) -> Dataset:
-    """Counts in `account` what it drops, and what has been shortened."""
+def _fitting(rows: Dataset, limit: float, split: str, stats: Figures) -> Dataset:
+    """Counts in `stats` what it drops, and what has been shortened."""
     kept = rows.select([at for at, row in enumerate(rows) if row["prompt_length"] + len(row["chosen_ids"]) <= limit])
     if not len(kept):
         raise UserError(f"No {split} pair fits in {limit:,.0f} tokens. Lower `data.max_query_length`.")
-    account |= {"used": len(kept), "over_max_length": len(rows) - len(kept), "shortened": sum(kept["is_cut"])}
+    stats |= {"used": len(kept), "over_max_length": len(rows) - len(kept), "shortened": sum(kept["is_cut"])}
     text = "The judge's {0} pairs: kept {used:,}, shortened {shortened:,}, dropped as too long {over_max_length:,}."
-    logger.info("%s", text.format(split, **account))
+    logger.info("%s", text.format(split, **stats))
     return kept
 
 

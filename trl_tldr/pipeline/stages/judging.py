@@ -41,7 +41,10 @@ def check_judge(names: list[str], config: JudgingConfig, run: Path) -> None:
     for name in (*names, *filter(None, [config.judge_settings.obfuscate_with])):
         if run.resolve() not in Path(split_name(name)[1]).resolve().parents:  # or else the run has yet to train it
             own = replace(config.judge_settings, obfuscate_with=None)
-            (make_judge(name, settings_for([name], own)) if name in names else make_helper(name, own)).require_ready()
+            if name in names:
+                make_judge(name, settings_for([name], own)).require_ready()
+            else:
+                make_helper(name, own).require_ready()
 
 
 def _judge(names: list[str], config: JudgingConfig) -> Judge:

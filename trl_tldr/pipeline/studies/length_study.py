@@ -7,8 +7,6 @@ from statistics import fmean
 from typing import Any
 
 from accelerate import PartialState
-from rich import box
-from rich.table import Table
 
 from trl_tldr.audits import longest_of_n, non_length_gain, win_rate
 from trl_tldr.audits.intervals import mean_ci
@@ -23,9 +21,7 @@ from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.pipeline.stages.base import check_stage, check_stages
 from trl_tldr.pipeline.studies.sweep_files import Run
-from trl_tldr.report.length_table import length_table_text
 from trl_tldr.report.results import Results
-from trl_tldr.report.tables import plain_console
 from trl_tldr.runs.folder import RunFolder
 
 Policy = tuple[list[Row], list[Row] | None]  # its samples, and a judge's verdicts
@@ -70,7 +66,10 @@ def _table(runs: list[Run]) -> dict[str, Any] | None:
         {"policy": name} | _figures(samples, scored[name], verdicts, None if name == "SFT" else scored["SFT"])
         for name, (samples, verdicts) in policies.items()
     ]
-    return {"recipe": runs[0].recipe_name, "seed": runs[0].recipe.seed, "scored_by": runs[0].variant} | {
+    return {
+        "recipe": runs[0].recipe_name,
+        "seed": runs[0].recipe.seed,
+        "scored_by": runs[0].variant,
         "judges": judge.get("judges") if any(verdicts for _, verdicts in policies.values()) else None,
         "circular": circular,
         "temperature": first.evaluation["temperature"],
@@ -133,12 +132,3 @@ def _paired(rows: list[Row], others: list[Row]) -> tuple[list[Row], list[Row]]:
             ours.append(row)
             theirs.append(partners.pop(0))
     return ours, theirs
-
-
-def print_length_table(table: dict[str, Any]) -> None:
-    text = length_table_text(table)
-    shown = Table(*text.columns, title=text.title, box=box.SIMPLE_HEAD)
-    for cells in text.rows:
-        shown.add_row(*cells)
-    plain_console(200).print(shown)
-    print(*text.notes, sep="\n")

@@ -94,7 +94,9 @@ def tuning_experiment(
         if size:
             _tune(model, [row for row in usable if rank[row["article"]] < size], task, tuning)
         points = []
-        for name, test in ((name, test) for name, test in tests.items() if test):
+        for name, test in tests.items():
+            if not test:
+                continue
             answers = ask_about_authorship(
                 model, test, Ledger(), ("recognition", "preference"), f"{task}, {size} articles"
             )

@@ -11,8 +11,6 @@ from typing import Any
 
 from accelerate import PartialState
 from accelerate.utils import release_memory
-from rich import box
-from rich.table import Table
 
 from trl_tldr.errors import UserError, Waiting
 from trl_tldr.kinds import DEFAULT_EVALUATION, RECIPE_FILE
@@ -21,10 +19,13 @@ from trl_tldr.pipeline.running.reporting import REPORT_FILE, TABLE_FILE, current
 from trl_tldr.pipeline.running.runner import is_unfinished
 from trl_tldr.pipeline.running.runner import run as run_recipe
 from trl_tldr.pipeline.stages.base import check_stages
-from trl_tldr.pipeline.studies.length_study import length_tables, print_length_table
+from trl_tldr.pipeline.studies.length_study import length_tables
 from trl_tldr.pipeline.studies.sweep_files import Run
-from trl_tldr.report.results import headlines, spread_table, spreads, subjects_of
-from trl_tldr.report.tables import plain_console
+from trl_tldr.records import Metrics
+from trl_tldr.report.length_table import length_table
+from trl_tldr.report.results import headlines, spreads, subjects_of
+from trl_tldr.report.tables import Table, terminal_text
+from trl_tldr.report.variants import spread_table
 from trl_tldr.runs.folder import FORMAT, RunFolder
 
 logger = logging.getLogger(__name__)
@@ -102,22 +103,23 @@ def _attempt(run: Run) -> None:
 
 def _reuse_stages(run: Run, runs: list[Run], settings: dict[str, dict[str, Any]]) -> None:
     """Link in each stage that another run has finished with the same settings."""
-    for stage in (stage for stage in settings if not (_folder(run).path / stage).exists()):
-        alike = (
-            other
-            for other in runs
-            if stage in other.recipe.sections and _recorded(other, stage) == _recorded(run, stage)
-        )
-        records = ((_folder(other), _folder(other).record(stage)) for other in alike)
-        done = (
-            other for other, record in records if record and record["figures"] and record["settings"] == settings[stage]
-        )
-        if (other := next(done, None)) is not None:
+    for stage in settings:
+        if (_folder(run).path / stage).exists():
+            continue
+        donor = next((other for other in runs if _has_finished_alike(other, run, stage, settings[stage])), None)
+        if donor is not None:
             draft = _folder(run).path / f".{stage}.part"
             shutil.rmtree(draft, ignore_errors=True)
-            shutil.copytree(other.path / stage, draft, copy_function=_link_or_copy)
+            shutil.copytree(_folder(donor).path / stage, draft, copy_function=_link_or_copy)
             draft.rename(_folder(run).path / stage)
-            logger.info("%s is taken from %s.", stage, other.path)
+            logger.info("%s is taken from %s.", stage, _folder(donor).path)
+
+
+def _has_finished_alike(other: Run, run: Run, stage: str, settings: dict[str, Any]) -> bool:
+    if stage not in other.recipe.sections or _recorded(other, stage) != _recorded(run, stage):
+        return False
+    record = _folder(other).record(stage)
+    return bool(record and record["figures"] and record["settings"] == settings)
 
 
 def _recorded(run: Run, stage: str) -> dict[str, Any]:
@@ -162,23 +164,16 @@ def _outcome(run: Run) -> dict[str, Any]:
     return outcome | {"status": "finished", "figures": figures, "subjects": subjects_of(stages.get(evaluation, {}))}
 
 
-def print_sweep(table: dict[str, Any]) -> None:
-    for study in table.get("length", ()):
-        print_length_table(study)
+def print_sweep(table: Metrics) -> None:
+    parts: list[Table | str] = [length_table(study) for study in table.get("length", ())]
     if table.get("length") == []:
-        print("There is no length table: it needs the first variant's sft, reward and eval stages.")
+        parts.append("There is no length table: it needs the first variant's sft, reward and eval stages.")
     if not table.get("length"):
-        _print_spreads(table)
-    for outcome in (outcome for row in table["rows"] for outcome in row["runs"] if outcome["status"] == "failed"):
-        print(f"{outcome['folder']} failed. {outcome['error']}")
-
-
-def _print_spreads(table: dict[str, Any]) -> None:
-    columns, lines = spread_table(table["rows"])
-    shown = Table("recipe", "variant", "finished", "stage", *columns, box=box.SIMPLE_HEAD)
-    for row, own in zip(table["rows"], lines, strict=True):
-        start = [row["recipe"], row["variant"], f"{row['finished']} of {len(row['runs'])}"]
-        for number, cells in enumerate(own):
-            shown.add_row(*(start if number == 0 else [""] * len(start)), *cells)
-    plain_console(240).print(shown)
-    print("Mean ± standard deviation over the seeds that finished.")
+        labels = [
+            {"recipe": row["recipe"], "variant": row["variant"], "finished": f"{row['finished']} of {len(row['runs'])}"}
+            for row in table["rows"]
+        ]
+        parts += [spread_table(table["rows"], labels), "Mean ± standard deviation over the seeds that finished."]
+    for row in table["rows"]:
+        parts += [f"{run['folder']} failed. {run['error']}" for run in row["runs"] if run["status"] == "failed"]
+    print(terminal_text(*parts))
