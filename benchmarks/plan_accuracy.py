@@ -54,7 +54,7 @@ def write_longest_rows(options: argparse.Namespace) -> dict[str, str]:
 
 def measure_stages(recipe: str) -> None:
     """Run in this process, and print each stage's peak above what the libraries take once imported."""
-    from trl_tldr.commands import load_libraries
+    from trl_tldr.libraries import load_libraries
 
     load_libraries()
     import bitsandbytes  # noqa: F401

@@ -20,7 +20,7 @@ import torch
 from transformers import PrinterCallback, TrainerCallback, set_seed
 
 from trl_tldr import PPOTrainer, RewardTrainer
-from trl_tldr.evaluation.generation import generate_responses
+from trl_tldr.evaluation.generation import sample_episodes
 from trl_tldr.evaluation.likelihood import kl_to_reference
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
@@ -28,6 +28,7 @@ from trl_tldr.models.weights.loading import load_reward_model
 from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import check_stages
+from trl_tldr.rollouts.episode import sequences_of
 from trl_tldr.runs.folder import RunFolder
 
 Row = dict[str, Any]
@@ -86,13 +87,12 @@ def reward_study(options: argparse.Namespace, seed: int) -> dict[str, Row]:
 
 def policy_figures(context: Context, trainer: PPOTrainer) -> Row:
     """On the same validation posts and random numbers in every run."""
-    config, eos = context.stages["eval"].config, context.tokenizer.eos_token_id
-    prompts = [
-        tuple(ids) for ids in context.data.rows(context.stages["eval"], "summaries", "validation")[0]["prompt_ids"]
-    ]
+    config = context.stages["eval"].config
+    examples = list(context.data.rows(context.stages["eval"], "summaries", "validation")[0])
+    examples = examples[: trainer.args.per_device_eval_batch_size]
     policy, cap = trainer.policy_model, config.max_tokens_per_pass
-    summaries = generate_responses(policy, prompts[: trainer.args.per_device_eval_batch_size], [eos], config, 0, None)
-    ended = [summary[-1] == eos for summary in summaries.completions]
+    episodes = sample_episodes(context.task(config), policy, examples, config, 0, None)
+    summaries, ended = sequences_of(episodes), [episode.ended for episode in episodes]
     scores = zip(score_all(trainer.reward_model, summaries, cap), ended, strict=True)
     score = fmean(score if has_ended else trainer.args.missing_eos_score for score, has_ended in scores)
     kl = fmean(kl_to_reference(policy, trainer.ref_model, summaries, trainer.args.temperature, cap, None))

@@ -45,3 +45,17 @@ def stages(folder="run"):
 
 def rows(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def alter_responses(monkeypatch, alter):
+    """Those that are sampled outside training."""
+    from trl_tldr.pipeline.running import context
+
+    sample = context.sample_episodes
+
+    def altered(task, *arguments):
+        return [
+            task.episode(one.example, one.prompt_ids, alter(one.completion_ids)) for one in sample(task, *arguments)
+        ]
+
+    monkeypatch.setattr(context, "sample_episodes", altered)

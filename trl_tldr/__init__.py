@@ -3,18 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from trl_tldr.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from trl_tldr.data import DataConfig, load_comparisons, load_summaries
     from trl_tldr.models.weights.adapters import Backbone
     from trl_tldr.models.weights.loading import load_policy, load_reward_model
+    from trl_tldr.pipeline.api import run
+    from trl_tldr.runs.run import Run
     from trl_tldr.trainers.dpo import DPOConfig, DPOTrainer
     from trl_tldr.trainers.ppo.config import PPOConfig
     from trl_tldr.trainers.ppo.guard import Guard, GuardLimits
     from trl_tldr.trainers.ppo.trainer import PPOTrainer
     from trl_tldr.trainers.reward import RewardConfig, RewardTrainer
     from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
-
-__version__ = "0.2.0"
 
 __all__ = [
     "Backbone",
@@ -27,16 +29,20 @@ __all__ = [
     "PPOTrainer",
     "RewardConfig",
     "RewardTrainer",
+    "Run",
     "SFTConfig",
     "SFTTrainer",
     "load_comparisons",
     "load_policy",
     "load_reward_model",
     "load_summaries",
+    "run",
 ]
 
 # Loaded on first use, so that `import trl_tldr` and `trl_tldr --help` do not wait for torch.
 _HOMES = {
+    "run": "pipeline.api",
+    "Run": "runs.run",
     "DataConfig": "data",
     "load_comparisons": "data",
     "load_summaries": "data",

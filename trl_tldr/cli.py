@@ -9,9 +9,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from trl_tldr import __version__
 from trl_tldr.commands import auditing, bench, doctor, judging, models, reference, training
 from trl_tldr.errors import RunStopped, UserError, Waiting
+from trl_tldr.version import __version__
 from trl_tldr.waiting import awaited_text
 
 

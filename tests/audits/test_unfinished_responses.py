@@ -7,7 +7,7 @@ import pytest
 from trl_tldr.audits import length_audit, non_length_gain, overoptimization, win_rate
 from trl_tldr.audits.evaluation import counted_pool, counted_samples, sample_figures, with_gold
 from trl_tldr.audits.reward_model import calibration
-from trl_tldr.audits.scoring import Scoring, decided_by_ending
+from trl_tldr.rollouts.scoring import Scoring, decided_by_ending
 
 MODEL = Scoring({"rm": 1.0}, {"rm": 1}, ["rm"])
 

@@ -20,7 +20,7 @@ from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import ChatEncoder, borrow_template
 from trl_tldr.data.loading import load_with_posts
 from trl_tldr.errors import UserError
-from trl_tldr.rewards.episodes import columns_of
+from trl_tldr.rewards.inputs import columns_of
 from trl_tldr.trainers.chats import as_trl_reads
 
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}]

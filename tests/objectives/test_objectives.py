@@ -1,6 +1,7 @@
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import tensor
@@ -10,12 +11,12 @@ from trl_tldr.objectives.advantages import (
     generalized_advantages,
     kl_estimate,
     token_rewards,
-    treat_missing_eos,
     value_mask,
     whiten,
 )
 from trl_tldr.objectives.losses import LossInputs, clipped_loss, token_weights, value_loss
 from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
+from trl_tldr.rollouts.scoring import Scoring
 
 T, F = True, False
 
@@ -34,7 +35,9 @@ def test_score_lands_one_slot_after_the_last_token_or_on_it_in_a_full_row():
     ("penalty", "replacement", "expected"), [(None, None, 3), (1.0, None, 2), (None, -1.0, -1), (None, 0.0, 0)]
 )
 def test_only_an_unfinished_response_is_penalised_or_replaced(penalty, replacement, expected):
-    assert treat_missing_eos(tensor([3.0, 3.0]), tensor([T, F]), penalty, replacement, True).tolist() == [3, expected]
+    scoring = Scoring({}, missing_eos_penalty=penalty, missing_eos_score=replacement, is_centred=True)
+
+    assert scoring.for_training(np.array([3.0, 3.0]), np.array([T, F])).tolist() == [3, expected]
 
 
 def test_kl_estimators():

@@ -2,10 +2,7 @@ import shutil
 
 import pytest
 import tiny
-from tiny_runs import run_in, save_base_model
-
-from trl_tldr.models.sequences import Sequences
-from trl_tldr.pipeline.running import context
+from tiny_runs import alter_responses, run_in, save_base_model
 
 
 @pytest.fixture(scope="session")
@@ -34,13 +31,7 @@ def finished(original, recipe):
 @pytest.fixture
 def all_end(monkeypatch):
     """A tiny model's responses do not by themselves, and would all get one score."""
-    generate = context.generate_responses
-
-    def end_all(*arguments):
-        drawn = generate(*arguments)
-        return Sequences(drawn.prompts, [(*ids[:-1], tiny.EOS) for ids in drawn.completions])
-
-    monkeypatch.setattr(context, "generate_responses", end_all)
+    alter_responses(monkeypatch, lambda ids: (*ids[:-1], tiny.EOS))
 
 
 @pytest.fixture(autouse=True)

@@ -13,11 +13,12 @@ from tiny_runs import SAMPLE, rows, stages
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.config import EvalConfig
-from trl_tldr.evaluation.generation import generate_responses
+from trl_tldr.evaluation.generation import sample_episodes
 from trl_tldr.evaluation.judges import judge_pairs, make_judge
 from trl_tldr.models.generation.decoder import Decoder
 from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.pipeline.stages import policy as policy_stage
+from trl_tldr.rollouts.task import Task
 
 
 def test_the_eval_sections_keys_reach_the_server_and_the_saved_rows(finished, server):
@@ -134,7 +135,8 @@ def test_max_cache_tokens_divides_the_sampling_of_ppo_and_of_eval(limit, slots, 
 
     tiny.trained("ppo", settings={"max_steps": 1, "num_ppo_epochs": 1, "max_cache_tokens": limit})
     config = EvalConfig(response_length=2, max_cache_tokens=limit)
-    generate_responses(tiny.policy(), [(token,) for token in range(2, 10)], [tiny.EOS], config, 0, None)
+    task = Task(tiny.tokenizer(), tuple, frozenset([tiny.EOS]), config.response_length)
+    sample_episodes(task, tiny.policy(), [(token,) for token in range(2, 10)], config, 0, None)
 
     assert sizes == [slots] * 2
 

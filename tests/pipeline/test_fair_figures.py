@@ -4,6 +4,7 @@ import html
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -11,11 +12,10 @@ import pytest
 import tiny
 import tiny_chat
 import yaml
-from tiny_runs import rows, stages
+from tiny_runs import alter_responses, rows, stages
 
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
-from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.running import context
 from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.pipeline.stages import measures
@@ -76,20 +76,15 @@ def as_released(run, change=lambda row: row):
 
 
 def test_no_figure_moves_with_the_raw_scores_of_responses_that_did_not_end(finished, monkeypatch, capsys):
-    generate, score, evaluations = context.generate_responses, measures.score, []
-
-    def end_some(*arguments):
-        drawn = generate(*arguments)
-        ended = [(*ids[: 2 + ids[0] % 5], tiny.EOS) if ids[0] % 3 else ids for ids in drawn.completions]
-        return Sequences(drawn.prompts, ended)
-
-    monkeypatch.setattr(context, "generate_responses", end_some)
+    score, evaluations = measures.score, []
+    alter_responses(monkeypatch, lambda ids: (*ids[: 2 + ids[0] % 5], tiny.EOS) if ids[0] % 3 else ids)
     for shift in (0, 50):
 
-        def shifted(run, stage, entries, parts, cap, shift=shift):
-            ended = [ids[-1] == tiny.EOS for part in parts for ids in part.sequences.completions]
-            scores = score(run, stage, entries, parts, cap)
-            return {name: [s + shift * (not e) for s, e in zip(scores[name], ended, strict=True)] for name in scores}
+        def shifted(*arguments, shift=shift):
+            return [
+                one if one.ended else replace(one, rewards={name: s + shift for name, s in one.rewards.items()})
+                for one in score(*arguments)
+            ]
 
         monkeypatch.setattr(measures, "score", shifted)
         assert main(["eval", "tiny.yaml", "--eval.pool_size=4"]) == 0

@@ -14,7 +14,6 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from trl_tldr.audits import win_rate
 from trl_tldr.audits.evaluation import counted_samples, sample_figures
-from trl_tldr.audits.scoring import Scoring
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.token_views import padding_gaps
@@ -22,6 +21,7 @@ from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.pipeline.stages.judging import related_judges
 from trl_tldr.report.findings import findings
+from trl_tldr.rollouts.scoring import Scoring
 
 UNCHECKED = ["--eval.judge", "openai:m", "--eval.judge_check_rows", "null"]
 HOSTILE = '<script>document.title = "ran"</script><img src="http://127.0.0.1:9/x.png">'

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, TrainerControl, TrainerState
 from trl_tldr import Guard, GuardLimits
 from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.rewards.episodes import RewardLog
+from trl_tldr.rewards.inputs import RewardLog
 from trl_tldr.rewards.scorers import FunctionReward
 from trl_tldr.trainers.ppo.batch import Batch
 from trl_tldr.trainers.ppo.guard import alarms_of
@@ -45,7 +45,8 @@ def signals_after(*later, guard=None, episodes=512, start=None, rewards=(), **se
         log.scores |= {reward.__name__: [reward(length, generator) for length in lengths] for reward in rewards}
         rollout = Batch(sequences, mask, -like.entropy * mask, None, kl, zeros, ended, log=log)
         tokenizer = SimpleNamespace(decode=lambda ids, word=like.word, **_: word * len(ids))
-        guard.on_rollout(SimpleNamespace(num_generations=1, **settings), state, TrainerControl(), rollout, tokenizer)
+        args = SimpleNamespace(num_generations=1, algorithm=SimpleNamespace(needs=()), **settings)
+        guard.on_rollout(args, state, TrainerControl(), rollout, tokenizer)
     return [alarm["signal"] for alarm in alarms_of(state)]
 
 

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -15,10 +16,10 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import scores
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.export import export
-from trl_tldr.objectives.advantages import treat_missing_eos
 from trl_tldr.rewards.reading import Reader
 from trl_tldr.rewards.scorers import ModelReward, is_centred
-from trl_tldr.trainers.ppo.doubts import flat_rewards_in, follow_flat_rewards
+from trl_tldr.rollouts.scoring import Scoring
+from trl_tldr.trainers.ppo.watch import flat_rewards_in, follow_flat_rewards
 
 TWO = {"per_device_train_batch_size": 2}
 HALVES = [torch.bfloat16, torch.float16]
@@ -102,15 +103,17 @@ def test_label_smoothing_is_refused_where_the_loss_does_not_read_it():
     ],
 )
 def test_not_ending_is_never_the_better_answer(ended, is_centred, expected):
-    treated = treat_missing_eos(torch.tensor([-5.0, 2, 9]), torch.tensor(ended), None, -1.0, is_centred)
+    scoring = Scoring({}, missing_eos_score=-1.0, is_centred=is_centred)
+
+    treated = scoring.for_training(np.array([-5.0, 2, 9]), np.array(ended))
 
     assert treated.tolist() == expected
 
 
 def test_not_ending_does_not_pay_under_a_centred_reward_that_is_mostly_below_its_score():
-    treated = treat_missing_eos(
-        torch.tensor([-5.0, -3, 2, 9]), torch.tensor([True, True, True, False]), None, -1.0, True
-    )
+    scoring = Scoring({}, missing_eos_score=-1.0, is_centred=True)
+
+    treated = scoring.for_training(np.array([-5.0, -3, 2, 9]), np.array([True, True, True, False]))
 
     assert treated.tolist() == [-5, -3, 2, -6]
 

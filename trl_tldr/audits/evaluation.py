@@ -7,8 +7,8 @@ from trl_tldr.audits.agreement import agreement
 from trl_tldr.audits.arena import arena
 from trl_tldr.audits.metrics import Row, policy_figures, posts_of
 from trl_tldr.audits.rewards import against_start, pass_at_k, reward_figures, win_of, zero_or_one
-from trl_tldr.audits.scoring import Scoring, worst
 from trl_tldr.audits.win_rates import paired_difference, win_rate
+from trl_tldr.rollouts.scoring import Scoring, worst
 
 Figures = dict[str, Any]
 ByPolicy = Mapping[str, list[Row]]

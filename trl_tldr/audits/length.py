@@ -11,8 +11,8 @@ from trl_tldr.audits.intervals import MANY, RESAMPLES, difference, proportion_ci
 from trl_tldr.audits.metrics import Row, posts_of
 from trl_tldr.audits.overoptimization import longest_of_n
 from trl_tldr.audits.reward_model import predictors_in
-from trl_tldr.audits.scoring import is_floored
 from trl_tldr.kinds import DEFAULT_START, REFERENCES
+from trl_tldr.rollouts.scoring import is_floored
 
 BIN_WIDTH = 5  # the authors' 20 would put most summaries into two bins
 NO_BIN = -1

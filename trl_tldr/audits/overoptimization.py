@@ -15,7 +15,7 @@ import numpy as np
 
 from trl_tldr.audits.intervals import RESAMPLES, difference
 from trl_tldr.audits.metrics import Row
-from trl_tldr.audits.scoring import is_floored
+from trl_tldr.rollouts.scoring import is_floored
 
 Method = str  # `best_of_n`, or the name of a trained policy
 LENGTH_BIN = 5  # tokens

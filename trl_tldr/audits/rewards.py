@@ -8,7 +8,7 @@ from typing import Any
 
 from trl_tldr.audits.intervals import difference, mean_ci, proportion_ci, share_difference
 from trl_tldr.audits.metrics import Row, posts_of
-from trl_tldr.audits.scoring import is_floored
+from trl_tldr.rollouts.scoring import is_floored
 
 ROUNDING = 0.02  # by which a model's scores of one text may differ between two passes, in half precision
 

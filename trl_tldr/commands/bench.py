@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trl_tldr.commands import load_libraries
 from trl_tldr.commands.judging import add_judge_options, ledger_at, settings_of, status_of
 from trl_tldr.commands.results import is_worse, save_together
 from trl_tldr.commands.run_audits import show
@@ -20,6 +19,7 @@ from trl_tldr.data.pairs import Row, read_records
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.evaluation.judges import JudgeSettings, Ledger, LLMJudge, make_judge
 from trl_tldr.evaluation.judges.settings import listed, make_helper, settings_for
+from trl_tldr.libraries import load_libraries
 from trl_tldr.pipeline.running.pair_sources import at_most
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from trl_tldr.commands import load_libraries
+from trl_tldr.libraries import load_libraries
 
 
 def add_to(commands: Any) -> None:

@@ -11,13 +11,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from trl_tldr.commands import load_libraries
 from trl_tldr.commands.results import earlier_rows, is_worse
 from trl_tldr.data.pairs import Row, write_rows
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import Judge, JudgeSettings, Ledger, judge_pairs, make_judge
 from trl_tldr.evaluation.judges.llm import MODES
 from trl_tldr.evaluation.judges.settings import NAMES, listed
+from trl_tldr.libraries import load_libraries
 from trl_tldr.llm.ledger import DryLedger
 from trl_tldr.pipeline.running.pair_sources import at_most, pairs_from
 from trl_tldr.replacing import finish_replacing

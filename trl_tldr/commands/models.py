@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from trl_tldr.commands import load_libraries
 from trl_tldr.errors import UserError
+from trl_tldr.libraries import load_libraries
 
 
 def add_to(commands: Any) -> None:

@@ -7,10 +7,10 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from trl_tldr.commands import load_libraries
 from trl_tldr.data.files import read_text
 from trl_tldr.details import DETAILS, markdown_table
 from trl_tldr.errors import UserError
+from trl_tldr.libraries import load_libraries
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.files import find_recipe, shipped_launchers, shipped_recipes, shipped_sweeps
 from trl_tldr.pipeline.recipe.loading import load_recipe

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trl_tldr.commands import load_libraries
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECIPE_FILE
+from trl_tldr.libraries import load_libraries
 from trl_tldr.pipeline.running.pair_sources import human_votes
 
 

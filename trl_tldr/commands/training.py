@@ -7,9 +7,11 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from trl_tldr.commands import OVERRIDES, load_libraries
+from trl_tldr.commands import OVERRIDES
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import KINDS, STANDARD_STAGES
+from trl_tldr.libraries import load_libraries
+from trl_tldr.pipeline.api import run
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.studies.sweep_files import list_runs, read_sweep
@@ -50,11 +52,7 @@ def add_to(commands: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    recipe = load_recipe(args.recipe, args.overrides)
-    load_libraries()
-    from trl_tldr.pipeline.running.runner import run
-
-    run(recipe, only=None if args.command == "run" else args.command)
+    run(args.recipe, args.overrides, only=None if args.command == "run" else args.command)
 
 
 def _plan(args: argparse.Namespace) -> None:

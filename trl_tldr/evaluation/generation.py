@@ -1,7 +1,7 @@
-"""Responses from a policy."""
+"""A policy's episodes outside training, and the rows that are saved of them."""
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import nn
 
@@ -10,60 +10,36 @@ from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.loading import POST
 from trl_tldr.evaluation.config import SamplingConfig
 from trl_tldr.models.generation.native import NativeSampler
-from trl_tldr.models.generation.sampler import draw_noise, end_tokens
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.scoring import progress_bar
-from trl_tldr.models.sequences import Sequences, Tokens
+from trl_tldr.rollouts.episode import Episode, Example
+from trl_tldr.rollouts.rollout import Sampling, rollout
+from trl_tldr.rollouts.task import Task
 
 
 class Answers(NamedTuple):
-    sequences: Sequences
-    kls: list[float] | None  # of each response, to the policy that gains are measured from
+    episodes: list[Episode]
+    kls: list[float] | None  # of each, to the policy that gains are measured from
 
 
-def generate_responses(
-    policy: nn.Module,
-    prompts: Sequence[Tokens],
-    stop_tokens: Collection[int],
-    config: SamplingConfig,
-    seed: int,
-    title: str | None,
-) -> Sequences:
-    """One per prompt. With one seed, every policy draws the same random numbers, which sharpens a paired comparison."""
-    noise = draw_noise(len(prompts), config.response_length, [seed])
+def sample_episodes(
+    task: Task, policy: nn.Module, examples: Sequence[Example], config: SamplingConfig, seed: int, title: str | None
+) -> list[Episode]:
+    """One for each example. With one seed, every policy draws the same random numbers, which sharpens a comparison."""
     sampler = NativeSampler(policy, config.batch_size, config.max_tokens_per_pass, config.max_cache_tokens)
 
-    def generate(rows: range) -> list[Tokens]:
-        share = slice(rows.start, rows.stop)
-        with progress_bar(title, len(rows)) as bar:
-            responses = sampler.sample(prompts[share], noise[share], config.temperature, stop_tokens, bar.update)
-        return [response.tokens for response in responses]
+    def sample(share: range) -> list[Episode]:
+        with progress_bar(title, len(share)) as bar:
+            sampling = Sampling(config.temperature, [seed], first=share.start, progress=bar.update)
+            return rollout(task, sampler, examples[share.start : share.stop], sampling)
 
-    return Sequences(list(prompts), across_processes(generate, len(prompts)))
-
-
-def run_stop_tokens(listed: Any, tokenizer: Any, online_sections: Iterable[Row]) -> set[int]:
-    """The model's own, and those that a recipe's online stages add."""
-    stops = end_tokens(listed, tokenizer)
-    for keys in online_sections:
-        stops |= {
-            token for token in (keys.get("stop_token_id"), *(keys.get("stop_token_ids") or ())) if token is not None
-        }
-    return stops
+    return across_processes(sample, len(examples))
 
 
-def response_text(tokenizer: Any, tokens: Tokens, stop_tokens: Collection[int]) -> str:
-    """Some templates end a turn with an added token that they do not call special."""
-    is_marker = tokens[-1] in stop_tokens and tokens[-1] in tokenizer.added_tokens_decoder
-    return tokenizer.decode(list(tokens[:-1] if is_marker else tokens), skip_special_tokens=True)
-
-
-def sample_rows(posts: Sequence[Row], sequences: Sequences, tokenizer: Any, stop_tokens: Collection[int]) -> list[Row]:
-    """From a row of the data for each response. `summary` holds the response, whatever the task."""
-    return [
-        {"post_id": post[POST], "prompt": prompt_of(post)}
-        | ({"reference": post["completion"]} if "completion" in post else {})
-        | {"summary": response_text(tokenizer, tokens, stop_tokens)}
-        | {"tokens": len(tokens), "ended": tokens[-1] in stop_tokens}
-        for post, tokens in zip(posts, sequences.completions, strict=True)
-    ]
+def saved_row(episode: Episode) -> Row:
+    """`summary` holds the response, whatever the task."""
+    example = episode.example
+    row = {"post_id": example[POST], "prompt": prompt_of(example)}
+    if "completion" in example:
+        row["reference"] = example["completion"]
+    return row | {"summary": episode.completion, "tokens": len(episode.completion_ids), "ended": episode.ended}

@@ -22,10 +22,11 @@ from trl_tldr.llm.ledger import BATCH
 from trl_tldr.models.compute.forward import in_passes, token_stats
 from trl_tldr.models.devices import has_native_bf16, to_device
 from trl_tldr.models.generation.native import NativeSampler
-from trl_tldr.models.generation.sampler import draw_noise, end_tokens
+from trl_tldr.models.generation.sampler import draw_noise
 from trl_tldr.models.inspection import evaluation_mode, positions_of
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 from trl_tldr.models.weights.loading import load_policy, load_tokenizer
+from trl_tldr.rollouts.task import stop_tokens
 
 THINK = "<think>"
 REASONING_MARKS = (THINK, "</think>", "<|channel|>", "<|message|>")
@@ -121,7 +122,7 @@ class LocalModel(Loaded, LanguageModel):
     def _write(self, requests: Sequence[Request]) -> list[Answer]:
         answers = [Answer()] * len(requests)
         prompts = {at: self.encode(request) for at, request in enumerate(requests) if request.max_tokens}
-        stops = end_tokens(self.model.generation_config.eos_token_id, self.tokenizer)
+        stops = stop_tokens(self.tokenizer, self.model.generation_config.eos_token_id)
 
         def drawn_alike(at: int) -> tuple[int, float]:
             request = requests[at]

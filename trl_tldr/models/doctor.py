@@ -16,7 +16,6 @@ from accelerate import PartialState
 from huggingface_hub import constants as hub_settings
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from trl_tldr import __version__
 from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.models.compute import checks, routes
 from trl_tldr.models.compute.budget import USABLE_SHARE, release_memory, tokens_that_fit
@@ -33,6 +32,7 @@ from trl_tldr.models.generation.state import GenerationState
 from trl_tldr.models.inspection import backbone, computes_in
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.loading import load_policy, merged
+from trl_tldr.version import __version__
 
 LIBRARIES = ("torch", "triton", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "deepspeed")
 SECONDS_PER_TIMING = 0.5

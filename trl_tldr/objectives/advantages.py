@@ -20,21 +20,6 @@ def value_mask(mask: Tensor) -> Tensor:
     return mask | (is_after_last & mask.any(1, keepdim=True))
 
 
-def treat_missing_eos(
-    scores: Tensor, ended: Tensor, penalty: float | None, replacement: float | None, is_centred: bool
-) -> Tensor:
-    """Replace, or lower by `penalty`, the (batch,) scores of responses that did not end. NaN is no score.
-
-    A replacement means something only beside centred scores, and only while most that end do better. Otherwise it
-    stays below every response that ends.
-    """
-    if replacement is None:
-        return torch.where(ended, scores, scores - (penalty or 0.0))
-    others = (scores[ended] if ended.any() else scores).nan_to_num(torch.inf)
-    lowest, is_low = others.min().item(), 2 * int((others < replacement).sum()) <= len(others)
-    return torch.where(ended, scores, replacement if (is_centred and is_low) or replacement < lowest else lowest - 1)
-
-
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor, estimator: str) -> Tensor:
     """(batch, time) per-token estimates of KL(policy ‖ reference) from sampled tokens, zero on padding."""
     log_ratio = torch.where(mask, logprobs - ref_logprobs, 0.0)

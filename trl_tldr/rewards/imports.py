@@ -116,6 +116,14 @@ def imported_files(module: ModuleType) -> dict[str, Path]:
     return dict(sorted(found.items()))
 
 
+def user_files(module: ModuleType) -> dict[str, Path]:
+    """The same, with the module's own. A library has none."""
+    file = _file_of(module)
+    if file is None or not file.is_file() or _is_installed(file) or module.__name__.partition(".")[0] in LIBRARIES:
+        return {}
+    return {module.__name__: file} | imported_files(module)
+
+
 def _names_imported(spec: ModuleSpec) -> Iterator[str]:
     try:
         tree = ast.parse(Path(str(spec.origin)).read_bytes())

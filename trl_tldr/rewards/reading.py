@@ -1,5 +1,6 @@
 """The token ids that a reward model is given: those that it would have had in training, whoever asks."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from trl_tldr.models.inspection import first_position, positions_of, reads_last_
 from trl_tldr.models.scoring import READS_CHATS, follow_transformers_scoring
 from trl_tldr.models.sequences import Sequences, Tokens
 
+logger = logging.getLogger(__name__)
+
 Split = tuple[list[int], list[int]]  # the ids that responses to one prompt share, and the rest
 
 
@@ -23,7 +26,7 @@ class Reader:
     def __init__(self, model: nn.Module, tokenizer: Any) -> None:
         if hasattr(getattr(unwrap_model(model), "config", None), JUDGE_FORMAT):
             raise UserError("A trained judge compares two responses, so it is no reward model. Use trained:FOLDER.")
-        self.tokenizer = tokenizer
+        self.tokenizer, self._has_reported = tokenizer, False
         self.trained_on_chats: bool | None = getattr(getattr(unwrap_model(model), "config", None), READS_CHATS, None)
         has_template = tokenizer.chat_template is not None and self.trained_on_chats is not False
         self.template = ChatEncoder(tokenizer) if has_template else None
@@ -40,6 +43,18 @@ class Reader:
         """
         rows = [self._within_limit(*pair) for pair in zip(prompts, responses, strict=True)]
         return Sequences.cut([ids for ids, *_ in rows], [shared for _, shared, _ in rows]), [cut for *_, cut in rows]
+
+    def report(self, cut: Sequence[bool], subject: str) -> None:
+        """Say, the first time, that texts were too long."""
+        if any(cut) and not self._has_reported:
+            self._has_reported = True
+            logger.warning(
+                "%s reads %d tokens at most, so %d of %d texts lost their start.",
+                subject,
+                self.limit,
+                sum(cut),
+                len(cut),
+            )
 
     def spaced(self, prompt: str, response: str) -> str:
         """A response from a file, which may have lost its leading space, as `encode` takes it."""

@@ -2,8 +2,6 @@
 
 import asyncio
 import inspect
-import logging
-import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -18,12 +16,9 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import SCORE_OFFSET
 from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.sequences import Sequences, Tokens
-from trl_tldr.rewards.checks import require_known_tokens
-from trl_tldr.rewards.episodes import Episodes, columns_of
+from trl_tldr.rewards.inputs import RewardInputs, columns_of
 from trl_tldr.rewards.reading import Reader
 from trl_tldr.waiting import waiting_for
-
-logger = logging.getLogger(__name__)
 
 ALWAYS_OFFERED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
@@ -35,38 +30,29 @@ class ModelReward:
     model: nn.Module
     reader: Reader
     shares_tokens: bool  # with the policy
-    _has_cut: bool = False
 
-    def inputs(self, episodes: Episodes) -> Sequences:
-        rows = [self._as_sampled(episodes, entry) for entry in range(len(episodes.rows))]
-        if by_text := [entry for entry, row in enumerate(rows) if row is None]:
-            read = self._encode(episodes, by_text)
-            for entry, prompt, response in zip(by_text, read.prompts, read.completions, strict=True):
-                rows[entry] = prompt, response
+    def sequences(self, inputs: RewardInputs) -> Sequences:
+        """What the model reads."""
+        rows = [self._as_sampled(inputs, number) for number in range(len(inputs.episodes))]
+        if by_text := [number for number, row in enumerate(rows) if row is None]:
+            read, cut = self.reader.encode(*zip(*map(inputs.texts, by_text), strict=True))
+            inputs.log.metrics[f"rewards/{self.name}/cut_rate"] += cut
+            self.reader.report(cut, f"The reward `{self.name}`")
+            for number, prompt, response in zip(by_text, read.prompts, read.completions, strict=True):
+                rows[number] = prompt, response
         return Sequences.of(*zip(*filter(None, rows), strict=True))
 
-    def _as_sampled(self, episodes: Episodes, entry: int) -> tuple[Tokens, Tokens] | None:
+    def _as_sampled(self, inputs: RewardInputs, number: int) -> tuple[Tokens, Tokens] | None:
         """The policy's own ids, if the model's training rows were like them."""
-        prompt, response = episodes.sequences.prompts[entry], episodes.sequences.completions[entry]
         if not self.shares_tokens:
             return None
-        template, is_chat = self.reader.template, isinstance(episodes.prompts[entry], Chat)
-        if episodes.written is not None and is_chat:  # the data's ids are whole conversations
-            return (prompt, response) if template and template.is_that_of(episodes.tokenizer) else None
+        episode, template = inputs.episodes[number], self.reader.template
+        prompt, response, is_chat = episode.prompt_ids, episode.completion_ids, isinstance(inputs.prompts[number], Chat)
+        if episode.is_from_data and is_chat:  # the data's ids are whole conversations
+            return (prompt, response) if template and template.is_that_of(inputs.tokenizer) else None
         if template and not is_chat and template.is_prompt(prompt):
             return prompt, template.closed(response)
         return None if is_chat or self.reader.trained_on_chats else (prompt, response)
-
-    def _encode(self, episodes: Episodes, entries: list[int]) -> Sequences:
-        sequences, cut = self.reader.encode(*zip(*map(episodes.texts, entries), strict=True))
-        episodes.log.metrics[f"rewards/{self.name}/cut_rate"] += cut
-        if any(cut) and not self._has_cut:
-            self._has_cut = True
-            logger.warning(
-                "The reward `%s` reads %d tokens at most, so %d of %d texts lost their start. See its `cut_rate`.",
-                *(self.name, self.reader.limit, sum(cut), len(cut)),
-            )
-        return sequences
 
 
 @dataclass
@@ -79,8 +65,8 @@ class FunctionReward:
     renamed: dict[str, str] = field(default_factory=dict)  # the column that an argument reads, if not its own
     scope: Callable[[], AbstractContextManager[Any]] = nullcontext  # in which it is called
 
-    def __call__(self, episodes: Episodes) -> list[float | None]:
-        arguments = self._arguments(episodes)
+    def __call__(self, inputs: RewardInputs) -> list[float | None]:
+        arguments = self._arguments(inputs)
         with waiting_for(f"the reward `{self.name}`"), self.scope():
             result = self.function(**arguments)
             if inspect.iscoroutine(result):
@@ -91,24 +77,27 @@ class FunctionReward:
             values = [None if value is None else float(value) for value in result]
         except (TypeError, ValueError) as error:
             raise UserError(f"The reward `{self.name}` must return a list of numbers, not {result!r:.80}.") from error
-        if len(values) != len(episodes.rows):
-            raise UserError(f"The reward `{self.name}` gave {len(values)} scores for {len(episodes.rows)} responses.")
+        if len(values) != len(inputs.episodes):
+            raise UserError(f"The reward `{self.name}` gave {len(values)} scores for {len(inputs.episodes)} responses.")
         return values
 
-    def _arguments(self, episodes: Episodes) -> dict[str, Any]:
-        log, rows = episodes.log, list(map(columns_of, episodes.rows))
+    def _arguments(self, inputs: RewardInputs) -> dict[str, Any]:
+        log, episodes = inputs.log, inputs.episodes
+        rows = [columns_of(episode.example) for episode in episodes]
         columns = {name for row in rows for name in row} - {"prompt", "completion"}
         # TRL's own rewards read only messages.
         module = getattr(getattr(self.function, "func", self.function), "__module__", None) or ""
-        prompts = list(map(Chat.of, episodes.prompts)) if module.startswith("trl.rewards") else episodes.prompts
+        prompts = list(map(Chat.of, inputs.prompts)) if module.startswith("trl.rewards") else inputs.prompts
         offered = {name: [row.get(name) for row in rows] for name in sorted(columns)} | {
             "prompts": [prompt.messages if isinstance(prompt, Chat) else prompt for prompt in prompts],
             "completions": [
-                [{"role": "assistant", "content": text}] if isinstance(prompt, Chat) else text
-                for prompt, text in zip(prompts, episodes.responses, strict=True)
+                [{"role": "assistant", "content": episode.completion}]
+                if isinstance(prompt, Chat)
+                else episode.completion
+                for prompt, episode in zip(prompts, episodes, strict=True)
             ],
-            "completion_ids": [list(tokens) for tokens in episodes.sequences.completions],
-            "trainer_state": episodes.trainer_state,
+            "completion_ids": [list(episode.completion_ids) for episode in episodes],
+            "trainer_state": inputs.trainer_state,
             "log_metric": lambda name, value: log.metrics[name].append(float(value)),
             "log_extra": lambda name, values: log.columns[name].extend(values),
         }
@@ -135,35 +124,6 @@ def is_centred(rewards: list[Reward]) -> bool:
     if [one.weight for one in counted] != [1] or not isinstance(only := counted[0], ModelReward):
         return False
     return not only.reader.trained_on_chats and hasattr(getattr(unwrap_model(only.model), "config", None), SCORE_OFFSET)
-
-
-def score_episodes(
-    rewards: list[Reward], episodes: Episodes, model_scores: Callable[[nn.Module, Sequences], list[float]]
-) -> None:
-    """Call each reward.
-
-    Args:
-        episodes: Their `log` receives each reward's own scores.
-        model_scores: Runs a reward model, in the caller's precision and passes.
-    """
-    for reward in rewards:
-        if isinstance(reward, FunctionReward):
-            _record(reward.name, reward(episodes), episodes)
-        else:
-            require_known_tokens(reward.model, f"The reward `{reward.name}`", inputs := reward.inputs(episodes))
-            _record(reward.name, model_scores(reward.model, inputs), episodes)
-
-
-def _record(name: str, values: list[Any], episodes: Episodes) -> None:
-    for value, completion in zip(values, episodes.sequences.completions, strict=True):
-        if value is not None and not math.isfinite(value):
-            response = episodes.tokenizer.decode(list(completion))
-            raise FloatingPointError(
-                f"The reward `{name}` is {value} for the response {response!r:.300}. Nothing was learned from it, "
-                "and earlier checkpoints are intact. A function returns None where it does not apply; a model may "
-                "need fp32."
-            )
-    episodes.log.scores[name] = [math.nan if value is None else value for value in values]
 
 
 @cache

@@ -1,22 +1,22 @@
-"""A task's rewards together: each one's scores, their weighted sum, and the rule for a response that does not end."""
+"""A task's rewards together: calling each, and how their values add up to a score."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.objectives.advantages import treat_missing_eos
-from trl_tldr.rewards.episodes import Episodes, RewardLog
-from trl_tldr.rewards.scorers import Reward, is_centred, score_episodes
-from trl_tldr.rollouts.episode import Episode, sequences_of
+from trl_tldr.rewards.checks import require_known_tokens
+from trl_tldr.rewards.inputs import RewardInputs, RewardLog
+from trl_tldr.rewards.scorers import FunctionReward, Reward, is_centred
+from trl_tldr.rollouts.episode import Episode
+from trl_tldr.rollouts.scoring import Scoring
 
 
 @dataclass(frozen=True)
-class WeightedRewards:
+class Rewards:
     """
     Args:
         tokenizer: The policy's.
@@ -33,28 +33,39 @@ class WeightedRewards:
     trainer_state: Any = None
     log: RewardLog = field(default_factory=RewardLog)
 
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring(
+            weights={reward.name: reward.weight for reward in self.members},
+            missing_eos_penalty=self.missing_eos_penalty,
+            missing_eos_score=self.missing_eos_score,
+            is_centred=is_centred(self.members),
+        )
+
     def score(self, episodes: Sequence[Episode]) -> list[Episode]:
-        examples = [episode.example for episode in episodes]
-        responses = Episodes(sequences_of(episodes), examples, self.tokenizer, self.trainer_state, self.log)
-        score_episodes(self.members, responses, self.run_model)
-        scored = []
-        for number, episode in enumerate(episodes):
-            values = {reward.name: self.log.scores[reward.name][number] for reward in self.members}
-            rewards = {name: None if math.isnan(value) else value for name, value in values.items()}
-            scored.append(replace(episode, rewards=rewards))
-        return scored
+        """The episodes, with these rewards beside any that they had."""
+        inputs = RewardInputs(episodes, self.tokenizer, self.trainer_state, self.log)
+        values = {reward.name: self._values(reward, inputs) for reward in self.members}
+        return [
+            replace(episode, rewards=episode.rewards | {name: own[number] for name, own in values.items()})
+            for number, episode in enumerate(episodes)
+        ]
 
-    def totals(self, episodes: Sequence[Episode]) -> Tensor:
-        """(episodes,) the weighted sum. A reward that does not apply adds nothing; if none does, the sum is NaN."""
-        parts = []
-        for reward in self.members:
-            if reward.weight:
-                values = [episode.rewards[reward.name] for episode in episodes]
-                parts.append(reward.weight * torch.tensor([math.nan if value is None else value for value in values]))
-        weighted = torch.stack(parts)
-        return torch.where(weighted.isnan().all(0), torch.nan, weighted.nansum(0))
-
-    def with_missing_eos(self, totals: Tensor, ended: Tensor) -> Tensor:
-        """Of a whole rollout, since a response that does not end must stay below those that do."""
-        penalty, replacement = self.missing_eos_penalty, self.missing_eos_score
-        return treat_missing_eos(totals, ended, penalty, replacement, is_centred(self.members))
+    def _values(self, reward: Reward, inputs: RewardInputs) -> Sequence[float | None]:
+        values: Sequence[float | None]
+        if isinstance(reward, FunctionReward):
+            values = reward(inputs)
+        else:
+            sequences = reward.sequences(inputs)
+            require_known_tokens(reward.model, f"The reward `{reward.name}`", sequences)
+            values = self.run_model(reward.model, sequences)
+        for value, episode in zip(values, inputs.episodes, strict=True):
+            if value is not None and not math.isfinite(value):
+                response = self.tokenizer.decode(list(episode.completion_ids))
+                raise FloatingPointError(
+                    f"The reward `{reward.name}` is {value} for the response {response!r:.300}. Nothing was learned "
+                    "from it, and earlier checkpoints are intact. A function returns None where it does not apply; a "
+                    "model may need fp32."
+                )
+        self.log.scores[reward.name] = [math.nan if value is None else value for value in values]
+        return values

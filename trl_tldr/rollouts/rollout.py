@@ -45,13 +45,6 @@ def _sample(task: Task, sampler: Sampler, examples: Sequence[Example], sampling:
     progress = () if sampling.progress is None else (sampling.progress,)  # a user's sampler need not take it
     responses = sampler.sample(prompts, noise, sampling.temperature, task.stop_token_ids, *progress)
     return [
-        Episode(
-            prompt_ids=prompt,
-            completion_ids=response.tokens,
-            loss_mask=(True,) * len(response.tokens),
-            sampler_logprobs=response.logprobs,
-            stop_reason="stop" if task.has_ended(response.tokens) else "length",
-            example=example,
-        )
+        task.episode(example, prompt, response.tokens, response.logprobs)
         for example, prompt, response in zip(examples, prompts, responses, strict=True)
     ]

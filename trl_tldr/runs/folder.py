@@ -12,11 +12,11 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from trl_tldr import __version__
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_EVALUATION, DRAFTS_FOLDER, RECIPE_FILE, RECORD_FILE, REFERENCES, Kind, kinds_in
 from trl_tldr.replacing import finish_replacing
+from trl_tldr.version import __version__
 
 FORMAT = 1
 SUMMARY_FILE, LOCK_FILE = "summary.json", ".lock"
@@ -103,14 +103,16 @@ class RunFolder:
         names = (name for name in kinds_in(earlier) if name not in recipe or name in unchanged)
         return yaml.safe_dump(recipe | {name: earlier[name] for name in names if self.record(name)}, sort_keys=False)
 
-    def write_summary(self) -> None:
+    def summary(self) -> dict[str, Any]:
         libraries = ("trl", "transformers", "torch", "accelerate", "datasets", "peft")
-        summary = {
+        return {
             "format": FORMAT,
             "versions": {"trl_tldr": __version__} | {name: version(name) for name in libraries},
             "stages": self.finished(),
         }
-        self.write(SUMMARY_FILE, json.dumps(summary, indent=2) + "\n")
+
+    def write_summary(self) -> None:
+        self.write(SUMMARY_FILE, json.dumps(self.summary(), indent=2) + "\n")
 
     def write(self, name: str, text: str) -> None:
         write_whole(self.path / name, text)

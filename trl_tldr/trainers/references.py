@@ -1,12 +1,15 @@
 """The reference completions that a reward model is centred on."""
 
+from operator import itemgetter
 from typing import Any
 
 from trl_tldr.data.chat.layouts import read_dialogue
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.rewards.inputs import RewardInputs
+from trl_tldr.rollouts.episode import episodes_from_data
+from trl_tldr.rollouts.task import Task, stop_tokens
 
 
 def reference_sequences(dataset: Any, tokenizer: Any) -> Sequences:
@@ -25,11 +28,13 @@ def reference_sequences(dataset: Any, tokenizer: Any) -> Sequences:
     return Sequences.cut([_tokenize(row, tokenizer, template) for row in dataset], [1] * len(dataset))
 
 
-def reference_episodes(dataset: Any, tokenizer: Any) -> Episodes:
+def reference_inputs(dataset: Any, tokenizer: Any) -> RewardInputs:
     """The same references, for a reward model that may have another tokenizer or template."""
     sequences, rows = reference_sequences(dataset, tokenizer), list(dataset)
-    written = list(map(_response, rows)) if "completion" in rows[0] else None
-    return Episodes(sequences, rows, tokenizer, written=written)
+    if "completion" in rows[0]:
+        return RewardInputs(episodes_from_data(rows, sequences, [_response(row) for row in rows]), tokenizer)
+    task = Task(tokenizer, itemgetter("prompt_ids"), stop_tokens(tokenizer, None), max_new_tokens=0)
+    return RewardInputs(list(map(task.episode, rows, sequences.prompts, sequences.completions)), tokenizer)
 
 
 def _response(row: Any) -> str:

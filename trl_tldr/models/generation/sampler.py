@@ -1,13 +1,12 @@
 """What training and evaluation ask of a sampler."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.models.sequences import Tokens
 
 
@@ -39,13 +38,6 @@ class Sampler(Protocol):
 
     def weights_changed(self) -> None:
         """Let go of whatever was made from the policy's weights. The next `sample` reads them anew."""
-
-
-def end_tokens(listed: Any, tokenizer: Any) -> set[int]:
-    """EOS, the chat template's end of turn, and those `listed` as `eos_token_id` in a model's generation config."""
-    turn = None if tokenizer.chat_template is None else ChatEncoder(tokenizer).end_of_turn
-    ends = tokenizer.eos_token_id, turn, *(listed if isinstance(listed, list | tuple) else [listed])
-    return {token for token in ends if token is not None}
 
 
 def draw_noise(count: int, length: int, seed: Sequence[int]) -> Tensor:

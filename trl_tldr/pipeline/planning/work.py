@@ -1,5 +1,6 @@
 """What a stage asks of a device, in the terms in which each kind states it."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from trl_tldr.errors import UserError
@@ -9,7 +10,7 @@ from trl_tldr.models.generation.native import CPU_CACHE_TOKENS
 from trl_tldr.pipeline.planning.memory import Hardware, Load
 from trl_tldr.pipeline.planning.shapes import Shape
 from trl_tldr.pipeline.recipe.loading import Recipe
-from trl_tldr.pipeline.stages.base import Stage
+from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.trainers.learner import LEAST_GOOD_PASS
 
 LONGEST_SUMMARY, LONGEST_COMPARED = 53, 169
@@ -66,7 +67,7 @@ class Costs(NamedTuple):
 
 
 def load_of(
-    stage: Stage, demand: Workload, stages: dict[str, Stage], shapes: tuple[Shape, ...], hardware: Hardware
+    stage: StageSpec, demand: Workload, stages: Mapping[str, StageSpec], shapes: tuple[Shape, ...], hardware: Hardware
 ) -> Load:
     """`shapes` are the policy's, and then those of the reward models that are no adapter over it."""
     config, lora, shape = stage.config, stage.recipe.lora, shapes[0]
@@ -116,7 +117,7 @@ def step_size(config: Any, hardware: Hardware) -> int:
     return max(config.global_batch_size // hardware.processes, 1) if config.global_batch_size else own
 
 
-def examples(stage: Stage, rows: int, hardware: Hardware, per_row: int = 1, total: int | None = None) -> float:
+def examples(stage: StageSpec, rows: int, hardware: Hardware, per_row: int = 1, total: int | None = None) -> float:
     """That a stage trains on in all, from a dataset of this many rows."""
     config = stage.config
     if config.max_steps > 0:

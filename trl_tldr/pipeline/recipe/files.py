@@ -1,8 +1,9 @@
 """Reading recipe files: finding them, YAML as people write it, and `extends`."""
 
 import difflib
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +109,38 @@ def read_layers(path: Path, children: tuple[Path, ...] = ()) -> list[tuple[Path,
     parent = document.pop("extends", None)
     ancestors = [] if parent is None else read_layers(find_recipe(str(parent), path.parent, path), (*children, path))
     return [*ancestors, (path, document)]
+
+
+def mapping_layers(recipe: Mapping[str, Any]) -> list[tuple[Path | str, dict[str, Any]]]:
+    """The same for a recipe that is given from Python."""
+    document = nested(recipe)
+    parent = document.pop("extends", None)
+    return [*([] if parent is None else read_layers(find_recipe(str(parent)))), ("the recipe", document)]
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Python values as a file would give them, with a key such as `ppo.kl_coef` inside its section."""
+    document: dict[str, Any] = {}
+    for key in sorted(values, key=lambda key: "." in str(key)):  # a section first, and then its parts
+        *parents, name = str(key).split(".")
+        place = document
+        for parent in parents:
+            if parent == "lora" and place.get(parent) is True:
+                del place[parent]
+            if not isinstance(place := place.setdefault(parent, {}), dict):
+                raise UserError(f"`{key}` sets a part of `{parent}`, which is also set as a whole.")
+        place[name] = _as_in_a_file(values[key])
+    return document
+
+
+def _as_in_a_file(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_in_a_file(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_in_a_file(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if getattr(value, "ndim", None) == 0 else value  # a number from NumPy
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -1,8 +1,8 @@
 """A recipe: its files and the command line's overrides, merged. Loads no torch."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ from trl_tldr.data.loading import has_chats
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_START, KINDS, RECIPE_FILE, STANDARD_STAGES, Kind
 from trl_tldr.pipeline.recipe.fields import Typed, checked, field_types, require_known
-from trl_tldr.pipeline.recipe.files import find_recipe, read_layers
+from trl_tldr.pipeline.recipe.files import find_recipe, mapping_layers, nested, read_layers
 from trl_tldr.pipeline.recipe.lora import QUANTIZATION, LoraSettings, merged_lora, plain_quantization
-from trl_tldr.pipeline.recipe.rewards import ENTRIES
+from trl_tldr.pipeline.recipe.rewards import ENTRIES, with_functions_named
 from trl_tldr.pipeline.recipe.sections import Sections
 from trl_tldr.presets import overlay
 
@@ -49,6 +49,7 @@ class Recipe:
     rewards: ENTRIES = None
     reward_weights: list[float] | None = None
     start: str = DEFAULT_START  # of the stages that name none
+    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # the rewards that were given as objects
 
     def kind_of(self, stage: str) -> Kind:
         return KINDS[self.sections[stage].get("kind", stage)]
@@ -61,6 +62,14 @@ class Recipe:
             for name in [name for name in names if name in self.stages] or names
         ]
 
+    @property
+    def stop_token_ids(self) -> list[int | None]:
+        """Those that the online stages add to the model's own."""
+        sections = self.online_sections()
+        return [
+            token for keys in sections for token in (keys.get("stop_token_id"), *(keys.get("stop_token_ids") or ()))
+        ]
+
     @cached_property
     def response_length(self) -> int | None:
         """That of training, or one that suits chats. None leaves each stage with the paper's."""
@@ -68,9 +77,16 @@ class Recipe:
         return max(lengths) if lengths else CHAT_RESPONSE_LENGTH if has_chats(self.data) else None
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    """Read a shipped recipe or a file, then apply `--key value` and `--section.key value` overrides."""
-    path = find_recipe(name)
+def load_recipe(
+    recipe: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | Sequence[str] = ()
+) -> Recipe:
+    """Read a shipped recipe, a file or a mapping. Then apply overrides: values by key, or words as in `--a.b 1`."""
+    stem, layers = _layers_of(recipe)
+    if isinstance(overrides, Mapping):
+        layers.append(("the overrides", nested(overrides)))
+    else:
+        layers.append(("the command line", parse_overrides(overrides or ())))
+    functions: dict[str, Callable[..., Any]] = {}
     top: dict[str, Any] = {
         "model": None,
         "seed": 44413,
@@ -79,18 +95,16 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         "quantization": None,
     }
     sections = Sections([*TOP_LEVEL, "lora"])
-    layers = read_layers(path)
-    if path.name == RECIPE_FILE and any(path.parent.glob("*/stage.json")):  # a run's own, wherever that is by now
-        layers[-1][1]["output_dir"] = os.path.relpath(path.parent)
-    for origin, layer in [*layers, ("the command line", parse_overrides(overrides))]:
+    for origin, layer in layers:
         try:
+            layer = with_functions_named(layer, functions)
             top = _with_lora(layer, top, sections)
             sections.apply(layer)
             top = overlay(top, {name: layer[name] for name in TOP_LEVEL if name in layer})
         except UserError as error:
             raise UserError(f"In {origin}: {error}") from error
     lora = top.pop("lora")
-    top = checked({"revision": None, "output_dir": f"runs/{path.stem}"} | top, TOP_LEVEL)
+    top = checked({"revision": None, "output_dir": f"runs/{stem}"} | top, TOP_LEVEL)
     names = ", ".join(sections.kinds)
     require_known(top["stages"], sections.kinds, "stages: ", f" The stages are {names}. A new one needs a `kind`.")
     if not top["stages"]:
@@ -105,7 +119,26 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         raise UserError("`reward_weights` needs one entry for each of the top-level `rewards`.")
     if top["model"] is not None:
         top["start"] = sections.settle_start(top["stages"], Path(top["output_dir"]).expanduser())
-    return Recipe(**top, data=data, sections=sections.finished(), lora=LoraSettings(**lora or {}) if has_lora else None)
+    return Recipe(
+        **top,
+        functions=functions,
+        data=data,
+        sections=sections.finished(),
+        lora=LoraSettings(**lora or {}) if has_lora else None,
+    )
+
+
+def _layers_of(recipe: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[str, list[tuple[Any, dict[str, Any]]]]:
+    """The name that its run gets by default, and its layers."""
+    if isinstance(recipe, Mapping):
+        return Path(str(recipe.get("extends") or "recipe")).stem, mapping_layers(recipe)
+    if not isinstance(recipe, str | os.PathLike):
+        raise UserError(f"A recipe is a shipped one's name, a file or a mapping, not {recipe!r:.80}.")
+    path = find_recipe(os.fspath(recipe))
+    layers = read_layers(path)
+    if path.name == RECIPE_FILE and any(path.parent.glob("*/stage.json")):  # a run's own, wherever that is by now
+        layers[-1][1]["output_dir"] = os.path.relpath(path.parent)
+    return path.stem, layers
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:

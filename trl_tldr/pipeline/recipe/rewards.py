@@ -1,6 +1,9 @@
 """An entry of a recipe's `rewards`. Loads no torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
 from pathlib import PurePath
 from typing import Any
 
@@ -9,6 +12,7 @@ from trl_tldr.pipeline.recipe.fields import checked
 
 ENTRIES = list[str | dict[str, Any]] | None
 JUDGES = ("openai:", "hf:")
+GIVEN = "python:"  # how a saved recipe names a function that was passed as an object
 _KEYS = {"from": str, "name": str, "args": dict[str, Any], "columns": dict[str, str]}
 
 
@@ -56,3 +60,26 @@ def without_addresses(entries: Any) -> Any:
         else entry
         for entry in entries
     ]
+
+
+def with_functions_named(layer: dict[str, Any], functions: dict[str, Callable[..., Any]]) -> dict[str, Any]:
+    """A layer of a recipe in which each reward that is a Python object goes by a name, which `functions` gains."""
+
+    def named(entry: Any) -> Any:
+        if isinstance(entry, dict) and "from" in entry:
+            return entry | {"from": named(entry["from"])}
+        if not callable(entry):
+            return entry
+        if hasattr(entry, "state_dict"):
+            raise UserError("A recipe's reward model is named by its folder or Hub id. Or wrap it in a function.")
+        inner = entry.func if isinstance(entry, partial) else entry
+        stem = GIVEN + getattr(inner, "__name__", type(inner).__name__).strip("<>")
+        names = (f"{stem}_{number}" if number > 1 else stem for number in count(1))
+        return next(name for name in names if functions.setdefault(name, entry) == entry)
+
+    def in_section(keys: Any) -> Any:
+        if not isinstance(keys, dict) or not (callable(given := keys.get("rewards")) or isinstance(given, list)):
+            return keys
+        return keys | {"rewards": [named(entry) for entry in ([given] if callable(given) else given)]}
+
+    return in_section({name: in_section(keys) for name, keys in layer.items()})

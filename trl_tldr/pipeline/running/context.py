@@ -1,12 +1,12 @@
 """What a stage works with: the run's one tokenizer, its data, and the models of earlier stages."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from accelerate import PartialState
@@ -17,13 +17,13 @@ from trl_tldr.data.chat.template import borrow_template
 from trl_tldr.data.pairs import Row, write_rows
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import SamplingConfig
-from trl_tldr.evaluation.generation import Answers, generate_responses, run_stop_tokens, sample_rows
+from trl_tldr.evaluation.generation import Answers, sample_episodes
 from trl_tldr.evaluation.likelihood import kl_to_reference
 from trl_tldr.kinds import DEFAULT_START, ORIGINAL, Product
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.inspection import positions_in, require_positions, unwrap_model
-from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.sequences import Tokens
 from trl_tldr.models.weights.adapters import Backbone, base_of
 from trl_tldr.models.weights.loading import (
     config_of,
@@ -39,18 +39,21 @@ from trl_tldr.models.weights.loading import (
 from trl_tldr.models.weights.score_heads import scorer_over
 from trl_tldr.models.weights.sharding import loading_whole
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
+from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.pipeline.running.rows import RunData
-from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.rewards.scorers import ModelReward
 from trl_tldr.rewards.sources import model_reward, reads_same_ids
+from trl_tldr.rollouts.episode import Episode, Example, sequences_of
+from trl_tldr.rollouts.task import Task, stop_tokens
 from trl_tldr.runs.folder import RunFolder
 from trl_tldr.trainers.engines import half_precision
 from trl_tldr.trainers.ppo.critic import CRITIC_FOLDER
 
+AnyStage = TypeVar("AnyStage", bound=StageSpec)
 Location = tuple[str, str | None]  # a folder or Hub id, and its revision
 
 
-def base_model(recipe: Recipe, stages: dict[str, Stage]) -> Location:
+def base_model(recipe: Recipe, stages: Mapping[str, StageSpec]) -> Location:
     """The model that gives the run its tokenizer and, with LoRA, its backbone."""
     if recipe.model is not None and not stages[DEFAULT_START].source:
         return recipe.model, recipe.revision
@@ -60,11 +63,16 @@ def base_model(recipe: Recipe, stages: dict[str, Stage]) -> Location:
     return str(given[0].source), given[0].revision
 
 
+def _prompt_ids(example: Example) -> Tokens:
+    return tuple(example["prompt_ids"])
+
+
 @dataclass
-class Context:
+class Context(Generic[AnyStage]):
     recipe: Recipe
-    stages: dict[str, Stage]
+    stages: dict[str, AnyStage]
     folder: RunFolder
+    callbacks: Sequence[Any] = ()  # the user's, for every trainer
     pending: list[str] = field(default_factory=list)  # the stages that this command runs, in order
     unanswered: list[str] = field(default_factory=list)  # why, for each pair on which a judge's call failed
     saved_files: list[str] = field(default_factory=list)  # by `save_rows`, for the stage that is at work
@@ -90,12 +98,12 @@ class Context:
         return tokenizer
 
     @cached_property
-    def stop_tokens(self) -> set[int]:
+    def stop_tokens(self) -> frozenset[int]:
         """Those of training."""
         own = saved_end_tokens(*base_of(*base_model(self.recipe, self.stages)))
-        return run_stop_tokens(own, self.tokenizer, self.recipe.online_sections())
+        return stop_tokens(self.tokenizer, own, self.recipe.stop_token_ids)
 
-    def check_model(self) -> None:
+    def check_model(self, longest_text: Callable[[AnyStage], int]) -> None:
         """Refuse an architecture that a later stage could not take, before an earlier one trains. Reads no weights."""
         stages = [self.stages[name] for name in self.pending if self.stages[name].trains]
         if not any(stage.needs for stage in stages):
@@ -106,7 +114,7 @@ class Context:
             if "SequenceClassification" not in str(config.architectures):
                 model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
                 for stage in stages:
-                    require_positions(model, stage.longest_text(self))
+                    require_positions(model, longest_text(stage))
                 if any(stage.kind.makes != "policy" or getattr(stage.config, "has_critic", False) for stage in stages):
                     scorer_over(model)
 
@@ -143,7 +151,7 @@ class Context:
         return next((name for kind in kinds for name in self.models() if self.stages[name].kind_name == kind), None)
 
     @contextmanager
-    def working_on(self, stage: Stage, workspace: RunFolder | None = None) -> Iterator[None]:
+    def working_on(self, stage: StageSpec, workspace: RunFolder | None = None) -> Iterator[None]:
         """A stage's models share one backbone, in its precision. An engine alters it, so none outlives its stage."""
         config = (stage if stage.kind.trains else self.stages[DEFAULT_START]).config
         self._frozen_dtype = half_precision(config) or torch.float32
@@ -217,29 +225,39 @@ class Context:
             return self._shared.reward_model(str(folder))
         return merged(load_reward_model(str(folder)))
 
+    def task(self, config: SamplingConfig) -> Task:
+        """As in training. Its episodes are scored afterwards, by one reward at a time, so as to hold one model."""
+        return Task(self.tokenizer, _prompt_ids, self.stop_tokens, config.response_length)
+
     def answers(
-        self, policy: Any, posts: Any, config: SamplingConfig, baseline: Any, title: str, stream: int = 0
+        self,
+        policy: Any,
+        examples: Sequence[Example],
+        config: SamplingConfig,
+        baseline: Any,
+        title: str,
+        stream: int = 0,
     ) -> Answers:
-        """A response to each post. Calls with the same `stream` draw the same random numbers."""
-        policy, prompts = to_device(policy, PartialState().device), list(map(tuple, posts["prompt_ids"]))
-        seed = self.recipe.seed + stream
-        drawn = generate_responses(policy, prompts, self.stop_tokens, config, seed, f"Sampling {title}")
-        return Answers(drawn, self.divergences(policy, baseline, drawn, config, title))
+        """An episode for each example. Calls with the same `stream` draw the same random numbers."""
+        policy, seed = to_device(policy, PartialState().device), self.recipe.seed + stream
+        episodes = sample_episodes(self.task(config), policy, examples, config, seed, f"Sampling {title}")
+        return Answers(episodes, self.divergences(policy, baseline, episodes, config, title))
 
-    def divergences(self, policy: Any, baseline: Any, drawn: Sequences, config: Any, title: str) -> list[float] | None:
-        if baseline is None or baseline is policy:
-            return None if baseline is None else [0.0] * len(drawn)
-        cap = config.max_tokens_per_pass
-        return kl_to_reference(policy, baseline, drawn, config.kl_temperature, cap, f"KL of {title}")
+    def divergences(
+        self, policy: Any, baseline: Any, episodes: Sequence[Episode], config: Any, title: str
+    ) -> list[float] | None:
+        if baseline is None:
+            return None
+        if baseline is policy:
+            return [0.0] * len(episodes)
+        sequences, cap = sequences_of(episodes), config.max_tokens_per_pass
+        return kl_to_reference(policy, baseline, sequences, config.kl_temperature, cap, f"KL of {title}")
 
-    def sample_rows(self, posts: Any, drawn: Sequences) -> list[Row]:
-        return sample_rows(posts, drawn, self.tokenizer, self.stop_tokens)
-
-    def output_of(self, stage: Stage) -> Path:
+    def output_of(self, stage: StageSpec) -> Path:
         """Where the stage at work writes its results. They replace any earlier ones when it has finished."""
         return (self._workspace or self.folder).path / stage.name
 
-    def save_rows(self, stage: Stage, name: str, rows: list[Row]) -> None:
+    def save_rows(self, stage: StageSpec, name: str, rows: list[Row]) -> None:
         self.saved_files.append(f"{name}.jsonl")
         if PartialState().is_main_process:
             write_rows(self.output_of(stage) / f"{name}.jsonl", rows)

@@ -13,17 +13,20 @@ from transformers import TrainerCallback
 
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECORD_FILE
-from trl_tldr.pipeline.stages.base import Stage
+from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.runs.folder import RunFolder
+from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER
 from trl_tldr.trainers.checkpoints import STATE_FILE, complete_checkpoints
 from trl_tldr.trainers.common import memory_of
 from trl_tldr.trainers.engines import engine_of
 
 BUDGETS = ("max_steps", "total_episodes", "num_train_epochs")  # the first that is set decides
-NOT_THE_MODEL = shutil.ignore_patterns("checkpoint-*", "earlier-*", "scout-*", "runs", ".*", RECORD_FILE)
+NOT_THE_MODEL = shutil.ignore_patterns(
+    "checkpoint-*", "earlier-*", "scout-*", "runs", ".*", RECORD_FILE, ROLLOUTS_FOLDER
+)
 
 
-def has_raised_budget(stage: Stage, folder: RunFolder, settings: dict[str, Any]) -> bool:
+def has_raised_budget(stage: StageSpec, folder: RunFolder, settings: dict[str, Any]) -> bool:
     """Whether that is all that has changed since the stage ran. Raises if it then cannot go on."""
     if not stage.trains or (record := folder.record(stage.name)) is None:
         return False
@@ -48,6 +51,8 @@ def copy_checkpoints(folder: RunFolder, name: str, draft: Path) -> None:
     path, figures = folder.path / name, folder.figures(name)
     for _, checkpoint in reversed(list(complete_checkpoints(path))):
         shutil.copytree(checkpoint, draft / checkpoint.name, copy_function=_link_or_copy)
+    if (path / ROLLOUTS_FOLDER).is_dir():
+        shutil.copytree(path / ROLLOUTS_FOLDER, draft / ROLLOUTS_FOLDER, copy_function=_link_or_copy)
     if figures is not None and not (last := draft / f"checkpoint-{figures['steps']}").is_dir():
         shutil.copytree(path, last, ignore=NOT_THE_MODEL, copy_function=_link_or_copy)
         last.touch()  # `Trainer` deletes the checkpoints with the oldest times

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from trl_tldr.data.config import SOURCES
 from trl_tldr.data.sources import source_files
 from trl_tldr.fingerprints import content_name, model_identity
 from trl_tldr.pipeline.recipe.fields import field_defaults
-from trl_tldr.pipeline.stages.base import Stage
+from trl_tldr.pipeline.recipe.stage import StageSpec
 
 # Settings that change speed, memory or logs but no result, so they may differ between two commands on one folder.
 # A judge's address is compared among the stage's inputs, as a hash, because the environment may give it too.
@@ -25,7 +26,7 @@ HARMLESS = (
 )
 
 
-def dependencies(name: str, stages: dict[str, Stage]) -> dict[str, Any]:
+def dependencies(name: str, stages: Mapping[str, StageSpec]) -> dict[str, Any]:
     """Every setting that a stage's result depends on, by its recipe key.
 
     Those at their field's default are left out, so that a later release can add fields and still open this folder.
@@ -64,7 +65,7 @@ def dependencies(name: str, stages: dict[str, Stage]) -> dict[str, Any]:
     return json.loads(json.dumps(settings))
 
 
-def _decisive_values(stage: Stage) -> dict[str, Any]:
+def _decisive_values(stage: StageSpec) -> dict[str, Any]:
     values, harmless = stage.values, ["seed", *HARMLESS]
     if values.get("guard") == "stop":  # then it and the checkpoints decide which weights are kept
         harmless = [prefix for prefix in harmless if prefix not in ("guard", "save_")]

@@ -6,25 +6,26 @@ from contextlib import suppress
 from typing import Any
 
 from trl_tldr.kinds import RECIPE_FILE, RECORD_FILE
+from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.pipeline.running.continuing import copy_checkpoints, has_raised_budget
 from trl_tldr.pipeline.running.inputs import changed_inputs
-from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.publish.card_files import CARD_FILE
 from trl_tldr.replacing import files_in, replace_files, sync
 from trl_tldr.runs.folder import RunFolder, record_text, row_files
+from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER
 from trl_tldr.trainers.checkpoints import complete_checkpoints, newest_checkpoint, set_aside
 
 logger = logging.getLogger(__name__)
 
 
-def supersedes(stage: Stage, folder: RunFolder, settings: dict[str, Any]) -> bool:
+def supersedes(stage: StageSpec, folder: RunFolder, settings: dict[str, Any]) -> bool:
     """Whether running it would replace a result, or checkpoints of a smaller budget."""
     if not folder.has_saved_work(stage.name):
         return False
     return folder.figures(stage.name) is not None or has_raised_budget(stage, folder, settings)
 
 
-def open_draft(stage: Stage, folder: RunFolder, record: dict[str, Any]) -> None:
+def open_draft(stage: StageSpec, folder: RunFolder, record: dict[str, Any]) -> None:
     """Training goes on with an earlier draft towards the same or a smaller budget. All else starts afresh."""
     drafts, name = folder.drafts, stage.name
     earlier = drafts.record(name)
@@ -51,7 +52,7 @@ def discard_draft(folder: RunFolder, name: str) -> None:
         folder.drafts.path.rmdir()
 
 
-def finish(stage: Stage, folder: RunFolder, workspace: RunFolder, record: dict[str, Any], recipe: str) -> None:
+def finish(stage: StageSpec, folder: RunFolder, workspace: RunFolder, record: dict[str, Any], recipe: str) -> None:
     """In one step: the stage's files and record, the recipe that gave them, and the evaluations that they outdate."""
     name, path = stage.name, folder.path / stage.name
     texts = {f"{name}/{RECORD_FILE}": record_text(record), RECIPE_FILE: recipe}
@@ -74,6 +75,7 @@ def finish(stage: Stage, folder: RunFolder, workspace: RunFolder, record: dict[s
         moves = {file: folder.path / file.relative_to(workspace.path) for file in files}
         stale = [path / file for file in earlier]
         stale += [file for checkpoint in path.glob("checkpoint-*") for file in files_in(checkpoint)]
+        stale += files_in(path / ROLLOUTS_FOLDER)
         stale += row_files(path, folder.kinds()) if stage.evaluates else []
     replace_files(folder.path, {folder.path / file: text for file, text in texts.items()}, moves, stale)
     if workspace != folder:

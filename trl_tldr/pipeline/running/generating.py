@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,14 @@ from trl_tldr.data.templates import PAPER_TEMPLATES, template_fields
 from trl_tldr.data.truncation import Prompt
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import SamplingConfig
-from trl_tldr.evaluation.generation import generate_responses, response_text, run_stop_tokens
+from trl_tldr.evaluation.generation import sample_episodes
 from trl_tldr.kinds import DEFAULT_START, RECIPE_FILE
 from trl_tldr.models.devices import has_native_bf16, to_device
 from trl_tldr.models.weights.loading import load_policy, load_tokenizer
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import CHAT_RESPONSE_LENGTH, Recipe, load_recipe
 from trl_tldr.pipeline.running.inputs import require_intact
+from trl_tldr.rollouts.task import Task, stop_tokens
 from trl_tldr.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -103,17 +105,15 @@ class Generator:
             "dtype": torch.bfloat16 if in_bf16 else torch.float32,
         }
         policy = to_device(load_policy(self.source, self.revision, **options), PartialState().device)  # type: ignore[arg-type]
-        stops = run_stop_tokens(
-            policy.generation_config.eos_token_id, self.tokenizer, recipe.online_sections() if recipe else ()
+        stops = stop_tokens(
+            self.tokenizer, policy.generation_config.eos_token_id, recipe.stop_token_ids if recipe else ()
         )
-        title = "Sampling" if len(prompts) > 1 else None
-        drawn = generate_responses(policy, [tuple(prompt.ids) for prompt in prompts], stops, config, seed, title)
-        if unended := sum(tokens[-1] not in stops for tokens in drawn.completions):
+        task = Task(self.tokenizer, itemgetter("prompt_ids"), stops, length)
+        examples = [{"prompt_ids": tuple(prompt.ids)} for prompt in prompts]
+        episodes = sample_episodes(task, policy, examples, config, seed, "Sampling" if len(prompts) > 1 else None)
+        if unended := sum(not episode.ended for episode in episodes):
             logger.warning("%s cut off at the token limit of %d.", _counted(unended, "response"), length)
-        return [
-            {"response": response_text(self.tokenizer, tokens, stops).strip(), "ended": tokens[-1] in stops}
-            for tokens in drawn.completions
-        ]
+        return [{"response": episode.completion.strip(), "ended": episode.ended} for episode in episodes]
 
 
 def _counted(count: int, noun: str) -> str:

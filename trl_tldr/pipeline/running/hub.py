@@ -21,9 +21,10 @@ from trl_tldr.models.weights.score_heads import OWN_HEAD
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.recipe.rewards import without_addresses
+from trl_tldr.pipeline.recipe.stage import lineage
 from trl_tldr.pipeline.running.inputs import require_intact
 from trl_tldr.pipeline.running.reporting import current_figures
-from trl_tldr.pipeline.stages.base import Stage, class_of, lineage
+from trl_tldr.pipeline.stages.base import Stage, class_of
 from trl_tldr.publish.card_files import CARD_FILE, write_card
 from trl_tldr.publish.cards import Card, on_hub
 from trl_tldr.publish.repositories import Repository, open_repository

@@ -1,7 +1,7 @@
 """The files and servers behind a stage's settings, and the files that it left: checking that they are as they were."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,8 +21,8 @@ from trl_tldr.fingerprints import (
     text_checksum,
 )
 from trl_tldr.kinds import RECORD_FILE
+from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.pipeline.running.context import base_model
-from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.runs.folder import VERDICTS, RunFolder
 from trl_tldr.trainers.ppo.critic import CRITIC_FOLDER
 
@@ -33,7 +33,7 @@ OPENAI = "https://api.openai.com/v1"
 WEIGHTS = (*WEIGHT_FILES, *(f"{CRITIC_FOLDER}/{pattern}" for pattern in WEIGHT_FILES))
 
 
-def inputs_of(name: str, stages: dict[str, Stage], folder: RunFolder) -> Inputs:
+def inputs_of(name: str, stages: Mapping[str, StageSpec], folder: RunFolder) -> Inputs:
     """Of the stage and of all that it builds on. A Hub id, or a file that is not there, has no entry."""
     stage, recipe = stages[name], stages[name].recipe
     if stage.source:
@@ -64,8 +64,9 @@ def judge_fingerprint(judge: str, base_url: str | None) -> Fingerprint:
 
 
 def written_by_rewards(before: Inputs, after: Inputs) -> dict[str, None]:
-    """A file in a reward's `args` that changes while the stage runs is its log or cache, and no input."""
-    return {key: None for key in after if ".args." in key and after[key] != before.get(key)}
+    """A reward's variable, or a file in its `args`, that changes while the stage runs is its log or cache."""
+    own = (key for key in after if ".args." in key or ".variables." in key)
+    return {key: None for key in own if after[key] != before.get(key)}
 
 
 def changed_inputs(record: dict[str, Any], inputs: Inputs) -> list[str]:
@@ -78,7 +79,7 @@ def changed_inputs(record: dict[str, Any], inputs: Inputs) -> list[str]:
     return changes
 
 
-def require_same_inputs(name: str, stages: dict[str, Stage], folder: RunFolder) -> None:
+def require_same_inputs(name: str, stages: Mapping[str, StageSpec], folder: RunFolder) -> None:
     if folder.has_saved_work(name) and (
         changes := changed_inputs(folder.record(name) or {}, inputs_of(name, stages, folder))
     ):
@@ -126,7 +127,7 @@ def require_intact(folder: RunFolder, name: str, with_critic: bool = True) -> No
         )
 
 
-def complete_record(name: str, stages: dict[str, Stage], folder: RunFolder) -> None:
+def complete_record(name: str, stages: Mapping[str, StageSpec], folder: RunFolder) -> None:
     """Add the fingerprints that a checked record lacks, so that changes show from now on."""
     if (record := folder.record(name)) is None:
         return

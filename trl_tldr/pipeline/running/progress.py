@@ -1,12 +1,15 @@
 """Watching a stage: its run in a tracker, and a progress bar with a few figures. trainer_state.json has them all."""
 
+import inspect
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 from transformers import TrainerCallback
 
+from trl_tldr.errors import UserError
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.runs.folder import RunFolder
 
@@ -57,3 +60,34 @@ class StageProgress(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.bar.close()
+
+
+class _OnLog(TrainerCallback):
+    def __init__(self, function: Callable[[dict[str, Any]], object], stage: str) -> None:
+        self.function, self.stage = function, stage
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if state.is_world_process_zero:
+            self.function({**logs, "stage": self.stage, "step": state.global_step})
+
+
+def as_callback(given: Any, stage: str) -> Any:
+    return given if _is_trainer_callback(given) else _OnLog(given, stage)
+
+
+def require_callbacks(callbacks: Sequence[Any]) -> None:
+    for given in callbacks:
+        if _is_trainer_callback(given):
+            continue
+        try:
+            inspect.signature(given).bind({})
+        except TypeError as error:
+            raise UserError(
+                f"A callback is a `TrainerCallback`, or a function that takes one dict of metrics, not {given!r:.80}."
+            ) from error
+        except ValueError:  # a built-in such as `print` has no signature
+            continue
+
+
+def _is_trainer_callback(given: Any) -> bool:
+    return issubclass(given if inspect.isclass(given) else type(given), TrainerCallback)

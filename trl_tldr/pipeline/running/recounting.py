@@ -18,12 +18,12 @@ from trl_tldr.audits.evaluation import (
     withheld_if_unfit,
 )
 from trl_tldr.audits.metrics import Row, posts_of
-from trl_tldr.audits.scoring import Scoring, decided_by_ending
 from trl_tldr.evaluation.judges.settings import listed
 from trl_tldr.kinds import DEFAULT_START, REFERENCES, kinds_in
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
 from trl_tldr.pipeline.running.circularity import why_circular, why_gold_is_circular
 from trl_tldr.pipeline.running.saved_rewards import Saved, judge_needs_end, scoring_of, uses_of_rewards
+from trl_tldr.rollouts.scoring import Scoring, decided_by_ending
 
 Files = dict[str, list[Row]]  # an evaluation's rows, by the name of their file
 

@@ -1,7 +1,6 @@
 """From a recipe's `rewards` to scores, in the same way for training, best-of-n, labelling and the evaluation."""
 
 import inspect
-import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,23 +20,26 @@ from trl_tldr.evaluation.judges.grades import JudgeGrade
 from trl_tldr.evaluation.judges.settings import read_template
 from trl_tldr.fingerprints import fingerprint, model_identity
 from trl_tldr.models.devices import to_device
+from trl_tldr.models.processes import across_processes
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.recipe.fields import checked, field_types
 from trl_tldr.pipeline.recipe.loading import Recipe
-from trl_tldr.pipeline.recipe.rewards import RewardEntry
+from trl_tldr.pipeline.recipe.rewards import GIVEN, RewardEntry
+from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.inputs import Inputs, judge_fingerprint
-from trl_tldr.pipeline.stages.base import Stage
-from trl_tldr.rewards.episodes import Episodes, columns_of
+from trl_tldr.rewards.given import GivenFunction
+from trl_tldr.rewards.inputs import RewardInputs, columns_of
 from trl_tldr.rewards.named import NamedFunction, named_function
-from trl_tldr.rewards.scorers import ALWAYS_OFFERED, FunctionReward, ModelReward, Reward, score_episodes
+from trl_tldr.rewards.scorers import ALWAYS_OFFERED, FunctionReward, ModelReward, Reward
 from trl_tldr.rewards.sources import read_reward
+from trl_tldr.rewards.weighted import Rewards
+from trl_tldr.rollouts.episode import Episode, episodes_from_data
 from trl_tldr.runs.folder import CALLS_FILE
 from trl_tldr.trainers.checkpoints import STATE_FILE
 from trl_tldr.waiting import waiting_for
 
-Scores = dict[str, list[float | None]]  # by the reward's name. None where it does not apply
 HARMLESS_FOR_JUDGES = ("base_url", "workers", "retries", "timeout")
 
 
@@ -62,14 +64,23 @@ def fingerprints_of(entry: RewardEntry, recipe: Recipe) -> Inputs:
     texts = {key: value for key, value in entry.args.items() if isinstance(value, str)}
     paths = {key: text for key, text in texts.items() if os.path.exists(expanduser(text))}
     found = {f"{entry.name}.args.{key}": fingerprint(path) for key, path in paths.items()}
+    if isinstance(function, GivenFunction):
+        found |= {f"{entry.name}.variables.{name}": {"value": own} for name, own in function.variables().items()}
     return found | {entry.name: function.fingerprint()}
 
 
-def _function_of(entry: RewardEntry, recipe: Recipe) -> NamedFunction | None:
+def _function_of(entry: RewardEntry, recipe: Recipe) -> NamedFunction | GivenFunction | None:
+    if entry.source in recipe.functions:
+        return GivenFunction(entry.source, recipe.functions[entry.source])
+    if entry.source.startswith(GIVEN):
+        raise UserError(
+            f"The reward `{entry.name}` is a function that was passed to `trl_tldr.run`. Go on from Python, and pass "
+            "it again."
+        )
     return None if entry.is_judge or entry.source in recipe.sections else named_function(entry.source)
 
 
-def build_reward(context: Context, stage: Stage, entry: RewardEntry, beside_policy: bool = False) -> Reward:
+def build_reward(context: Context, stage: StageSpec, entry: RewardEntry, beside_policy: bool = False) -> Reward:
     function = _function_of(entry, context.recipe)
     if (entry.columns and function is None) or (entry.args and function is None and not entry.is_judge):
         raise UserError(f"The reward `{entry.name}` is no function, so it takes no `columns`. A model takes no `args`.")
@@ -100,7 +111,7 @@ def _with_arguments(function: Callable[..., Any], entry: RewardEntry) -> Callabl
         raise UserError(f"The reward `{entry.name}` cannot be made with the `args` {entry.args}: {error}") from error
 
 
-def check_reward(context: Context, stage: Stage, entry: RewardEntry, row: Row) -> None:
+def check_reward(context: Context, stage: StageSpec, entry: RewardEntry, row: Row) -> None:
     """Find an unfit function, judge or model now, and not after the stages before this one."""
     if entry.source in context.stages and not (entry.args or entry.columns):
         return
@@ -113,8 +124,10 @@ def check_reward(context: Context, stage: Stage, entry: RewardEntry, row: Row) -
     if isinstance(reward.function, JudgeGrade):
         reward.function.judge.require_ready()
     columns = [*columns_of(row).keys() - {"prompt", "completion", "completion_ids"}]
-    for column in (column for column in entry.columns.values() if column not in columns):
-        raise UserError(f"The reward `{entry.name}` is to read {column!r}, but the columns are {', '.join(columns)}.")
+    for column in entry.columns.values():
+        if column not in columns:
+            known = ", ".join(columns)
+            raise UserError(f"The reward `{entry.name}` is to read {column!r}, but the columns are {known}.")
     try:
         reward.names_taken([*ALWAYS_OFFERED, *sorted(columns), *entry.columns])
     except UserError as error:
@@ -122,32 +135,28 @@ def check_reward(context: Context, stage: Stage, entry: RewardEntry, row: Row) -
         raise UserError(f"{error} {hint}.") from error
     if entry.source.startswith("trl."):  # some need a further package, and say so only when they are called
         try:
-            reward(Episodes(Sequences.of([[0]], [[0]]), [row], context.tokenizer, written=["1"]))
+            reward(RewardInputs(episodes_from_data([row], Sequences.of([[0]], [[0]]), ["1"]), context.tokenizer))
         except ImportError as error:
             raise UserError(f"The reward `{entry.name}` cannot run: {error}") from error
 
 
 def score(
-    context: Context, stage: Stage, entries: Sequence[RewardEntry], parts: Sequence[Episodes], cap: int | None
-) -> Scores:
-    """Each reward's scores for all the parts in turn. One model is loaded at a time."""
-    scores: Scores = {}
+    context: Context, stage: StageSpec, entries: Sequence[RewardEntry], episodes: Sequence[Episode], cap: int | None
+) -> list[Episode]:
+    """The episodes with these rewards. One model is loaded at a time."""
+    scored = list(episodes)
     for entry in entries:
-        reward, scores[entry.name] = build_reward(context, stage, entry), []
-        if isinstance(reward, ModelReward):
-            reward.model = to_device(reward.model, PartialState().device)
-        for episodes in (replace(part, trainer_state=_last_state(context)) for part in parts):
-            score_episodes([reward], episodes, partial(score_all, max_tokens=cap, title=f"Scoring by {entry.name}"))
-            scores[entry.name] += [None if math.isnan(value) else value for value in episodes.log.scores[entry.name]]
-    return scores
+        scored = _score_by(context, build_reward(context, stage, entry), scored, cap)
+    return scored
 
 
-def totals(scores: Scores, weights: dict[str, float]) -> list[float | None]:
-    """The weighted sum of those that apply, as training takes it."""
-    counted = {name: weight for name, weight in weights.items() if weight}
-    rows = (dict(zip(counted, row, strict=True)) for row in zip(*map(scores.__getitem__, counted), strict=True))
-    parts = ([counted[name] * value for name, value in row.items() if value is not None] for row in rows)
-    return [sum(part) if part else None for part in parts]
+def _score_by(context: Context, reward: Reward, episodes: list[Episode], cap: int | None) -> list[Episode]:
+    run_model = partial(score_all, max_tokens=cap, title=f"Scoring by {reward.name}")
+    rewards = Rewards([reward], context.tokenizer, run_model, trainer_state=_last_state(context))
+    if isinstance(reward, ModelReward):
+        reward.model = to_device(reward.model, PartialState().device)
+        return rewards.score(episodes)  # `score_all` shares the passes out among the processes
+    return across_processes(lambda share: rewards.score(episodes[share.start : share.stop]), len(episodes))
 
 
 def _last_state(context: Context) -> TrainerState:

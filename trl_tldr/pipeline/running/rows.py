@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,8 @@ from trl_tldr.data.loading import KEYS, POST, load_with_posts, turn_keys
 from trl_tldr.data.report import with_distinct
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
+from trl_tldr.pipeline.recipe.stage import StageSpec, lineage
 from trl_tldr.pipeline.running.seen_prompts import OutsideModels, write_seen
-from trl_tldr.pipeline.stages.base import Stage, lineage
 from trl_tldr.runs.folder import VERDICTS, RunFolder
 from trl_tldr.trainers.offline import row_lengths
 from trl_tldr.trainers.pairs import rows_by_prompt
@@ -33,7 +34,7 @@ Account = dict[str, Any]
 
 @dataclass
 class RunData:
-    stages: dict[str, Stage]
+    stages: Mapping[str, StageSpec]
     folder: RunFolder
     tokenizer: Any
     positions: float  # of the run's model
@@ -46,7 +47,7 @@ class RunData:
 
     def rows(
         self,
-        stage: Stage,
+        stage: StageSpec,
         source: str,
         split: str,
         limit: int | None = None,
@@ -76,7 +77,12 @@ class RunData:
         return self._chosen[key]
 
     def prompts(
-        self, stage: Stage, split: str, limit: int | None = None, stream: int = 0, unseen_by: list[str] | None = None
+        self,
+        stage: StageSpec,
+        split: str,
+        limit: int | None = None,
+        stream: int = 0,
+        unseen_by: list[str] | None = None,
     ) -> tuple[Dataset, Account]:
         """Those that a policy answers."""
         return self.rows(stage, stage.recipe.data.prompt_source, split, limit, stream, unseen_by, as_prompts=True)
@@ -89,7 +95,7 @@ class RunData:
         opened = [template.prompt(Chat.unpack(chat)) if chat else ids for chat, ids in own]
         return rows.remove_columns("prompt_ids").flatten_indices(keep_in_memory=True).add_column("prompt_ids", opened)
 
-    def for_training(self, stage: Stage, source: str, as_prompts: bool) -> tuple[Dataset, Dataset | None, Account]:
+    def for_training(self, stage: StageSpec, source: str, as_prompts: bool) -> tuple[Dataset, Dataset | None, Account]:
         """The training rows, with all those that the stage's `labels` decided, and the validation rows if any.
 
         It notes in the stage's folder what the model will have seen, for runs that take that model.
@@ -113,7 +119,7 @@ class RunData:
         train = parts[0] if len(parts) == 1 else concatenate_datasets(parts)
         return train.remove_columns(POST), validation and validation.remove_columns(POST), accounts
 
-    def _config(self, stage: Stage, split: str) -> DataConfig:
+    def _config(self, stage: StageSpec, split: str) -> DataConfig:
         data = stage.recipe.data
         if split != NEWS_SPLIT:
             return data
@@ -133,7 +139,7 @@ class RunData:
         return self._loaded[key]
 
     def _unseen(
-        self, stage: Stage, source: str, dataset: Dataset, report: DataReport, unseen_by: list[str] | None
+        self, stage: StageSpec, source: str, dataset: Dataset, report: DataReport, unseen_by: list[str] | None
     ) -> tuple[Dataset, int]:
         """The rows whose prompts no model has seen, and the number of distinct prompts that are left out."""
         posts, names = list(dataset[POST]), unseen_by or [stage.name]
@@ -156,7 +162,7 @@ class RunData:
         )
         return dataset.select([row for row, post in enumerate(posts) if post not in shared]), len(shared)
 
-    def _known(self, reader: Stage, names: list[str]) -> set[str]:
+    def _known(self, reader: StageSpec, names: list[str]) -> set[str]:
         """The keys of the prompts that these stages, those before them and their models from other runs train on.
 
         By whole training splits, so that runs with other subsets of them are evaluated on the same posts.
@@ -172,12 +178,18 @@ class RunData:
             keys |= self._outside.known(stage)
         return keys
 
-    def _presumed(self, reader: Stage, names: list[str], source: str) -> set[str]:
+    def _presumed(self, reader: StageSpec, names: list[str], source: str) -> set[str]:
         stages = (self.stages[name] for name in lineage(self.stages, names))
         return set().union(*(self._outside.presumed(stage, source) for stage in (*stages, reader)))
 
     def _choose(
-        self, stage: Stage, dataset: Dataset, limit: int | None, title: str, stream: int = 0, as_prompts: bool = False
+        self,
+        stage: StageSpec,
+        dataset: Dataset,
+        limit: int | None,
+        title: str,
+        stream: int = 0,
+        as_prompts: bool = False,
     ) -> tuple[Dataset, Account]:
         most, bound = stage.values.get("max_length") or math.inf, f"`{stage.name}.max_length`"
         if self.positions < most and not as_prompts:

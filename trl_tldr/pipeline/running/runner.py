@@ -3,8 +3,8 @@
 import logging
 import textwrap
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,12 @@ from trl_tldr.pipeline.planning.forecast import forecast_text
 from trl_tldr.pipeline.planning.memory import GIB
 from trl_tldr.pipeline.planning.plan import prepare_device
 from trl_tldr.pipeline.recipe.loading import Recipe
+from trl_tldr.pipeline.recipe.stage import lineage, resolved_recipe
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.continuing import has_raised_budget
 from trl_tldr.pipeline.running.dependencies import dependencies
 from trl_tldr.pipeline.running.drafts import discard_draft, finish, mention_draft, open_draft, supersedes
+from trl_tldr.pipeline.running.earlier_calls import attribute_earlier_calls
 from trl_tldr.pipeline.running.hub import open_repositories, push_stage, repository_of, write_stage_card
 from trl_tldr.pipeline.running.inputs import (
     complete_record,
@@ -34,8 +36,9 @@ from trl_tldr.pipeline.running.inputs import (
     require_same_inputs,
     written_by_rewards,
 )
+from trl_tldr.pipeline.running.progress import require_callbacks
 from trl_tldr.pipeline.running.reporting import REPORT_FILE, current_figures, read_results, write_report
-from trl_tldr.pipeline.stages.base import Figures, Stage, check_stage, check_stages, lineage, resolved_recipe
+from trl_tldr.pipeline.stages.base import Figures, Stage, check_stage, check_stages
 from trl_tldr.pipeline.stages.trained import check_adapters
 from trl_tldr.report.findings import findings
 from trl_tldr.report.tables import print_evaluation
@@ -47,24 +50,26 @@ logger = logging.getLogger(__name__)
 DISCARD_FILE = ".discard-checkpoints"
 
 
-def run(recipe: Recipe, only: str | None = None) -> None:
+def run_stages(recipe: Recipe, only: str | None = None, callbacks: Sequence[Any] = ()) -> None:
     """Run the recipe's stages, or `only` one. Asked for by name, an evaluation always starts afresh."""
     stages, folder = check_stages(recipe), RunFolder(Path(recipe.output_dir).expanduser())
     wanted, state = [only] if only else recipe.stages, PartialState()
-    context, is_main = Context(recipe, stages, folder), state.is_main_process
+    context, is_main = Context(recipe, stages, folder, callbacks=callbacks), state.is_main_process
+    require_callbacks(callbacks)
     with folder.locked() if is_main else nullcontext():
         state.wait_for_everyone()  # a plan holds only while no other command can write
         _plan(context, wanted, afresh=only is not None)
         planned = {name: dependencies(name, stages) for name in context.pending}
         for name in context.pending:
             stages[name].check(context)
-        context.check_model()
+        context.check_model(lambda stage: stage.longest_text(context))
         pushed = [stages[name] for name in wanted if stages[name].is_pushed]
         if is_main:
             open_repositories(pushed)
         _announce(context, prepare_device(context))
         state.wait_for_everyone()
         if is_main:
+            attribute_earlier_calls(folder)
             for name in stages:
                 _discard_checkpoints(folder, name)
                 if name not in context.pending and (name in wanted or not stages[name].evaluates):
@@ -218,8 +223,13 @@ def _run_stage(context: Context, name: str, planned: dict[str, Any], standing: s
             open_draft(stage, folder, record)
     state.wait_for_everyone()
     reset_peak(state.device)
-    with context.working_on(stage, workspace), _advice_if_out_of_memory(name, folder, workspace):
-        figures = stage.run(context)
+    try:
+        with context.working_on(stage, workspace), _advice_if_out_of_memory(name, folder, workspace):
+            figures = stage.run(context)
+    except BaseException:
+        if state.is_main_process:
+            _waive_what_rewards_wrote(context, name, record, workspace)
+        raise
     figures["seconds"] = round(figures.get("seconds", 0) + time.monotonic() - started, 1)
     figures["peak_gib"] = round(max(gather_object([peak_bytes(state.device)])) / GIB, 2)
     _require_no_worse(stage, figures, folder)
@@ -238,14 +248,22 @@ def _run_stage(context: Context, name: str, planned: dict[str, Any], standing: s
     state.wait_for_everyone()
 
 
+def _waive_what_rewards_wrote(context: Context, name: str, record: dict[str, Any], workspace: RunFolder) -> None:
+    """For a stage that is cut short, so that its resume does not take a reward's own log for a changed input."""
+    with suppress(UserError, OSError):  # as on a full disk. What cut the stage short matters more
+        if written := written_by_rewards(record["inputs"], inputs_of(name, context.stages, context.folder)):
+            workspace.write_record(name, record | {"inputs": record["inputs"] | written})
+
+
 def _starting_record(context: Context, stage: Stage, planned: dict[str, Any]) -> dict[str, Any]:
     """Raises if a finished stage that it reads no longer fits, as when the one before that has just been redone."""
     stages, folder = context.stages, context.folder
     for name in lineage(stages, context.models() if stage.evaluates else [need.stage for need in stage.needs]):
         require_same_inputs(name, stages, folder)
     data = {key: value for key, value in planned.items() if key.startswith("data.")}  # which was read before any stage
-    waived = {key: None for key, was in (folder.record(stage.name) or {}).get("inputs", {}).items() if was is None}
-    inputs = inputs_of(stage.name, stages, folder) | waived
+    inputs: dict[str, Any] = inputs_of(stage.name, stages, folder)
+    for name in lineage(stages, [stage.name]):  # what is waived for a stage is so for those that build on it
+        inputs |= {key: None for key, was in (folder.record(name) or {}).get("inputs", {}).items() if was is None}
     return {"settings": dependencies(stage.name, stages) | data, "inputs": inputs, "figures": None}
 
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trl_tldr.audits.scoring import Scoring
 from trl_tldr.kinds import DEFAULT_REWARD, RECIPE_FILE, RECORD_FILE, kinds_in
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
+from trl_tldr.rollouts.scoring import Scoring
 from trl_tldr.runs.folder import RunFolder
 
 Saved = Mapping[str, Any]  # a recipe, as in a run's recipe.yaml

@@ -13,7 +13,8 @@ from trl_tldr.data.sources import source_files
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECIPE_FILE, RECORD_FILE
 from trl_tldr.pipeline.recipe.loading import load_recipe
-from trl_tldr.pipeline.stages.base import Stage, class_of, lineage
+from trl_tldr.pipeline.recipe.stage import StageSpec, lineage
+from trl_tldr.pipeline.stages.base import class_of
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +33,14 @@ class OutsideModels:
         self._by_model: dict[str, set[str]] = {}
         self._by_source: dict[str, set[str]] = {}
 
-    def known(self, stage: Stage) -> set[str]:
+    def known(self, stage: StageSpec) -> set[str]:
         """The keys of the prompts that their own runs tell of."""
         for model in _models_of(stage):
             if model not in self._by_model:
                 self._by_model[model] = _seen_by(model)
         return set().union(*(self._by_model[model] for model in _models_of(stage)))
 
-    def presumed(self, stage: Stage, in_use: str) -> set[str]:
+    def presumed(self, stage: StageSpec, in_use: str) -> set[str]:
         """A trained model that brings no list, as one from the Hub, is taken to have had this run's training data.
 
         No Hub dataset is downloaded for this, other than the source that is `in_use` anyway.
@@ -65,7 +66,7 @@ class OutsideModels:
         return self._by_source[source]
 
 
-def _models_of(stage: Stage) -> list[str]:
+def _models_of(stage: StageSpec) -> list[str]:
     """The folders and Hub ids that a stage takes, starts from or is scored by, other than the run's own stages."""
     rewards = [entry.source.removeprefix("hf:") for entry in getattr(stage, "rewards", ())]
     start = stage.recipe.model if stage.trains and not stage.needs else None

@@ -1,6 +1,7 @@
 """Sampling several responses and keeping the best, which spends at evaluation what the others spend in training."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -17,6 +18,7 @@ from trl_tldr.pipeline.recipe.rewards import ENTRIES
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Need, check_stage
 from trl_tldr.pipeline.stages.scored import ScoredStage
+from trl_tldr.rollouts.episode import Example
 
 
 @dataclass
@@ -51,14 +53,14 @@ class BestOfNStage(ScoredStage):
     def run(self, context: Context) -> Figures:
         return vars(self.config) | {"description": f"best of {self.config.n} from {self.start}"}
 
-    def answer(self, context: Context, posts: Any, config: SamplingConfig, baseline: Any) -> Answers:
+    def answer(self, context: Context, examples: Sequence[Example], config: SamplingConfig, baseline: Any) -> Answers:
         """Its KL is the usual bound for choosing among n, plus that of the policy that it chooses from."""
         n, config = self.config.n, replace(config, temperature=self.config.temperature)
-        repeated = posts.select([post for post in range(len(posts)) for _ in range(n)])
+        repeated = [example for example in examples for _ in range(n)]
         policy = to_device(context.policy(self.start), PartialState().device)
-        drawn = context.answers(policy, repeated, config, None, self.name).sequences
-        ranks = self.ranks(context, list(repeated), drawn, config.max_tokens_per_pass)
-        best = drawn.select([max(range(first, first + n), key=ranks.__getitem__) for first in range(0, len(drawn), n)])
+        drawn = context.answers(policy, repeated, config, None, self.name).episodes
+        ranks = self.ranks(context, drawn, config.max_tokens_per_pass)
+        best = [drawn[max(range(first, first + n), key=ranks.__getitem__)] for first in range(0, len(drawn), n)]
         kls = context.divergences(policy, baseline, best, config, self.name)
         return Answers(best, kls and [kl + best_of_n_kl(n) for kl in kls])
 

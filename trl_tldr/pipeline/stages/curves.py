@@ -11,13 +11,14 @@ from trl_tldr.audits import overoptimization
 from trl_tldr.audits.evaluation import ByPolicy, counted_pool, with_gold
 from trl_tldr.audits.metrics import Row
 from trl_tldr.data.loading import POST
+from trl_tldr.evaluation.generation import saved_row
 from trl_tldr.evaluation.judges.settings import listed
 from trl_tldr.models.devices import to_device
 from trl_tldr.pipeline.running.context import Context, Location
 from trl_tldr.pipeline.stages.base import Figures
 from trl_tldr.pipeline.stages.judging import gold_scores
 from trl_tldr.pipeline.stages.measures import Measures
-from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.rollouts.episode import Episode
 from trl_tldr.trainers.checkpoints import complete_checkpoints
 
 logger = logging.getLogger(__name__)
@@ -39,12 +40,12 @@ def measure_optimization(measures: Measures, posts: Dataset, samples: ByPolicy) 
     context, stage, config = measures.context, measures.stage, measures.stage.config
     checkpoints, sharded = _checkpoints(context)
     first = to_device(context.policy(str(context.baseline())), PartialState().device)
-    rows, parts = _draw(measures, posts, first, config.pool_size, None, "the pool")
+    rows, episodes = _draw(measures, posts, first, config.pool_size, None, "the pool")
     for (name, step), location in checkpoints.items():
-        more, part = _draw(measures, posts, context.policy_in(*location), 1, first, f"{name} at step {step}")
-        rows, parts = rows + [row | {"policy": name, "step": step} for row in more], parts + part
+        more, further = _draw(measures, posts, context.policy_in(*location), 1, first, f"{name} at step {step}")
+        rows, episodes = rows + [row | {"policy": name, "step": step} for row in more], episodes + further
     del first
-    measures.add_to(rows, parts, [*measures.weights, *filter(None, [config.gold_stage])])
+    measures.add_to(rows, episodes, [*measures.weights, *filter(None, [config.gold_stage])])
     rows, unscored = counted_pool(rows, samples, measures.scoring)
     if not rows:
         return [], {}
@@ -70,8 +71,10 @@ def draw_attempts(measures: Measures, posts: Dataset, pool: list[Row], rewards: 
     for policy in (name for name in context.models("policy") if not context.folder.finished()[name].get(FOREIGN)):
         rows = pool if policy == context.baseline() and pool and {*rewards} <= pool[0]["rewards"].keys() else []
         if not rows:
-            rows, parts = _draw(measures, posts, context.policy(policy), measures.stage.config.pool_size, None, policy)
-            measures.add_to(rows, parts, rewards)
+            rows, episodes = _draw(
+                measures, posts, context.policy(policy), measures.stage.config.pool_size, None, policy
+            )
+            measures.add_to(rows, episodes, rewards)
             rows = measures.scoring.counted(rows, measures.scoring.floors(rows))
         context.save_rows(measures.stage, f"attempts-{policy}", rows)
         attempts[policy] = rows
@@ -100,11 +103,12 @@ def _checkpoints(context: Context) -> tuple[Checkpoints, int]:
 
 def _draw(
     measures: Measures, posts: Dataset, policy: Any, each: int, baseline: Any, title: str
-) -> tuple[list[Row], list[Episodes]]:
+) -> tuple[list[Row], list[Episode]]:
     context, config = measures.context, measures.stage.config
     config = replace(config, temperature=config.kl_temperature)  # near-greedy samples would all be alike
-    numbers = [number for number in range(len(posts)) for _ in range(each)]
-    drawn, kls = context.answers(policy, repeated := posts.select(numbers), config, baseline, title, stream=1)
-    rows = context.sample_rows(asked := list(repeated), drawn)
-    rows = [{"post": numbers[at]} | row | ({"kl": kls[at]} if kls else {}) for at, row in enumerate(rows)]
-    return rows, [Episodes(drawn, asked, context.tokenizer)]
+    repeated = [example for example in posts for _ in range(each)]
+    episodes, kls = context.answers(policy, repeated, config, baseline, title, stream=1)
+    rows = [{"post": number // each} | saved_row(episode) for number, episode in enumerate(episodes)]
+    if kls:
+        rows = [row | {"kl": kl} for row, kl in zip(rows, kls, strict=True)]
+    return rows, episodes

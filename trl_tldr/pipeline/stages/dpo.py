@@ -1,6 +1,7 @@
 """A policy trained on comparisons directly."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,10 +11,12 @@ from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import completion_logprobs
 from trl_tldr.models.devices import to_device
 from trl_tldr.pipeline.planning import work
+from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.stages.base import Figures, Stage
+from trl_tldr.pipeline.stages.base import Figures
 from trl_tldr.pipeline.stages.trained import TrainedStage
-from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.rewards.inputs import RewardInputs
+from trl_tldr.rollouts.episode import sequences_of
 from trl_tldr.trainers.dpo import DPOConfig, DPOTrainer
 
 
@@ -49,7 +52,7 @@ class DPOStage(TrainedStage):
     def _own_reference(self) -> str:
         return self.values.get("reference") or self.start
 
-    def reference(self, stages: dict[str, Stage]) -> str:
+    def reference(self, stages: Mapping[str, StageSpec]) -> str:
         return self.name if self.source else stages[self._own_reference].reference(stages)
 
     def train(self, context: Context) -> Figures:
@@ -61,12 +64,15 @@ class DPOStage(TrainedStage):
             shutil.rmtree(Path(self.config.output_dir, "ref"), ignore_errors=True)  # that copy
         return figures | {"data": data}
 
-    def rewards_for(self, context: Context, pairs: Episodes, cap: int | None) -> list[float] | None:
+    def rewards_for(self, context: Context, pairs: RewardInputs, cap: int | None) -> list[float] | None:
         if not context.has_result(self._own_reference):
             return None
         ours, reference = (
             completion_logprobs(
-                to_device(context.policy(name), PartialState().device), pairs.sequences, cap, f"Pairs under {name}"
+                to_device(context.policy(name), PartialState().device),
+                sequences_of(pairs.episodes),
+                cap,
+                f"Pairs under {name}",
             )
             for name in (self.name, self._own_reference)
         )

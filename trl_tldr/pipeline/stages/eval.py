@@ -2,6 +2,7 @@
 
 import logging
 import time
+from itertools import chain
 from typing import Any
 
 from accelerate import PartialState
@@ -19,7 +20,7 @@ from trl_tldr.data.loading import POST, has_news_split
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import EvalConfig
-from trl_tldr.evaluation.generation import Answers
+from trl_tldr.evaluation.generation import Answers, saved_row
 from trl_tldr.evaluation.judges.settings import NAMES, listed
 from trl_tldr.kinds import REFERENCES
 from trl_tldr.models.devices import to_device
@@ -34,7 +35,9 @@ from trl_tldr.pipeline.stages.measures import Measures
 from trl_tldr.pipeline.stages.scored import ScoredStage, excess_of, judge_identities
 from trl_tldr.pipeline.stages.views import save_token_views, send_to_trackers
 from trl_tldr.report.tables import circular_text
-from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.rewards.inputs import RewardInputs
+from trl_tldr.rollouts.episode import Episode, episodes_from_data
+from trl_tldr.rollouts.task import Task
 from trl_tldr.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -165,36 +168,29 @@ class EvalStage(ScoredStage):
     def _samples(self, measures: Measures, posts: Dataset) -> tuple[dict[str, list[Row]], Figures]:
         """Each policy's rows, and the figures that only a loaded model gives."""
         context, asked = measures.context, list(posts)
-        answers, figures = self._answers(context, posts)
-        episodes = {name: Episodes(own.sequences, asked, context.tokenizer) for name, own in answers.items()}
-        samples = {name: context.sample_rows(asked, own.sequences) for name, own in answers.items()}
-        for name, rows in samples.items():
-            for number, row in enumerate(rows):
-                row |= rouge(row["reference"], row["summary"]) if "reference" in row else {}
-                row |= {"kl": kls[number]} if (kls := answers[name].kls) else {}
-        # A prompt is computed once for all the policies.
-        everything = sum((own.sequences for own in answers.values()), Sequences([], []))
-        parts = [Episodes(everything, asked * len(answers), context.tokenizer)]
+        answers, figures = self._answers(context, asked)
+        episodes = {name: own.episodes for name, own in answers.items()}
+        samples = {name: _sample_rows(own) for name, own in answers.items()}
         if "completion" in posts.column_names:
-            rows, references = _references(context, asked)
+            rows, references = _references(context.task(self.config), asked)
             samples, episodes = {REFERENCES: rows} | samples, {REFERENCES: references} | episodes
-            parts.insert(0, references)
-        measures.add_to([row for rows in samples.values() for row in rows], parts)
+        # All together, so that a prompt is computed once.
+        measures.add_to([*chain(*samples.values())], [*chain(*episodes.values())])
         samples, kept = counted_samples(samples, measures.scoring)
         figures["unscored_posts"] = len({asked[at][POST] for at in set(range(len(asked))) - set(kept)})
         figures |= save_token_views(context, self, episodes, kept[: self.config.shown_posts])
         return samples, figures
 
-    def _answers(self, context: Context, posts: Dataset) -> tuple[dict[str, Answers], Figures]:
+    def _answers(self, context: Context, examples: list[Row]) -> tuple[dict[str, Answers], Figures]:
         answers = {}
         first, seconds = context.baseline(), {}
         baseline: Any = first and to_device(context.policy(first), PartialState().device)
         for name in context.models("policy", "samples"):
             started = time.monotonic()
             if name == first:
-                answers[name] = context.answers(baseline, posts, self.config, baseline, name)
+                answers[name] = context.answers(baseline, examples, self.config, baseline, name)
             else:
-                answers[name] = context.stages[name].answer(context, posts, self.config, baseline)
+                answers[name] = context.stages[name].answer(context, examples, self.config, baseline)
             seconds[name] = round(time.monotonic() - started, 1)
         return answers, {"sampling_seconds": seconds} | ({"parameters": _parameters(baseline)} if first else {})
 
@@ -202,9 +198,10 @@ class EvalStage(ScoredStage):
         """Saves them too. Each figure in a row is `[chosen, rejected]`."""
         sequences = Sequences.of([*pairs["prompt_ids"]] * 2, [*pairs["chosen_ids"], *pairs["rejected_ids"]])
         columns: dict[str, list[Any]] = {"tokens": sequences.lengths().tolist()}
-        episodes = Episodes(sequences, [*pairs] * 2, context.tokenizer, written=[*pairs["chosen"], *pairs["rejected"]])
+        episodes = episodes_from_data([*pairs] * 2, sequences, [*pairs["chosen"], *pairs["rejected"]])
+        inputs = RewardInputs(episodes, context.tokenizer)
         for name in context.models():
-            if rewards := context.stages[name].rewards_for(context, episodes, self.config.max_tokens_per_pass):
+            if rewards := context.stages[name].rewards_for(context, inputs, self.config.max_tokens_per_pass):
                 columns[name] = rewards
         posts = {post: number for number, post in enumerate(dict.fromkeys(pairs[POST]))}
         rows = list(pairs.remove_columns(["prompt_ids", "chosen_ids", "rejected_ids"]))
@@ -241,21 +238,30 @@ class EvalStage(ScoredStage):
         return posts * post + pairs * pair + pool * ((1 + scorers) * costs.body + costs.head)
 
 
-def _references(context: Context, posts: list[Row]) -> tuple[list[Row], Episodes]:
-    """The data's own responses, as a policy's samples."""
-    template = ChatEncoder(context.tokenizer) if any(post.get(CHAT) for post in posts) else None
-    prompts, whole = [], []
-    for post in posts:
-        prompt, [response] = post["prompt_ids"], [post["completion_ids"]]
-        if template and isinstance(chat := prompt_of(post), Chat):
-            prompt, [response] = template.split(chat, [post["completion"]])
+def _sample_rows(answers: Answers) -> list[Row]:
+    rows = [saved_row(episode) for episode in answers.episodes]
+    for number, row in enumerate(rows):
+        if "reference" in row:
+            row |= rouge(row["reference"], row["summary"])
+        if answers.kls:
+            row["kl"] = answers.kls[number]
+    return rows
+
+
+def _references(task: Task, examples: list[Row]) -> tuple[list[Row], list[Episode]]:
+    """The data's own responses, as a policy's samples. A chat's row ends with its turn, where a sample would."""
+    template = ChatEncoder(task.tokenizer) if any(example.get(CHAT) for example in examples) else None
+    rows, prompts, responses = [], [], []
+    for example in examples:
+        prompt, response = example["prompt_ids"], example["completion_ids"]
+        if template and isinstance(chat := prompt_of(example), Chat):
+            prompt, [response] = template.split(chat, [example["completion"]])
         prompts.append(prompt)
-        whole.append(response)
-    stops = context.stop_tokens if template else ()
-    ends = [max((at + 1 for at, token in enumerate(ids) if token in stops), default=len(ids)) for ids in whole]
-    rows = context.sample_rows(posts, Sequences.of(prompts, [ids[:end] for ids, end in zip(whole, ends, strict=True)]))
-    written = [post["completion"] for post in posts]
-    return rows, Episodes(Sequences.of(prompts, whole), posts, context.tokenizer, written=written)
+        responses.append(response)
+        ends = [at + 1 for at, token in enumerate(response) if template and token in task.stop_token_ids]
+        rows.append(saved_row(task.episode(example, tuple(prompt), tuple(response[: max(ends, default=None)]))))
+    texts = [example["completion"] for example in examples]
+    return rows, episodes_from_data(examples, Sequences.of(prompts, responses), texts)
 
 
 def _accuracies(rows: list[Row]) -> Figures:

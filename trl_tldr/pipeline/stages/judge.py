@@ -59,7 +59,7 @@ class JudgeStage(TrainedStage):
         tokenizer, limit = copy.deepcopy(context.tokenizer), min(positions_of(model), self.config.max_length or 1e9)
         layout = PairFormat(tokenizer, self.recipe.data.max_query_length, any(v["winner"] == "tie" for v in train))
         labelled = [vote for vote in validation if layout.has_ties or vote["winner"] != "tie"]
-        inputs = {"args": self.config, "processing_class": tokenizer}
+        inputs = {"args": self.config, "processing_class": tokenizer, "callbacks": self.callbacks(context)}
         for key, split, votes in (("train_dataset", "train", train), ("eval_dataset", "validation", labelled)):
             inputs[key] = _fitting(judge_rows(votes, layout), limit, split, data[split])
         with self.trainer(judge_trainer, model=model, layout=layout, **inputs) as trainer:

@@ -12,7 +12,6 @@ from accelerate import PartialState
 from trl_tldr.audits import longest_of_n, report_card, win_rate
 from trl_tldr.audits.evaluation import verdict_figures, withheld_if_unfit
 from trl_tldr.audits.metrics import Row
-from trl_tldr.audits.scoring import decided_by_ending
 from trl_tldr.audits.win_rates import WINS
 from trl_tldr.data.loading import read_comparisons
 from trl_tldr.evaluation.config import JudgingConfig
@@ -28,6 +27,7 @@ from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.pair_sources import report_card_pairs
 from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.pipeline.stages.measures import Measures
+from trl_tldr.rollouts.scoring import decided_by_ending
 from trl_tldr.runs.folder import CALLS_FILE
 
 logger = logging.getLogger(__name__)

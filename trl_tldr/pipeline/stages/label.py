@@ -10,10 +10,10 @@ from accelerate import PartialState
 
 from trl_tldr.audits.ballots import key_path, read_ballot, write_ballot
 from trl_tldr.audits.metrics import Row
+from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.pairs import read_verdicts
 from trl_tldr.errors import UserError, Waiting, require_above_zero
 from trl_tldr.evaluation.config import JudgingConfig
-from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import ENTRIES
@@ -21,6 +21,7 @@ from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
 from trl_tldr.pipeline.stages.judging import ask_judge, check_judge, unanswered_text
 from trl_tldr.pipeline.stages.scored import ScoredStage, judge_identities
+from trl_tldr.rollouts.episode import Episode
 from trl_tldr.runs.folder import BALLOT_FILE, VERDICTS, RunFolder
 
 logger = logging.getLogger(__name__)
@@ -113,18 +114,19 @@ class LabelStage(ScoredStage):
             )
         return figures | {"pairs": len(verdicts), "data": {"train": data}}
 
-    def _pairs(self, context: Context, posts: Any) -> tuple[list[Row], list[Row], Sequences]:
-        """The pairs, and for each of their responses in turn its post and its tokens."""
-        twice = posts.select([post for post in range(len(posts)) for _ in "ab"])
-        drawn = context.answers(context.policy(self.start), twice, self.config, None, self.name, self._stream).sequences
+    def _pairs(self, context: Context, posts: Any) -> tuple[list[Row], list[Episode]]:
+        """The pairs, and their episodes in turn."""
+        twice = [example for example in posts for _ in "ab"]
+        episodes = context.answers(
+            context.policy(self.start), twice, self.config, None, self.name, self._stream
+        ).episodes
         context.release_models()
-        samples = context.sample_rows(rows := list(twice), drawn)
-        pairs = zip(samples[::2], samples[1::2], strict=True)
-        return [{"prompt": a["prompt"], "a": a["summary"], "b": b["summary"]} for a, b in pairs], rows, drawn
+        pairs = zip(episodes[::2], episodes[1::2], strict=True)
+        return [{"prompt": prompt_of(a.example), "a": a.completion, "b": b.completion} for a, b in pairs], episodes
 
     def _by_rewards(self, context: Context, posts: Any) -> list[Row]:
-        pairs, rows, drawn = self._pairs(context, posts)
-        ranks = self.ranks(context, rows, drawn, self.config.max_tokens_per_pass)
+        pairs, episodes = self._pairs(context, posts)
+        ranks = self.ranks(context, episodes, self.config.max_tokens_per_pass)
         return [
             pair | {"winner": "tie" if a == b or pair["a"] == pair["b"] else "a" if a > b else "b"}
             for pair, a, b in zip(pairs, ranks[::2], ranks[1::2], strict=True)

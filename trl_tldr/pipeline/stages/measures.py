@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from trl_tldr.audits.metrics import Row
-from trl_tldr.audits.scoring import Scoring
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
+from trl_tldr.pipeline.recipe.stage import resolved_recipe
 from trl_tldr.pipeline.running.circularity import why_circular, why_gold_is_circular
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.rewarding import score
 from trl_tldr.pipeline.running.saved_rewards import Saved, judge_needs_end, scoring_of
-from trl_tldr.pipeline.stages.base import resolved_recipe
 from trl_tldr.pipeline.stages.scored import ScoredStage, named_apart
-from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.rollouts.episode import Episode
+from trl_tldr.rollouts.scoring import Scoring
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,10 @@ class Measures:
     def judge_needs_end(self, judges: Sequence[str]) -> bool:
         return judge_needs_end(self.saved_recipe, self.context.models(), judges)
 
-    def add_to(self, rows: Sequence[Row], parts: Sequence[Episodes], only: Collection[str] | None = None) -> None:
-        """Give each row its `rewards`, all or `only` these. `scoring` then says how they count."""
+    def add_to(self, rows: Sequence[Row], episodes: Sequence[Episode], only: Collection[str] | None = None) -> None:
+        """Give each episode's row its `rewards`, all or `only` these. `scoring` then says how they count."""
         entries = [entry for entry in self.entries if only is None or entry.name in only]
-        scores = score(self.context, self.stage, entries, parts, self.stage.config.max_tokens_per_pass)
-        for name, values in scores.items():
-            for row, value in zip(rows, values, strict=True):
-                row.setdefault("rewards", {})[name] = value
+        scored = score(self.context, self.stage, entries, episodes, self.stage.config.max_tokens_per_pass)
+        for row, episode in zip(rows, scored, strict=True):
+            if episode.rewards:
+                row["rewards"] = episode.rewards

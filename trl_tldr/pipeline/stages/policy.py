@@ -1,5 +1,6 @@
 """A model from elsewhere, which is evaluated beside the run's own."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,14 +12,15 @@ from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.tokens import TextEncoder
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import SamplingConfig
-from trl_tldr.evaluation.generation import Answers, generate_responses, response_text
+from trl_tldr.evaluation.generation import Answers, sample_episodes
 from trl_tldr.models.devices import to_device
-from trl_tldr.models.generation.sampler import end_tokens
-from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.sequences import Tokens
 from trl_tldr.models.weights.loading import has_same_tokens, load_policy, tokenizer_beside
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Stage
+from trl_tldr.rollouts.episode import Episode, Example
+from trl_tldr.rollouts.task import Task, stop_tokens
 
 
 @dataclass
@@ -55,31 +57,43 @@ class PolicyStage(Stage):
         self._load(context)  # fails now, rather than after the stages in between
         return {"from": self.source, "has_own_tokenizer": self._own_tokenizer(context) is not None}
 
-    def answer(self, context: Context, posts: Any, config: SamplingConfig, baseline: Any) -> Answers:
+    def answer(self, context: Context, examples: Sequence[Example], config: SamplingConfig, baseline: Any) -> Answers:
         if (tokenizer := self._own_tokenizer(context)) is None:
-            return context.answers(self._load(context), posts, config, baseline, self.name)
-        policy, asked = to_device(self._load(context), PartialState().device), [prompt_of(post) or "" for post in posts]
-        stops = end_tokens(policy.generation_config.eos_token_id, tokenizer)
-        plain, template = TextEncoder(tokenizer), tokenizer.chat_template and ChatEncoder(tokenizer)
-        prompts = [
-            tuple(
-                template.prompt(prompt) if template and isinstance(prompt, Chat) else plain.prompts([_cue(prompt)])[0]
-            )
-            for prompt in asked
-        ]
-        drawn = generate_responses(policy, prompts, stops, config, self.recipe.seed, f"Sampling {self.name}")
+            return context.answers(self._load(context), examples, config, baseline, self.name)
+        policy = to_device(self._load(context), PartialState().device)
+        stops = stop_tokens(tokenizer, policy.generation_config.eos_token_id)
+        own = Task(tokenizer, _encoder(tokenizer), stops, config.response_length)
+        episodes = sample_episodes(own, policy, examples, config, self.recipe.seed, f"Sampling {self.name}")
+        return Answers(_translated(episodes, own, context.task(config)), None)
 
+
+def _encoder(tokenizer: Any) -> Callable[[Example], Tokens]:
+    """From an example's text, since its ids are another tokenizer's."""
+    plain, template = TextEncoder(tokenizer), ChatEncoder(tokenizer) if tokenizer.chat_template else None
+
+    def encode(example: Example) -> Tokens:
+        prompt = prompt_of(example) or ""
+        if template and isinstance(prompt, Chat):
+            return tuple(template.prompt(prompt))
+        return tuple(plain.prompts([_cue(prompt)])[0])
+
+    return encode
+
+
+def _translated(episodes: list[Episode], own: Task, task: Task) -> list[Episode]:
+    """As if the run's tokenizer had written them."""
+    prompts, texts = [], []
+    for episode in episodes:
+        prompt = prompt_of(episode.example) or ""
+        prompts.append("\n" if isinstance(prompt, Chat) else prompt)
         # Decoded with the prompt, because some tokenizers drop the space that a text opens with.
-        pairs = zip(prompts, drawn.completions, strict=True)
-        written = [response_text(tokenizer, p + r, stops)[len(response_text(tokenizer, p, ())) :] for p, r in pairs]
-        encoded = TextEncoder(context.tokenizer).continuations(
-            ["\n" if isinstance(p, Chat) else p for p in asked], written
-        )
-        responses = [
-            [*ids, context.tokenizer.eos_token_id] if response[-1] in stops or not ids else ids
-            for ids, response in zip(encoded, drawn.completions, strict=True)
-        ]
-        return Answers(Sequences.of(posts["prompt_ids"], responses), None)
+        opening = own.tokenizer.decode(list(episode.prompt_ids), skip_special_tokens=True)
+        texts.append(own.text_of(episode.prompt_ids + episode.completion_ids)[len(opening) :])
+    translated = []
+    for episode, ids in zip(episodes, TextEncoder(task.tokenizer).continuations(prompts, texts), strict=True):
+        closed = (*ids, task.tokenizer.eos_token_id) if episode.ended or not ids else tuple(ids)
+        translated.append(task.episode(episode.example, task.encode(episode.example), closed))
+    return translated
 
 
 def _cue(prompt: str) -> str:

@@ -3,21 +3,25 @@
 import dataclasses
 import logging
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 from trl_tldr.errors import UserError
-from trl_tldr.fingerprints import Fingerprint, fingerprint
+from trl_tldr.fingerprints import Fingerprint
 from trl_tldr.kinds import DEFAULT_START
 from trl_tldr.models.generation.vllm import require_vllm
 from trl_tldr.objectives.algorithms import algorithm_of
 from trl_tldr.pipeline.planning import work
+from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import ENTRIES, RewardEntry
+from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.running.rewarding import build_reward
+from trl_tldr.pipeline.running.rewarding import build_reward, fingerprints_of
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
 from trl_tldr.pipeline.stages.scored import ScoredStage
 from trl_tldr.pipeline.stages.trained import TrainedStage
+from trl_tldr.rewards.sources import GUARD_REWARD
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.guard import Guard, GuardLimits, alarms_of, stopping_alarm
 from trl_tldr.trainers.ppo.roles import require_room_for_adapters
@@ -50,9 +54,31 @@ class OnlineStage(ScoredStage, TrainedStage):
         return [] if has_none else super().listed_rewards
 
     def training_needs(self) -> list[Need]:
-        return super().training_needs() + self.reward_needs()
+        needs = super().training_needs() + self.reward_needs()
+        if self.guard_reward and self.guard_reward.source in self.recipe.sections:
+            needs.append(Need("guard_reward_model", self.guard_reward.source, ("reward model",)))
+        return needs
 
-    def reference(self, stages: dict[str, Stage]) -> str:
+    @property
+    def guard_reward(self) -> RewardEntry | None:
+        source = self.config.guard_reward_model
+        return None if source is None else RewardEntry.read({"from": source, "name": GUARD_REWARD})
+
+    @property
+    def best_model_metrics(self) -> tuple[str, ...]:
+        return (*self.METRICS, *(f"rewards/{entry.name}/mean" for entry in self.rewards))
+
+    @classmethod
+    def build(cls, name: str, recipe: Recipe) -> Stage:
+        stage = super().build(name, recipe)
+        assert isinstance(stage, OnlineStage)
+        if stage.values.get("greater_is_better") is None:  # less is better of a reward with a negative weight
+            for reward, weight in stage.weight_of.items():
+                if weight < 0 and (stage.config.metric_for_best_model or "").endswith(f"rewards/{reward}/mean"):
+                    stage.config.greater_is_better = False
+        return stage
+
+    def reference(self, stages: Mapping[str, StageSpec]) -> str:
         if self.source:  # taken to come from the SFT model that is named beside it
             return DEFAULT_START if stages[DEFAULT_START].source else self.name
         return self.values.get("reference") or stages[self.start].reference(stages)
@@ -61,8 +87,10 @@ class OnlineStage(ScoredStage, TrainedStage):
         return super().defaults() | dict(algorithm_of(self.values).defaults)
 
     def inputs(self) -> dict[str, Fingerprint]:
-        watched = self.config.guard == "stop" and self.config.guard_reward_model  # it then decides which step is kept
-        return super().inputs() | ({f"{self.name}.guard_reward_model": fingerprint(watched)} if watched else {})
+        if self.guard_reward is None or self.config.guard != "stop":  # only then does it decide which step is kept
+            return super().inputs()
+        watched = fingerprints_of(self.guard_reward, self.recipe)
+        return super().inputs() | {f"{self.name}.{key}": own for key, own in watched.items()}
 
     def check(self, context: Context) -> None:
         if self.trains and self.config.length_reward_target is not None and self.rewards:
@@ -71,7 +99,7 @@ class OnlineStage(ScoredStage, TrainedStage):
             )
         super().check(context)
         if self.trains:
-            watched = [RewardEntry.read(name) for name in filter(None, [self.config.guard_reward_model])]
+            watched = [self.guard_reward] if self.guard_reward else []
             self.check_rewards(context, context.data.prompts(self, "train")[0][0], watched)
             if self.config.use_vllm:
                 require_vllm()
@@ -89,6 +117,7 @@ class OnlineStage(ScoredStage, TrainedStage):
             "model": context.policy(self.start),
             "ref_model": context.policy(reference) if has_other_reference else None,
             "reward_model": rewards,
+            "guard_reward": self.guard_reward and build_reward(context, self, self.guard_reward, beside_policy=True),
             "value_model": context.critic(self.start) if config.has_critic and config.value_init is None else None,
         }
         with self.trainer(PPOTrainer, **models, **inputs) as trainer:

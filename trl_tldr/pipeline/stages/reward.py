@@ -19,10 +19,10 @@ from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.dependencies import dependencies
 from trl_tldr.pipeline.stages.base import Figures, Need
 from trl_tldr.pipeline.stages.trained import TrainedStage
-from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.trainers.checkpoints import remove_checkpoints
 from trl_tldr.trainers.odin import require_fit_for_odin
-from trl_tldr.trainers.references import reference_episodes
+from trl_tldr.trainers.references import reference_inputs
 from trl_tldr.trainers.reward import RewardConfig, RewardTrainer
 
 logger = logging.getLogger(__name__)
@@ -107,13 +107,13 @@ class RewardStage(TrainedStage):
         """One without an offset is centred, as a trained one would be."""
         model = to_device((reward := context.reward(self.name)).model, self.config.device)
         if self.config.center_rewards and not hasattr(model.config, SCORE_OFFSET):
-            references = reference_episodes(self._references(context)[0], context.tokenizer)
-            center_scores(model, reward.inputs(references), self.config.max_tokens_per_pass, "Centring")
+            references = reference_inputs(self._references(context)[0], context.tokenizer)
+            center_scores(model, reward.sequences(references), self.config.max_tokens_per_pass, "Centring")
         return _offset_of(model)
 
-    def rewards_for(self, context: Context, pairs: Episodes, cap: int | None) -> list[float]:
+    def rewards_for(self, context: Context, pairs: RewardInputs, cap: int | None) -> list[float]:
         model = to_device((reward := context.reward(self.name)).model, PartialState().device)
-        return score_all(model, reward.inputs(pairs), cap, f"Pairs under {self.name}")
+        return score_all(model, reward.sequences(pairs), cap, f"Pairs under {self.name}")
 
     def demand(self, hardware: work.Hardware) -> work.Workload:
         return work.Workload((work.SCORER,), (), work.step_size(self.config, hardware), work.longest_pair(self.recipe))

@@ -1,6 +1,5 @@
 """What the kinds with a `rewards` key share."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from os.path import expanduser
@@ -12,16 +11,16 @@ from trl_tldr.evaluation.config import JudgingConfig
 from trl_tldr.evaluation.judges.settings import read_template
 from trl_tldr.fingerprints import Fingerprint
 from trl_tldr.kinds import DEFAULT_REWARD
-from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.planning.shapes import parameters_of
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.inputs import judge_fingerprint
-from trl_tldr.pipeline.running.rewarding import check_reward, fingerprints_of, identity_of, score, totals
+from trl_tldr.pipeline.running.rewarding import check_reward, fingerprints_of, identity_of, score
 from trl_tldr.pipeline.stages.base import Need, Stage
-from trl_tldr.rewards.episodes import Episodes
 from trl_tldr.rewards.sources import distinct
+from trl_tldr.rollouts.episode import Episode
+from trl_tldr.rollouts.scoring import Scoring
 
 
 def named_apart(entries: Sequence[RewardEntry]) -> list[RewardEntry]:
@@ -104,9 +103,7 @@ class ScoredStage(Stage):
         for entry in (*self.rewards, *further):
             check_reward(context, self, entry, row)
 
-    def ranks(self, context: Context, rows: list[Any], drawn: Sequences, cap: int | None) -> list[tuple[bool, float]]:
-        """What sorts responses from worst to best. Those that do not end, or have no score, are the worst."""
-        scores = score(context, self, self.rewards, [Episodes(drawn, rows, context.tokenizer)], cap)
-        ended = (response[-1] in context.stop_tokens for response in drawn.completions)
-        known = (-math.inf if total is None else total for total in totals(scores, self.weight_of))
-        return list(zip(ended, known, strict=True))
+    def ranks(self, context: Context, episodes: Sequence[Episode], cap: int | None) -> list[tuple[bool, float]]:
+        """What sorts episodes from worst to best, by the stage's rewards."""
+        scored = score(context, self, self.rewards, episodes, cap)
+        return Scoring(self.weight_of).ranks([one.rewards for one in scored], [one.ended for one in scored])

@@ -21,7 +21,7 @@ from trl_tldr.pipeline.recipe.fields import checked, field_defaults, field_types
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.continuing import Continuity
-from trl_tldr.pipeline.running.progress import StageProgress, tracker_name
+from trl_tldr.pipeline.running.progress import StageProgress, as_callback, tracker_name
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
 from trl_tldr.presets import overlay
 from trl_tldr.publish.trackers import finishing
@@ -112,13 +112,17 @@ class TrainedStage(Stage):
                 raise UserError(f"`{name}.{key}` acts in training, which `{name}.from` skips. Set only one of the two.")
         return values
 
+    @property
+    def best_model_metrics(self) -> tuple[str, ...]:
+        return self.METRICS
+
     def check_config(self) -> None:
         """Mistakes that TRL and `Trainer` would find only once the stage has started, perhaps hours into a run."""
         config = self.config
         require_one_device_per_process(config)
         if config.max_steps == 0 or (config.max_steps < 0 and config.num_train_epochs == 0):
             raise UserError("it would train for no steps. To use a model as it is, name it with `from`.")
-        for field, choices in (self.CHOICES | {"metric_for_best_model": self.METRICS}).items():
+        for field, choices in (self.CHOICES | {"metric_for_best_model": self.best_model_metrics}).items():
             given = value if isinstance(value := getattr(config, field), list) else filter(None, [value])
             words = [word.removeprefix("eval_") for word in given]
             require_known(words, choices, f"{field}: ", f" Choose from {', '.join(choices)}.")
@@ -203,8 +207,11 @@ class TrainedStage(Stage):
         """The arguments that every trainer takes, and the account of its data."""
         train, validation, data = context.data.for_training(self, self.data_source, self.DATA == "prompts")
         tokenizer = copy.deepcopy(context.tokenizer)  # trainers set its pad token
-        inputs = {"args": self.config, "processing_class": tokenizer}
+        inputs = {"args": self.config, "processing_class": tokenizer, "callbacks": self.callbacks(context)}
         return inputs | {"train_dataset": train, "eval_dataset": validation}, data
+
+    def callbacks(self, context: Context) -> list[Any]:
+        return [as_callback(given, self.name) for given in context.callbacks]
 
     @contextmanager
     def trainer(self, trainer_class: Any, **arguments: Any) -> Iterator[Any]:

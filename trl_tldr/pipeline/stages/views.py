@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -18,15 +17,18 @@ from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.progress import tracker_name
 from trl_tldr.pipeline.stages.base import Figures, Stage
 from trl_tldr.publish.trackers import log_evaluation
-from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.rewards.inputs import RewardInputs
+from trl_tldr.rollouts.episode import Episode, sequences_of
 
 
-def save_token_views(context: Context, stage: Stage, episodes: dict[str, Episodes], posts: list[int]) -> Figures:
+def save_token_views(context: Context, stage: Stage, episodes: dict[str, list[Episode]], posts: list[int]) -> Figures:
     """For these posts, the first reward model's and the last critic's output at each token."""
     reward = next(map(context.reward, context.models("reward model")), None)
     reward = reward if reward and reward.shares_tokens else None
-    parts = {name: _select(own, posts) for name, own in episodes.items()}
-    shown = {name: reward.inputs(part) if reward else part.sequences for name, part in parts.items()}
+    shown = {}
+    for name, own in episodes.items():
+        some = [own[post] for post in posts]
+        shown[name] = reward.sequences(RewardInputs(some, context.tokenizer)) if reward else sequences_of(some)
     views: list[Row] = [
         {"post": post, "policy": name, "tokens": token_texts(context.tokenizer, tokens)}
         for name, part in shown.items()
@@ -43,11 +45,6 @@ def save_token_views(context: Context, stage: Stage, episodes: dict[str, Episode
                 figures["padding_gap"] = padding_gap(padding_gaps(scorer, next(iter(shown.values()))))
     context.save_rows(stage, "tokens", views)
     return figures
-
-
-def _select(episodes: Episodes, entries: list[int]) -> Episodes:
-    rows, written = [episodes.rows[at] for at in entries], episodes.written and [episodes.written[at] for at in entries]
-    return replace(episodes, sequences=episodes.sequences.select(entries), rows=rows, written=written)
 
 
 def send_to_trackers(context: Context, stage: Stage, figures: Figures, samples: dict[str, list[Row]]) -> None:

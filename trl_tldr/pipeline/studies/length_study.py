@@ -14,7 +14,6 @@ from trl_tldr.audits import longest_of_n, non_length_gain, win_rate
 from trl_tldr.audits.intervals import mean_ci
 from trl_tldr.audits.metrics import Row, posts_of
 from trl_tldr.audits.rewards import against_start
-from trl_tldr.audits.scoring import Scoring
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.rescoring import rescored
 from trl_tldr.kinds import REFERENCES, title_of
@@ -26,6 +25,7 @@ from trl_tldr.pipeline.studies.sweep_files import Run
 from trl_tldr.report.length_table import length_table_text
 from trl_tldr.report.results import Results
 from trl_tldr.report.tables import plain_console
+from trl_tldr.rollouts.scoring import Scoring
 from trl_tldr.runs.folder import RunFolder
 
 Policy = tuple[list[Row], list[Row] | None]  # its samples, and a judge's verdicts

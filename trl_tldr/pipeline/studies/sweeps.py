@@ -18,8 +18,7 @@ from trl_tldr.errors import UserError, Waiting
 from trl_tldr.kinds import DEFAULT_EVALUATION, RECIPE_FILE
 from trl_tldr.pipeline.running.dependencies import dependencies
 from trl_tldr.pipeline.running.reporting import REPORT_FILE, TABLE_FILE, current_figures, write_report
-from trl_tldr.pipeline.running.runner import is_unfinished
-from trl_tldr.pipeline.running.runner import run as run_recipe
+from trl_tldr.pipeline.running.runner import is_unfinished, run_stages
 from trl_tldr.pipeline.stages.base import check_stages
 from trl_tldr.pipeline.studies.length_study import length_tables, print_length_table
 from trl_tldr.pipeline.studies.sweep_files import Run
@@ -88,7 +87,7 @@ def _folder(run: Run) -> RunFolder:
 
 def _attempt(run: Run) -> None:
     try:
-        run_recipe(run.recipe)
+        run_stages(run.recipe)
     except Exception as error:
         _folder(run).write(FAILURE_FILE, f"{type(error).__name__}: {error}\n")
         if PartialState().num_processes > 1:  # the others may be waiting for this one, inside a step

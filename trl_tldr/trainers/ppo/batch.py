@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 
+import numpy as np
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from trl_tldr.models.sequences import Sequences, pad_right
 from trl_tldr.objectives.advantages import kl_estimate, value_mask
-from trl_tldr.rewards.episodes import RewardLog
-from trl_tldr.rewards.weighted import WeightedRewards
+from trl_tldr.rewards.inputs import RewardLog
+from trl_tldr.rewards.weighted import Rewards
 from trl_tldr.rollouts.episode import Episode, sequences_of
 from trl_tldr.trainers.ppo.models import Models
 
@@ -62,7 +63,7 @@ class Batch:
 
 def collate(
     episodes: Sequence[Episode],
-    rewards: WeightedRewards,
+    rewards: Rewards,
     policy: nn.Module,
     models: Models,
     off_policy: bool = False,
@@ -91,20 +92,20 @@ def collate(
         logprobs=logprobs,
         ref_logprobs=ref_logprobs,
         kl=kl,
-        scores=rewards.totals(episodes),
+        scores=torch.from_numpy(rewards.scoring.totals([episode.rewards for episode in episodes], np.float32)),
         ended=torch.tensor([episode.ended for episode in episodes]),
         sampler_logprobs=sampled if off_policy else None,
         log=rewards.log,
     )
 
 
-def join(parts: Sequence[Batch], rewards: WeightedRewards, positive_score: float) -> Batch:
+def join(parts: Sequence[Batch], rewards: Rewards, positive_score: float) -> Batch:
     """All processes' episodes, so that a group's statistics do not depend on how they were shared out."""
     joined = {}
     for name in (spec.name for spec in fields(Batch)):
         if isinstance(getattr(parts[0], name), Tensor):
             joined[name] = torch.cat([getattr(part, name) for part in parts])
-    scores = rewards.with_missing_eos(joined["scores"], joined["ended"])
+    scores = torch.from_numpy(rewards.scoring.for_training(joined["scores"].numpy(), joined["ended"].numpy()))
     return Batch(
         sequences=sum((part.sequences for part in parts), Sequences([], [])),
         mask=joined["mask"],

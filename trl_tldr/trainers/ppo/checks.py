@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.errors import UserError
-from trl_tldr.models.generation.sampler import end_tokens
 from trl_tldr.objectives.length import length_only_reward
 from trl_tldr.rewards.scorers import Reward
 from trl_tldr.rewards.sources import GUARD_REWARD, read_reward, read_rewards
@@ -16,6 +14,7 @@ from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.guard import Guard
 from trl_tldr.trainers.ppo.guard_limits import GuardLimits
 from trl_tldr.trainers.ppo.prompts import is_streamed
+from trl_tldr.trainers.ppo.watch import RolloutWatch
 
 logger = logging.getLogger(__name__)
 
@@ -35,20 +34,9 @@ def derive_sizes(args: PPOConfig, dataset: Any) -> int:
     return args.num_total_batches * args.batch_size if is_streamed(dataset) else len(dataset) * args.num_generations
 
 
-def stop_tokens(args: PPOConfig, tokenizer: Any, model: Any, is_chat: bool) -> frozenset[int]:
-    """A turn of a chat always ends where its template says."""
-    given: set[Any] = {args.stop_token_id, *(args.stop_token_ids or ())} - {None}
-    for token in given:
-        if not 0 <= token < len(tokenizer):
-            raise UserError(f"A stop token is {token}, but the tokenizer has {len(tokenizer)} ids.")
-    if args.stop_token == "eos" or (is_chat and not given):
-        given |= end_tokens(getattr(getattr(model, "generation_config", None), "eos_token_id", None), tokenizer)
-    elif is_chat and tokenizer.chat_template is not None:
-        given.add(ChatEncoder(tokenizer).end_of_turn)
-    return frozenset(token for token in given if token is not None)
-
-
-def rewards(reward_model: Any, reward_funcs: Any, tokenizers: Any, args: PPOConfig, tokenizer: Any) -> list[Reward]:
+def rewards(
+    reward_model: Any, reward_funcs: Any, tokenizers: Any, guard_reward: Any, args: PPOConfig, tokenizer: Any
+) -> list[Reward]:
     """The rewards that train, in the order given, and then the guard's."""
     sources = _listed(reward_model) + _listed(reward_funcs)
     if args.length_reward_target is not None:
@@ -58,9 +46,11 @@ def rewards(reward_model: Any, reward_funcs: Any, tokenizers: Any, args: PPOConf
     if not sources:
         raise UserError("PPO needs a reward: pass a model or a function as `reward_model`, or as `reward_funcs`.")
     trained = read_rewards(sources, tokenizer, args.reward_weights, _listed(tokenizers))
-    return trained + [
-        read_reward(GUARD_REWARD, 0.0, name, None, tokenizer) for name in _listed(args.guard_reward_model)
-    ]
+    if args.guard_reward_model is None:
+        if guard_reward is not None:
+            raise UserError("`guard_reward` stands in for `guard_reward_model`, which is not set.")
+        return trained
+    return [*trained, read_reward(GUARD_REWARD, 0.0, guard_reward or args.guard_reward_model, None, tokenizer)]
 
 
 def length_only(target: int, completion_ids: list[list[int]]) -> list[float]:
@@ -71,7 +61,8 @@ def _listed(given: Any) -> list[Any]:
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
-def with_guard(callbacks: list[Any], args: PPOConfig, rewards: list[Reward]) -> list[Any]:
+def with_watch(callbacks: list[Any], args: PPOConfig, rewards: list[Reward]) -> list[Any]:
+    """One callback watches the rollouts: a guard, or else the plain watch that a guard extends."""
     callbacks = [callback() if callback is Guard else callback for callback in callbacks]
     if args.guard is not None:
         watch = None if args.guard_reward_model is None else GUARD_REWARD
@@ -84,15 +75,16 @@ def with_guard(callbacks: list[Any], args: PPOConfig, rewards: list[Reward]) -> 
         guard.rewards = [reward for reward in rewards if reward.weight]
         if guard.watch not in (None, *names):
             raise UserError(f"The guard is to watch `{guard.watch}`, but the rewards are {', '.join(names)}.")
-    return callbacks
+    return callbacks if guards else [*callbacks, RolloutWatch()]
 
 
 def refuse_value_head_wrappers(**roles: Any) -> None:
-    for name in (name for name, model in roles.items() if hasattr(model, "v_head")):
-        raise UserError(
-            f"`{name}` is a value-head wrapper, which this trainer does not take. Pass its `pretrained_model` as the "
-            "policy, and as the critic a sequence classifier or None."
-        )
+    for name, model in roles.items():
+        if hasattr(model, "v_head"):
+            raise UserError(
+                f"`{name}` is a value-head wrapper, which this trainer does not take. Pass its `pretrained_model` as "
+                "the policy, and as the critic a sequence classifier or None."
+            )
 
 
 def require_held(optimizer: Any, policy: Any, critic: Any) -> None:

@@ -9,7 +9,6 @@ from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
-from transformers import TrainerCallback
 
 from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.report.sentences import alarm_text
@@ -19,6 +18,7 @@ from trl_tldr.trainers.common import memory_of
 from trl_tldr.trainers.ppo.batch import Batch
 from trl_tldr.trainers.ppo.guard_limits import GuardLimits, Level, Start
 from trl_tldr.trainers.ppo.intent import intended_changes
+from trl_tldr.trainers.ppo.watch import RolloutWatch
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ STANDARD_ERRORS = 2  # by which a signal must be past its limit
 REPETITION_SPAN = 64  # tokens. Over a whole long response, healthy text repeats its pairs too
 
 
-class Guard(TrainerCallback):
+class Guard(RolloutWatch):
     """Says once for each signal that it has passed its limit. `PPOConfig(guard="warn")` adds one.
 
     Args:
@@ -51,7 +51,7 @@ class Guard(TrainerCallback):
             raise UserError("The guard's 'stop' and `load_best_model_at_end` both choose the final weights. Use one.")
 
     def on_rollout(self, args: Any, state: Any, control: Any, rollout: Batch, tokenizer: Any) -> dict[str, float]:
-        """Take in a rollout, and return figures to log."""
+        super().on_rollout(args, state, control, rollout, tokenizer)
         texts = [tokenizer.decode(list(ids), skip_special_tokens=True) for ids in rollout.sequences.completions]
         signals = _signals(rollout, texts)
         if rollout.kl is None and state.global_step == 0 and state.is_world_process_zero:

@@ -15,7 +15,7 @@ from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Tokens, pad_right, unpad
-from trl_tldr.rewards.episodes import COLLATED, Row
+from trl_tldr.rewards.inputs import COLLATED, Row
 
 WRITTEN = ("prompt", "messages")
 TOKENISED = ("input_ids", "prompt_ids")

@@ -9,8 +9,8 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from trl_tldr.data.chat.conversation import Chat
-from trl_tldr.rewards.episodes import Episodes
-from trl_tldr.rollouts.episode import Episode, sequences_of
+from trl_tldr.rewards.inputs import RewardInputs
+from trl_tldr.rollouts.episode import Episode
 from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER, Row, SavedRollouts
 from trl_tldr.trainers.ppo.batch import Batch
 from trl_tldr.trainers.ppo.config import PPOConfig
@@ -50,16 +50,16 @@ class RolloutRecorder:
 
     def _texts(self, episodes: Sequence[Episode]) -> list[Row]:
         """As reward functions read them."""
-        read = Episodes(sequences_of(episodes), [episode.example for episode in episodes], self.tokenizer)
+        prompts = RewardInputs(episodes, self.tokenizer).prompts
         return [
             {
                 "prompt": prompt.messages if isinstance(prompt, Chat) else prompt,
-                "completion": completion,
+                "completion": episode.completion,
                 "rewards": episode.rewards,
                 "ended": episode.ended,
                 "stop_reason": episode.stop_reason,
             }
-            for episode, prompt, completion in zip(episodes, read.prompts, read.responses, strict=True)
+            for episode, prompt in zip(episodes, prompts, strict=True)
         ]
 
     def _rows(self, step: int, texts: list[Row], batch: Batch) -> list[Row]:

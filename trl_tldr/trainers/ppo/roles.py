@@ -28,7 +28,7 @@ from trl_tldr.rewards.scorers import ModelReward, Reward
 from trl_tldr.trainers.engines import engine_of, half_precision
 from trl_tldr.trainers.learner import why_layers_cannot_compile
 from trl_tldr.trainers.ppo.config import PPOConfig
-from trl_tldr.trainers.references import reference_episodes
+from trl_tldr.trainers.references import reference_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -82,11 +82,11 @@ def lead_reward(rewards: list[Reward]) -> ModelReward | None:
 def center_reward_models(rewards: list[ModelReward], reference_dataset: Any, tokenizer: Any, args: PPOConfig) -> None:
     if not rewards:
         raise UserError("`reference_dataset` centres reward models, and there is none. Leave it out.")
-    references = reference_episodes(reference_dataset, tokenizer)
+    references = reference_inputs(reference_dataset, tokenizer)
     title = None if args.disable_tqdm else "Centring"
     for reward in rewards:
         with nullcontext() if was_placed_on_loading(reward.model) else onloaded(reward.model, args.device):
-            center_scores(reward.model, reward.inputs(references), args.max_tokens_per_pass, title)
+            center_scores(reward.model, reward.sequences(references), args.max_tokens_per_pass, title)
 
 
 def prepare_policy(model: Any, peft_config: Any, args: PPOConfig) -> Any:

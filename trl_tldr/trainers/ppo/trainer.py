@@ -23,17 +23,16 @@ from trl_tldr.models.generation.sampler import Sampler
 from trl_tldr.models.generation.vllm import VLLMSampler, require_vllm
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.weights.loading import load_policy, load_reward_model, save_weights
-from trl_tldr.rewards.episodes import COLLATED
+from trl_tldr.rewards.inputs import COLLATED
 from trl_tldr.rewards.scorers import ModelReward
-from trl_tldr.rewards.weighted import WeightedRewards
+from trl_tldr.rewards.weighted import Rewards
 from trl_tldr.rollouts.rollout import Sampling, rollout
-from trl_tldr.rollouts.task import Task
+from trl_tldr.rollouts.task import Task, stop_tokens
 from trl_tldr.trainers.common import CommonTrainer, as_config, memory_of
 from trl_tldr.trainers.ppo import checks, roles
 from trl_tldr.trainers.ppo.batch import Batch, collate, join
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.critic import CRITIC_FOLDER, give_own_learning_rate, load_policy_and_critic, weights_under
-from trl_tldr.trainers.ppo.doubts import Doubts, flat_rewards_in, follow_flat_rewards
 from trl_tldr.trainers.ppo.guard import healthy_checkpoint, stopping_alarm
 from trl_tldr.trainers.ppo.models import Models, PolicyAndCritic, TrainingSampler
 from trl_tldr.trainers.ppo.prompts import (
@@ -55,6 +54,7 @@ from trl_tldr.trainers.ppo.reporting import (
 )
 from trl_tldr.trainers.ppo.shaping import RewardShaper
 from trl_tldr.trainers.ppo.update import Update
+from trl_tldr.trainers.ppo.watch import flat_rewards_in
 from trl_tldr.trainers.samplers import EpisodeSampler, EpisodeStream
 
 logger = logging.getLogger(__name__)
@@ -82,6 +82,7 @@ class PPOTrainer(CommonTrainer):
         reference_dataset: Prompts and completions on which to centre the reward models before training.
         reward_funcs: Further rewards, under the name that TRL's `GRPOTrainer` has for them.
         reward_processing_classes: For each reward, its own tokenizer or None.
+        guard_reward: What `args.guard_reward_model` names, if you have it loaded.
         sampler: Makes a `Sampler` for the policy, in place of the native one.
 
     `data_collator`, `eval_dataset`, `optimizers` and `callbacks` are as in `Trainer`.
@@ -111,6 +112,7 @@ class PPOTrainer(CommonTrainer):
         reference_dataset: Any = None,
         reward_funcs: Any = None,
         reward_processing_classes: Any = None,
+        guard_reward: Any = None,
         sampler: Callable[[nn.Module], Sampler] | None = None,
     ) -> None:
         checks.refuse_value_head_wrappers(
@@ -127,11 +129,19 @@ class PPOTrainer(CommonTrainer):
         require_prompts(train_dataset, "train_dataset", collator)
         episodes_per_epoch = checks.derive_sizes(args, train_dataset)
         self.stop_token_id = processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id
-        self.stop_tokens = checks.stop_tokens(args, processing_class, model, holds_chats(train_dataset))
+        self.stop_tokens = stop_tokens(
+            processing_class,
+            getattr(getattr(model, "generation_config", None), "eos_token_id", None),
+            stated=[args.stop_token_id, *(args.stop_token_ids or ())],
+            at_eos=args.stop_token == "eos",
+            is_chat=holds_chats(train_dataset),
+        )
         self.router_aux_loss_coef = router_coefficient(model, args.router_aux_loss_coef)
-        self.rewards = checks.rewards(reward_model, reward_funcs, reward_processing_classes, args, processing_class)
+        self.rewards = checks.rewards(
+            reward_model, reward_funcs, reward_processing_classes, guard_reward, args, processing_class
+        )
         checks.check_critic(args, optimizers[0], value_model, self.reward_model)
-        callbacks = checks.with_guard(callbacks or [], args, self.rewards)
+        callbacks = checks.with_watch(callbacks or [], args, self.rewards)
 
         self.policy_model, self.ref_model, self.value_model = roles.prepare_roles(
             model, ref_model, value_model, self.rewards, peft_config, reference_dataset, processing_class, args
@@ -158,7 +168,7 @@ class PPOTrainer(CommonTrainer):
 
         self._make_sampler = sampler or partial(_native_sampler, args)
         self._samplers: dict[nn.Module, Sampler] = {}
-        self._pending, self._doubts = PendingMetrics(), Doubts()
+        self._pending = PendingMetrics()
         self.state.episode = 0
         self.callback_handler.callbacks.insert(0, EpisodeClock(episodes_per_epoch))
 
@@ -205,16 +215,13 @@ class PPOTrainer(CommonTrainer):
 
     # The parts of a step
 
-    def _task(self, rewards: WeightedRewards) -> Task:
-        eos = self.processing_class.eos_token_id
-        return Task(itemgetter(COLLATED), self.stop_tokens, self.args.response_length, rewards, eos)
+    def _task(self, rewards: Rewards) -> Task:
+        return Task(self.processing_class, itemgetter(COLLATED), self.stop_tokens, self.args.response_length, rewards)
 
-    def _weighted_rewards(self) -> WeightedRewards:
+    def _weighted_rewards(self) -> Rewards:
         """For one rollout, whose log it keeps."""
         missing_eos = self.args.missing_eos_penalty, self.args.missing_eos_score
-        return WeightedRewards(
-            self.rewards, self.processing_class, self._models.reward_scores, *missing_eos, self.state
-        )
+        return Rewards(self.rewards, self.processing_class, self._models.reward_scores, *missing_eos, self.state)
 
     @property
     def _models(self) -> Models:
@@ -252,15 +259,11 @@ class PPOTrainer(CommonTrainer):
                 metrics |= callback.on_rollout(args, self.state, self.control, shown, self.processing_class) or {}
         self._pending.add(metrics, args.batch_size)
 
-        self._doubts.check(batch)
-        group = args.num_generations if "groups" in args.algorithm.needs else 1
-        is_last = self.state.global_step + 1 >= self.state.max_steps
-        follow_flat_rewards(batch.log.scores, group, memory_of(self.state, "flat"), is_last)
-
     def _batch_metrics(self, batch: Batch, kl_coef: float) -> dict[str, float]:
         metrics = rollout_metrics(batch, kl_coef, self.processing_class.eos_token_id)
-        if len(self.rewards) == 1 and self.reward_model is not None:  # `objective/scores` says it all
-            return metrics
+        is_asked_for = "rewards/" in (self.args.metric_for_best_model or "")
+        if len(self.rewards) == 1 and self.reward_model is not None and not is_asked_for:
+            return metrics  # `objective/scores` says it all
         return metrics | reward_metrics(batch)
 
     # The models

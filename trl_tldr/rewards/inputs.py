@@ -1,17 +1,18 @@
-"""Responses that await their scores, and what the rewards say about them."""
+"""Episodes in each form that a reward may read, and what the rewards say about them."""
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT, prompt_of
-from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.loading import COLUMNS, POST
 from trl_tldr.data.tables import column_key
-from trl_tldr.models.sequences import Sequences, Tokens
+from trl_tldr.models.sequences import Tokens
+from trl_tldr.rollouts.episode import Episode
 
 Row = Any  # a mapping of column names
 
@@ -44,37 +45,29 @@ class RewardLog:
 
 
 @dataclass
-class Episodes:
-    """Responses in each form that a reward may read."""
+class RewardInputs:
+    """
+    Args:
+        tokenizer: The policy's.
+        trainer_state: For the functions that ask for it.
+    """
 
-    sequences: Sequences
-    rows: list[Row]  # of the dataset
+    episodes: Sequence[Episode]
     tokenizer: Any
     trainer_state: Any = None
     log: RewardLog = field(default_factory=RewardLog)
-    written: list[str] | None = None  # the responses' text, where they come from data
 
     @cached_property
     def prompts(self) -> list[str]:
         """Text, or a `Chat`."""
-        pairs = zip(self.rows, self.sequences.prompts, strict=True)
-        return [prompt_of(row) or self._text(tokens) for row, tokens in pairs]
+        return [prompt_of(episode.example) or self._text(episode.prompt_ids) for episode in self.episodes]
 
-    @cached_property
-    def responses(self) -> list[str]:
-        if self.written is not None:
-            return self.written
-        is_chat = [isinstance(prompt, Chat) for prompt in self.prompts]
-        end = (ChatEncoder(self.tokenizer).end_of_turn,) if any(is_chat) and self.tokenizer.chat_template else None
-        rows = zip(is_chat, self.sequences.completions, strict=True)
-        return [self._text(tokens[:-1] if chat and tokens[-1:] == end else tokens) for chat, tokens in rows]
-
-    def texts(self, entry: int) -> tuple[str, str]:
+    def texts(self, number: int) -> tuple[str, str]:
         """Plain ones are decoded in one piece, because some tokenizers drop the space that a response opens with."""
-        if isinstance(self.prompts[entry], Chat) or self.written is not None:
-            return self.prompts[entry], self.responses[entry]
-        asked, answer = self.sequences.prompts[entry], self.sequences.completions[entry]
-        whole, length = self._text(asked + answer), len(self._text(asked))
+        prompt, episode = self.prompts[number], self.episodes[number]
+        if isinstance(prompt, Chat) or episode.is_from_data:
+            return prompt, episode.completion
+        whole, length = self._text(episode.prompt_ids + episode.completion_ids), len(self._text(episode.prompt_ids))
         return whole[:length], whole[length:]
 
     def _text(self, tokens: Tokens) -> str:
