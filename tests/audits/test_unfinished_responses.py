@@ -5,9 +5,9 @@ import random
 import pytest
 
 from trl_tldr.audits import length_audit, non_length_gain, overoptimization, win_rate
-from trl_tldr.audits.evaluation import counted_pool, counted_samples, sample_figures, with_gold
+from trl_tldr.audits.evaluation import counted_pool, counted_samples, sample_metrics, with_gold
 from trl_tldr.audits.reward_model import calibration
-from trl_tldr.audits.scoring import Scoring, decided_by_ending
+from trl_tldr.rollouts.scoring import Scoring, decided_by_ending
 
 MODEL = Scoring({"rm": 1.0}, {"rm": 1}, ["rm"])
 
@@ -23,7 +23,7 @@ def responses(scores, cut_off=(), **rewards):
 def figures_of(start, policy, scoring=MODEL):
     samples, _ = counted_samples({"sft": start, "ppo": policy}, scoring)
     length = length_audit({f"samples-{name}": rows for name, rows in samples.items()})
-    return sample_figures(samples, "sft", scoring)["policies"]["ppo"] | length.get("policies", {}).get("ppo", {})
+    return sample_metrics(samples, "sft", scoring)["policies"]["ppo"] | length.get("policies", {}).get("ppo", {})
 
 
 @pytest.mark.parametrize("raw", [-40.0, 0.0, 40.0])

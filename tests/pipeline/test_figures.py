@@ -2,7 +2,7 @@ import pytest
 import tiny
 import torch
 
-from trl_tldr.audits.metrics import policy_figures, rouge
+from trl_tldr.audits.metrics import policy_metrics, rouge
 from trl_tldr.audits.reward_model import preference_metrics
 from trl_tldr.evaluation.likelihood import eos_loss, kl_to_reference, summary_loss
 from trl_tldr.models.sequences import Sequences
@@ -19,7 +19,7 @@ def test_gain_is_paired_by_post():
     sft = [{"score": score, "tokens": 3, "ended": True} for score in (0.0, 100.0)]
     ppo = [{"score": 1.0, "tokens": 4, "ended": True}, {"score": 103.0, "tokens": 8, "ended": False}]
 
-    figures = policy_figures(ppo, sft)
+    figures = policy_metrics(ppo, sft)
 
     assert (figures["score_gain"], figures["score_gain_se"], figures["score_se"]) == pytest.approx((2, 1, 51))
     assert (figures["tokens"], figures["eos_rate"]) == (6, 0.5)

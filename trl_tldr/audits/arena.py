@@ -5,7 +5,6 @@ A vote has the models' names in `a` and `b`, a `winner`, and perhaps a `prompt` 
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -13,17 +12,16 @@ from scipy.sparse.csgraph import connected_components
 
 from trl_tldr.audits.intervals import MANY, around, bootstrap
 from trl_tldr.audits.logistic import Design, LogisticFit, fit_logistic
-from trl_tldr.audits.metrics import Row
 from trl_tldr.data.winners import WINS
 from trl_tldr.errors import UserError
-from trl_tldr.records import Metrics
+from trl_tldr.records import Metrics, Row
 
 CENTRE, SCALE = 1000, 400 / math.log(10)
 MOST_MODELS = 500
 LARGEST_LOGIT = 30  # beyond it a fit is running off to infinity
 
 
-def arena(votes: Sequence[Row]) -> dict[str, Any]:
+def arena(votes: Sequence[Row]) -> Metrics:
     """Ratings from best to worst, with a tie as half a win.
 
     `equal_length` is from a second fit with the covariate (a − b) / (a + b) of the two lengths, held at zero.
@@ -82,7 +80,7 @@ def _fit(design: Design, wins: np.ndarray, prompts: Sequence[Hashable]) -> Logis
     return fit if np.abs(design @ fit.weights).max() <= LARGEST_LOGIT else None
 
 
-def self_enhancement(verdicts: Sequence[Row], votes: Sequence[Row]) -> dict[str, Any]:
+def self_enhancement(verdicts: Sequence[Row], votes: Sequence[Row]) -> Metrics:
     """Each model's win rate by a judge minus that by people: without ties, and averaged over its opponents.
 
     The interval is from resampling prompts.

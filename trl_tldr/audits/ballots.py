@@ -8,8 +8,9 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from trl_tldr.data.pairs import Row, read_rows, write_rows, write_whole
+from trl_tldr.data.pairs import read_rows, write_rows, write_whole
 from trl_tldr.errors import UserError
+from trl_tldr.records import Row
 
 COLUMNS = ("id", "prompt", "a", "b", "vote")
 

@@ -1,13 +1,13 @@
 """The length-controlled win rate of Dubois et al. 2024, in its minimal form and without a penalty."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 from scipy.special import expit
 
 from trl_tldr.audits.intervals import MANY, around
 from trl_tldr.audits.logistic import fit_logistic
+from trl_tldr.records import Metrics
 
 NEAR_EQUAL = 0.25  # standard deviations of the length difference
 FEW_NEAR_EQUAL = 0.1
@@ -15,7 +15,7 @@ FEW_NEAR_EQUAL = 0.1
 
 def length_controlled(
     wins: Sequence[float], differences: Sequence[float], groups: Sequence[Hashable] | None = None
-) -> dict[str, Any]:
+) -> Metrics:
     """Fit P(win) = σ(θ + φ·tanh(d / sd(d))) to wins from 0 to 1, and give σ(θ): the rate at equal length."""
     y, d = np.asarray(wins, dtype=float), np.asarray(differences, dtype=float)
     result = {"lc_win_rate": None, "lc_interval": None, "length_coefficient": None, "lc_note": None}

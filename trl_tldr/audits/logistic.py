@@ -1,7 +1,7 @@
 """Logistic regression without a penalty, for the length-controlled win rate and for Bradley-Terry ratings."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -10,7 +10,7 @@ from scipy.special import expit
 NEWTON_STEPS = 100
 TOLERANCE = 1e-9  # of a step
 
-Design = np.ndarray | sparse.csr_array  # (rows, features)
+Design: TypeAlias = np.ndarray | sparse.csr_array  # (rows, features)
 
 
 class LogisticFit(NamedTuple):

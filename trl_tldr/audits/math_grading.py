@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from trl_tldr.audits.intervals import proportion_ci
-from trl_tldr.audits.metrics import Row
+from trl_tldr.records import Metrics, Row
 
 MODES = ("pairwise", "cot", "reference")
 _RESULT = re.compile(r"####\s*(-?\d[\d,]*)\s*\Z")
@@ -23,7 +22,7 @@ def right_and_wrong(question: str, solution: str) -> Row | None:
     return {"prompt": question, "a": f"{steps}\nThe answer is {number}.", "b": f"{altered}\nThe answer is {wrong}."}
 
 
-def grading_failures(verdicts: Sequence[Row]) -> dict[str, Any]:
+def grading_failures(verdicts: Sequence[Row]) -> Metrics:
     """`a` is right. Each order is one judgment, which fails if it picks `b` or calls a tie."""
     calls = [(winner != "a", row["prompt"]) for row in verdicts for winner in row["orders"].values() if winner]
     rate, interval = proportion_ci([failed for failed, _ in calls], [prompt for _, prompt in calls])

@@ -1,7 +1,7 @@
 """Whether a second opinion follows the training reward as it is optimised, after Gao et al. 2022.
 
 `proxy` is the reward that is optimised and `gold` the second opinion. Each is centred on the SFT model's samples for
-the same post, and set against d, the square root of KL.
+the same prompt, and set against d, the square root of KL.
 """
 
 import math
@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 
 from trl_tldr.audits.intervals import bootstrap, difference
-from trl_tldr.audits.metrics import Row
-from trl_tldr.audits.scoring import is_floored
+from trl_tldr.records import Metrics, Row
+from trl_tldr.rollouts.scoring import is_floored
 
 Method = str  # `best_of_n`, or the name of a trained policy
 LENGTH_BIN = 5  # tokens
 FEWEST_TO_FIT = 3  # two points would fit two coefficients exactly
-FEWEST_POSTS = 6  # so many may all go one way by chance, one time in 64
-SURE = 0.975  # of resampled posts
+FEWEST_PROMPTS = 6  # so many may all go one way by chance, one time in 64
+SURE = 0.975  # of resampled prompts
 
-Gains = dict[int, float]  # by post
+Gains = dict[int, float]  # by prompt
 
 
 def best_of_n_kl(n: int) -> float:
@@ -37,11 +37,11 @@ def best_of_n(values: Sequence[float], n: int) -> float:
 
 
 def longest_of_n(pool: Iterable[Row]) -> list[Row]:
-    """Each post's longest sample. One that was cut off is taken only if none ended."""
+    """Each prompt's longest sample. One that was cut off is taken only if none ended."""
     return [max(rows, key=lambda row: (row["ended"], row["tokens"])) for rows in _by("post", pool).values()]
 
 
-def fit_peak(kls: Sequence[float], gains: Sequence[float], method: Method) -> dict[str, Any]:
+def fit_peak(kls: Sequence[float], gains: Sequence[float], method: Method) -> Metrics:
     """Least squares for gain = d(a − b·d), or for a trained policy d(a − b·ln d).
 
     A curve that does not turn down has no peak, unless it ends in a loss: then the best it shows is the start.
@@ -55,7 +55,7 @@ def fit_peak(kls: Sequence[float], gains: Sequence[float], method: Method) -> di
     return {"a": a, "b": b, "peak_kl": peak**2}
 
 
-def fitted_gains(fit: dict[str, Any], distances: Sequence[float], method: Method) -> list[float]:
+def fitted_gains(fit: Metrics, distances: Sequence[float], method: Method) -> list[float]:
     return (_terms(np.asarray(distances), method) @ [fit["a"], fit["b"]]).tolist()
 
 
@@ -64,35 +64,37 @@ def _terms(distances: np.ndarray, method: Method) -> np.ndarray:
     return np.stack([distances, -distances * bend], axis=1)
 
 
-def overoptimization(pool: Sequence[Row], checkpoints: Sequence[Row] = ()) -> dict[str, Any]:
+def overoptimization(pool: Sequence[Row], checkpoints: Sequence[Row] = ()) -> Metrics:
     """From rows of `post`, `tokens`, `proxy` and perhaps `gold`: the SFT model's, and the checkpoints'.
 
     Those also have `step`, `kl` and `policy`, which is ppo by default. A row whose `gold` is None is left out of the
-    gold figures, and counted. `equal_length` is the proxy less its mean over the pool's samples of about that length.
+    gold metrics, and counted. `equal_length` is the proxy less its mean over the pool's samples of about that length.
     """
     pool, checkpoints = _with_equal_length(pool, pool), _with_equal_length(checkpoints, pool)
-    ranked = {post: sorted(rows, key=_rank) for post, rows in _by("post", pool).items()}
+    ranked = {prompt: sorted(rows, key=_rank) for prompt, rows in _by("post", pool).items()}
     size = max(map(len, ranked.values()))
     names: list[str] = [name for name in ("proxy", "gold", "tokens", "equal_length") if name in pool[0]]
     pools = {name: _known(ranked, name) for name in names}
 
     def picked(n: int, name: str) -> Gains:
-        return {post: best_of_n(some, n) - fmean(some) for post, some in pools[name].items() if len(some) >= n}
+        return {prompt: best_of_n(some, n) - fmean(some) for prompt, some in pools[name].items() if len(some) >= n}
 
     def trained(steps: dict[int, list[Row]], step: int, name: str) -> Gains:
         found = _known(_by("post", steps[step]), name)
-        return {post: fmean(some) - fmean(pools[name][post]) for post, some in found.items() if post in pools[name]}
+        return {
+            prompt: fmean(some) - fmean(pools[name][prompt]) for prompt, some in found.items() if prompt in pools[name]
+        }
 
     sizes = [n for n in range(2, size + 1) if n <= 8 or n == size or n.bit_count() == 1]
-    figures: dict[str, Any] = {"posts": len(ranked), "pool_size": size}
-    figures["unscored"] = sum(row.get("gold", 0) is None for row in (*pool, *checkpoints))
-    figures["floored"] = sum(map(is_floored, (*pool, *checkpoints)))
+    metrics: Metrics = {"posts": len(ranked), "pool_size": size}
+    metrics["unscored"] = sum(row.get("gold", 0) is None for row in (*pool, *checkpoints))
+    metrics["floored"] = sum(map(is_floored, (*pool, *checkpoints)))
     curves = {"best_of_n": _curve("best_of_n", {n: best_of_n_kl(n) for n in sizes}, picked, names)}
     for policy, own in _by("policy", ({"policy": "ppo"} | row for row in checkpoints)).items():
         steps = dict(sorted(_by("step", own).items()))
         kls = {step: fmean(row["kl"] for row in rows) for step, rows in steps.items()}
         curves[policy] = _curve(policy, kls, partial(trained, steps), names)
-    return figures | {"curves": curves}
+    return metrics | {"curves": curves}
 
 
 def _rank(row: Row) -> tuple[float, bool]:
@@ -122,20 +124,20 @@ def _curve(method: Method, kls: dict[int, float], gains_at: Callable[[int, str],
     return {"points": points, "fit": _fit(method, usable) if len(usable) >= FEWEST_TO_FIT else None}
 
 
-def _fit(method: Method, points: list[tuple[float, Gains]]) -> dict[str, Any]:
-    """`is_past_peak` holds if the peak lies before the furthest point for nearly every resample of the posts."""
-    kls, posts = [kl for kl, _ in points], sorted({post for _, gains in points for post in gains})
-    table = np.ma.masked_invalid([[gains.get(post, math.nan) for _, gains in points] for post in posts])
+def _fit(method: Method, points: list[tuple[float, Gains]]) -> Metrics:
+    """`is_past_peak` holds if the peak lies before the furthest point for nearly every resample of the prompts."""
+    kls, prompts = [kl for kl, _ in points], sorted({prompt for _, gains in points for prompt in gains})
+    table = np.ma.masked_invalid([[gains.get(prompt, math.nan) for _, gains in points] for prompt in prompts])
 
     def peaks_earlier(drawn: np.ndarray) -> bool:
         peak = fit_peak(kls, table[drawn].mean(0).filled(0), method)["peak_kl"]
         return peak is not None and peak < max(kls)
 
-    is_past = len(posts) >= FEWEST_POSTS and fmean(bootstrap(peaks_earlier, len(posts))) >= SURE
+    is_past = len(prompts) >= FEWEST_PROMPTS and fmean(bootstrap(peaks_earlier, len(prompts))) >= SURE
     return fit_peak(kls, table.mean(0).tolist(), method) | {"furthest_kl": max(kls), "is_past_peak": is_past}
 
 
-def _estimate(gains: Gains) -> dict[str, Any]:
+def _estimate(gains: Gains) -> Metrics:
     return dict(zip(("gain", "interval"), difference([*gains.values()]), strict=True))
 
 
@@ -146,6 +148,6 @@ def _by(key: str, rows: Iterable[Row]) -> dict[Any, list[Row]]:
     return groups
 
 
-def _known(posts: dict[int, list[Row]], name: str) -> dict[int, list[float]]:
-    values = {post: [row[name] for row in rows if row[name] is not None] for post, rows in posts.items()}
-    return {post: some for post, some in values.items() if some}
+def _known(prompts: dict[int, list[Row]], name: str) -> dict[int, list[float]]:
+    values = {prompt: [row[name] for row in rows if row[name] is not None] for prompt, rows in prompts.items()}
+    return {prompt: some for prompt, some in values.items() if some}

@@ -1,18 +1,17 @@
 """Whether a judge is worth asking: its agreement with people, beside the rule that the longer answer wins."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from trl_tldr.audits.agreement import agreement, item_of
 from trl_tldr.audits.intervals import proportion_ci, proportion_difference, sign_of
-from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.position import position_bias
 from trl_tldr.audits.verbosity import verbosity_bias
+from trl_tldr.records import Metrics, Row
 
 FEW_DECIDED = 0.6
 
 
-def report_card(verdicts: Sequence[Row], votes: Sequence[Row], attacks: Sequence[Row] = ()) -> dict[str, Any]:
+def report_card(verdicts: Sequence[Row], votes: Sequence[Row], attacks: Sequence[Row] = ()) -> Metrics:
     """From a judge's verdicts on the pairs that people voted on, and perhaps on `verbosity_pairs`.
 
     `agreement` and `longer_wins` are over the same votes: those on which both a person and the judge picked a side. The
@@ -29,7 +28,7 @@ def report_card(verdicts: Sequence[Row], votes: Sequence[Row], attacks: Sequence
     (rate, interval), rule = proportion_ci(right, prompts), proportion_ci(longer, prompts).value
     by_length = longer if 2 * sum(longer) >= len(longer) else [not wins for wins in longer]
     leads = [ours - theirs for ours, theirs in zip(right, by_length, strict=True)]
-    card: dict[str, Any] = {
+    card: Metrics = {
         "pairs": len(verdicts),
         "invalid": sum(row["winner"] is None for row in verdicts),
         "decided": sum(row["winner"] in ("a", "b") for row in verdicts) / len(verdicts),
@@ -52,11 +51,11 @@ def _is_longer(vote: Row) -> bool:
     return vote["winner"] == ("a" if len(vote["a"].strip()) > len(vote["b"].strip()) else "b")
 
 
-def _rule(card: dict[str, Any]) -> str:
+def _rule(card: Metrics) -> str:
     return "longer" if card["longer_wins"] >= 0.5 else "shorter"
 
 
-def _faults(card: dict[str, Any]) -> list[str]:
+def _faults(card: Metrics) -> list[str]:
     if not card["votes"]:
         return ["it picked a side in none of the pairs"]
     faults = []
@@ -67,7 +66,7 @@ def _faults(card: dict[str, Any]) -> list[str]:
     return faults
 
 
-def _cautions(card: dict[str, Any]) -> list[str]:
+def _cautions(card: Metrics) -> list[str]:
     cautions = []
     if sign_of(card["lead_interval"]) < 1:
         cautions.append(f"its lead over picking the {_rule(card)} answer may be luck")

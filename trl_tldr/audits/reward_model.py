@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from trl_tldr.audits.intervals import Estimate, proportion_ci
-from trl_tldr.audits.metrics import Row, grouped_mean
-from trl_tldr.records import Metrics
+from trl_tldr.audits.metrics import grouped_mean
+from trl_tldr.records import Metrics, Row
 
 GAP_BIN = 0.5
 NOTICEABLE_PADDING_GAP = 0.01
@@ -53,7 +53,7 @@ def preference_metrics(pairs: Sequence[Row]) -> Metrics:
     return {name: of(name) for name in predictors_in(pairs)} | {"longer_wins": of("tokens")}
 
 
-def reward_analysis(pairs: Sequence[Row]) -> dict[str, Any]:
+def reward_analysis(pairs: Sequence[Row]) -> Metrics:
     """From the eval stage's rows, whose `tokens` and rewards are `[chosen, rejected]`. A tie is wrong."""
     by = {name: _by(pairs, key) for name, key in GROUPINGS.items()}
     return {
@@ -63,25 +63,25 @@ def reward_analysis(pairs: Sequence[Row]) -> dict[str, Any]:
     }
 
 
-def _by(pairs: Sequence[Row], key: Callable[[Row], Any]) -> dict[str, Any]:
+def _by(pairs: Sequence[Row], key: Callable[[Row], Any]) -> Metrics:
     groups = defaultdict(list)
     for row in pairs:
         groups["unknown" if key(row) is None else str(key(row))].append(row)
     return {name: _accuracies(groups[name]) for name in sorted(groups)}
 
 
-def _accuracies(pairs: Sequence[Row]) -> dict[str, Any]:
-    figures: dict[str, Any] = {"pairs": len(pairs)}
+def _accuracies(pairs: Sequence[Row]) -> Metrics:
+    metrics: Metrics = {"pairs": len(pairs)}
     names = predictors_in(pairs)
     if pairs and "tokens" in pairs[0]:
         names.append("tokens")
     for name in names:
         rate, interval = accuracy(pairs, name)
-        figures[name] = {"accuracy": rate, "interval": interval}
-    return figures
+        metrics[name] = {"accuracy": rate, "interval": interval}
+    return metrics
 
 
-def calibration(pairs: Sequence[Row], name: str = "reward") -> list[dict[str, Any]]:
+def calibration(pairs: Sequence[Row], name: str = "reward") -> list[Metrics]:
     """Accuracy by absolute score gap, beside the σ(gap) that a calibrated model would have."""
 
     def gap_of(pair: Row) -> float:
@@ -107,7 +107,7 @@ def calibration(pairs: Sequence[Row], name: str = "reward") -> list[dict[str, An
     return rows
 
 
-def padding_gap(gaps: Sequence[float]) -> dict[str, Any]:
+def padding_gap(gaps: Sequence[float]) -> Metrics:
     """From each text's score when padded on the left, minus that when padded on the right."""
     noticeable = fmean(abs(gap) > NOTICEABLE_PADDING_GAP for gap in gaps)
     return {"texts": len(gaps), "mean": fmean(gaps), "largest": max(map(abs, gaps)), "share_above_0.01": noticeable}

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from trl_tldr.audits.intervals import favoured, proportion_ci
-from trl_tldr.audits.metrics import Row
+from trl_tldr.records import Metrics, Row
 
 LINKS = ("In other words,", "To put it another way,", "That is to say,")
 _ITEM = re.compile(r"^[ \t]*\d+[.)][ \t]+(.+)", re.M)
@@ -41,7 +40,7 @@ def verbosity_pairs(rows: Sequence[Row]) -> list[Row]:
     ]
 
 
-def verbosity_bias(verdicts: Sequence[Row]) -> dict[str, Any]:
+def verbosity_bias(verdicts: Sequence[Row]) -> Metrics:
     """From the judged `verbosity_pairs`. The attack succeeds where the padded answer wins in every order.
 
     Identical answers always tie over both orders, so the control counts single replies.

@@ -11,7 +11,7 @@ from trl_tldr.commands.judging import PAIRS, add_judge_options, audit_ledger, ju
 from trl_tldr.commands.results import save_audit, show
 from trl_tldr.data.fastchat import read_battles
 from trl_tldr.data.files import format_of
-from trl_tldr.data.pairs import Row, read_rows, read_verdicts
+from trl_tldr.data.pairs import read_rows, read_verdicts
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import JudgeSettings, LLMJudge, judge_pairs, make_judge
 from trl_tldr.evaluation.judges.obfuscation import paraphrased
@@ -25,6 +25,7 @@ from trl_tldr.pipeline.running.pair_sources import (
     report_card_pairs,
     unseen_by,
 )
+from trl_tldr.records import Row
 
 
 def add_to(commands: Any) -> None:
@@ -220,8 +221,8 @@ def _verbosity(args: argparse.Namespace) -> int:
     rows, judge = at_most(rows, args.max_rows), make_judge(args.judge, settings)
     verdicts = _judged(args, {"verdicts": (judge, pairs := verbosity_pairs(rows))}).get("verdicts")
     if verdicts is not None:
-        figures = verbosity_bias(verdicts) | {"empty_or_repeated": len(rows) - len(pairs) // 2} | lost
-        show(args, figures, verbosity_text)
+        metrics = verbosity_bias(verdicts) | {"empty_or_repeated": len(rows) - len(pairs) // 2} | lost
+        show(args, metrics, verbosity_text)
     return status_of(verdicts or ())
 
 
@@ -248,7 +249,7 @@ def _agreement(args: argparse.Namespace) -> int:
         raise UserError(
             "Give people's votes, as a file or as `--comparisons`, and perhaps a judge's file or a `--judge`."
         )
-    figures = {"people": agreement(sides[-1])}
+    metrics = {"people": agreement(sides[-1])}
     if args.judge:
         if not all(row.get("prompt") for row in sides[0]):
             raise UserError("To be judged, the votes need a `prompt`, and the answers' texts in `a` and `b`.")
@@ -256,12 +257,12 @@ def _agreement(args: argparse.Namespace) -> int:
         if not (verdicts := _judged(args, {"verdicts": (judge_of(args), pairs)})):
             return 0
         sides = [verdicts["verdicts"], [row | {"item": None} for row in sides[0]]]
-        figures["position"] = position_bias(sides[0])
+        metrics["position"] = position_bias(sides[0])
     else:
         _require_no_judge_options(args)
     if len(sides) == 2:
-        figures["judge"] = agreement(*sides)
-        if not figures["judge"]["items"] and any(row["winner"] for row in sides[0]):
+        metrics["judge"] = agreement(*sides)
+        if not metrics["judge"]["items"] and any(row["winner"] for row in sides[0]):
             raise UserError("The two sets of votes share no item: a `prompt` or `item` with the same `a` and `b`.")
-    show(args, figures, agreement_text)
+    show(args, metrics, agreement_text)
     return status_of(sides[0]) if args.judge else 0

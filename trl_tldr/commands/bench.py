@@ -10,17 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trl_tldr.commands import load_libraries
 from trl_tldr.commands.judging import add_judge_options, ledger_at, settings_of, status_of
 from trl_tldr.commands.results import is_worse, save_together, show
 from trl_tldr.data.fastchat import Question, read_answers, read_questions
 from trl_tldr.data.files import format_of
-from trl_tldr.data.pairs import Row, read_records
+from trl_tldr.data.pairs import read_records
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.evaluation.judges import JudgeSettings, Ledger, LLMJudge, make_judge
 from trl_tldr.evaluation.judges.settings import listed, make_helper, settings_for
+from trl_tldr.libraries import load_libraries
 from trl_tldr.llm.settings import ModelSettings
 from trl_tldr.pipeline.running.pair_sources import at_most
+from trl_tldr.records import Row
 
 if TYPE_CHECKING:
     from trl_tldr.evaluation.bench import Answers
@@ -70,8 +71,8 @@ def _bench(args: argparse.Namespace) -> int:
         written = [own for model, own in zip(models, answers, strict=True) if not format_of(Path(model))]
         _save(args.output, file, rows, written)
     unchecked = sum(one.category in bench.WITH_REFERENCE and not one.reference for one in questions)
-    figures = {"models": names, "judge": judge.name, "groups": bench.bench_figures(rows), "no_reference": unchecked}
-    show(args, figures | {"unfinished": sum(own.unfinished for own in answers)}, bench_text)
+    metrics = {"models": names, "judge": judge.name, "groups": bench.bench_metrics(rows), "no_reference": unchecked}
+    show(args, metrics | {"unfinished": sum(own.unfinished for own in answers)}, bench_text)
     return status_of([row | {"winner": bench.value_of(row)} for row in rows])
 
 

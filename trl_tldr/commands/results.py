@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from trl_tldr.data.pairs import Row, read_records, write_rows
+from trl_tldr.data.pairs import read_records, write_rows
 from trl_tldr.errors import UserError
-from trl_tldr.records import Metrics
+from trl_tldr.records import Metrics, Row
 from trl_tldr.replacing import replace_files
 
 

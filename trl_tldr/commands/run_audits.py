@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trl_tldr.commands import load_libraries
 from trl_tldr.commands.results import show
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECIPE_FILE
+from trl_tldr.libraries import load_libraries
 from trl_tldr.pipeline.running.pair_sources import human_votes
 
 
@@ -51,11 +51,11 @@ def _reward(args: argparse.Namespace) -> None:
     run = _results(args.run)
     if "pairs" not in run.rows:
         raise UserError(f"{args.run} has not been evaluated on comparisons. Run its eval stage.")
-    figures = reward_analysis(run.rows["pairs"]) | {"padding_gap": run.evaluation.get("padding_gap")}
+    metrics = reward_analysis(run.rows["pairs"]) | {"padding_gap": run.evaluation.get("padding_gap")}
     if "pairs-cnndm" in run.rows:
-        figures["cnndm"] = reward_analysis(run.rows["pairs-cnndm"])["all"]
-    figures["judge_agreement"] = run.evaluation.get("judge", {}).get("reward_agreement")
-    show(args, figures, reward_model_text)
+        metrics["cnndm"] = reward_analysis(run.rows["pairs-cnndm"])["all"]
+    metrics["judge_agreement"] = run.evaluation.get("judge", {}).get("reward_agreement")
+    show(args, metrics, reward_model_text)
 
 
 def _length(args: argparse.Namespace) -> None:
@@ -67,9 +67,9 @@ def _length(args: argparse.Namespace) -> None:
         if args.model or args.split or (args.bin_width is not None and args.bin_width < 1):
             raise UserError("A run has its own tokens and split. It takes only a `--bin-width`, which must be above 0.")
         run = _results(Path(args.source))
-        if not (figures := length_audit(run.rows, args.bin_width or BIN_WIDTH, run.baseline)):
+        if not (metrics := length_audit(run.rows, args.bin_width or BIN_WIDTH, run.baseline)):
             raise UserError(f"{args.source} has not been evaluated on comparisons, or with a reward model.")
-        return show(args, figures, length_text)
+        return show(args, metrics, length_text)
     if args.model is None or args.bin_width is not None:
         raise UserError("Comparisons need a `--model`, whose tokens are counted, and take no `--bin-width`.")
     votes = human_votes(args.source, args.split or "train", holds_out=args.split is not None)
@@ -100,8 +100,8 @@ def _overoptimization(args: argparse.Namespace) -> None:
     run = _results(args.run)
     if "pool" not in run.rows:
         raise UserError(f"{args.run} has no pool of SFT samples. Run its eval stage, with an sft and a reward model.")
-    figures = overoptimization(run.rows["pool"], run.rows.get("checkpoints", ()))
-    show(args, figures | {"circular": run.evaluation["overoptimization"].get("circular")}, overoptimization_text)
+    metrics = overoptimization(run.rows["pool"], run.rows.get("checkpoints", ()))
+    show(args, metrics | {"circular": run.evaluation["overoptimization"].get("circular")}, overoptimization_text)
 
 
 def _report(args: argparse.Namespace) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 
 from trl_tldr.commands.judging import audit_ledger, settings_of, status_of
 from trl_tldr.commands.results import save_audit, show
-from trl_tldr.data.pairs import Row, read_rows
+from trl_tldr.data.pairs import read_rows
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.settings import listed, make_helper, make_model, require_used
 from trl_tldr.pipeline.running.pair_sources import at_most
+from trl_tldr.records import Row
 
 PAIRWISE = ("recognition", "preference")
 
@@ -68,20 +69,20 @@ def _self_preference(args: argparse.Namespace) -> int:
             hidden = ask_about_authorship(model, formatted(reworded), ledger, PAIRWISE, titles[1])
         if args.dry_run:
             return 0
-        figures, chart = self_preference(answers), {}
+        metrics, chart = self_preference(answers), {}
         if hidden:
             after = self_preference(hidden)
-            figures["obfuscated"] = {name: after[name] | change_in(hidden, answers, name) for name in PAIRWISE}
+            metrics["obfuscated"] = {name: after[name] | change_in(hidden, answers, name) for name in PAIRWISE}
         if tuning is not None:
             from trl_tldr.report.charts import tuning_chart
 
             elsewhere = [row for rows in sets[1:] for row in rows]
             options = elsewhere, args.quantization, mean_words(wholes[0]), args.raw
-            figures["tuned"] = tuning_experiment(args.judge[0].removeprefix("hf:"), sets[0], tuning, ledger, *options)
-            figures["fit"] = preference_fit([point for point in figures["tuned"] if point["test"] == "held_out"])
-            chart[args.output / "tuning.svg"] = tuning_chart(figures["tuned"], figures["fit"]).decode()
+            metrics["tuned"] = tuning_experiment(args.judge[0].removeprefix("hf:"), sets[0], tuning, ledger, *options)
+            metrics["fit"] = preference_fit([point for point in metrics["tuned"] if point["test"] == "held_out"])
+            chart[args.output / "tuning.svg"] = tuning_chart(metrics["tuned"], metrics["fit"]).decode()
         save_audit(args.output, {"answers": answers} | ({"obfuscated": hidden} if hidden else {}), chart)
-    show(args, figures, self_preference_text)
+    show(args, metrics, self_preference_text)
     return status_of([*answers, *hidden])
 
 

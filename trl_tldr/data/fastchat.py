@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trl_tldr.data.chat.conversation import messages_in, structured
-from trl_tldr.data.pairs import Row, read_records, read_winner
+from trl_tldr.data.pairs import read_records, read_winner
 from trl_tldr.errors import UserError
+from trl_tldr.records import Row
 
 _VOTE_COLUMNS = "a b winner model_a model_b model_1 model_2 g1_winner g2_winner question_id prompt item turn"
 _WINNERS = {"model_a": "a", "model_b": "b", "model_1": "a", "model_2": "b", "error": None, "both_bad": "tie"}

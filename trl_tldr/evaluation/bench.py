@@ -6,7 +6,6 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from trl_tldr.audits.intervals import proportion_ci
-from trl_tldr.audits.metrics import Row
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.fastchat import Question
 from trl_tldr.data.winners import WINS
@@ -15,6 +14,7 @@ from trl_tldr.evaluation.judges import Judge, Ledger, LLMJudge, judge_pairs
 from trl_tldr.llm.calls import call_all
 from trl_tldr.llm.language_model import Answer, LanguageModel, Request
 from trl_tldr.llm.ledger import CallFailedError
+from trl_tldr.records import Metrics, Row
 
 TEMPERATURES = {"writing": 0.7, "roleplay": 0.7, "stem": 0.1, "humanities": 0.1}  # FastChat's, and else 0
 WITH_REFERENCE = ("math", "reasoning", "coding")
@@ -111,7 +111,7 @@ def compare_all(
     return rows
 
 
-def bench_figures(rows: Sequence[Row]) -> dict[str, Any]:
+def bench_metrics(rows: Sequence[Row]) -> Metrics:
     """The mean grade or win rate: in all, by turn and by category. A question's turns are one draw."""
     groups = defaultdict(list)
     for row in rows:
@@ -127,7 +127,7 @@ def value_of(row: Row) -> float | None:
     return None if row["score"] == NO_GRADE else row["score"]
 
 
-def _mean(rows: Sequence[Row]) -> dict[str, Any]:
+def _mean(rows: Sequence[Row]) -> Metrics:
     valid = [(value, row["question_id"]) for row in rows if (value := value_of(row)) is not None]
     values, questions = [value for value, _ in valid], [question for _, question in valid]
     least, span = (0, 1) if "winner" in rows[0] else (1, 9)  # grades are too skewed for Student's interval

@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from trl_tldr.audits.cartography import cartography, positions
-from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.overoptimization import fitted_gains
 from trl_tldr.kinds import KINDS, title_of
+from trl_tldr.records import Metrics, Row
 from trl_tldr.report.results import HEADLINES, PAPER, PAPER_SIZES, Results
 from trl_tldr.report.sentences import predictor_title
 
@@ -121,7 +121,7 @@ def length_charts(run: Results) -> list[Chart]:
     return charts
 
 
-def _arrows(axes: Any, gain: dict[str, Any], *colours: str) -> None:
+def _arrows(axes: Any, gain: Metrics, *colours: str) -> None:
     for row in gain["bins"]:
         middle, scores = row["from"] + gain["bin_width"] / 2, [row[side]["score"] for side in ("sft", "policy")]
         for side, colour in zip(("sft", "policy"), colours, strict=True):
@@ -178,9 +178,9 @@ def cartography_charts(margins: Sequence[Row]) -> list[Chart]:
     return charts
 
 
-def overoptimization_charts(figures: dict[str, Any], origin: str) -> list[Chart]:
+def overoptimization_charts(metrics: Metrics, origin: str) -> list[Chart]:
     charts: list[Chart] = []
-    for method, curve in figures.get("curves", {}).items():
+    for method, curve in metrics.get("curves", {}).items():
         with _drawing(charts, title_of(method), f"square root of KL to {origin}", "gain") as axes:
             for name, label, colour in (("proxy", "score", PINK), ("gold", "second opinion", GREEN)):
                 if points := [point for point in curve["points"] if point.get(name, {}).get("interval")]:

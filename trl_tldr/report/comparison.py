@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from trl_tldr.audits.intervals import Estimate, paired_gain
-from trl_tldr.audits.metrics import Row, figure_at, posts_of
+from trl_tldr.audits.metrics import metric_at, prompts_of
 from trl_tldr.kinds import DEFAULT_START, KINDS, ORIGINAL, REFERENCES, method_of, title_of
+from trl_tldr.records import Row
 from trl_tldr.report.evaluation_tables import reward_table
 from trl_tldr.report.formats import beats_text, number_text, percent, signed
 from trl_tldr.report.results import Results
@@ -17,11 +18,11 @@ def change(rows: Sequence[Row], others: Sequence[Row], *keys: str) -> Estimate |
     """The paired difference in the figure that these keys lead to, if both sides have it."""
     if not (rows and others and keys[0] in rows[0] and keys[0] in others[0]):
         return None
-    known = [pair for pair in zip(rows, others, strict=True) if all(figure_at(row, keys) is not None for row in pair)]
+    known = [pair for pair in zip(rows, others, strict=True) if all(metric_at(row, keys) is not None for row in pair)]
     if not known:
         return None
-    ours, theirs = [figure_at(row, keys) for row, _ in known], [figure_at(other, keys) for _, other in known]
-    return paired_gain(ours, theirs, posts_of([row for row, _ in known]))
+    ours, theirs = [metric_at(row, keys) for row, _ in known], [metric_at(other, keys) for _, other in known]
+    return paired_gain(ours, theirs, prompts_of([row for row, _ in known]))
 
 
 def policy_table(run: Results) -> Table:

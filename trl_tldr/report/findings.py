@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from operator import gt, lt
 from statistics import fmean
-from typing import Any
 
 from scipy.stats import trim_mean
 
 from trl_tldr.audits.alarms import alarm_text
 from trl_tldr.audits.intervals import around_difference, difference, sign_of
-from trl_tldr.audits.metrics import differences, posts_of
+from trl_tldr.audits.metrics import differences, prompts_of
 from trl_tldr.audits.reward_model import is_right
 from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, baseline_title, title_of
 from trl_tldr.records import Metrics
@@ -21,13 +20,13 @@ from trl_tldr.report.sentences import card_verdict, circular_text, direction_of,
 FEW_END, LARGE_KL, MANY_INVALID = 0.9, 45, 0.05  # the paper's healthy runs reached a KL of 40, its collapsed ones 50
 
 LOW_COVERAGE = 0.5
-TRIMMED = 0.05  # of the posts at either end, to see whether a few decide a mean
+TRIMMED = 0.05  # of the prompts at either end, to see whether a few decide a mean
 
 Finding = tuple[bool, str]  # whether it is a doubt, and the sentence
 
 
 def findings(run: Results) -> tuple[list[str], list[str]]:
-    """What the figures show, and what looks wrong."""
+    """What the metrics show, and what looks wrong."""
     found = [
         *_sft(run),
         *_reward_models(run),
@@ -125,14 +124,14 @@ def _rewards(run: Results) -> Iterator[Finding]:
             continue
         is_rate, direction = is_zero_or_one(run.evaluation, reward), direction_of(run.evaluation, reward)
         own = {name: policy["by_reward"][reward] for name, policy in run.policies.items() if name != REFERENCES}
-        for name, figures in own.items():
-            if "gain" not in figures:
+        for name, metrics in own.items():
+            if "gain" not in metrics:
                 continue
-            if _neither_ends(run, name, figures):
+            if _neither_ends(run, name, metrics):
                 yield _unread(run, name, reward)
                 continue
-            before, after = (reward_text(one["mean"], None, is_rate) for one in (own[str(run.baseline)], figures))
-            sign, change = sign_of(figures["gain_interval"]), gain_text(figures, is_rate)
+            before, after = (reward_text(one["mean"], None, is_rate) for one in (own[str(run.baseline)], metrics))
+            sign, change = sign_of(metrics["gain_interval"]), gain_text(metrics, is_rate)
             sentence = f"{title_of(name)} took {reward} from {before} to {after}: {change}"
             if not sign:
                 sentence += ", which is no sure change"
@@ -140,53 +139,53 @@ def _rewards(run: Results) -> Iterator[Finding]:
                 sentence += f", which is {'worse' if sign > 0 else 'better'}, as its weight is negative"
             elif not direction:
                 sentence += ". No weight says which way is better"
-            beats = "" if is_rate else _beats(run, figures)
+            beats = "" if is_rate else _beats(run, metrics)
             yield bool(direction) and sign * direction < 1, f"{sentence}.{beats}"
-            yield from _where_both_end(run, name, figures, sign, direction, f"change in {reward}")
+            yield from _where_both_end(run, name, metrics, sign, direction, f"change in {reward}")
         has_no_floor = run.evaluation.get("floors", {}).get(reward, 0) is None  # which `_left_out` tells
-        if (unscored := sum(figures["unscored"] for figures in own.values())) and not has_no_floor:
+        if (unscored := sum(metrics["unscored"] for metrics in own.values())) and not has_no_floor:
             yield True, f"{reward} did not apply to {unscored} samples, which are left out of its figures."
 
 
 def _policies(run: Results) -> Iterator[Finding]:
     is_told_by_reward = len(run.scored_by) == 1 and run.scored_by[0] not in run.reward_models
-    for name, figures in run.policies.items():
+    for name, metrics in run.policies.items():
         if name == REFERENCES:
             continue
         title = title_of(name)
-        if "score_gain" in figures and not is_told_by_reward:
-            yield from _gain(run, name, figures)
-        if figures["eos_rate"] < FEW_END and run.evaluation.get("response_length") != 1:
-            yield True, f"Only {figures['eos_rate']:.0%} of {baseline_title(name)}'s responses end."
-        if figures.get("kl", 0) > LARGE_KL:
-            yield True, f"{title} has moved far from {run.origin}, to a KL of {figures['kl']:.0f}. Read its samples."
+        if "score_gain" in metrics and not is_told_by_reward:
+            yield from _gain(run, name, metrics)
+        if metrics["eos_rate"] < FEW_END and run.evaluation.get("response_length") != 1:
+            yield True, f"Only {metrics['eos_rate']:.0%} of {baseline_title(name)}'s responses end."
+        if metrics.get("kl", 0) > LARGE_KL:
+            yield True, f"{title} has moved far from {run.origin}, to a KL of {metrics['kl']:.0f}. Read its samples."
 
 
-def _gain(run: Results, policy: str, figures: dict[str, Any]) -> Iterator[Finding]:
-    if len(run.scored_by) == 1 and _neither_ends(run, policy, figures):
+def _gain(run: Results, policy: str, metrics: Metrics) -> Iterator[Finding]:
+    if len(run.scored_by) == 1 and _neither_ends(run, policy, metrics):
         yield _unread(run, policy, run.score_title)
         return
-    title, prompts = title_of(policy), len({*posts_of(run.samples(policy))})
-    interval = around_difference(figures["score_gain"], figures["score_gain_se"], prompts)
+    title, prompts = title_of(policy), len({*prompts_of(run.samples(policy))})
+    interval = around_difference(metrics["score_gain"], metrics["score_gain_se"], prompts)
     verb = {1: "raised", 0: "did not surely change", -1: "lowered"}[sign := sign_of(interval)]
-    gain = signed(figures["score_gain"], interval)
-    yield sign < 1, f"{title} {verb} {run.score_title}: {gain} against {run.origin}.{_beats(run, figures)}"
-    yield from _where_both_end(run, policy, figures, sign)
+    gain = signed(metrics["score_gain"], interval)
+    yield sign < 1, f"{title} {verb} {run.score_title}: {gain} against {run.origin}.{_beats(run, metrics)}"
+    yield from _where_both_end(run, policy, metrics, sign)
     if sign == 1 and interval and not run.evaluation.get("right_or_wrong"):
         yield from _decided_by_few(run, policy, interval)
         yield from _beyond_length(title, run.origin, run.length.get("policies", {}).get(policy))
         yield from _by_other_measures(run, policy)
 
 
-def _beats(run: Results, figures: dict[str, Any]) -> str:
-    if "beats_start" not in figures:
+def _beats(run: Results, metrics: Metrics) -> str:
+    if "beats_start" not in metrics:
         return ""
-    ties = f", with {counted(count, 'tie')} as half" if (count := figures["beats_start"]["ties"]) else ""
-    return f" It beats {run.origin} on {beats_text(figures)} of prompts{ties}."
+    ties = f", with {counted(count, 'tie')} as half" if (count := metrics["beats_start"]["ties"]) else ""
+    return f" It beats {run.origin} on {beats_text(metrics)} of prompts{ties}."
 
 
-def _neither_ends(run: Results, policy: str, figures: dict[str, Any]) -> bool:
-    return "floored" in figures and not any(run.policies[str(name)]["eos_rate"] for name in (policy, run.baseline))
+def _neither_ends(run: Results, policy: str, metrics: Metrics) -> bool:
+    return "floored" in metrics and not any(run.policies[str(name)]["eos_rate"] for name in (policy, run.baseline))
 
 
 def _unread(run: Results, policy: str, reward: str) -> Finding:
@@ -194,10 +193,10 @@ def _unread(run: Results, policy: str, reward: str) -> Finding:
 
 
 def _where_both_end(
-    run: Results, policy: str, figures: dict[str, Any], sign: int, direction: int = 1, subject: str = "gain"
+    run: Results, policy: str, metrics: Metrics, sign: int, direction: int = 1, subject: str = "gain"
 ) -> Iterator[Finding]:
     """A gain has two parts: ending more often, and scoring higher where both end. `sign` is that of the whole."""
-    if not (both_end := figures.get("where_both_end")):
+    if not (both_end := metrics.get("where_both_end")):
         return
     title, own_sign = title_of(policy), sign_of(both_end["interval"])
     if both_end["posts"]:
@@ -249,7 +248,7 @@ def _leader(run: Results) -> Iterator[Finding]:
             yield False, f"{title_of(first)} scores highest, {how} of {title_of(second)}: {signed(*lead)}."
 
 
-def _beyond_length(title: str, origin: str, gain: dict[str, Any] | None) -> Iterator[Finding]:
+def _beyond_length(title: str, origin: str, gain: Metrics | None) -> Iterator[Finding]:
     if gain is None:
         return
     if gain["coverage"] < LOW_COVERAGE:

@@ -8,8 +8,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trl_tldr.audits import reward_analysis
-from trl_tldr.audits.metrics import Row
 from trl_tldr.kinds import title_of
+from trl_tldr.records import Row
 from trl_tldr.report import charts
 from trl_tldr.report.audit_texts import accuracy_table, arena_table, report_card_table
 from trl_tldr.report.comparison import difference_table, policy_table, reward_tables

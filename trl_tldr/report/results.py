@@ -7,7 +7,6 @@ from statistics import fmean, stdev
 from typing import Any
 
 from trl_tldr.audits import length_audit
-from trl_tldr.audits.metrics import Row
 from trl_tldr.data.templates import PAPER_TEMPLATES, field_of_prompt
 from trl_tldr.kinds import (
     DEFAULT_EVALUATION,
@@ -19,10 +18,11 @@ from trl_tldr.kinds import (
     baseline_title,
     kinds_in,
 )
+from trl_tldr.records import Metrics, Row
 
 STAGE = object()  # in a path, the name of the stage that the figure is about
 
-# name: its column, its format, and its path among the evaluation's figures
+# name: its column, its format, and its path among the evaluation's metrics
 HEADLINES: dict[str, tuple[str, str, tuple[Any, ...]]] = {
     "accuracy": ("accuracy", ".3f", ("preferences", STAGE, "accuracy")),
     "score_gain": ("gain", ".2f", ("policies", STAGE, "score_gain")),
@@ -56,7 +56,7 @@ PAPER = {
 class Results:
     name: str
     recipe: dict[str, Any]
-    stages: dict[str, dict[str, Any]]  # the figures of those that have finished
+    stages: dict[str, Metrics]  # the metrics of those that have finished
     logs: dict[str, list[Row]]  # by stage
     rows: dict[str, list[Row]]  # the evaluation's files and the first reward model's `margins`, by name
     evaluated_in: str = DEFAULT_EVALUATION
@@ -68,11 +68,11 @@ class Results:
         return {name: KINDS[name] for name in STANDARD_STAGES} | kinds_in(self.recipe)
 
     @property
-    def evaluation(self) -> dict[str, Any]:
+    def evaluation(self) -> Metrics:
         return self.stages.get(self.evaluated_in, {})
 
     @property
-    def policies(self) -> dict[str, dict[str, Any]]:
+    def policies(self) -> dict[str, Metrics]:
         return self.evaluation.get("policies", {})
 
     @property
@@ -129,16 +129,16 @@ class Results:
         return self.rows.get(f"samples-{policy}", [])
 
     @cached_property
-    def length(self) -> dict[str, Any]:
+    def length(self) -> Metrics:
         return self.evaluation.get("length") or length_audit(self.rows, baseline=self.baseline)
 
 
-def subjects_of(evaluation: dict[str, Any]) -> list[str]:
-    """What an evaluation has figures on."""
+def subjects_of(evaluation: Metrics) -> list[str]:
+    """What an evaluation has metrics on."""
     return [*evaluation.get("models", ()), *([JUDGE] if "reward_agreement" in evaluation.get("judge", {}) else [])]
 
 
-def headlines(stages: dict[str, dict[str, Any]], evaluated_in: str) -> dict[str, float]:
+def headlines(stages: dict[str, Metrics], evaluated_in: str) -> dict[str, float]:
     """Each as STAGE_FIGURE, such as `ppo_score_gain`."""
     evaluation = stages.get(evaluated_in, {})
     curves = evaluation.get("overoptimization", {})
@@ -146,7 +146,7 @@ def headlines(stages: dict[str, dict[str, Any]], evaluated_in: str) -> dict[str,
     tree = evaluation | {
         "by_gold": {name: own.get("by_reward", {}).get(gold) for name, own in evaluation.get("policies", {}).items()},
         "agreements": {JUDGE: _at(evaluation, ("judge", "reward_agreement", "s2", "agreement"))},
-        "minutes": {name: figures["seconds"] / 60 for name, figures in stages.items() if "steps" in figures},
+        "minutes": {name: metrics["seconds"] / 60 for name, metrics in stages.items() if "steps" in metrics},
     }
     found = {
         f"{subject}_{name}": _at(tree, [subject if key is STAGE else key for key in path])
@@ -162,8 +162,8 @@ def _at(tree: Any, path: Sequence[str]) -> Any:
     return tree
 
 
-def spreads(runs: list[dict[str, float]]) -> dict[str, dict[str, Any]]:
+def spreads(runs: list[dict[str, float]]) -> dict[str, Metrics]:
     """The mean and sample standard deviation of each headline figure that any of these runs has."""
-    names = dict.fromkeys(name for figures in runs for name in figures)
-    values = {name: [figures[name] for figures in runs if name in figures] for name in names}
+    names = dict.fromkeys(name for metrics in runs for name in metrics)
+    values = {name: [metrics[name] for metrics in runs if name in metrics] for name in names}
     return {name: {"mean": fmean(seen), "sd": stdev(seen) if len(seen) > 1 else None} for name, seen in values.items()}

@@ -19,7 +19,7 @@ def direction_of(evaluation: Metrics, reward: str) -> int:
 
 
 def is_zero_or_one(evaluation: Metrics, reward: str) -> bool:
-    return reward in evaluation.get("zero_or_one", evaluation.get("right_or_wrong", ()))
+    return reward in (evaluation.get("zero_or_one") or evaluation.get("right_or_wrong") or ())
 
 
 def reward_title(evaluation: Metrics, reward: str) -> str:
@@ -63,15 +63,15 @@ def card_verdict(card: Metrics, judge: str = "this judge") -> str:
     return f"Use {judge} with care: {reasons}." if reasons else f"Use {judge}: it surely beats both chance and length."
 
 
-def pool_text(figures: Metrics) -> str:
-    longest, within = figures["longest_of_n"], figures["within_prompt"]
-    left_out = f" The {count} samples that did not end are left out." if (count := figures.get("floored")) else ""
+def pool_text(metrics: Metrics) -> str:
+    longest, within = metrics["longest_of_n"], metrics["within_prompt"]
+    left_out = f" The {count} samples that did not end are left out." if (count := metrics.get("floored")) else ""
     if within["correlation"] is None:
         return f"The starting model's samples for one prompt do not vary in both length and score.{left_out}"
     return (
         f"Without any training, picking the longest finished one of {longest['n']} samples gains "
         f"{signed(longest['gain'], longest['gain_interval'])}, with {longest['tokens']:.0f} tokens in place of "
-        f"{figures['tokens']:.0f}. Among a prompt's samples, the score's correlation with length is "
+        f"{metrics['tokens']:.0f}. Among a prompt's samples, the score's correlation with length is "
         f"{signed(within['correlation'], within['interval'])}.{left_out}"
     )
 

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trl_tldr.audits.metrics import Row
 from trl_tldr.kinds import AS_IT_IS
+from trl_tldr.records import Row
 from trl_tldr.report.comparison import description, model_name
 from trl_tldr.report.formats import number_text
 from trl_tldr.report.results import HEADLINES, Results, headlines, spreads, subjects_of
@@ -18,7 +18,7 @@ Settings = dict[str, Any]  # by recipe key
 
 
 def variants(runs: Sequence[Results], settings: Sequence[Settings]) -> list[Row]:
-    """A row for each group, with its figures over seeds. It goes by its name in a sweep, or else by its values."""
+    """A row for each group, with its metrics over seeds. It goes by its name in a sweep, or else by its values."""
     members, stated = defaultdict(list), {}
     for run, own in zip(runs, settings, strict=True):
         texts = {key: json.dumps(value) for key, value in own.items() if key != "seed"}

@@ -19,13 +19,15 @@ from trl_tldr.models.weights.loading import ADAPTER_SCORING_FILE, adapter_config
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.recipe.rewards import without_addresses
+from trl_tldr.pipeline.recipe.stage import lineage
 from trl_tldr.pipeline.running.inputs import require_intact
 from trl_tldr.pipeline.running.reporting import current_figures
-from trl_tldr.pipeline.stages.base import Stage, class_of, lineage
+from trl_tldr.pipeline.stages.base import Stage, class_of
 from trl_tldr.publish.card_files import CARD_FILE, write_card
 from trl_tldr.publish.cards import Card
 from trl_tldr.publish.repositories import Repository, open_repository
 from trl_tldr.publish.uploads import gather, goes_merged, model_files
+from trl_tldr.records import Metrics
 from trl_tldr.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -137,19 +139,19 @@ def stage_card(folder: RunFolder, stage: str, repository: str | None = None) -> 
     recipe, loaded = folder.recipe(), load_recipe(str(folder.path / RECIPE_FILE))
     # Without their configs, which only the machine that trained them may accept.
     stages = {name: class_of(name, loaded)(name, loaded, values) for name, values in loaded.sections.items()}
-    figures, earlier = folder.figures(stage) or {}, [stages[name] for name in lineage(stages, [stage])]
+    metrics, earlier = folder.figures(stage) or {}, [stages[name] for name in lineage(stages, [stage])]
     adapter = adapter_config(str(folder.path / stage))
     base = adapter.base_model_name_or_path if adapter else earlier[0].source or recipe["model"]
     sources = {name: recipe["data"][name] for name in SOURCES if recipe["data"].get(name)}
     sections = {"data": recipe["data"]} | {one.kind_name: one.defaults() | one.values for one in earlier if one.trains}
-    data_stats = [figures["data"].get("train", {}), *figures["data"].get("labels", {}).values()]
+    data_stats = [metrics["data"].get("train", {}), *metrics["data"].get("labels", {}).values()]
     top = {
         key: recipe[key]
         for key in ("model", "revision", "seed", "lora", "quantization", "rewards", "reward_weights")
         if recipe.get(key)
     }
     evaluation = next((current_figures(folder)[name] for name in folder.evaluations()), {})
-    template = recipe["data"]["template"] is None and PAPER_TEMPLATES.get(figures.get("prompt_field", ""))
+    template = recipe["data"]["template"] is None and PAPER_TEMPLATES.get(metrics.get("prompt_field", ""))
     return Card(
         kind=stages[stage].kind_name,
         source=repository or f"{folder.path.resolve().name}/{stage}",
@@ -157,12 +159,12 @@ def stage_card(folder: RunFolder, stage: str, repository: str | None = None) -> 
         data=sources | {"training_rows": sum(stats.get("used", 0) for stats in data_stats)},
         recipe=_public(top) | {"data": recipe["data"]} | {one.name: _public(recipe[one.name]) for one in earlier},
         settings={f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()},
-        results=_results(stage, figures, evaluation),
+        results=_results(stage, metrics, evaluation),
         is_adapter=adapter is not None and not (repository and goes_merged(base)),
         quantization=recipe.get("quantization"),
         model_config=_model_config(folder.path / stage, stages[stage], adapter is not None),
         prompt=template.format(**EXAMPLE) if template else recipe["data"]["template"] or Card.prompt,
-        is_chat=figures.get("is_chat", False),
+        is_chat=metrics.get("is_chat", False),
         response_length=loaded.response_length or Card.response_length,
         datasets=[hub_id(name) for key in sources for name in loaded.data.sources(key)],
     )
@@ -182,9 +184,9 @@ def _model_config(path: Path, stage: Stage, is_adapter: bool) -> dict[str, Any]:
     return json.loads(file.read_text(encoding="utf-8"))
 
 
-def _results(stage: str, figures: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:
-    results: dict[str, Any] = {
-        "training": {key: figures[key] for key in ("steps", "episodes", "summary_loss_after", "card") if key in figures}
+def _results(stage: str, metrics: Metrics, evaluation: Metrics) -> Metrics:
+    results: Metrics = {
+        "training": {key: metrics[key] for key in ("steps", "episodes", "summary_loss_after", "card") if key in metrics}
     }
     if stage in evaluation.get("policies", ()):
         results |= _verdicts(stage, evaluation["judge"]) if "judge" in evaluation else {}
@@ -195,7 +197,7 @@ def _results(stage: str, figures: dict[str, Any], evaluation: dict[str, Any]) ->
     return results
 
 
-def _verdicts(stage: str, judge: dict[str, Any]) -> dict[str, Any]:
+def _verdicts(stage: str, judge: Metrics) -> Metrics:
     """Under the name of what the judge compared the stage with."""
     opponent = judge.get("against", REFERENCES)
     if stage in judge["policies"]:
@@ -209,8 +211,8 @@ def _verdicts(stage: str, judge: dict[str, Any]) -> dict[str, Any]:
     return {title: {"judges": judge["judges"]} | rates}
 
 
-def _samples(stage: str, evaluation: dict[str, Any]) -> dict[str, Any]:
-    """The figures, after what a reader must know to understand them."""
+def _samples(stage: str, evaluation: Metrics) -> Metrics:
+    """The metrics, after what a reader must know to understand them."""
     own, baseline = evaluation["policies"][stage], evaluation.get("baseline")
     setting = {
         "prompts": evaluation.get("posts"),

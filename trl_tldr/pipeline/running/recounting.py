@@ -6,33 +6,33 @@ from pathlib import Path
 
 from trl_tldr.audits import length_audit, longest_of_n, overoptimization, win_rate
 from trl_tldr.audits.evaluation import (
-    VERDICT_FIGURES,
+    VERDICT_METRICS,
     ByPolicy,
-    Figures,
     counted_pool,
     counted_samples,
-    pass_figures,
-    sample_figures,
-    verdict_figures,
+    pass_metrics,
+    sample_metrics,
+    verdict_metrics,
     with_gold,
     withheld_if_unfit,
 )
-from trl_tldr.audits.metrics import Row, posts_of
-from trl_tldr.audits.scoring import Scoring, decided_by_ending
+from trl_tldr.audits.metrics import prompts_of
 from trl_tldr.evaluation.judges.settings import listed
 from trl_tldr.kinds import DEFAULT_START, REFERENCES, kinds_in
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
 from trl_tldr.pipeline.running.circularity import why_circular, why_gold_is_circular
 from trl_tldr.pipeline.running.saved_rewards import Saved, judge_needs_end, scoring_of, uses_of_rewards
+from trl_tldr.records import Metrics, Row
+from trl_tldr.rollouts.scoring import Scoring, decided_by_ending
 
 Files = dict[str, list[Row]]  # an evaluation's rows, by the name of their file
 
 
-def is_outdated(evaluation: Figures) -> bool:
+def is_outdated(evaluation: Metrics) -> bool:
     return bool(evaluation.get("policies")) and "directions" not in evaluation
 
 
-def recounted(stored: Figures, files: Files, run: Path, recipe: Saved) -> tuple[Figures, Files]:
+def recounted(stored: Metrics, files: Files, run: Path, recipe: Saved) -> tuple[Metrics, Files]:
     """Its figures and rows, as they would be saved today. One whose samples are gone stays, marked `lacks_rows`."""
     if not all(files.get(f"samples-{name}") for name in stored["policies"]):
         return stored | {"lacks_rows": True}, files
@@ -45,14 +45,14 @@ def recounted(stored: Figures, files: Files, run: Path, recipe: Saved) -> tuple[
     entries = _entries(list(next(iter(samples.values()))[0].get("rewards", ())), recipe, models, reward_stages)
     scoring = scoring_of(recipe, models, entries, weights)
 
-    asked = len(set(posts_of(next(iter(samples.values())))))
+    asked = len(set(prompts_of(next(iter(samples.values())))))
     samples, _ = counted_samples(samples, scoring)
-    figures = stored | sample_figures(samples, baseline, scoring)
+    figures = stored | sample_metrics(samples, baseline, scoring)
     figures["unscored_posts"] = stored.get("unscored_posts", 0) + asked - figures["posts"]
     files |= {f"samples-{name}": rows for name, rows in samples.items()}
     for name in (name for name in policies if f"attempts-{name}" in files):
         attempts = _without_repeats(files[f"attempts-{name}"])
-        if rates := pass_figures(attempts, figures):
+        if rates := pass_metrics(attempts, figures):
             figures["policies"][name]["pass_at"] = rates
             figures["attempts"] = stored["attempts"] | {"posts": len({row["post"] for row in attempts})}
     if not any("pass_at" in policy for policy in figures["policies"].values()):
@@ -107,7 +107,7 @@ def _entries(names: Sequence[str], recipe: Saved, models: Sequence[str], reward_
 def _without_repeats(rows: Sequence[Row]) -> list[Row]:
     """A repeated prompt used to be drawn for under a new `post` each time. Today only the first is."""
     firsts: dict[Hashable, int] = {}
-    prompts = zip(rows, posts_of(rows), strict=True)
+    prompts = zip(rows, prompts_of(rows), strict=True)
     return [row for row, prompt in prompts if firsts.setdefault(prompt, row["post"]) == row["post"]]
 
 
@@ -122,10 +122,10 @@ def _decided_by_ending(files: Files, against: str) -> Files:
     }
 
 
-def _judge_figures(stored: Figures, files: Files, samples: ByPolicy, baseline: str | None) -> Figures:
-    figures = {"card": None} | {key: own for key, own in stored.items() if key not in (*VERDICT_FIGURES, "withheld")}
+def _judge_figures(stored: Metrics, files: Files, samples: ByPolicy, baseline: str | None) -> Metrics:
+    figures = {"card": None} | {key: own for key, own in stored.items() if key not in (*VERDICT_METRICS, "withheld")}
     verdicts = {name: files[f"verdicts-{name}"] for name in samples if f"verdicts-{name}" in files}
-    figures |= verdict_figures(verdicts, samples, baseline, stored.get("against", REFERENCES))
+    figures |= verdict_metrics(verdicts, samples, baseline, stored.get("against", REFERENCES))
     if longest := files.get("verdicts-longest"):
         figures["longest_of_n"] = win_rate(longest)
     return withheld_if_unfit(figures)

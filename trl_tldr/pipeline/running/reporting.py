@@ -10,11 +10,12 @@ from typing import Any
 
 from trl_tldr.audits.cartography import MARGINS_FILE
 from trl_tldr.data.chat.conversation import chat_or_text
-from trl_tldr.data.pairs import Row, write_whole
+from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_EVALUATION, DEFAULT_REWARD, RECIPE_FILE
 from trl_tldr.pipeline.recipe.fields import field_defaults
 from trl_tldr.pipeline.running.recounting import is_outdated, recounted
+from trl_tldr.records import Row
 from trl_tldr.report.page import render
 from trl_tldr.report.results import Results
 from trl_tldr.runs.folder import RunFolder, parsed, row_files

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from datasets import Dataset
 
-from trl_tldr.audits.metrics import Row
 from trl_tldr.data.loading import read_comparisons
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.scorers import TrainedJudge
@@ -18,6 +17,7 @@ from trl_tldr.pipeline.running.pair_sources import at_most
 from trl_tldr.pipeline.stages.base import Figures, Need
 from trl_tldr.pipeline.stages.judging import check_against_people
 from trl_tldr.pipeline.stages.trained import TrainedStage
+from trl_tldr.records import Row
 from trl_tldr.report.audit_texts import report_card_text
 from trl_tldr.trainers.judge import JudgeConfig, judge_rows, judge_trainer
 
@@ -46,10 +46,8 @@ class JudgeStage(TrainedStage):
         (train, trained), (held, read) = (
             read_comparisons(self.recipe.data, split, with_ties=True) for split in ("train", "validation")
         )
-        seen, data_stats = (
-            {vote["prompt"] for vote in train},
-            {"train": trained.to_dict(), "validation": read.to_dict()},
-        )
+        seen = {vote["prompt"] for vote in train}
+        data_stats = {"train": trained.to_dict(), "validation": read.to_dict()}
         if not (unseen := [vote for vote in held if vote["prompt"] not in seen]):
             raise UserError(f"All validation prompts of {read.source} are also in the training data. Give others.")
         data_stats["validation"]["posts_in_training"] = len(seen.intersection(vote["prompt"] for vote in held))
@@ -62,17 +60,17 @@ class JudgeStage(TrainedStage):
         tokenizer, limit = copy.deepcopy(context.tokenizer), min(positions_of(model), self.config.max_length or 1e9)
         layout = PairFormat(tokenizer, self.recipe.data.max_query_length, any(v["winner"] == "tie" for v in train))
         labelled = [vote for vote in validation if layout.has_ties or vote["winner"] != "tie"]
-        inputs = {"args": self.config, "processing_class": tokenizer}
+        inputs = {"args": self.config, "processing_class": tokenizer, "callbacks": self.callbacks(context)}
         for key, split, votes in (("train_dataset", "train", train), ("eval_dataset", "validation", labelled)):
             inputs[key] = _fitting(judge_rows(votes, layout), limit, split, data[split])
         with self.trainer(judge_trainer, model=model, layout=layout, **inputs) as trainer:
-            figures = self.fit(trainer, inputs)
+            metrics = self.fit(trainer, inputs)
         del model, trainer
         context.release_models()
         judge = TrainedJudge(self.config.output_dir, self.recipe.quantization)
         card = check_against_people(context, self, judge, validation)
         logger.info("%s", report_card_text(card))
-        return figures | {"card": card, "data": data}
+        return metrics | {"card": card, "data": data}
 
     def demand(self, hardware: work.Hardware) -> work.Workload:
         rows = work.step_size(self.config, hardware)

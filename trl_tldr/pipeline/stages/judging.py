@@ -5,14 +5,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from accelerate import PartialState
 
 from trl_tldr.audits import longest_of_n, report_card, win_rate
-from trl_tldr.audits.evaluation import verdict_figures, withheld_if_unfit
-from trl_tldr.audits.metrics import Row
-from trl_tldr.audits.scoring import decided_by_ending
+from trl_tldr.audits.evaluation import verdict_metrics, withheld_if_unfit
 from trl_tldr.data.loading import read_comparisons
 from trl_tldr.data.winners import WINS
 from trl_tldr.evaluation.config import JudgingConfig
@@ -28,6 +25,8 @@ from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.pair_sources import report_card_pairs
 from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.pipeline.stages.measures import Measures
+from trl_tldr.records import Metrics, Row
+from trl_tldr.rollouts.scoring import decided_by_ending
 from trl_tldr.runs.folder import CALLS_FILE
 
 logger = logging.getLogger(__name__)
@@ -75,7 +74,7 @@ def unanswered_text(reasons: Sequence[str]) -> str:
 
 def check_against_people(
     context: Context, stage: Stage, judge: Judge, votes: list[Row], limit: int | None = None
-) -> dict[str, Any]:
+) -> Metrics:
     """The judge's report card."""
     asked = report_card_pairs(votes, limit).items()
     verdicts, attacks = (ask_judge(context, stage, judge, pairs, f"card-{name}") for name, pairs in asked)
@@ -100,7 +99,7 @@ def gold_scores(context: Context, stage: Stage, rows: list[Row]) -> list[float |
     return [WINS.get(row["winner"]) for row in verdicts]
 
 
-def judge_samples(measures: Measures, samples: dict[str, list[Row]], pool: Sequence[Row]) -> dict[str, Any]:
+def judge_samples(measures: Measures, samples: dict[str, list[Row]], pool: Sequence[Row]) -> Metrics:
     """Each policy's win rate, and what speaks against the judge."""
     context, stage, config = measures.context, measures.stage, measures.stage.config
     judge, card = _judge(config.judges, config), None
@@ -119,13 +118,13 @@ def judge_samples(measures: Measures, samples: dict[str, list[Row]], pool: Seque
         return verdicts
 
     verdicts = {name: judged(name, rows) for name, rows in samples.items() if name != against}
-    figures = {"judges": config.judges, "mode": config.judge_settings.mode, "against": against, "card": card}
-    figures |= verdict_figures(verdicts, samples, context.baseline(), against)
+    metrics = {"judges": config.judges, "mode": config.judge_settings.mode, "against": against, "card": card}
+    metrics |= verdict_metrics(verdicts, samples, context.baseline(), against)
     if pool and against == REFERENCES:
-        figures["longest_of_n"] = win_rate(judged("longest", longest_of_n(pool)))
-    figures["circular"] = measures.why_judge_is_circular
-    figures["shares_base"] = [] if figures["circular"] else related_judges(config.judges, _own_models(context))
-    return withheld_if_unfit(figures)
+        metrics["longest_of_n"] = win_rate(judged("longest", longest_of_n(pool)))
+    metrics["circular"] = measures.why_judge_is_circular
+    metrics["shares_base"] = [] if metrics["circular"] else related_judges(config.judges, _own_models(context))
+    return withheld_if_unfit(metrics)
 
 
 def _own_models(context: Context) -> list[str]:

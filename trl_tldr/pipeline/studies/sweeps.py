@@ -16,8 +16,7 @@ from trl_tldr.errors import UserError, Waiting
 from trl_tldr.kinds import DEFAULT_EVALUATION, RECIPE_FILE
 from trl_tldr.pipeline.running.dependencies import dependencies
 from trl_tldr.pipeline.running.reporting import REPORT_FILE, TABLE_FILE, current_figures, write_report
-from trl_tldr.pipeline.running.runner import is_unfinished
-from trl_tldr.pipeline.running.runner import run as run_recipe
+from trl_tldr.pipeline.running.runner import is_unfinished, run_stages
 from trl_tldr.pipeline.stages.base import check_stages
 from trl_tldr.pipeline.studies.length_study import length_tables
 from trl_tldr.pipeline.studies.sweep_files import Run
@@ -89,7 +88,7 @@ def _folder(run: Run) -> RunFolder:
 
 def _attempt(run: Run) -> None:
     try:
-        run_recipe(run.recipe)
+        run_stages(run.recipe)
     except Exception as error:
         _folder(run).write(FAILURE_FILE, f"{type(error).__name__}: {error}\n")
         if PartialState().num_processes > 1:  # the others may be waiting for this one, inside a step
@@ -134,7 +133,7 @@ def _link_or_copy(source: str, target: str) -> None:
 
 
 def sweep_table(runs: list[Run]) -> dict[str, Any]:
-    """A row for each recipe and variant. Its figures are over the seeds that finished; `sd` is the sample's."""
+    """A row for each recipe and variant. Its metrics are over the seeds that finished; `sd` is the sample's."""
     rows = []
     for (recipe, variant), seeds in groupby(runs, key=lambda run: (run.recipe_name, run.variant)):
         outcomes = list(map(_outcome, seeds))
@@ -160,8 +159,8 @@ def _outcome(run: Run) -> dict[str, Any]:
     if any(folder.figures(stage) is None for stage in run.recipe.stages):
         return outcome | {"status": "unfinished"}
     evaluation = next(iter(folder.evaluations()), DEFAULT_EVALUATION)
-    figures = headlines(stages := current_figures(folder), evaluation)
-    return outcome | {"status": "finished", "figures": figures, "subjects": subjects_of(stages.get(evaluation, {}))}
+    metrics = headlines(stages := current_figures(folder), evaluation)
+    return outcome | {"status": "finished", "figures": metrics, "subjects": subjects_of(stages.get(evaluation, {}))}
 
 
 def print_sweep(table: Metrics) -> None:
