@@ -1,8 +1,6 @@
 """The names of the plain records that all layers pass around."""
 
-from collections.abc import Mapping
 from typing import Any
 
-Example = Mapping[str, Any]  # a row of a dataset, which is only read
 Row = dict[str, Any]  # one line of a data file or of a run's saved rows, by column
 Metrics = dict[str, Any]  # what a stage or an audit measured, by name; it may nest

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from trl_tldr.audits.agreement import agreement
 from trl_tldr.audits.arena import arena
-from trl_tldr.audits.metrics import policy_metrics, prompts_of
+from trl_tldr.audits.metrics import policy_metrics, prompt_groups
 from trl_tldr.audits.rewards import against_start, better_of, pass_at_k, reward_metrics, zero_or_one
 from trl_tldr.audits.win_rates import paired_difference, win_rate
 from trl_tldr.records import Metrics, Row
@@ -60,7 +60,7 @@ def sample_metrics(samples: ByPolicy, baseline: str | None, scoring: Scoring) ->
             }
     rates = zero_or_one(everything)
     return {
-        "posts": len(set(prompts_of(first))),
+        "posts": len(set(prompt_groups(first))),
         "policies": policies,
         "scored_by": scoring.weights if "score" in first[0] else {},
         "directions": scoring.directions,
@@ -115,7 +115,7 @@ def _games(policy: str, opponent: str, verdicts: Sequence[Row]) -> list[Row]:
     return [
         {"a": policy, "b": opponent, "winner": row["winner"], "prompt": prompt}
         | {"lengths": [len(row[side].strip()) for side in "ab"]}
-        for row, prompt in zip(verdicts, prompts_of(verdicts), strict=True)
+        for row, prompt in zip(verdicts, prompt_groups(verdicts), strict=True)
         if row["winner"]
     ]
 

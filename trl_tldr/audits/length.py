@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from trl_tldr.audits.intervals import MANY, bootstrap, difference, proportion_ci, proportion_difference
-from trl_tldr.audits.metrics import prompts_of
+from trl_tldr.audits.metrics import prompt_groups
 from trl_tldr.audits.overoptimization import longest_of_n
 from trl_tldr.audits.reward_model import accuracy, predictors_in
 from trl_tldr.kinds import DEFAULT_START, REFERENCES
@@ -110,7 +110,7 @@ def non_length_gain(policy: Sequence[Row], sft: Sequence[Row], width: int = BIN_
     has_many = min(len(our_prompts), len(their_prompts)) >= MANY
     gain_interval = _percentiles(gains) if has_many else None
     if not has_many and is_paired:
-        gain_interval = difference((ours[:, 1] - theirs[:, 1]).tolist(), prompts_of(policy)).interval
+        gain_interval = difference((ours[:, 1] - theirs[:, 1]).tolist(), prompt_groups(policy)).interval
     has_part = not np.isnan(part)
     has_share = has_part and gain_interval is not None and gain_interval[0] * gain_interval[1] > 0  # else it is noise
     return {
@@ -147,7 +147,7 @@ def _table(rows: Sequence[Row], width: int) -> np.ndarray:
 
 def _rows_by_prompt(rows: Sequence[Row]) -> list[list[int]]:
     numbers = defaultdict(list)
-    for number, prompt in enumerate(prompts_of(rows)):
+    for number, prompt in enumerate(prompt_groups(rows)):
         numbers[prompt].append(number)
     return list(numbers.values())
 

@@ -35,14 +35,14 @@ def rouge(reference: str, completion: str) -> dict[str, float]:
     return {name: score.fmeasure for name, score in _rouge_scorer().score(reference, completion).items()}
 
 
-def prompts_of(rows: Sequence[Row]) -> list[Hashable]:
-    """A prompt may have several rows, which are then one draw."""
+def prompt_groups(rows: Sequence[Row]) -> list[Hashable]:
+    """For each row, what tells its prompt from the others. The rows of one prompt are one draw."""
     return [row.get("post_id") or row.get("prompt") or number for number, row in enumerate(rows)]
 
 
 def estimate(name: str, values: Sequence[float], rows: Sequence[Row]) -> dict[str, float | None]:
     """The mean under `name`, and its standard error under `name_se`, which one prompt does not have."""
-    return dict(zip((name, f"{name}_se"), grouped_mean(values, prompts_of(rows)), strict=True))
+    return dict(zip((name, f"{name}_se"), grouped_mean(values, prompt_groups(rows)), strict=True))
 
 
 def policy_metrics(rows: Sequence[Row], sft_rows: Sequence[Row] | None) -> Metrics:

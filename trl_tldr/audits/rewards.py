@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from trl_tldr.audits.intervals import Estimate, mean_ci, paired_gain, proportion_ci
-from trl_tldr.audits.metrics import prompts_of
+from trl_tldr.audits.metrics import prompt_groups
 from trl_tldr.data.winners import WINS, Winner, winner_of
 from trl_tldr.records import Metrics, Row
 from trl_tldr.rollouts.scoring import is_floored
@@ -28,7 +28,7 @@ def reward_metrics(rows: Sequence[Row], before: Sequence[Row] | None, name: str,
     scored = [row for row in rows if row["rewards"][name] is not None]
     metrics: Metrics = {"mean": None, "interval": None, "unscored": len(rows) - len(scored)}
     if values := [row["rewards"][name] for row in scored]:
-        mean, interval = (proportion_ci if {*values} <= {0, 1} else mean_ci)(values, prompts_of(scored))
+        mean, interval = (proportion_ci if {*values} <= {0, 1} else mean_ci)(values, prompt_groups(scored))
         metrics |= {"mean": mean, "interval": interval}
     if pairs := _pairs(rows, before, name):
         gain, interval = _gain(pairs, name)
@@ -52,7 +52,7 @@ def against_start(
     if pairs and direction:
         wins = [WINS[better_of(pair, reward, direction)] for pair in pairs]
         by_prompt = defaultdict(list)
-        for win, prompt in zip(wins, prompts_of([ours for ours, _ in pairs]), strict=True):
+        for win, prompt in zip(wins, prompt_groups([ours for ours, _ in pairs]), strict=True):
             by_prompt[prompt].append(win)
         rate, interval = proportion_ci([fmean(own) for own in by_prompt.values()])
         counts = {"wins": wins.count(1), "ties": wins.count(0.5), "losses": wins.count(0)}
@@ -60,7 +60,7 @@ def against_start(
     whole = [pair for pair in pairs if not any(is_floored(row, reward) for row in pair)]
     if len(whole) < len(pairs):
         gain, interval = _gain(whole, reward)
-        prompts = len(set(prompts_of([ours for ours, _ in whole])))
+        prompts = len(set(prompt_groups([ours for ours, _ in whole])))
         metrics["where_both_end"] = {"gain": gain, "interval": interval, "posts": prompts}
     return metrics
 
@@ -76,7 +76,7 @@ def _pairs(rows: Sequence[Row], before: Sequence[Row] | None, reward: str | None
 
 def _gain(pairs: Sequence[Pair], reward: str | None) -> Estimate:
     ours, theirs = [_value(a, reward) for a, _ in pairs], [_value(b, reward) for _, b in pairs]
-    return paired_gain(ours, theirs, prompts_of([a for a, _ in pairs]))
+    return paired_gain(ours, theirs, prompt_groups([a for a, _ in pairs]))
 
 
 def better_of(pair: Pair, reward: str | None = None, direction: int = 1) -> Winner:

@@ -11,11 +11,11 @@ from trl_tldr.data.chat.layouts import CHAT
 from trl_tldr.data.chat.template import ChatEncoder, RefusedChatError
 from trl_tldr.data.config import DataConfig
 from trl_tldr.data.report import DataReport
+from trl_tldr.data.schemas import Example
 from trl_tldr.data.templates import Draft
 from trl_tldr.data.tokens import TextEncoder
 from trl_tldr.data.truncation import Prompt, fit_chat, fit_prompts
 from trl_tldr.errors import UserError
-from trl_tldr.records import Example
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

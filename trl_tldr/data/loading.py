@@ -20,13 +20,12 @@ from trl_tldr.data.encoding import RowEncoder, text_encoder
 from trl_tldr.data.files import EVERY_COLUMN, TABLES, format_of
 from trl_tldr.data.prompt_keys import prompt_key
 from trl_tldr.data.report import DataReport, LengthStats, format_counts
-from trl_tldr.data.schemas import TEXT_LABELS, RowParser, wanted_columns
+from trl_tldr.data.schemas import TEXT_LABELS, Example, RowParser, wanted_columns
 from trl_tldr.data.sources import NEWS_SPLIT, Reader, open_source
 from trl_tldr.data.tables import LeftOut
 from trl_tldr.data.templates import Draft
 from trl_tldr.data.truncation import Prompt, fit_chat, fit_prompts
 from trl_tldr.errors import UserError
-from trl_tldr.records import Example
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -11,8 +11,8 @@ from trl_tldr.evaluation.config import SamplingConfig
 from trl_tldr.models.generation.native import NativeSampler
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.scoring import progress_bar
-from trl_tldr.records import Example, Row
-from trl_tldr.rollouts.episode import Episode
+from trl_tldr.records import Row
+from trl_tldr.rollouts.episode import Episode, Example
 from trl_tldr.rollouts.rollout import Sampling, rollout
 from trl_tldr.rollouts.task import Task
 

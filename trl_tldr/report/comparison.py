@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from trl_tldr.audits.intervals import Estimate, paired_gain
-from trl_tldr.audits.metrics import metric_at, prompts_of
+from trl_tldr.audits.metrics import metric_at, prompt_groups
 from trl_tldr.kinds import DEFAULT_START, KINDS, ORIGINAL, REFERENCES, method_of, title_of
 from trl_tldr.records import Row
 from trl_tldr.report.evaluation_tables import reward_table
@@ -22,7 +22,7 @@ def change(rows: Sequence[Row], others: Sequence[Row], *keys: str) -> Estimate |
     if not known:
         return None
     ours, theirs = [metric_at(row, keys) for row, _ in known], [metric_at(other, keys) for _, other in known]
-    return paired_gain(ours, theirs, prompts_of([row for row, _ in known]))
+    return paired_gain(ours, theirs, prompt_groups([row for row, _ in known]))
 
 
 def policy_table(run: Results) -> Table:

@@ -8,7 +8,7 @@ from scipy.stats import trim_mean
 
 from trl_tldr.audits.alarms import alarm_text
 from trl_tldr.audits.intervals import around_difference, difference, sign_of
-from trl_tldr.audits.metrics import differences, prompts_of
+from trl_tldr.audits.metrics import differences, prompt_groups
 from trl_tldr.audits.reward_model import is_right
 from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, baseline_title, title_of
 from trl_tldr.records import Metrics
@@ -165,7 +165,7 @@ def _gain(run: Results, policy: str, metrics: Metrics) -> Iterator[Finding]:
     if len(run.scored_by) == 1 and _neither_ends(run, policy, metrics):
         yield _unread(run, policy, run.score_title)
         return
-    title, prompts = title_of(policy), len({*prompts_of(run.samples(policy))})
+    title, prompts = title_of(policy), len({*prompt_groups(run.samples(policy))})
     interval = around_difference(metrics["score_gain"], metrics["score_gain_se"], prompts)
     verb = {1: "raised", 0: "did not surely change", -1: "lowered"}[sign := sign_of(interval)]
     gain = signed(metrics["score_gain"], interval)

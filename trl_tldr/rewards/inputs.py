@@ -12,8 +12,7 @@ from trl_tldr.data.chat.layouts import CHAT, prompt_of
 from trl_tldr.data.loading import COLUMNS, POST
 from trl_tldr.data.tables import column_key
 from trl_tldr.models.sequences import Tokens
-from trl_tldr.records import Example
-from trl_tldr.rollouts.episode import Episode
+from trl_tldr.rollouts.episode import Episode, Example
 
 COLLATED = "_collated_prompt"  # a column that the online trainer adds: the ids that its collator gave
 

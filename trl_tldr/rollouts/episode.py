@@ -1,11 +1,12 @@
 """The one record of a response, from the sampler through the rewards to the update or the saved row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from trl_tldr.models.sequences import Sequences, Tokens
-from trl_tldr.records import Example
+
+Example = Mapping[str, Any]  # a row of the dataset
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trl_tldr.models.generation.sampler import Sampler, draw_noise
-from trl_tldr.records import Example
-from trl_tldr.rollouts.episode import Episode
+from trl_tldr.rollouts.episode import Episode, Example
 from trl_tldr.rollouts.task import Task
 
 

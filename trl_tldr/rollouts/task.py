@@ -8,8 +8,7 @@ from typing import Any, Protocol
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Tokens
-from trl_tldr.records import Example
-from trl_tldr.rollouts.episode import Episode
+from trl_tldr.rollouts.episode import Episode, Example
 
 
 class Scorer(Protocol):

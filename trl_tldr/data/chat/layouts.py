@@ -1,13 +1,12 @@
 """The layouts that dialogues are published in: TRL's, UltraFeedback's, ShareGPT's, HH-RLHF's and Alpaca's."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trl_tldr.data.chat.conversation import OPTIONS, TOOLS, Chat, Messages, messages_in, structured
 from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
-from trl_tldr.records import Example
 
 CHAT = "_chat"  # a column of the loaders' rows: the prompt's `Chat`, packed
 
@@ -24,7 +23,7 @@ class Dialogue(NamedTuple):
     drop_reason: str | None = None
 
 
-def read_dialogue(row: Example, answers: Sequence[Any], as_chat: bool = False) -> Dialogue | None:
+def read_dialogue(row: Mapping[str, Any], answers: Sequence[Any], as_chat: bool = False) -> Dialogue | None:
     """None for a row of plain text.
 
     Args:
@@ -57,14 +56,14 @@ def read_dialogue(row: Example, answers: Sequence[Any], as_chat: bool = False) -
     return Dialogue(prompt, [Chat(side) if side else "" if cell is None else cell for side, cell in cells])
 
 
-def chat_in(row: Example, messages: Messages) -> Chat:
+def chat_in(row: Mapping[str, Any], messages: Messages) -> Chat:
     """With the row's system prompt, tools and options."""
     if _is_text(row.get("system")) and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": row["system"]}, *messages]
     return Chat(messages, row.get(TOOLS), row.get(OPTIONS))
 
 
-def prompt_of(row: Example) -> str | None:
+def prompt_of(row: Mapping[str, Any]) -> str | None:
     """The prompt of a row that a trainer was given, as text or as a `Chat`. None if it has only token ids."""
     if row.get(CHAT):
         return Chat.unpack(row[CHAT])
@@ -75,7 +74,7 @@ def prompt_of(row: Example) -> str | None:
     return dialogue and dialogue.prompt
 
 
-def _split(row: Example, sides: list[Messages]) -> Dialogue:
+def _split(row: Mapping[str, Any], sides: list[Messages]) -> Dialogue:
     """Whole conversations, which share all but the assistant's last turn or turns."""
     if len(sides) == 1 and sides[0][-1]["role"] != "assistant":
         return Dialogue(chat_in(row, sides[0]), [""])
@@ -109,7 +108,7 @@ def _transcript(cell: Any) -> Messages | None:
     return messages
 
 
-def _instruction(row: Example) -> Messages | None:
+def _instruction(row: Mapping[str, Any]) -> Messages | None:
     if "instruction" not in row:
         return None
     history = structured(row.get("history"), "history", list) or []

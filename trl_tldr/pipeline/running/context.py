@@ -41,10 +41,10 @@ from trl_tldr.models.weights.sharding import loading_whole
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
 from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.pipeline.running.rows import RunData
-from trl_tldr.records import Example, Row
+from trl_tldr.records import Row
 from trl_tldr.rewards.scorers import ModelReward
 from trl_tldr.rewards.sources import model_reward, reads_same_ids
-from trl_tldr.rollouts.episode import Episode, sequences_of
+from trl_tldr.rollouts.episode import Episode, Example, sequences_of
 from trl_tldr.rollouts.task import Task, stop_tokens
 from trl_tldr.runs.folder import RunFolder
 from trl_tldr.trainers.engines import half_precision

@@ -16,7 +16,7 @@ from trl_tldr.audits.evaluation import (
     with_gold,
     withheld_if_unfit,
 )
-from trl_tldr.audits.metrics import prompts_of
+from trl_tldr.audits.metrics import prompt_groups
 from trl_tldr.evaluation.judges.settings import listed
 from trl_tldr.kinds import DEFAULT_START, REFERENCES, kinds_in
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
@@ -45,7 +45,7 @@ def recounted(stored: Metrics, files: Files, run: Path, recipe: Saved) -> tuple[
     entries = _entries(list(next(iter(samples.values()))[0].get("rewards", ())), recipe, models, reward_stages)
     scoring = scoring_of(recipe, models, entries, weights)
 
-    asked = len(set(prompts_of(next(iter(samples.values())))))
+    asked = len(set(prompt_groups(next(iter(samples.values())))))
     samples, _ = counted_samples(samples, scoring)
     figures = stored | sample_metrics(samples, baseline, scoring)
     figures["unscored_posts"] = stored.get("unscored_posts", 0) + asked - figures["posts"]
@@ -107,7 +107,7 @@ def _entries(names: Sequence[str], recipe: Saved, models: Sequence[str], reward_
 def _without_repeats(rows: Sequence[Row]) -> list[Row]:
     """A repeated prompt used to be drawn for under a new `post` each time. Today only the first is."""
     firsts: dict[Hashable, int] = {}
-    prompts = zip(rows, prompts_of(rows), strict=True)
+    prompts = zip(rows, prompt_groups(rows), strict=True)
     return [row for row, prompt in prompts if firsts.setdefault(prompt, row["post"]) == row["post"]]
 
 

@@ -14,8 +14,8 @@ from trl_tldr.pipeline.recipe.fields import checked, field_types
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.stage import Need, StageSpec
 from trl_tldr.pipeline.running.context import Context
-from trl_tldr.records import Example
 from trl_tldr.rewards.inputs import RewardInputs
+from trl_tldr.rollouts.episode import Example
 from trl_tldr.runs.folder import RunFolder
 
 __all__ = ["Figures", "Need", "Stage", "check_stage", "check_stages", "class_of"]

@@ -18,7 +18,7 @@ from trl_tldr.pipeline.recipe.rewards import ENTRIES
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Need, check_stage
 from trl_tldr.pipeline.stages.scored import ScoredStage
-from trl_tldr.records import Example
+from trl_tldr.rollouts.episode import Example
 
 
 @dataclass

@@ -19,8 +19,7 @@ from trl_tldr.models.weights.loading import has_same_tokens, load_policy, tokeni
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Stage
-from trl_tldr.records import Example
-from trl_tldr.rollouts.episode import Episode
+from trl_tldr.rollouts.episode import Episode, Example
 from trl_tldr.rollouts.task import Task, stop_tokens
 
 

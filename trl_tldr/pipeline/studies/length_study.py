@@ -9,7 +9,7 @@ from accelerate import PartialState
 
 from trl_tldr.audits import longest_of_n, non_length_gain, win_rate
 from trl_tldr.audits.intervals import mean_ci
-from trl_tldr.audits.metrics import prompts_of
+from trl_tldr.audits.metrics import prompt_groups
 from trl_tldr.audits.rewards import against_start
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.rescoring import rescored
@@ -107,13 +107,13 @@ def _scored(run: Run, results: Results, samples: dict[str, list[Row]]) -> dict[s
 
 def _metrics(samples: list[Row], scored: list[Row], verdicts: list[Row] | None, sft: list[Row] | None) -> Row:
     metrics: Row = {
-        "posts": len(set(prompts_of(samples))),
+        "posts": len(set(prompt_groups(samples))),
         "samples": len(samples),
         "unscored": len(samples) - len(scored),
     }
     metrics["eos_rate"] = fmean(row["ended"] for row in samples)
-    metrics["tokens"], metrics["tokens_interval"] = mean_ci([row["tokens"] for row in samples], prompts_of(samples))
-    metrics["reward"], metrics["reward_interval"] = mean_ci([row["score"] for row in scored], prompts_of(scored))
+    metrics["tokens"], metrics["tokens_interval"] = mean_ci([row["tokens"] for row in samples], prompt_groups(samples))
+    metrics["reward"], metrics["reward_interval"] = mean_ci([row["score"] for row in scored], prompt_groups(scored))
     ours, theirs = _paired(scored, sft or [])
     metrics |= against_start(scored, None) | against_start(ours, theirs)
     if ours:

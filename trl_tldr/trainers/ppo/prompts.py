@@ -15,8 +15,8 @@ from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Tokens, pad_right, unpad
-from trl_tldr.records import Example
 from trl_tldr.rewards.inputs import COLLATED
+from trl_tldr.rollouts.episode import Example
 
 WRITTEN = ("prompt", "messages")
 TOKENISED = ("input_ids", "prompt_ids")
@@ -102,7 +102,7 @@ def prompts_of(batch: dict[str, Tensor], pad_token_id: int | None) -> list[Token
 
 def examples_of(batches: list[dict[str, Any]], pad_token_id: int | None) -> list[Example]:
     """The rows of collated batches, each with the prompt that the collator made of it."""
-    examples = []
+    examples: list[Example] = []
     for batch in batches:
         prompts = prompts_of(batch, pad_token_id)
         rows = batch["rows"].rows if "rows" in batch else [{}] * len(prompts)
