@@ -62,11 +62,13 @@ def test_on_two_processes_a_function_scores_each_response_once(finished):
         "    return [len(text) for text in completions]\n"
     )
 
-    tiny.launch(["-m", "trl_tldr", "eval", "tiny.yaml", "--eval.rewards=mine.py:length", "--eval.pool_size=null"], 2)
+    words = ["--stages=eval", "--sft.from=run/sft", "--output_dir=two", "--rewards=mine.py:length"]
 
-    samples = [row for file in Path("run/eval").glob("samples-*.jsonl") for row in rows(file)]
-    assert len(Path("calls").read_text()) == len(samples) == 4 * 6
-    assert all(row["rewards"]["length"] == len(row["summary"]) for row in rows("run/eval/samples-ppo.jsonl"))
+    tiny.launch("ddp", "-m", "trl_tldr", "run", "tiny.yaml", *words, "--eval.pool_size=null")
+
+    samples = [row for file in Path("two/eval").glob("samples-*.jsonl") for row in rows(file)]
+    assert len(Path("calls").read_text()) == len(samples) == 2 * 6
+    assert all(row["rewards"]["length"] == len(row["summary"]) for row in rows("two/eval/samples-sft.jsonl"))
 
 
 def test_a_stop_token_is_left_out_of_the_text_unless_it_is_text():

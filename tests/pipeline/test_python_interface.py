@@ -109,7 +109,7 @@ def test_a_larger_budget_adds_to_the_saved_episodes(finished):
         "WORDS = {{'a': {{'b', '{}'}}}}\ndef reward(completions): return [WORDS]",
         "PATTERN = re.compile('{}')\ndef reward(completions): return [PATTERN]",
         "class Limit:\n  def __call__(self, completions): return [{}]\nreward = Limit()",
-        "class Limit:\n  def score(self, completions): return [self.most]\nown = Limit()\nown.most = {}\nreward = own.score",
+        "class Own:\n  def score(self, completions): return [self.n]\nown = Own()\nown.n = {}\nreward = own.score",
     ],
 )
 def test_a_change_in_what_a_function_reads_shows_and_its_place_does_not(source):

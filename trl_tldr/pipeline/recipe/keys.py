@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import json
 import re
-from importlib import import_module
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from trl_tldr.data import DataConfig
@@ -12,6 +11,7 @@ from trl_tldr.evaluation.judges import JudgeSettings
 from trl_tldr.kinds import KINDS
 from trl_tldr.pipeline.recipe.fields import field_defaults, field_types
 from trl_tldr.pipeline.recipe.lora import LoraSettings
+from trl_tldr.pipeline.recipe.stage import class_of
 from trl_tldr.pipeline.stages.trained import NOT_IN_RECIPES, STAGE_DEFAULTS
 
 TOP_LEVEL = {
@@ -57,7 +57,7 @@ def keys_of(section: str, with_inherited: bool = False) -> list[Key]:
         return [Key(name, "", meaning) for name, meaning in TOP_LEVEL.items()]
     if section in ("data", "lora"):
         return _fields(DataConfig if section == "data" else LoraSettings, {}, False)
-    stage = import_module(f"trl_tldr.pipeline.stages.{section}").STAGE
+    stage = class_of(section)
     preset = stage.CONFIG.PAPER | STAGE_DEFAULTS | stage.DEFAULTS if KINDS[section].trains else {}
     return [Key(name, "", OF_STAGES[name]) for name in stage.KEYS] + _fields(stage.CONFIG, preset, with_inherited)
 

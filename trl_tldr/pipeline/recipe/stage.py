@@ -1,10 +1,11 @@
-"""A stage as its recipe states it: its settings, what it needs, and what its result depends on. Loads no torch."""
+"""A stage as its recipe states it: its settings, what it needs, and what its result depends on."""
 
 import dataclasses
 import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
 from trl_tldr.fingerprints import Fingerprint
@@ -94,6 +95,11 @@ class StageSpec:
     def inputs(self) -> dict[str, Fingerprint]:
         """Of the files and servers that its keys name, by recipe key. Those of its `needs` are added for it."""
         return {}
+
+
+def class_of(kind: str) -> Any:
+    """A kind plugs in by its name, so that nothing need list the kinds' modules. This loads torch."""
+    return import_module(f"trl_tldr.pipeline.stages.{kind}").STAGE
 
 
 def lineage(stages: Mapping[str, StageSpec], names: Iterable[str]) -> list[str]:

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from trl_tldr.data.pairs import Row, write_whole
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_EVALUATION, DEFAULT_REWARD, RECIPE_FILE
 from trl_tldr.pipeline.recipe.fields import field_defaults
+from trl_tldr.pipeline.recipe.stage import class_of
 from trl_tldr.pipeline.running.recounting import is_outdated, recounted
 from trl_tldr.report.page import render
 from trl_tldr.report.results import Results
@@ -103,5 +103,5 @@ def _settings_of(runs: Sequence[Path]) -> list[dict[str, Any]]:
 
 def _defaults_of(kind: str) -> dict[str, Any]:
     """Only the config classes know them, so this alone loads torch."""
-    defaults = field_defaults(import_module(f"trl_tldr.pipeline.stages.{kind}").STAGE.CONFIG)
+    defaults = field_defaults(class_of(kind).CONFIG)
     return json.loads(json.dumps(defaults, default=str))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
-from importlib import import_module
 from typing import Any
 
 from trl_tldr.errors import UserError
@@ -12,13 +11,13 @@ from trl_tldr.evaluation.generation import Answers
 from trl_tldr.pipeline.planning.work import Costs, Hardware, Workload
 from trl_tldr.pipeline.recipe.fields import checked, field_types
 from trl_tldr.pipeline.recipe.loading import Recipe
-from trl_tldr.pipeline.recipe.stage import Need, StageSpec
+from trl_tldr.pipeline.recipe.stage import Need, StageSpec, class_of
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.rollouts.episode import Example
 from trl_tldr.runs.folder import RunFolder
 
-__all__ = ["Figures", "Need", "Stage", "check_stage", "check_stages", "class_of"]
+__all__ = ["Figures", "Need", "Stage", "check_stage", "check_stages"]
 
 Figures = dict[str, Any]
 
@@ -77,13 +76,9 @@ class Stage(StageSpec):
         raise NotImplementedError
 
 
-def class_of(name: str, recipe: Recipe) -> type[Stage]:
-    return import_module(f"trl_tldr.pipeline.stages.{recipe.sections[name].get('kind', name)}").STAGE
-
-
 def check_stage(name: str, recipe: Recipe) -> Stage:
     try:
-        return class_of(name, recipe).build(name, recipe)
+        return class_of(recipe.sections[name].get("kind", name)).build(name, recipe)
     except (ValueError, TypeError, ImportError) as error:
         if f"`{name}." in str(error):  # it names the stage already
             raise
@@ -94,14 +89,15 @@ def check_stages(recipe: Recipe) -> dict[str, Stage]:
     """Build every stage's config, so that a mistake in the last stage shows before the first has trained."""
     _require_plain_addresses(recipe.sections | {"rewards": recipe.rewards})
     stages = {name: check_stage(name, recipe) for name in recipe.sections}
-    for name, need in ((name, need) for name, stage in stages.items() for need in stage.needs):
-        fitting = [other for other in stages if other != name and stages[other].kind.makes in need.products]
-        if need.stage not in fitting:
-            raise UserError(
-                f"`{name}.{need.key}` is {need.stage!r}, but must name another stage that makes a "
-                f"{' or '.join(need.products)}: {', '.join(fitting) or 'there is none'}. A model from elsewhere "
-                "becomes a stage through `from`."
-            )
+    for name, stage in stages.items():
+        for need in stage.needs:
+            fitting = [other for other in stages if other != name and stages[other].kind.makes in need.products]
+            if need.stage not in fitting:
+                raise UserError(
+                    f"`{name}.{need.key}` is {need.stage!r}, but must name another stage that makes a "
+                    f"{' or '.join(need.products)}: {', '.join(fitting) or 'there is none'}. A model from elsewhere "
+                    "becomes a stage through `from`."
+                )
     try:
         TopologicalSorter({name: [need.stage for need in stage.needs] for name, stage in stages.items()}).prepare()
     except CycleError as error:
