@@ -102,6 +102,11 @@ def class_of(kind: str) -> Any:
     return import_module(f"trl_tldr.pipeline.stages.{kind}").STAGE
 
 
+def stages_without_configs(recipe: Recipe) -> dict[str, Any]:
+    """For a saved recipe, whose configs only the machine that trained it may accept."""
+    return {name: class_of(keys.get("kind", name))(name, recipe, keys) for name, keys in recipe.sections.items()}
+
+
 def lineage(stages: Mapping[str, StageSpec], names: Iterable[str]) -> list[str]:
     """These stages and all that they build on, each after what it needs."""
     ordered: dict[str, None] = {}

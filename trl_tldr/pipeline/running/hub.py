@@ -21,10 +21,10 @@ from trl_tldr.models.weights.score_heads import OWN_HEAD
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.recipe.rewards import without_addresses
-from trl_tldr.pipeline.recipe.stage import lineage
+from trl_tldr.pipeline.recipe.stage import lineage, stages_without_configs
 from trl_tldr.pipeline.running.inputs import require_intact
 from trl_tldr.pipeline.running.reporting import current_figures
-from trl_tldr.pipeline.stages.base import Stage, class_of
+from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.publish.card_files import CARD_FILE, write_card
 from trl_tldr.publish.cards import Card, on_hub
 from trl_tldr.publish.repositories import Repository, open_repository
@@ -139,7 +139,7 @@ def stage_card(folder: RunFolder, stage: str, repository: str | None = None) -> 
     """Without a repository, for the stage's own folder."""
     recipe, loaded = folder.recipe(), load_recipe(str(folder.path / RECIPE_FILE))
     # Without their configs, which only the machine that trained them may accept.
-    stages = {name: class_of(name, loaded)(name, loaded, values) for name, values in loaded.sections.items()}
+    stages = stages_without_configs(loaded)
     figures, earlier = folder.figures(stage) or {}, [stages[name] for name in lineage(stages, [stage])]
     adapter = adapter_config(str(folder.path / stage))
     scoring = json.loads((folder.path / stage / _scoring_file(stages[stage], adapter)).read_text(encoding="utf-8"))

@@ -13,7 +13,7 @@ from trl_tldr.data.sources import source_files
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECIPE_FILE, RECORD_FILE
 from trl_tldr.pipeline.recipe.loading import load_recipe
-from trl_tldr.pipeline.recipe.stage import StageSpec, class_of, lineage
+from trl_tldr.pipeline.recipe.stage import StageSpec, lineage, stages_without_configs
 
 logger = logging.getLogger(__name__)
 
@@ -104,10 +104,7 @@ def _from_recipe(folder: Path, visited: frozenset[Path]) -> set[str]:
     recipe = load_recipe(str(run / RECIPE_FILE))
     if folder.name not in recipe.sections:
         raise UserError(f"{run / RECIPE_FILE} has no stage {folder.name}.")
-    # Without their configs, which only the machine that trained them may accept.
-    stages = {
-        name: class_of(values.get("kind", name))(name, recipe, values) for name, values in recipe.sections.items()
-    }
+    stages = stages_without_configs(recipe)
     earlier = [stages[name] for name in lineage(stages, [folder.name])]
     data = _with_found_sources(recipe.data, run)
     keys: set[str] = set()
