@@ -1,10 +1,11 @@
-"""A stage as its recipe states it: its settings, what it needs, and what its result depends on. Loads no torch."""
+"""A stage as its recipe states it: its settings, what it needs, and what its result depends on."""
 
 import dataclasses
 import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
 from trl_tldr.fingerprints import Fingerprint
@@ -94,6 +95,16 @@ class StageSpec:
     def inputs(self) -> dict[str, Fingerprint]:
         """Of the files and servers that its keys name, by recipe key. Those of its `needs` are added for it."""
         return {}
+
+
+def class_of(kind: str) -> Any:
+    """A kind plugs in by its name, so that nothing need list the kinds' modules. This loads torch."""
+    return import_module(f"trl_tldr.pipeline.stages.{kind}").STAGE
+
+
+def stages_without_configs(recipe: Recipe) -> dict[str, Any]:
+    """For a saved recipe, whose configs only the machine that trained it may accept."""
+    return {name: class_of(keys.get("kind", name))(name, recipe, keys) for name, keys in recipe.sections.items()}
 
 
 def lineage(stages: Mapping[str, StageSpec], names: Iterable[str]) -> list[str]:
