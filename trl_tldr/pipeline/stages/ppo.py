@@ -61,7 +61,7 @@ class OnlineStage(ScoredStage, TrainedStage):
 
     @property
     def guard_reward(self) -> RewardEntry | None:
-        source = self.config.guard_reward_model
+        source = self.values.get("guard_reward_model")
         return None if source is None else RewardEntry.read({"from": source, "name": GUARD_REWARD})
 
     @property
