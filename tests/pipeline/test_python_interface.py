@@ -85,7 +85,7 @@ def test_a_function_that_keeps_a_log_resumes_and_a_changed_one_is_refused(recipe
     with pytest.raises(UserError, match="WORD"):
         trl_tldr.run("tiny.yaml", settings | {"rewards": [defined(source.format("a"))]})
     assert main(["run", "run/recipe.yaml"]) == 2 and "Go on from Python" in capsys.readouterr().err
-    assert main(["generate", "run", "Hello"]) == main(["report", "run"]) == 0
+    assert main(["generate", "run", "--prompt", "Hello"]) == main(["report", "run"]) == 0
 
 
 def test_a_larger_budget_adds_to_the_saved_episodes(finished):

@@ -82,4 +82,4 @@ def with_functions_named(layer: dict[str, Any], functions: dict[str, Callable[..
             return keys
         return keys | {"rewards": [named(entry) for entry in ([given] if callable(given) else given)]}
 
-    return in_section({name: in_section(keys) for name, keys in layer.items()})
+    return {name: in_section(keys) for name, keys in in_section(layer).items()}

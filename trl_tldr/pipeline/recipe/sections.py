@@ -35,8 +35,9 @@ class Sections:
     def apply(self, layer: dict[str, Any]) -> None:
         listed = checked({"stages": layer.get("stages", [])}, {"stages": list[str]})["stages"]
         layer = {self._spelled(name): keys for name, keys in layer.items()}
-        for name in (name for name in (*listed, *layer) if name not in self._top_level):
-            self._declare(name, layer.get(name))
+        for name in (*listed, *layer):
+            if name not in self._top_level:
+                self._declare(name, layer.get(name))
         hint = (
             " A stage's setting goes in its section, as in `sft.learning_rate`, and `trainer` sets it for all. A stage "
             "with a name of your own needs a `kind`."

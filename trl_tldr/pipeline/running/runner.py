@@ -11,8 +11,6 @@ from typing import Any
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from trl_tldr.data import check_source
-from trl_tldr.data.config import SOURCES
 from trl_tldr.errors import RunStopped, UserError, is_out_of_memory
 from trl_tldr.kinds import ORIGINAL, RECIPE_FILE
 from trl_tldr.models.devices import peak_bytes, reset_peak
@@ -22,7 +20,6 @@ from trl_tldr.pipeline.planning.plan import prepare_device
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.stage import lineage, resolved_recipe
 from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.running.continuing import has_raised_budget
 from trl_tldr.pipeline.running.dependencies import dependencies
 from trl_tldr.pipeline.running.drafts import discard_draft, finish, mention_draft, open_draft, supersedes
 from trl_tldr.pipeline.running.earlier_calls import attribute_earlier_calls
@@ -32,14 +29,13 @@ from trl_tldr.pipeline.running.inputs import (
     damaged_outputs,
     inputs_of,
     outputs_in,
-    require_intact,
     require_same_inputs,
     written_by_rewards,
 )
 from trl_tldr.pipeline.running.progress import require_callbacks
 from trl_tldr.pipeline.running.reporting import REPORT_FILE, current_figures, read_results, write_report
+from trl_tldr.pipeline.running.schedule import pending_stages
 from trl_tldr.pipeline.stages.base import Figures, Stage, check_stage, check_stages
-from trl_tldr.pipeline.stages.trained import check_adapters
 from trl_tldr.report.findings import findings
 from trl_tldr.report.tables import print_evaluation
 from trl_tldr.runs.folder import RunFolder
@@ -52,32 +48,15 @@ DISCARD_FILE = ".discard-checkpoints"
 
 def run_stages(recipe: Recipe, only: str | None = None, callbacks: Sequence[Any] = ()) -> None:
     """Run the recipe's stages, or `only` one. Asked for by name, an evaluation always starts afresh."""
-    stages, folder = check_stages(recipe), RunFolder(Path(recipe.output_dir).expanduser())
-    wanted, state = [only] if only else recipe.stages, PartialState()
-    context, is_main = Context(recipe, stages, folder, callbacks=callbacks), state.is_main_process
     require_callbacks(callbacks)
-    with folder.locked() if is_main else nullcontext():
+    stages, folder = check_stages(recipe), RunFolder(Path(recipe.output_dir).expanduser())
+    context, state = Context(recipe, stages, folder, callbacks=callbacks), PartialState()
+    wanted = [only] if only else recipe.stages
+    with folder.locked() if state.is_main_process else nullcontext():
         state.wait_for_everyone()  # a plan holds only while no other command can write
-        _plan(context, wanted, afresh=only is not None)
+        context.pending = pending_stages(context, wanted, afresh=only is not None)
         planned = {name: dependencies(name, stages) for name in context.pending}
-        for name in context.pending:
-            stages[name].check(context)
-        context.check_model(lambda stage: stage.longest_text(context))
-        pushed = [stages[name] for name in wanted if stages[name].is_pushed]
-        if is_main:
-            open_repositories(pushed)
-        _announce(context, prepare_device(context))
-        state.wait_for_everyone()
-        if is_main:
-            attribute_earlier_calls(folder)
-            for name in stages:
-                _discard_checkpoints(folder, name)
-                if name not in context.pending and (name in wanted or not stages[name].evaluates):
-                    complete_record(name, stages, folder)
-        state.wait_for_everyone()
-        for name in (name for name in wanted if name not in context.pending):
-            logger.info("%s is finished already.", name)
-            mention_draft(folder, name)
+        _prepare(context, wanted)
 
         # A result that still stands keeps the section of the saved recipe that gave it.
         standing = {name for name in context.pending if supersedes(stages[name], folder, planned[name])}
@@ -85,18 +64,49 @@ def run_stages(recipe: Recipe, only: str | None = None, callbacks: Sequence[Any]
         for name in context.pending:
             _run_stage(context, name, planned[name], standing)
             standing.discard(name)
-        if is_main:
-            folder.write(RECIPE_FILE, folder.recipe_text(resolved_recipe(recipe, stages), standing))
-            folder.write_summary()
-            _write_cards(folder, stages)
-            write_report([folder.path], folder.path / REPORT_FILE)
-            for name in (name for name in wanted if stages[name].evaluates):
-                print_evaluation(current_figures(folder)[name], folder.kinds())
-            for stage in pushed:
-                push_stage(folder, stage.name, repository_of(stage))
-            _conclude(folder)
-    for reason in filter(None, (stages[name].shortfall(folder.figures(name) or {}) for name in wanted)):
-        raise RunStopped(reason)
+        if state.is_main_process:
+            _write_results(context, wanted, standing)
+    for name in wanted:
+        if reason := stages[name].shortfall(folder.figures(name) or {}):
+            raise RunStopped(reason)
+
+
+def _prepare(context: Context[Stage], wanted: list[str]) -> None:
+    """Find whatever would stop a stage, and only then touch the folder."""
+    stages, folder, state = context.stages, context.folder, PartialState()
+    for name in context.pending:
+        stages[name].check(context)
+    context.check_model(lambda stage: stage.longest_text(context))
+    if state.is_main_process:
+        open_repositories([stages[name] for name in wanted if stages[name].is_pushed])
+    _announce(context, prepare_device(context))
+    state.wait_for_everyone()
+    if state.is_main_process:
+        attribute_earlier_calls(folder)
+        for name in stages:
+            _discard_checkpoints(folder, name)
+            if name not in context.pending and (name in wanted or not stages[name].evaluates):
+                complete_record(name, stages, folder)
+    state.wait_for_everyone()
+    for name in wanted:
+        if name not in context.pending:
+            logger.info("%s is finished already.", name)
+            mention_draft(folder, name)
+
+
+def _write_results(context: Context[Stage], wanted: list[str], standing: set[str]) -> None:
+    stages, folder = context.stages, context.folder
+    folder.write(RECIPE_FILE, folder.recipe_text(resolved_recipe(context.recipe, stages), standing))
+    folder.write_summary()
+    _write_cards(folder, stages)
+    write_report([folder.path], folder.path / REPORT_FILE)
+    for name in wanted:
+        if stages[name].evaluates:
+            print_evaluation(current_figures(folder)[name], folder.kinds())
+    for name in wanted:
+        if stages[name].is_pushed:
+            push_stage(folder, name, repository_of(stages[name]))
+    _conclude(folder)
 
 
 def _write_cards(folder: RunFolder, stages: dict[str, Stage]) -> None:
@@ -122,82 +132,6 @@ def _conclude(folder: RunFolder) -> None:
                 sep="\n",
             )
     print(f"\nThe report is {folder.path / REPORT_FILE}.", flush=True)
-
-
-def is_unfinished(stages: dict[str, Stage], name: str, folder: RunFolder, is_wanted: bool = True) -> bool:
-    """Raises if the folder holds work that was done with other settings or inputs. A stage that is wanted may go on."""
-    stage, settings = stages[name], dependencies(name, stages)
-    goes_on = is_wanted and has_raised_budget(stage, folder, settings)
-    if not goes_on:
-        folder.require_same_settings(name, settings)
-    require_same_inputs(name, stages, folder)
-    if goes_on or folder.figures(name) is None:
-        return True
-    if stage.evaluates and damaged_outputs(folder, name):
-        return True
-    if not (is_wanted and stage.has_new_input(folder)):
-        return False
-    readers = (other for other in stages if other != name and name in lineage(stages, [other]))
-    if trained := ", ".join(filter(folder.has_saved_work, readers)):
-        raise UserError(
-            f"{name} has new votes, but {trained} trained on the old. To use the new ones, delete {trained} from "
-            f"{folder.path}. To go on without them, leave {name} out of `--stages`."
-        )
-    return True
-
-
-def _plan(context: Context, wanted: list[str], afresh: bool) -> None:
-    """Put the stages left to do in `context.pending`. Raises if the recipe or the folder does not allow them."""
-    recipe, stages, folder = context.recipe, context.stages, context.folder
-    for use in SOURCES:
-        for source in recipe.data.sources(use):
-            check_source(source, use)
-    makers = [name for name in stages if not stages[name].evaluates]
-    evaluations = [name for name in wanted if name not in makers]
-    read = lineage(stages, [*wanted, *(makers if evaluations else ())])
-    for name in makers:
-        _check_from(name, stages[name].source, folder)
-        if name in read:
-            require_intact(folder, name)
-    unfinished = [name for name in makers if is_unfinished(stages, name, folder, name in wanted)]
-
-    # Models named by `from` go first, so that an unfit one shows before any training.
-    due = [name for name in read if stages[name].source] + [name for name in read if name in wanted]
-    context.pending = [name for name in dict.fromkeys(due) if name in unfinished]
-    for stage in (stages[name] for name in context.pending):
-        _require_inputs(stage, context, unfinished)
-    check_adapters(recipe, [stages[name] for name in context.pending])
-    has_new_models = bool(context.pending)
-    for name in evaluations:
-        evaluated = set((folder.figures(name) or {}).get("models", ()))
-        is_behind = evaluated and any(folder.figures(model) is not None for model in set(context.models()) - evaluated)
-        is_due = afresh or is_behind or is_unfinished(stages, name, folder) or has_new_models
-        if is_due or evaluated != set(context.models()):
-            context.pending.append(name)
-
-
-def _require_inputs(stage: Stage, context: Context, unfinished: list[str]) -> None:
-    for need in (need for need in stage.needs if need.stage in unfinished and need.stage not in context.pending):
-        instead = f", or name a model with `--{need.stage}.from`" if context.stages[need.stage].kind.trains else ""
-        instead += ", or name other `rewards`" if need.key == "rewards" else ""
-        raise UserError(
-            f"{stage.name} needs the result of {need.stage}, and {context.folder.path} has none. Run the {need.stage} "
-            f"stage first{instead}."
-        )
-    for source in (source for source in stage.datasets if not context.recipe.data.sources(source)):
-        others = " or `data.summaries`" if source == "prompts" else ""
-        raise UserError(f"{stage.name} needs `data.{source}`{others}: a Hub id, a folder or a file.")
-
-
-def _check_from(name: str, source: str | None, folder: RunFolder) -> None:
-    if source is None:
-        return
-    if Path(source).resolve() == (folder.path / name).resolve():
-        raise UserError(
-            f"`{name}.from` is this run's own {name} stage. Leave it out, or choose another `--output_dir`."
-        )
-    if (Path(source) / RECIPE_FILE).is_file():
-        raise UserError(f"`{name}.from` names a run folder. Name the model in it: {Path(source) / name}.")
 
 
 def _run_stage(context: Context, name: str, planned: dict[str, Any], standing: set[str]) -> None:

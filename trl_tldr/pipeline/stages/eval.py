@@ -77,8 +77,11 @@ class EvalStage(ScoredStage):
             raise UserError(
                 f"There is nothing to evaluate: {context.folder.path} has no model for which `data` is set."
             )
-        for name in (need.stage for need in self.reward_needs() if need.stage not in context.models("reward model")):
-            raise UserError(f"`rewards` names {name}, which is no reward stage that {context.folder.path} has or runs.")
+        for need in self.reward_needs():
+            if need.stage not in context.models("reward model"):
+                raise UserError(
+                    f"`rewards` names {need.stage}, which is no reward stage that {context.folder.path} has or runs."
+                )
         first, measures = splits[self._prompts][0][0] if self._prompts in splits else {}, Measures.of(context, self)
         has_opponent = "completion" in first or (context.baseline() and len(context.models("policy", "samples")) > 1)
         if config.judges and not (first and has_opponent):

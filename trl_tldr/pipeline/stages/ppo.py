@@ -134,9 +134,11 @@ class OnlineStage(ScoredStage, TrainedStage):
         prompts = max(episodes // config.num_generations, 1)
         at_once = min(config.local_rollout_forward_batch_size, episodes)
         held = min(prompts, at_once, math.ceil(2 * at_once / config.num_generations))
+        trained = (work.POLICY, work.SCORER) if config.has_critic else (work.POLICY,)
+        reference = (work.POLICY,) if config.needs_reference else ()
         return work.Workload(
-            (work.POLICY, *[work.SCORER] * config.has_critic),
-            (*[work.POLICY] * config.needs_reference, *[work.SCORER] * len(self.reward_needs())),
+            trained,
+            (*reference, *[work.SCORER] * len(self.reward_needs())),
             prompts,
             config.num_generations * config.response_length,
             sampled=(held, at_once),

@@ -79,7 +79,7 @@ class TrainedStage(Stage):
         compiles_if_it_can = fields.get("torch_compile") == "auto" and fields.pop("torch_compile")
         for key in [key for key in fields if key.startswith(CHECKPOINTING)]:  # either name, under any release
             known = next(one for one in CHECKPOINTING if hasattr(cls.CONFIG, one))
-            fields[known + "_kwargs" * key.endswith("_kwargs")] = fields.pop(key)
+            fields[f"{known}_kwargs" if key.endswith("_kwargs") else known] = fields.pop(key)
         if fields.get("hub_strategy", "end") == "end":  # the run pushes when it ends, and only what is fit to publish
             fields["push_to_hub"] = False
         elif fields.get("push_to_hub") and not fields.get("hub_model_id"):  # `Trainer` would take the stage's bare name
@@ -95,8 +95,9 @@ class TrainedStage(Stage):
         section, types = recipe.sections[name], field_types(cls.CONFIG) | cls.KEYS | {"kind": str}
         types |= {"bf16": bool | Literal["auto"] | None, "torch_compile": bool | Literal["auto"]}
         types |= {"activation_checkpointing": bool | None}
-        for key in section.keys() & types.keys() & NOT_IN_RECIPES.keys():
-            raise UserError(f"A recipe cannot set `{name}.{key}`: {NOT_IN_RECIPES[key]}.")
+        for key in section:
+            if key in types and key in NOT_IN_RECIPES:
+                raise UserError(f"A recipe cannot set `{name}.{key}`: {NOT_IN_RECIPES[key]}.")
         defaults = cls.CONFIG.paper_values(section) | {
             key: value for key, value in STAGE_DEFAULTS.items() if key in types
         }
@@ -107,8 +108,8 @@ class TrainedStage(Stage):
             require_above_zero(f"{name}.{key}", values.get(key))
         if values.get("revision") and not values.get("from"):
             raise UserError(f"`{name}.revision` picks a revision of `{name}.from`, which is not set.")
-        for key in (key for key in ONLY_IN_TRAINING if key in values and values.get("from")):
-            if values[key] != field_defaults(cls.CONFIG).get(key):
+        for key in ONLY_IN_TRAINING:
+            if key in values and values.get("from") and values[key] != field_defaults(cls.CONFIG).get(key):
                 raise UserError(f"`{name}.{key}` acts in training, which `{name}.from` skips. Set only one of the two.")
         return values
 

@@ -1,7 +1,7 @@
 """A rollout's episodes as tensors, with the log-probabilities that the update compares against."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -102,8 +102,8 @@ def collate(
 def join(parts: Sequence[Batch], rewards: Rewards, positive_score: float) -> Batch:
     """All processes' episodes, so that a group's statistics do not depend on how they were shared out."""
     joined = {}
-    for name in (spec.name for spec in fields(Batch)):
-        if isinstance(getattr(parts[0], name), Tensor):
+    for name, value in vars(parts[0]).items():
+        if isinstance(value, Tensor):
             joined[name] = torch.cat([getattr(part, name) for part in parts])
     scores = torch.from_numpy(rewards.scoring.for_training(joined["scores"].numpy(), joined["ended"].numpy()))
     return Batch(

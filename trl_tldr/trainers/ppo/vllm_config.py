@@ -58,8 +58,11 @@ class VLLMConfig(CommonConfig):
         if not self.use_vllm:
             return
         others = [f"vllm_{name}" for mode, names in BY_MODE.items() if mode != self.vllm_mode for name in names]
-        for name in filter(self.is_set, others):
-            raise UserError(f"`vllm_mode={self.vllm_mode!r}` does not read `{name}`. Change the mode, or leave it out.")
+        for name in others:
+            if self.is_set(name):
+                raise UserError(
+                    f"`vllm_mode={self.vllm_mode!r}` does not read `{name}`. Change the mode, or leave it out."
+                )
         if self.importance_bounds[0] >= self.importance_bounds[1]:
             raise UserError(f"`{WEIGHTS}clip_min` must be below `{WEIGHTS}clip_max`.")
         if temperature < LEAST_TEMPERATURE:
