@@ -1,4 +1,6 @@
 import shutil
+from contextlib import nullcontext
+from unittest.mock import MagicMock
 
 import pytest
 import tiny
@@ -36,7 +38,6 @@ def all_end(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def without_charts(request, monkeypatch):
-    """They would take longer than a tiny run. test_report.py draws them."""
+    """Drawing them would take longer than a tiny run. Their figures and the rest of the page are still worked out."""
     if request.module.__name__ != "test_report":
-        for module in ("running.runner", "studies.sweeps"):
-            monkeypatch.setattr(f"trl_tldr.pipeline.{module}.write_report", lambda *_: None)
+        monkeypatch.setattr("trl_tldr.report.charts._drawing", lambda *_, **__: nullcontext(MagicMock()))

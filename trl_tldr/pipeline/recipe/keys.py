@@ -69,14 +69,13 @@ def _fields(config: Any, preset: dict[str, Any], with_inherited: bool) -> list[K
     meanings |= {name: text for base in own[::-1] for name, text in _arguments(base).items()}
     defaults, types, keys = field_defaults(config), field_types(config), []
     for spec in dataclasses.fields(config):
-        if spec.name in types:
-            if (with_inherited or spec.name in declared) and spec.name not in NOT_IN_RECIPES:
-                meaning = meanings.get(spec.name) or spec.metadata["help"].replace("%%", "%")
-                if get_origin(types[spec.name]) is Literal and spec.name in declared:
-                    meaning += f" One of {', '.join(f'`{word}`' for word in get_args(types[spec.name]) if word)}."
-                usual, here = (_spelled(value) for value in (defaults[spec.name], (defaults | preset)[spec.name]))
-                name = spec.name.replace("gradient_checkpointing", "activation_checkpointing")
-                keys.append(Key(name, here, " ".join(meaning.split()), "" if usual == here else usual))
+        if spec.name in types and (with_inherited or spec.name in declared) and spec.name not in NOT_IN_RECIPES:
+            meaning = meanings.get(spec.name) or spec.metadata["help"].replace("%%", "%")
+            if get_origin(types[spec.name]) is Literal and spec.name in declared:
+                meaning += f" One of {', '.join(f'`{word}`' for word in get_args(types[spec.name]) if word)}."
+            usual, here = (_spelled(value) for value in (defaults[spec.name], (defaults | preset)[spec.name]))
+            name = spec.name.replace("gradient_checkpointing", "activation_checkpointing")
+            keys.append(Key(name, here, " ".join(meaning.split()), "" if usual == here else usual))
     return sorted({key.name: key for key in keys[::-1] if key.meaning[:10] != "Deprecated"}.values())
 
 

@@ -18,7 +18,8 @@ from trl_tldr.errors import UserError, Waiting
 from trl_tldr.kinds import DEFAULT_EVALUATION, RECIPE_FILE
 from trl_tldr.pipeline.running.dependencies import dependencies
 from trl_tldr.pipeline.running.reporting import REPORT_FILE, TABLE_FILE, current_figures, write_report
-from trl_tldr.pipeline.running.schedule import is_unfinished, run_stages
+from trl_tldr.pipeline.running.runner import run_stages
+from trl_tldr.pipeline.running.schedule import is_unfinished
 from trl_tldr.pipeline.stages.base import check_stages
 from trl_tldr.pipeline.studies.length_study import length_tables, print_length_table
 from trl_tldr.pipeline.studies.sweep_files import Run
