@@ -71,9 +71,9 @@ def test_a_quantised_run_interrupted_for_lack_of_memory_goes_on_to_the_unbroken_
 
 
 def test_no_stage_keeps_the_models_of_an_earlier_one(recipe, monkeypatch):
-    def count_first(context, stage, working_on=Context.working_on):
+    def count_first(context, *arguments, working_on=Context.working_on):
         alive.append(sum(type(item).__name__ == "GPTNeoXModel" for item in gc.get_objects()))
-        return working_on(context, stage)
+        return working_on(context, *arguments)
 
     alive = []
     gc.collect()

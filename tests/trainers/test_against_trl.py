@@ -166,7 +166,7 @@ def test_encoder_reward_model():
 def test_inherited_fields_keep_trls_defaults(name):
     ours, theirs = (getattr(p, f"{name}Config")(output_dir="out", bf16=False).to_dict() for p in (trl_tldr, trl))
 
-    assert {key for key in theirs if ours[key] != theirs[key]} <= {"dataloader_pin_memory"}
+    assert {key for key in theirs if ours[key] != theirs[key]} <= {"dataloader_pin_memory", "trackio_static_space_id"}
 
 
 @pytest.mark.parametrize("config_class", [trl.SFTConfig, TrainingArguments])

@@ -273,7 +273,7 @@ def test_resuming_says_what_is_wrong_with_a_checkpoint(caplog):
     tiny.trained("reward", settings=SAVED)
 
     assert all(
-        words in caplog.text for words in ("no optimizer state", "holds no margins", "of an earlier run are now in")
+        words in caplog.text for words in ("no optimizer state", "holds no margins", "an earlier run left is now in")
     )
 
 

@@ -10,6 +10,7 @@ import trl_tldr
 TRAINERS = [getattr(trl_tldr, f"{name}Trainer") for name in ("SFT", "Reward", "DPO", "PPO")]
 # The parameters by which the parent calls each.
 OVERRIDDEN = {
+    "_finish_current_push": "",
     "_get_collator_with_removed_columns": "data_collator description",
     "_get_num_items_in_batch": "batch_samples device",
     "_get_train_sampler": "train_dataset",
@@ -68,3 +69,8 @@ def test_the_check_sees_a_method_that_is_dropped_or_changed(monkeypatch):
         "_save_rng_state is gone from the parent",
         "_get_train_sampler has other parameters",
     }
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_trainer_has_at_most_three_of_our_classes_in_its_chain(trainer):
+    assert 1 <= len(split(trainer)[0]) <= 3

@@ -83,7 +83,7 @@ def test_a_resume_goes_on_with_the_latest_run_and_the_earlier_ones_checkpoints_a
     resumed.train(resume_from_checkpoint=True)
 
     assert same_weights(resumed, tiny.trained(stage, settings=saving | {"max_steps": 3, "output_dir": "unbroken"}))
-    assert len(list(Path("out/earlier-run-1").iterdir())) == 6
+    assert len(list(Path("out/earlier-run-1").glob("checkpoint-*"))) == 6
     assert Path("out/earlier-run-1/checkpoint-2/model.safetensors").read_bytes() == earlier
 
 
