@@ -181,7 +181,7 @@ def test_a_recipes_function_gets_columns_of_the_posts_and_imports_the_files_besi
     posts = [row | {"Limit": len(row["title"]) + 3} for row in rows(SAMPLE / "summaries/train.jsonl")]
     write_rows(Path("posts.jsonl"), posts)
     keys = ["--data.summaries=posts.jsonl", "--data.validation_fraction=0.3", "--data.reward_columns=[limit]"]
-    keys += ["--ppo.rewards=['code/mine.py:within', 'beside_it:short']", "--stages=sft,ppo,eval"]
+    keys += ["--ppo.rewards=['code/mine.py:within', 'code/beside_it.py:short']", "--stages=sft,ppo,eval"]
 
     assert main(["run", "tiny.yaml", *keys]) == 0
 

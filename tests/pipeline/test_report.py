@@ -75,7 +75,7 @@ def test_a_judge_that_fails_costs_no_other_figure_and_is_asked_only_for_the_rest
     assert "gave no answer on 3 pairs" in capsys.readouterr().err and stages()["eval"]["policies"] == before
 
     server.respond, server.requests = prefers_longer, []
-    assert main(command) == 0 and "unanswered" not in stages()["eval"]
+    assert main(["eval", *command[1:]]) == 0 and "unanswered" not in stages()["eval"]
     assert server.requests and all(post in request["messages"][0]["content"] for request in server.requests)
 
 
