@@ -16,12 +16,12 @@ from transformers import AutoTokenizer
 
 from trl_tldr.data import DataConfig
 from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.for_trl import as_trl_reads
 from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import ChatEncoder, borrow_template
 from trl_tldr.data.loading import load_with_posts
 from trl_tldr.errors import UserError
 from trl_tldr.rewards.episodes import columns_of
-from trl_tldr.trainers.chats import as_trl_reads
 
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -16,7 +16,6 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import scores
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.loading import load_reward_model
-from trl_tldr.trainers.references import reference_sequences
 
 pair_stages = pytest.mark.parametrize("stage", ["reward", "dpo"])
 
@@ -90,7 +89,8 @@ def test_references_average_zero_after_centring_and_a_reload(lora):
     trainer = tiny.trained("reward", "base", settings=settings, reference_dataset=references, **adapter)
     trainer.save_model()
 
-    centred = scores(load_reward_model("out"), reference_sequences(references, tiny.tokenizer()))
+    rows = [tuple(row[0].tolist()) for row in whole_rows(references)]
+    centred = scores(load_reward_model("out"), Sequences.cut(rows, [1] * len(rows)))
 
     plain_model = trainer.model if lora else AutoModelForSequenceClassification.from_pretrained("out")
     plain = torch.cat([plain_model(row).logits[0] for row in whole_rows(references)])

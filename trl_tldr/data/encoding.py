@@ -2,19 +2,18 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT
-from trl_tldr.data.chat.template import ChatEncoder, RefusedChatError
+from trl_tldr.data.chat.template import RefusedChatError
 from trl_tldr.data.config import DataConfig
+from trl_tldr.data.prompts import PromptEncoder
 from trl_tldr.data.report import DataReport
 from trl_tldr.data.schemas import Example
 from trl_tldr.data.templates import Draft
-from trl_tldr.data.tokens import TextEncoder
-from trl_tldr.data.truncation import Prompt, fit_chat, fit_prompts
+from trl_tldr.data.truncation import Prompt, fit_prompt, fit_texts
 from trl_tldr.errors import UserError
 
 if TYPE_CHECKING:
@@ -24,9 +23,9 @@ if TYPE_CHECKING:
 REMEMBERED_PROMPTS = 20_000
 
 
-def text_encoder(config: DataConfig, tokenizer: "PreTrainedTokenizerBase") -> TextEncoder:
-    encoder = TextEncoder(tokenizer)
-    if special := encoder.find_special(config.template or ""):
+def prompt_encoder(config: DataConfig, tokenizer: "PreTrainedTokenizerBase") -> PromptEncoder:
+    encoder = PromptEncoder(tokenizer)
+    if special := encoder.text.find_special(config.template or ""):
         raise UserError(
             f"`template` holds the special token {special}, but prompts are tokenised as plain text. Remove it; "
             "for a chat format, set `chat: true`."
@@ -53,25 +52,25 @@ class RowEncoder:
         if config.append_eos and tokenizer.eos_token_id is None:
             raise UserError("The tokenizer has no EOS token. Use one that has, or set `append_eos: false`.")
         self._config, self._roles, self._limit_name, self._report = config, roles, limit_name, report
-        self._tokenizer, self._encoder = tokenizer, text_encoder(config, tokenizer)
+        self._tokenizer, self._encoder = tokenizer, prompt_encoder(config, tokenizer)
         self._eos_ids = [tokenizer.eos_token_id] if config.append_eos else []
         self._prompts: dict[Draft, Prompt | None] = {}
-
-    @cached_property
-    def _template(self) -> ChatEncoder:
-        return ChatEncoder(self._tokenizer)
 
     def encode(self, examples: list[Example]) -> list[dict[str, Any]]:
         self._report.read += len(examples)
         self._attach_prompts([example for example in examples if not example.drop_reason])
-        usable = [(e, prompt) for e in examples if not e.drop_reason and (prompt := self._prompts[e.draft])]
-        rows = [{"prompt": prompt.text, "prompt_ids": prompt.ids, **example.labels} for example, prompt in usable]
-        answered = [(row, example) for row, (example, _) in zip(rows, usable, strict=True) if example.completions]
-        self._add_texts([(row, example) for row, example in answered if example.draft.chat is None])
-        for row, (example, prompt) in zip(rows, usable, strict=True):
+        entries = []
+        for example in examples:
+            if not example.drop_reason and (prompt := self._prompts[example.draft]):
+                entries.append((example, prompt, {"prompt": prompt.text, "prompt_ids": prompt.ids, **example.labels}))
+
+        plain = [(row, example) for example, _, row in entries if example.draft.chat is None and example.completions]
+        self._add_texts(plain)
+        for example, prompt, row in entries:
             if isinstance(prompt.text, Chat):
                 self._add_replies(row, example, prompt.text)
-        kept = [row for (example, prompt), row in zip(usable, rows, strict=True) if self._admit(example, prompt, row)]
+
+        kept = [row for example, prompt, row in entries if self._admit(example, prompt, row)]
         _tally(self._report.dropped, (example.drop_reason for example in examples if example.drop_reason))
         return kept
 
@@ -79,12 +78,12 @@ class RowEncoder:
         if len(self._prompts) > REMEMBERED_PROMPTS:
             self._prompts.clear()
         new = list(dict.fromkeys(e.draft for e in examples if e.draft not in self._prompts and e.draft.chat is None))
-        for draft, prompt in zip(new, fit_prompts(new, self._config, self._encoder), strict=True):
+        for draft, prompt in zip(new, fit_texts(new, self._config, self._encoder), strict=True):
             self._remember(draft, prompt)
         for example in examples:
             try:
                 if example.draft not in self._prompts:
-                    self._remember(example.draft, fit_chat(example.draft, self._config, self._encoder, self._template))
+                    self._remember(example.draft, fit_prompt(example.draft, self._config, self._encoder))
                 if self._prompts[example.draft] is None:
                     example.drop_reason = "prompt over max_query_length"
             except RefusedChatError as refusal:
@@ -96,7 +95,7 @@ class RowEncoder:
     def _add_texts(self, rows: list[tuple[dict[str, Any], Example]]) -> None:
         for index, role in enumerate(self._roles):
             texts = [self._spaced(row["prompt"], example.completions[index]) for row, example in rows]
-            encoded = self._encoder.continuations([row["prompt"] for row, _ in rows], texts)
+            encoded = self._encoder.text.continuations([row["prompt"] for row, _ in rows], texts)
             for (row, _), text, ids in zip(rows, texts, encoded, strict=True):
                 row |= {role: text, f"{role}_ids": ids + self._eos_ids}
 
@@ -104,13 +103,14 @@ class RowEncoder:
         row[CHAT] = chat.packed()
         if not example.completions:
             return
+        template = self._encoder.template
         try:
-            row["prompt_ids"], replies = self._template.split(chat, example.completions)
+            row["prompt_ids"], replies = template.split(chat, example.completions)
         except RefusedChatError as refusal:
             example.drop_reason = str(refusal)
             return
-        if len(replies) == 1 and self._template.stop_tokens.isdisjoint(replies[0]):  # or SFT would not teach to stop
-            replies[0] += [self._template.end_of_turn or self._tokenizer.eos_token_id]
+        if len(replies) == 1 and template.stop_tokens.isdisjoint(replies[0]):  # or SFT would not teach to stop
+            replies[0] += [template.end_of_turn or self._tokenizer.eos_token_id]
         for role, text, ids in zip(self._roles, example.completions, replies, strict=True):
             row |= {role: self._as_written(text, ids), f"{role}_ids": ids}
 
@@ -119,7 +119,8 @@ class RowEncoder:
         [message, *others] = reply.messages if isinstance(reply, Chat) else [{}]
         if others or not any(message.get(key) for key in ("tool_calls", "reasoning_content", "thinking")):
             return reply
-        return self._tokenizer.decode(list(takewhile(lambda token: token not in self._template.stop_tokens, ids)))
+        stop_tokens = self._encoder.template.stop_tokens
+        return self._tokenizer.decode(list(takewhile(lambda token: token not in stop_tokens, ids)))
 
     def _spaced(self, prompt: str, completion: str) -> str:
         touching = prompt[-1:].strip() and completion[:1].strip()
@@ -128,10 +129,8 @@ class RowEncoder:
     def _admit(self, example: Example, prompt: Prompt, row: dict[str, Any]) -> bool:
         if example.drop_reason:
             return False
-        limit, roles = (
-            self._limit_name and getattr(self._config, self._limit_name),
-            [*filter(row.__contains__, self._roles)],
-        )
+        limit = getattr(self._config, self._limit_name) if self._limit_name else None
+        roles = [role for role in self._roles if role in row]
         lengths = [len(row[f"{role}_ids"]) for role in roles]
         if not all(lengths):
             example.drop_reason = "empty completion"
@@ -139,7 +138,7 @@ class RowEncoder:
             example.drop_reason = f"completion over {self._limit_name}"
         if example.drop_reason:
             return False
-        if any(self._encoder.find_special(row[name]) for name in ("prompt", *roles)):
+        if any(self._encoder.text.find_special(row[name]) for name in ("prompt", *roles)):
             example.notes.add("special token as text")
         if prompt.lost_turns:
             example.notes.add("oldest turns removed")

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT
-from trl_tldr.data.chat.template import ChatEncoder, borrow_template
+from trl_tldr.data.chat.template import borrow_template
 from trl_tldr.data.config import SOURCES, DataConfig
-from trl_tldr.data.encoding import RowEncoder, text_encoder
+from trl_tldr.data.encoding import RowEncoder, prompt_encoder
 from trl_tldr.data.files import EVERY_COLUMN, TABLES, format_of
 from trl_tldr.data.prompt_keys import prompt_key
 from trl_tldr.data.report import DataReport, LengthStats, format_counts
@@ -24,7 +24,7 @@ from trl_tldr.data.schemas import TEXT_LABELS, Example, RowParser, wanted_column
 from trl_tldr.data.sources import NEWS_SPLIT, Reader, open_source
 from trl_tldr.data.tables import LeftOut
 from trl_tldr.data.templates import Draft
-from trl_tldr.data.truncation import Prompt, fit_chat, fit_prompts
+from trl_tldr.data.truncation import Prompt, fit_prompt
 from trl_tldr.errors import UserError
 
 if TYPE_CHECKING:
@@ -144,13 +144,10 @@ def encode_prompt(
 def build_prompt(config: DataConfig, tokenizer: "PreTrainedTokenizerBase", row: Any) -> Prompt:
     borrow_template(tokenizer, config.chat_template)
     config = replace(config, columns={role: name for role, name in config.columns.items() if role != "completion"})
-    example, encoder = RowParser(config, tokenizer.eos_token).prompt(row), text_encoder(config, tokenizer)
+    example = RowParser(config, tokenizer.eos_token).prompt(row)
     if example.drop_reason:
         raise UserError(f"The prompt cannot be used ({example.drop_reason}). Give some text.")
-    if example.draft.chat is None:
-        [prompt] = fit_prompts([example.draft], config, encoder)
-    else:
-        prompt = fit_chat(example.draft, config, encoder, ChatEncoder(tokenizer))
+    prompt = fit_prompt(example.draft, config, prompt_encoder(config, tokenizer))
     if prompt is None:
         raise UserError(
             f"The prompt does not fit `max_query_length` ({config.max_query_length}) with "

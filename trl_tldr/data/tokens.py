@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Item = TypeVar("Item")
+Tokens = tuple[int, ...]
 
 # How much of a prompt's end is enough to fix the tokens of what follows it.
 _CONTEXT_CHARACTERS = 32

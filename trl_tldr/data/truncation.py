@@ -5,13 +5,12 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from trl_tldr.data.chat.conversation import Chat
-from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.config import DataConfig
+from trl_tldr.data.prompts import PromptEncoder
 from trl_tldr.data.templates import Draft
-from trl_tldr.data.tokens import TextEncoder
 
 # A longer text can have fewer tokens, as when a word's last letter merges its pieces. So the search goes on past
 # the first cut that is too long, until the excess passes _SLACK tokens or it has tried _LOOKAHEAD more cuts.
@@ -28,34 +27,39 @@ class Prompt(NamedTuple):
     lost_turns: bool = False
 
 
-def fit_prompts(drafts: Sequence[Draft], config: DataConfig, encoder: TextEncoder) -> list[Prompt | None]:
-    """Tokenise drafts in one batch and shorten those over the limit. `None` marks one that cannot fit."""
+def fit_texts(drafts: Sequence[Draft], config: DataConfig, encoder: PromptEncoder) -> list[Prompt | None]:
+    """As `fit_prompt`, for drafts of plain text, of which the short ones are tokenised in one batch."""
     limit = config.max_query_length
     short = {draft: draft.render() for draft in drafts if len(draft.text) <= _CHARACTERS_PER_TOKEN * limit}
-    encoded = zip(short.items(), encoder.prompts(list(short.values())), strict=True)
-    whole = {draft: Prompt(text, ids, False) for (draft, text), ids in encoded if len(ids) <= limit}
-    return [
-        whole.get(draft) or _fit(draft, config, encoder, lambda text: encoder.prompts([text])[0]) for draft in drafts
-    ]
+    encoded = zip(short.items(), encoder.encode_texts(list(short.values())), strict=True)
+    uncut = {draft: Prompt(text, ids, False) for (draft, text), ids in encoded if len(ids) <= limit}
+    return [uncut.get(draft) or _cut_text(draft, config, encoder) for draft in drafts]
 
 
-def fit_chat(draft: Draft, config: DataConfig, encoder: TextEncoder, template: ChatEncoder) -> Prompt | None:
-    """The oldest turns go first, but never the system prompt. Only then is the user's last message cut."""
-    chat, limit = Chat.unpack(str(draft.chat)), config.max_query_length
-    if len(draft.text) <= _CHARACTERS_PER_TOKEN * limit and len(ids := template.prompt(chat)) <= limit:
+def fit_prompt(draft: Draft, config: DataConfig, encoder: PromptEncoder) -> Prompt | None:
+    """Tokenise a draft, and shorten it if it is over the limit. `None` marks one that cannot fit.
+
+    A conversation's oldest turns go first, but never the system prompt. Only then is the user's last message cut.
+    """
+    if draft.chat is None:
+        return _cut_text(draft, config, encoder)
+    chat, limit = Chat.unpack(draft.chat), config.max_query_length
+    if len(draft.text) <= _CHARACTERS_PER_TOKEN * limit and len(ids := encoder.encode(chat)) <= limit:
         return Prompt(chat, ids, False)
     earlier = range(0 if config.truncation == "drop" else len(chat.turns_of("user")) - 1)
-    lost = bisect_left(earlier, True, key=lambda number: len(template.prompt(chat.from_turn(number))) <= limit)
-    prompt = _fit(replace(draft, chat=chat.from_turn(lost).packed()), config, encoder, template.prompt)
-    return prompt and prompt._replace(shortened=prompt.shortened or lost > 0, lost_turns=lost > 0)
+    lost = bisect_left(earlier, True, key=lambda number: len(encoder.encode(chat.from_turn(number))) <= limit)
+    prompt = _cut_text(replace(draft, chat=chat.from_turn(lost).packed()), config, encoder)
+    if prompt is None or lost == 0:
+        return prompt
+    return prompt._replace(shortened=True, lost_turns=True)
 
 
-def _fit(draft: Draft, config: DataConfig, encoder: TextEncoder, encode: Callable[[Any], list[int]]) -> Prompt | None:
+def _cut_text(draft: Draft, config: DataConfig, encoder: PromptEncoder) -> Prompt | None:
     limit, size = config.max_query_length, len(draft.text)
 
     @cache
     def ids_up_to(end: int) -> list[int]:
-        return encode(draft.render(end))
+        return encoder.encode(draft.render(end))
 
     def excess(end: int) -> int:
         return len(ids_up_to(end)) - limit
@@ -69,7 +73,7 @@ def _fit(draft: Draft, config: DataConfig, encoder: TextEncoder, encode: Callabl
     if config.truncation == "drop" or excess(0) > _SLACK:
         return None
     if config.truncation == "token":
-        end = _last_fitting([0, *encoder.token_ends(draft.text[:horizon])], excess)
+        end = _last_fitting([0, *encoder.text.token_ends(draft.text[:horizon])], excess)
     else:
         end = _paragraph_cut(draft.text[:horizon], excess)
     return None if end is None else Prompt(draft.render(end), ids_up_to(end), True)

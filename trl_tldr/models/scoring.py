@@ -1,14 +1,13 @@
-"""Scoring whole datasets with a reward model, and centring it."""
+"""Scoring whole datasets with a reward model."""
 
 from collections.abc import Callable
 from functools import partial
-from statistics import fmean
 
 from accelerate import PartialState
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS, in_passes, score_offset, scores
+from trl_tldr.models.compute.forward import SCORE_SKIPS, in_passes, scores
 from trl_tldr.models.inspection import evaluation_mode, unwrap_model
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sequences import Sequences
@@ -46,10 +45,3 @@ def follow_transformers_scoring(scorer: nn.Module, eos_token_id: int) -> None:
     config = getattr(unwrap_model(scorer), "config", None)
     if config is not None and not hasattr(config, SCORE_SKIPS) and getattr(config, "pad_token_id", -1) == eos_token_id:
         setattr(config, SCORE_SKIPS, eos_token_id)
-
-
-def center_scores(scorer: nn.Module, references: Sequences, max_tokens: int | None, title: str | None = None) -> float:
-    """Store the offset at which the references average a score of 0, and return it."""
-    offset = score_offset(scorer) + fmean(score_all(scorer, references, max_tokens, title))
-    setattr(unwrap_model(scorer).config, SCORE_OFFSET, offset)
-    return offset

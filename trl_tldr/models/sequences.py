@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_tldr.data.tokens import common_prefix
-
-Tokens = tuple[int, ...]
+from trl_tldr.data.tokens import Tokens, common_prefix
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.utils import use_adapter
 
+from trl_tldr.data.streams import column_names
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import in_passes, token_logprobs, token_stats
 from trl_tldr.models.compute.layers import layer_options
@@ -34,7 +35,6 @@ from trl_tldr.trainers.engines import engine_of, half_precision
 from trl_tldr.trainers.offline import OfflineTrainer, row_lengths, without_limit
 from trl_tldr.trainers.pairs import PairConfig, by_side, prepare_pairs, require_groupable, rows_by_prompt
 from trl_tldr.trainers.samplers import GroupSampler
-from trl_tldr.trainers.streams import column_names
 
 PRECOMPUTED_PAIRS_AT_ONCE = 256  # in passes of bounded size
 

@@ -15,6 +15,7 @@ from peft import PeftConfig, PeftModel
 from pyarrow import compute
 from torch import Tensor, nn
 
+from trl_tldr.data.streams import counted
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.experts import router_coefficient, router_losses
 from trl_tldr.models.compute.support import require_supported
@@ -26,7 +27,6 @@ from trl_tldr.models.weights.quantization import quantization_of
 from trl_tldr.trainers.batches import Batch, count_rows, first_rows, join_batches, select_rows, without_spare_padding
 from trl_tldr.trainers.common import CommonTrainer
 from trl_tldr.trainers.learner import require_finite, why_layers_cannot_compile
-from trl_tldr.trainers.streams import counted
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 from datasets import Dataset
 from torch import Tensor
 
+from trl_tldr.data.chat.for_trl import PAIR, as_trl_reads, keeping_text
 from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
-from trl_tldr.trainers.chats import PAIR, as_trl_reads, keeping_text
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.pair_controls import controlled
 

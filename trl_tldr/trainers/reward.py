@@ -15,11 +15,14 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, set_seed
 from transformers.modeling_outputs import SequenceClassifierOutput
 from trl.trainer.reward_trainer import DataCollatorForPreference
 
+from trl_tldr.data.chat.for_trl import is_conversational
+from trl_tldr.data.references import encode_references
+from trl_tldr.data.streams import column_names
 from trl_tldr.errors import UserError
-from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS, score_offset, scores
+from trl_tldr.models.compute.forward import SCORE_SKIPS, score_offset, scores
 from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import reads_last_token, unwrap_model
-from trl_tldr.models.scoring import READS_CHATS, center_scores
+from trl_tldr.models.scoring import READS_CHATS
 from trl_tldr.models.sequences import Sequences, split_pairs, unpad
 from trl_tldr.models.weights.loading import (
     adapter_config,
@@ -33,15 +36,13 @@ from trl_tldr.models.weights.two_heads import add_length_head, drop_length_head,
 from trl_tldr.objectives.preferences import preference_loss
 from trl_tldr.trainers import odin
 from trl_tldr.trainers.batches import Batch
-from trl_tldr.trainers.chats import is_conversational
+from trl_tldr.trainers.centring import center_scores, forget_centring
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
 from trl_tldr.trainers.margins import MarginRecord
 from trl_tldr.trainers.offline import LossFunction, OfflineTrainer, without_limit
 from trl_tldr.trainers.pairs import PairConfig, by_side, prepare_pairs, require_groupable, rows_by_prompt
-from trl_tldr.trainers.references import reference_sequences
 from trl_tldr.trainers.samplers import GroupSampler
-from trl_tldr.trainers.streams import column_names
 
 logger = logging.getLogger(__name__)
 
@@ -165,7 +166,8 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
 
     def _read_references(self, reference_dataset: Any) -> Sequences:
         if reference_dataset is not None:
-            return reference_sequences(reference_dataset, self.processing_class)
+            references = encode_references(reference_dataset, self.processing_class)
+            return Sequences(references.prompt_ids, references.completion_ids)
         if not hasattr(self.train_dataset, "__len__"):
             raise UserError("With a streamed training set, `center_rewards` needs a `reference_dataset`.")
         logger.warning("There is no `reference_dataset`, so scores will be centred on the chosen completions.")
@@ -224,8 +226,8 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
         passes = super()._weighted_passes(batches, tokens)
         if not self.args.odin:
             return passes
-        with self.learner.unsharded(self.model) as whole, torch.no_grad(), self.accelerator.autocast():
-            figures = [self._both_rewards_and_lengths(whole, batch) for batch in passes]
+        with self.learner.unsharded(self.model) as model, torch.no_grad(), self.accelerator.autocast():
+            figures = [self._both_rewards_and_lengths(model, batch) for batch in passes]
         self.learner.has_synced = True
         slopes, metrics = odin.slopes_over_step(figures, self.args.process_index)
         self._record(metrics, torch.zeros(()))
@@ -278,17 +280,14 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.args.odin and self._is_trained:
             raise UserError("ODIN's length head went when training ended. To train again, make a new trainer.")
-        vars(unwrap_model(self.model).config).pop(
-            SCORE_OFFSET, None
-        )  # an offset holds only for the weights it was taken on
+        forget_centring(self.model)
         output = super().train(*args, **kwargs)
         self._is_trained = True
         if (heads := two_heads_of(self.model)) is not None and not is_sharded(self.model):  # else `_save` leaves it out
             drop_length_head(heads)
         if self._references is not None:
             with self.learner.unsharded(self.model) as model, self.accelerator.autocast():
-                title = None if self.args.disable_tqdm else "Centring"
-                center_scores(model, self._references, self.args.max_tokens_per_pass, title)
+                center_scores(model, self._references, self.args)
         return output
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:

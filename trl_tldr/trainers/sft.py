@@ -11,19 +11,19 @@ from torch import Tensor, nn
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.for_trl import COMPLETION, as_trl_reads, keeping_text
 from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import ChatEncoder
+from trl_tldr.data.streams import column_names
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import token_stats
 from trl_tldr.models.compute.layers import overriding
 from trl_tldr.models.devices import send
 from trl_tldr.models.sequences import Sequences, pad_right, unpad
 from trl_tldr.trainers.batches import IGNORED, Batch
-from trl_tldr.trainers.chats import COMPLETION, as_trl_reads, keeping_text
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.offline import OfflineTrainer, without_limit
-from trl_tldr.trainers.streams import column_names
 
 
 @dataclass

@@ -13,8 +13,8 @@ from datasets import Dataset, concatenate_datasets
 from trl_tldr.data import DataConfig, DataReport
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT
-from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.loading import KEYS, POST, load_with_posts, turn_keys
+from trl_tldr.data.prompts import PromptEncoder
 from trl_tldr.data.report import with_distinct
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
@@ -85,8 +85,9 @@ class RunData:
         """A template may open the assistant's turn otherwise than it opened the turn of a row's own response."""
         if CHAT not in rows.column_names:
             return rows
-        template, own = ChatEncoder(self.tokenizer), zip(rows[CHAT], rows["prompt_ids"], strict=True)
-        opened = [template.prompt(Chat.unpack(chat)) if chat else ids for chat, ids in own]
+        encoder = PromptEncoder(self.tokenizer)
+        chats_and_ids = zip(rows[CHAT], rows["prompt_ids"], strict=True)
+        opened = [encoder.encode(Chat.unpack(chat)) if chat else ids for chat, ids in chats_and_ids]
         return rows.remove_columns("prompt_ids").flatten_indices(keep_in_memory=True).add_column("prompt_ids", opened)
 
     def for_training(self, stage: Stage, source: str, as_prompts: bool) -> tuple[Dataset, Dataset | None, Account]:

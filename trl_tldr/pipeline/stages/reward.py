@@ -13,16 +13,16 @@ from transformers import set_seed
 from trl_tldr.audits.cartography import FULL_EPOCHS, MARGINS_FILE, cartography
 from trl_tldr.models.compute.forward import SCORE_OFFSET
 from trl_tldr.models.devices import to_device
-from trl_tldr.models.scoring import center_scores, score_all
+from trl_tldr.models.scoring import score_all
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.dependencies import dependencies
 from trl_tldr.pipeline.stages.base import Figures, Need
 from trl_tldr.pipeline.stages.trained import TrainedStage
 from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.trainers.centring import center_rewards
 from trl_tldr.trainers.checkpoints import remove_checkpoints
 from trl_tldr.trainers.odin import require_fit_for_odin
-from trl_tldr.trainers.references import reference_episodes
 from trl_tldr.trainers.reward import RewardConfig, RewardTrainer
 
 logger = logging.getLogger(__name__)
@@ -105,11 +105,11 @@ class RewardStage(TrainedStage):
 
     def adopt(self, context: Context) -> Figures:
         """One without an offset is centred, as a trained one would be."""
-        model = to_device((reward := context.reward(self.name)).model, self.config.device)
-        if self.config.center_rewards and not hasattr(model.config, SCORE_OFFSET):
-            references = reference_episodes(self._references(context)[0], context.tokenizer)
-            center_scores(model, reward.inputs(references), self.config.max_tokens_per_pass, "Centring")
-        return _offset_of(model)
+        reward = context.reward(self.name)
+        if self.config.center_rewards and not _offset_of(reward.model):
+            references, _ = self._references(context)
+            center_rewards([reward], references, context.tokenizer, self.config)
+        return _offset_of(reward.model)
 
     def rewards_for(self, context: Context, pairs: Episodes, cap: int | None) -> list[float]:
         model = to_device((reward := context.reward(self.name)).model, PartialState().device)

@@ -7,12 +7,12 @@ from trl_tldr.data.chat.layouts import CHAT
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import eos_loss, summary_loss
 from trl_tldr.models.devices import to_device
+from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.loading import adapter_config
 from trl_tldr.pipeline.planning import work
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Need
 from trl_tldr.pipeline.stages.trained import TrainedStage
-from trl_tldr.trainers.references import reference_sequences
 from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
 
 logger = logging.getLogger(__name__)
@@ -50,8 +50,9 @@ class SFTStage(TrainedStage):
 
     def train(self, context: Context) -> Figures:
         model = context.policy(self.start) if self.needs else context.policy_in(self.recipe.model, self.recipe.revision)
-        model, (inputs, data) = to_device(model, self.config.device), self.trainer_inputs(context)
-        validation = reference_sequences(inputs["eval_dataset"], context.tokenizer)
+        model = to_device(model, self.config.device)
+        inputs, data = self.trainer_inputs(context)
+        validation = Sequences.of(inputs["eval_dataset"]["prompt_ids"], inputs["eval_dataset"]["completion_ids"])
         before = summary_loss(model, validation, "Response loss before SFT")
         is_plain = CHAT not in inputs["eval_dataset"].column_names
         if is_plain and (nats := eos_loss(model, validation, context.tokenizer.eos_token_id)) > FORBIDDEN_EOS_NATS:

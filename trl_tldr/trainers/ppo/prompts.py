@@ -2,70 +2,50 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from datasets import Dataset
-from torch import Tensor, as_tensor
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import prompt_of
-from trl_tldr.data.chat.template import ChatEncoder
+from trl_tldr.data.prompts import ID_COLUMNS, TEXT_COLUMNS, PromptEncoder, given_ids
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Tokens, pad_right, unpad
 from trl_tldr.rewards.episodes import COLLATED, Row
 
-WRITTEN = ("prompt", "messages")
-TOKENISED = ("input_ids", "prompt_ids")
 
-
-@dataclass
 class PromptCollator:
-    """Reads `input_ids` or `prompt_ids`, padded on either side or not at all; else text or messages in `prompt`."""
+    """Pads the prompts of a batch. Ids that a row brings may be padded already, on either side."""
 
-    pad_token_id: int | None
-    bos_pads: bool  # the tokenizer starts every text with its pad token, so one of them is not padding
-    tokenizer: Any = None
-
-    @classmethod
-    def for_tokenizer(cls, tokenizer: Any) -> "PromptCollator":
-        return cls(tokenizer.pad_token_id, tokenizer("a")["input_ids"][:1] == [tokenizer.pad_token_id], tokenizer)
+    def __init__(self, tokenizer: Any) -> None:
+        self._encode = PromptEncoder(tokenizer, as_trl=True)
+        self._pad_token_id = tokenizer.pad_token_id
+        self._starts_with_pad = self._encode.encode("a")[:1] == [tokenizer.pad_token_id]  # which is its BOS too
 
     def __call__(self, rows: list[Row]) -> dict[str, Tensor]:
-        prompts = [self._tokens(row) for row in rows]
+        prompts = [self._prompt(row) for row in rows]
         return {"input_ids": pad_right(prompts), "attention_mask": pad_right([[1] * len(ids) for ids in prompts])}
 
-    def _tokens(self, row: Row) -> list[int]:
-        ids = row.get("input_ids", row.get("prompt_ids"))
+    def _prompt(self, row: Row) -> Tokens:
+        ids = given_ids(row)
         if ids is None:
-            return self._tokenized(row)
-        ids = as_tensor(ids).tolist()
+            return self._encode(row)
         if "attention_mask" in row:
-            return [token for token, keep in zip(ids, row["attention_mask"], strict=True) if keep]
+            return tuple(token for token, keep in zip(ids, row["attention_mask"], strict=True) if keep)
         # Only the ends are padding: a pad token that is also EOS can close a turn of a chat.
-        text = [at for at, token in enumerate(ids) if token != self.pad_token_id]
-        return ids[max(text[0] - self.bos_pads, 0) : text[-1] + 1] if text else ids[:1]
-
-    def _tokenized(self, row: Row) -> list[int]:
-        prompt = prompt_of(row)
-        if self.tokenizer is None or (prompt is None and row.keys().isdisjoint(WRITTEN)):
-            raise UserError(
-                "PPO reads prompts from `input_ids`, `prompt_ids`, `prompt` or `messages`, but the columns are "
-                f"{', '.join(row)}. Rename one."
-            )
-        if not prompt:
-            raise UserError(f"A prompt is empty, in the row {row!r:.200}. Filter such rows out.")
-        return self._template.prompt(prompt) if isinstance(prompt, Chat) else self.tokenizer(prompt)["input_ids"]
-
-    @cached_property
-    def _template(self) -> ChatEncoder:
-        return ChatEncoder(self.tokenizer)
+        text = [at for at, token in enumerate(ids) if token != self._pad_token_id]
+        if not text:
+            return ids[:1]
+        start = max(text[0] - 1, 0) if self._starts_with_pad else text[0]
+        return ids[start : text[-1] + 1]
 
 
 def holds_chats(dataset: Any) -> bool:
-    return isinstance(prompt_of(as_row(next(iter(dataset)) if is_streamed(dataset) else dataset[0])), Chat)
+    [first] = _first_rows(dataset)
+    return isinstance(prompt_of(as_row(first)), Chat)
 
 
 @dataclass
@@ -88,9 +68,9 @@ def as_row(given: Any) -> Row:
     """A dataset may be a plain list of prompts."""
     if isinstance(given, Mapping):
         return given
-    return {
-        "prompt" if isinstance(given, str) or not len(given) or isinstance(given[0], Mapping) else "input_ids": given
-    }
+    if isinstance(given, str) or len(given) == 0 or isinstance(given[0], Mapping):
+        return {"prompt": given}
+    return {"input_ids": given}
 
 
 def prompts_of(batch: dict[str, Tensor], pad_token_id: int | None) -> list[Tokens]:
@@ -120,10 +100,22 @@ def require_prompts(dataset: Any, name: str, collate: Callable[[list[Row]], Any]
         raise UserError(f"`{name}` can be read only once. Use `IterableDataset.from_generator`, or a list.")
     if isinstance(dataset, Mapping):
         raise UserError(f"`{name}` holds {', '.join(map(str, dataset))}, not rows. Pass one split of it.")
-    if not (first := list(islice(dataset, 1)) if is_streamed(dataset) else [dataset[0]] if len(dataset) else []):
+    first = _first_rows(dataset)
+    if not first:
         raise UserError(f"`{name}` has no rows.")
     KeepingRows(collate)(first)
-    if isinstance(dataset, Dataset) and isinstance(collate, PromptCollator) and dataset.format["type"] is None:
-        is_written = {*WRITTEN, *TOKENISED}.intersection(dataset.column_names) == {"prompt"}
-        for number in (at for at, prompt in enumerate(dataset["prompt"] if is_written else ()) if not prompt):
-            raise UserError(f"A prompt is empty, in row {number} of `{name}`. Filter such rows out.")
+
+    is_plain_table = isinstance(dataset, Dataset) and dataset.format["type"] is None
+    if not (is_plain_table and isinstance(collate, PromptCollator)):
+        return
+    if {*TEXT_COLUMNS, *ID_COLUMNS}.intersection(dataset.column_names) == {"prompt"}:
+        for number, prompt in enumerate(dataset["prompt"]):
+            if not prompt:
+                raise UserError(f"A prompt is empty, in row {number} of `{name}`. Filter such rows out.")
+
+
+def _first_rows(dataset: Any) -> list[Any]:
+    """One, or none of an empty dataset."""
+    if is_streamed(dataset):
+        return list(islice(dataset, 1))
+    return [dataset[0]] if len(dataset) else []

@@ -1,7 +1,6 @@
 """The policy, the reference and the critic, checked and completed from what the caller gave."""
 
 import logging
-from contextlib import nullcontext
 from typing import Any
 
 from peft import PeftModel, get_peft_model
@@ -9,9 +8,8 @@ from torch import nn
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import SCORE_OFFSET, score_offset
-from trl_tldr.models.devices import onloaded, to_device, was_placed_on_loading
+from trl_tldr.models.devices import to_device
 from trl_tldr.models.inspection import has_virtual_tokens, unwrap_model
-from trl_tldr.models.scoring import center_scores
 from trl_tldr.models.weights.adapters import critic_under_adapter
 from trl_tldr.models.weights.precision import computing_in_fp32, widen_trained
 from trl_tldr.models.weights.quantization import keep_4bit_trainable, quantization_of
@@ -25,10 +23,10 @@ from trl_tldr.models.weights.roles import (
 from trl_tldr.models.weights.sharding import unshard
 from trl_tldr.rewards.checks import require_scorer, require_vocabulary
 from trl_tldr.rewards.scorers import ModelReward, Reward
+from trl_tldr.trainers.centring import center_rewards
 from trl_tldr.trainers.engines import engine_of, half_precision
 from trl_tldr.trainers.learner import why_layers_cannot_compile
 from trl_tldr.trainers.ppo.config import PPOConfig
-from trl_tldr.trainers.references import reference_episodes
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +61,9 @@ def prepare_roles(
     share_frozen_weights(policy, {"ref_model": ref_model, "reward_model": reward_model, "value_model": value_model})
 
     if reference_dataset is not None:
-        center_reward_models(model_rewards, reference_dataset, tokenizer, args)  # before the critic copies one
+        if not model_rewards:
+            raise UserError("`reference_dataset` centres reward models, and there is none. Leave it out.")
+        center_rewards(model_rewards, reference_dataset, tokenizer, args)  # before the critic copies one
     critic = prepare_critic(value_model, policy, reward_model, args)
     if critic is not None:
         widen_trained(critic)
@@ -77,16 +77,6 @@ def lead_reward(rewards: list[Reward]) -> ModelReward | None:
         if isinstance(reward, ModelReward) and reward.weight > 0 and reward.shares_tokens:
             return reward
     return None
-
-
-def center_reward_models(rewards: list[ModelReward], reference_dataset: Any, tokenizer: Any, args: PPOConfig) -> None:
-    if not rewards:
-        raise UserError("`reference_dataset` centres reward models, and there is none. Leave it out.")
-    references = reference_episodes(reference_dataset, tokenizer)
-    title = None if args.disable_tqdm else "Centring"
-    for reward in rewards:
-        with nullcontext() if was_placed_on_loading(reward.model) else onloaded(reward.model, args.device):
-            center_scores(reward.model, reward.inputs(references), args.max_tokens_per_pass, title)
 
 
 def prepare_policy(model: Any, peft_config: Any, args: PPOConfig) -> Any:
@@ -161,7 +151,9 @@ def prepare_critic(value_model: Any, policy: Any, reward_model: Any, args: PPOCo
 
 def share_frozen_weights(policy: Any, others: dict[str, Any]) -> None:
     """Of adapters over equal backbones, keep one backbone."""
-    for name, model in others.items() if isinstance(policy, PeftModel) else ():
+    if not isinstance(policy, PeftModel):
+        return
+    for name, model in others.items():
         if model is not None and not share_backbone(model, policy):
             logger.warning("`%s` is not an adapter over the policy's frozen backbone, so it is held separately.", name)
 

@@ -123,7 +123,7 @@ class PPOTrainer(CommonTrainer):
             if sampler is not None:
                 raise UserError("Both `use_vllm` and `sampler` choose the sampler. Give only one.")
             require_vllm()
-        collator = data_collator or PromptCollator.for_tokenizer(processing_class)
+        collator = data_collator or PromptCollator(processing_class)
         require_prompts(train_dataset, "train_dataset", collator)
         episodes_per_epoch = checks.derive_sizes(args, train_dataset)
         self.stop_token_id = processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id

@@ -13,8 +13,8 @@ from trl_tldr.data.chat.conversation import Chat, Messages, messages_in
 from trl_tldr.data.chat.layouts import CHAT, WHOLE_COLUMNS, Dialogue, Row, read_dialogue
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.report import format_counts
+from trl_tldr.data.streams import counted
 from trl_tldr.errors import UserError
-from trl_tldr.trainers.streams import counted
 
 logger = logging.getLogger(__name__)
 
