@@ -28,7 +28,7 @@ def test_a_special_token_in_plain_text_stays_text_unless_trls_way_is_asked_for()
     as_text, as_trl = PromptEncoder(tokenizer)(row), PromptEncoder(tokenizer, as_trl=True)(row)
 
     assert tokenizer.eos_token_id not in as_text
-    assert tokenizer.decode(as_text) == "<s> Loud </s> cat"
+    assert "".join(tokenizer.convert_ids_to_tokens(as_text)) == "<s>▁Loud▁</s>▁cat"
     assert list(as_trl) == tokenizer(row["prompt"]).input_ids
 
 
