@@ -19,7 +19,7 @@ from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.for_trl import as_trl_reads
 from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import ChatEncoder, borrow_template
-from trl_tldr.data.loading import load_with_posts
+from trl_tldr.data.loading import load_with_keys
 from trl_tldr.errors import UserError
 from trl_tldr.rewards.episodes import columns_of
 
@@ -42,7 +42,7 @@ def joined(dataset, side):
 
 def prompts(source, tokenizer, split="train", **settings):
     config = DataConfig(prompts=str(source), **{"validation_fraction": 0} | settings)
-    return load_with_posts("prompts", config, tokenizer, split)
+    return load_with_keys("prompts", config, tokenizer, split)
 
 
 @pytest.mark.parametrize("layout", ["trl", *LAYOUTS])

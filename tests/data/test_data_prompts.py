@@ -9,7 +9,7 @@ import pytest
 from data_helpers import pythia
 
 from trl_tldr.data import DataConfig
-from trl_tldr.data.loading import load_with_posts
+from trl_tldr.data.loading import load_with_keys
 from trl_tldr.data.pairs import read_pairs
 
 SUMS = "prompt,answer\nAdd 1 and 2.,3\nAdd 2 and 2.,4\nAdd 5 and 1.,6\n"
@@ -20,7 +20,7 @@ WORDS = "prompt,answer\napple,5\nfig,3\nmelon,5\n"
 def load(name, text=None):
     if text is not None:
         Path(name).write_text(text)
-    return load_with_posts("prompts", DataConfig(prompts=name, validation_fraction=0), pythia(), "train")
+    return load_with_keys("prompts", DataConfig(prompts=name, validation_fraction=0), pythia(), "train")
 
 
 def as_lines(prompts):
@@ -39,7 +39,7 @@ def test_the_spellings_of_a_prompt_count_as_one():
     rows, report = load("a.jsonl", as_lines([prompt] * 93 + spellings))
 
     assert (report.kept, report.prompts) == (100, 1) and rows["prompt"][93:] == spellings
-    assert "kept 100 of 100 (1 distinct prompt)" in report.losses() and "distinct prompts: 1" in str(report)
+    assert "kept 100 of 100 (1 distinct prompt)" in report.drop_warning() and "distinct prompts: 1" in str(report)
 
 
 def test_prompts_that_differ_in_little_stay_apart():

@@ -52,13 +52,15 @@ def test_a_kernel_gives_the_outputs_and_gradients_of_each_entry_alone(seed, kern
     shapes = [(layout.inputs["input_ids"].shape[1], heads, 8) for heads in (4, 2, 2)]
     inputs = [torch.randn(shape).to(tiny.DEVICE, dtype).requires_grad_() for shape in shapes]
     entries = [
-        [*range(places[0] + 1 - len(prompt), places[0] + 1), *places[1 : 1 + len(completion)]]
-        for places, prompt, completion in zip(layout.places.tolist(), prompts, sequences.completions, strict=True)
+        [*range(token_indices[0] + 1 - len(prompt), token_indices[0] + 1), *token_indices[1 : 1 + len(completion)]]
+        for token_indices, prompt, completion in zip(
+            layout.token_indices.tolist(), prompts, sequences.completions, strict=True
+        )
     ]
 
-    def alone(places):
-        mask = torch.ones(len(places), len(places), dtype=torch.bool).tril().triu(1 - (window or 99))
-        parts = (part[places].float().transpose(0, 1) for part in inputs)
+    def alone(token_indices):
+        mask = torch.ones(len(token_indices), len(token_indices), dtype=torch.bool).tril().triu(1 - (window or 99))
+        parts = (part[token_indices].float().transpose(0, 1) for part in inputs)
         return scaled_dot_product_attention(*parts, mask.to(tiny.DEVICE), scale=0.4, enable_gqa=True).transpose(0, 1)
 
     def with_gradients(outputs):
@@ -67,7 +69,7 @@ def test_a_kernel_gives_the_outputs_and_gradients_of_each_entry_alone(seed, kern
 
     with flash_stand_in.registered():
         packed = layout.inputs[KEYWORD](*inputs, AttentionParams(0.4, window))
-        ours = with_gradients([packed[places] for places in entries])
+        ours = with_gradients([packed[token_indices] for token_indices in entries])
 
     tolerance = 2e-5 if dtype == torch.float32 else 2e-2
     assert_close(ours, with_gradients([*map(alone, entries)]), atol=tolerance, rtol=tolerance)

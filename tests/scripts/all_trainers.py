@@ -7,7 +7,7 @@ import tiny
 import torch
 from accelerate.state import AcceleratorState
 
-from trl_tldr.models.weights.sharding import loading_whole, whole_weights
+from trl_tldr.models.weights.sharding import loading_unsharded, unsharded_weights
 from trl_tldr.models.weights.two_heads import without_length_head
 
 SHARED = {"global_batch_size": 8, "per_device_train_batch_size": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-3}
@@ -53,7 +53,7 @@ CASES = {
 }
 
 
-@loading_whole()
+@loading_unsharded()
 def build(name, **overrides):
     stage, paper, settings = CASES[name]
     settings = SHARED | settings | overrides
@@ -84,7 +84,7 @@ def run_out_once(model, trainer):
 
 
 def weights(trainer):
-    return without_length_head({name: weight.clone() for name, weight in whole_weights(trainer.model)})
+    return without_length_head({name: weight.clone() for name, weight in unsharded_weights(trainer.model)})
 
 
 def run(name, **overrides):

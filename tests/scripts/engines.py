@@ -10,7 +10,7 @@ from scripts.all_trainers import build, run, weights
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from trl_tldr import PPOTrainer
-from trl_tldr.models.weights.sharding import is_sharded, loading_whole
+from trl_tldr.models.weights.sharding import is_sharded, loading_unsharded
 
 CASES = ["sft", "sft-paper", "sft-one-over", "reward-odd", "reward-grouped", "reward-lora"]
 CASES += ["dpo", "dpo-one-over", "dpo-lora", "ppo", "ppo-grouped"]
@@ -35,7 +35,7 @@ def first_kl_in_bf16():
 
 def ppo_on_models_sharded_on_loading():
     """As in a script that parses its config first. ZeRO-3 then divides every model that transformers loads."""
-    with loading_whole():
+    with loading_unsharded():
         for name, model in (("policy", tiny.policy()), ("scorer", tiny.scorer())):
             model.save_pretrained(name, is_main_process=os.environ["RANK"] == "0")
     template = build("ppo", **ON_ENGINE)

@@ -1,9 +1,9 @@
 """Shows that a change moves no weight: trains every case of `all_trainers.py`, and some more, bit for bit.
 
-Rounding differs between machines, so the record is made on the spot, from a checkout of the earlier commit:
+Rounding differs between machines, so the record is made on the spot, first in a checkout of the earlier commit:
 
-    PYTHONPATH=EARLIER_CHECKOUT:tests python tests/scripts/record_weights.py before.pt
-    PYTHONPATH=.:tests python tests/scripts/record_weights.py after.pt --against before.pt
+    PYTHONPATH=.:tests python tests/scripts/record_weights.py before.pt
+    PYTHONPATH=.:tests python tests/scripts/record_weights.py after.pt --against EARLIER_CHECKOUT/before.pt
 """
 
 import argparse

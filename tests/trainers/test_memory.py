@@ -10,11 +10,12 @@ from tiny import assert_close
 
 from trl_tldr import SFTConfig
 from trl_tldr.models.compute import budget
-from trl_tldr.models.compute.costs import bytes_per_token
+from trl_tldr.models.compute.costs import AT_MOST, activation_bytes
 from trl_tldr.models.compute.forward import in_passes, scores
+from trl_tldr.models.compute.shapes import BackboneShape
 from trl_tldr.models.generation import native
 from trl_tldr.models.generation.sampler import draw_noise
-from trl_tldr.models.inspection import backbone
+from trl_tldr.models.inspection import backbone_of
 from trl_tldr.models.sequences import Sequences
 
 every_stage = pytest.mark.parametrize("stage", ["sft", "reward", "dpo", "ppo"])
@@ -46,7 +47,7 @@ def run_out(*_):
 def count_recomputed(model):
     """A list that grows whenever the first layer runs inside a backward pass."""
     calls = []
-    first = backbone(model).layers[0].mlp
+    first = backbone_of(model).layers[0].mlp
     first.register_forward_pre_hook(lambda *_: calls.extend([1] if torch._C._current_graph_task_id() >= 0 else []))
     return calls
 
@@ -59,7 +60,7 @@ def test_running_out_halfway_through_a_backward_pass_halves_the_passes_and_chang
         if output.requires_grad and output.shape[1] > 35:  # by then the later layers have their gradients
             output.register_hook(run_out)
 
-    backbone(model).layers[1].mlp.register_forward_hook(watch)
+    backbone_of(model).layers[1].mlp.register_forward_hook(watch)
 
     assert_same(run(stage, model), run(stage, made(stage)))
     assert "a training pass now holds at most" in caplog.text and "now checkpointed" not in caplog.text
@@ -69,7 +70,7 @@ def test_running_out_halfway_through_a_backward_pass_halves_the_passes_and_chang
 def test_when_no_pass_fits_activations_are_checkpointed_unless_that_is_off(stage, caplog):
     def failing_unless_recomputed():
         model = made(stage)
-        recomputed, layer = count_recomputed(model), backbone(model).layers[0]
+        recomputed, layer = count_recomputed(model), backbone_of(model).layers[0]
 
         def watch(_, __, output):
             if output.requires_grad and tiny.real_pass(output):
@@ -98,7 +99,8 @@ def test_activations_are_checkpointed_only_if_asked_or_if_they_would_not_fit(
     model = made(stage)
     recomputed, sizes = count_recomputed(model), tiny.count_embedded_tokens(model)
     if is_tight:
-        room = 30 * (bytes_per_token(backbone(model), torch.float32)[1] + 16 * tiny.VOCABULARY)
+        per_token = activation_bytes(BackboneShape.of(backbone_of(model)), 4, AT_MOST, checkpointing=True).total
+        room = 30 * (per_token + 16 * tiny.VOCABULARY)
         monkeypatch.setattr(budget, "usable_bytes", lambda *_: room)
 
     run(stage, model, gradient_checkpointing=asked)
@@ -133,7 +135,7 @@ def test_the_estimate_of_activations_is_a_little_above_what_a_pass_keeps(archite
         scores(model, sequences)
 
     measured = sum(size for place, size in kept.items() if place not in weights) / 100
-    assert 1 < bytes_per_token(model.model, torch.float32)[0] / measured < 2
+    assert 1 < activation_bytes(BackboneShape.of(model.model), 4, AT_MOST, checkpointing=False).total / measured < 2
 
 
 def test_the_budget_counts_whole_logits_and_the_casts_of_frozen_weights(monkeypatch):

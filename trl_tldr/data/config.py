@@ -33,7 +33,7 @@ class DataConfig:
         append_eos: End each completion with the EOS token.
         max_summary_length: Most tokens in a summary, EOS included. Longer rows are dropped, never cut.
         max_comparison_length: The same for either side of a pair.
-        validation_fraction: Share of posts held out from a source that has no validation split.
+        validation_fraction: Share of prompts held out from a source that has no validation split.
         reward_columns: Further columns of the summaries that are kept, as text, for PPO's reward functions.
         prompts: For online stages and the evaluation. They need no responses, and reward functions get all their
             columns. By default, those of the summaries or else of the comparisons.
@@ -122,8 +122,9 @@ class DataConfig:
                 )
             if not isinstance(column, str) or not column.strip():
                 raise UserError(f"`columns` maps {role!r} to {column!r}. Give the name of a column.")
-        for name in (name for name in self.reward_keys if name in TRAINERS_COLUMNS):
-            raise UserError(f"`reward_columns` has {name!r}, a name that PPO uses itself. Rename that column.")
+        for name in self.reward_keys:
+            if name in TRAINERS_COLUMNS:
+                raise UserError(f"`reward_columns` has {name!r}, a name that PPO uses itself. Rename that column.")
         if self.reward_columns and self.prompts:
             raise UserError(
                 "`reward_columns` is for the summaries. Rewards get every column of `prompts`, so remove it."

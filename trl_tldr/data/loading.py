@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 Split = Literal["train", "validation", "validation_cnndm"]
 
-POST = "_post"  # a column that names a row's post by its whole text, however that was cut
+POST = "_post"  # a column that names a row's prompt by a hash of its whole text, however that was cut
 KEYS = "_keys"  # the `prompt_key` of its prompt and, after a space, that of its own fields if it is another
 COLUMNS = "_columns"  # of a row of `prompts`, as JSON, since their types may differ from row to row
 
@@ -62,7 +62,7 @@ def load_summaries(
     config: DataConfig, tokenizer: "PreTrainedTokenizerBase", split: Split
 ) -> tuple["Dataset", DataReport]:
     """Unpadded rows of `prompt`, `prompt_ids`, `completion` and `completion_ids`."""
-    dataset, report = load_with_posts("summaries", config, tokenizer, split)
+    dataset, report = load_with_keys("summaries", config, tokenizer, split)
     return dataset.remove_columns([POST, KEYS]), report
 
 
@@ -73,7 +73,7 @@ def load_comparisons(
 
     `batch`, `split`, `confidence`, `chosen_policy` and `rejected_policy` are null where the source lacks them.
     """
-    dataset, report = load_with_posts("comparisons", config, tokenizer, split)
+    dataset, report = load_with_keys("comparisons", config, tokenizer, split)
     return dataset.remove_columns([POST, KEYS]), report
 
 
@@ -82,14 +82,16 @@ def has_news_split(config: DataConfig) -> bool:
 
 
 def has_chats(config: DataConfig) -> bool:
-    """By `chat`, or by the first row of local prompts, for a Hub dataset is not to be downloaded just for this."""
-    kind = _KINDS[config.prompt_source]
-    sources = config.sources(kind.source_name)
-    if config.chat or not (sources and all(Path(source).expanduser().exists() for source in sources)):
-        return config.chat
-    with suppress(UserError, StopIteration):  # loading the data will name the fault
-        _, row = next(iter(_open_split(kind, config, "train")[0][0].rows()))
-        return kind.parse(RowParser(config, None), row).draft.chat is not None
+    """Whether policies answer conversations: by `chat`, or by the first usable prompt of any source, local or not."""
+    if config.chat:
+        return True
+    kind, parser = _KINDS[config.prompt_source], RowParser(config, None)
+    with suppress(UserError):  # loading the data will name the fault, and a finished run opens without its data
+        for reader, _ in _open_split(kind, config, "train"):
+            examples = (kind.parse(parser, row) for _, row in reader.rows() if not isinstance(row, LeftOut))
+            first = next((example for example in examples if not example.drop_reason), None)
+            if first is not None and first.draft.chat is not None:
+                return True
     return False
 
 
@@ -133,7 +135,7 @@ def turn_keys(packed: str | None) -> set[str]:
 def encode_prompt(
     config: DataConfig, tokenizer: "PreTrainedTokenizerBase", fields: dict[str, Any]
 ) -> tuple[list[int], bool]:
-    """The ids that the loaders would give one post, and whether it was shortened."""
+    """The ids that the loaders would give one prompt, and whether it was shortened."""
     try:
         prompt = build_prompt(config, tokenizer, fields)
     except UserError as error:
@@ -156,7 +158,7 @@ def build_prompt(config: DataConfig, tokenizer: "PreTrainedTokenizerBase", row: 
     return prompt
 
 
-def load_with_posts(
+def load_with_keys(
     name: str, config: DataConfig, tokenizer: "PreTrainedTokenizerBase", split: str
 ) -> tuple["Dataset", DataReport]:
     """One of `SOURCES`, with the columns `POST` and `KEYS`."""
@@ -209,9 +211,10 @@ def _tokenise(
         report.notes["no reference, so none is used"] = unanswered
     table = table.drop_columns(["completion", "completion_ids"] if unanswered else [])
     table = table.drop_columns([CHAT] if table[CHAT].null_count == len(table) else [])
-    for name in (name for name in ("prompt", *kind.roles) if name in table.column_names):
-        chunks = table[f"{name}_ids"].chunks
-        report.lengths[name] = LengthStats.of([n for chunk in chunks for n in chunk.value_lengths().to_pylist()])
+    for name in ("prompt", *kind.roles):
+        if name in table.column_names:
+            chunks = table[f"{name}_ids"].chunks
+            report.lengths[name] = LengthStats.of([n for chunk in chunks for n in chunk.value_lengths().to_pylist()])
     return table, report
 
 
@@ -228,7 +231,7 @@ def _examples(
     kind: _Kind, config: DataConfig, parser: RowParser, report: DataReport, readers: list[tuple[Reader, bool]]
 ) -> Iterator[Example]:
     held_out = 0
-    posts: dict[str, str] = {}  # by key, so that every spelling of a prompt is the post of the first
+    hashes: dict[str, str] = {}  # by key, so that every spelling of a prompt has the hash of the first
     for reader, has_validation in readers:
         for place, row in reader.rows():
             if isinstance(row, LeftOut):
@@ -240,12 +243,13 @@ def _examples(
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
             prompt = example.draft.render()
-            post = post_of(prompt)
-            side = report.split if has_validation else _side(post, config.validation_fraction)
-            held_out += side == "validation" and not has_validation
+            own_hash = prompt_hash(prompt)
+            side = report.split if has_validation else _side(own_hash, config.validation_fraction)
+            if side == "validation" and not has_validation:
+                held_out += 1
             if side == report.split:
                 keys = [prompt_key(text) for text in dict.fromkeys([prompt, example.given or prompt])]
-                example.labels |= {POST: posts.setdefault(keys[0], post), KEYS: " ".join(keys)}
+                example.labels |= {POST: hashes.setdefault(keys[0], own_hash), KEYS: " ".join(keys)}
                 yield example
     report.held_out = None if all(has_validation for _, has_validation in readers) else held_out
 
@@ -265,7 +269,8 @@ def _text_columns(tables: list[Reader]) -> set[str]:
     cells = {(str(name).strip(), str(cell)) for row in rows for name, cell in row.items() if cell}
     texts = {name for name, cell in cells if not _LITERAL.fullmatch(cell)}
     clear = texts | {name for name, cell in cells if "." in cell and not _THOUSANDS.fullmatch(cell)}
-    for name, cell in sorted(pair for pair in cells if pair[0] not in clear and pair[1].endswith(".000")):
+    if ambiguous := [(name, cell) for name, cell in cells if name not in clear and cell.endswith(".000")]:
+        name, cell = min(ambiguous)
         raise UserError(
             f"In the column {name!r}, {cell} may mean {cell[:-4]} or {cell.replace('.', '')}. "
             "Save the numbers without thousands separators and needless zeros, or as JSONL."
@@ -273,13 +278,13 @@ def _text_columns(tables: list[Reader]) -> set[str]:
     return texts
 
 
-def post_of(prompt: str) -> str:
+def prompt_hash(prompt: str) -> str:
     return hashlib.sha256(prompt.encode()).hexdigest()[:16]
 
 
-def _side(post: str, validation_fraction: float) -> Split:
+def _side(hashed_prompt: str, validation_fraction: float) -> Split:
     """Depends on the uncut prompt alone, so not on the file, the row order, the tokenizer or the length limit."""
-    position = int(post[:12], 16) / 2**48
+    position = int(hashed_prompt[:12], 16) / 2**48
     return "validation" if position < validation_fraction else "train"
 
 

@@ -47,7 +47,9 @@ def _checked(row: Row, required: Collection[str], known: Collection[str]) -> Row
         raise UserError(f"no column {missing[0]!r}; the row has {str(list(row))[1:-1]:.300}.")
     row = chat_or_text(row) if "prompt" in known else row
     row |= {name: Chat(turns) for name in ANSWERS if name in known and (turns := messages_in(row.get(name)))}
-    for name in (name for name in known if name in row and not isinstance(row[name], Chat)):
+    for name in known:
+        if name not in row or isinstance(row[name], Chat):
+            continue
         if name in ("winner", "vote"):
             row[name] = read_winner(row[name])
         elif name == "orders":

@@ -62,7 +62,7 @@ class DataReport:
         report.lengths = {name: LengthStats(**stats) for name, stats in values["lengths"].items()}
         return report
 
-    def losses(self) -> str:
+    def drop_warning(self) -> str:
         dropped = f"; dropped: {format_counts(self.dropped)}" if self.dropped else ""
         kept = f"kept {self.kept:,} of {self.read:,}{with_distinct(self.prompts, self.kept)}"
         return f"{self.source} ({self.split}): {kept}, shortened {self.shortened:,}{dropped}."
@@ -88,7 +88,9 @@ class DataReport:
 
 def with_distinct(prompts: int, rows: int) -> str:
     """What follows a count of rows, if their prompts repeat."""
-    return f" ({prompts:,} distinct prompt{'s' * (prompts > 1)})" if 0 < prompts < rows else ""
+    if not 0 < prompts < rows:
+        return ""
+    return " (1 distinct prompt)" if prompts == 1 else f" ({prompts:,} distinct prompts)"
 
 
 def format_counts(counts: dict[str, int]) -> str:

@@ -14,7 +14,7 @@ def column_names(dataset: Any) -> list[str]:
     return dataset.column_names or list(next(iter(dataset), ()))
 
 
-def counted(stream: Any, title: str, fault_of: Callable[[Any], str | None], drops: bool = False) -> Any:
+def counted(stream: Any, title: str, find_fault: Callable[[Any], str | None], drops: bool = False) -> Any:
     """The stream, which says how many rows have had a fault at the first, the tenth, the hundredth and so on.
 
     Args:
@@ -25,7 +25,7 @@ def counted(stream: Any, title: str, fault_of: Callable[[Any], str | None], drop
 
     def passes(row: Any, number: int) -> bool:
         nonlocal rows_read
-        fault = fault_of(row)
+        fault = find_fault(row)
         if fault is not None and number >= rows_read:  # a stream is read from its start several times
             faults[fault] += 1
             if str(faults.total()).rstrip("0") == "1":

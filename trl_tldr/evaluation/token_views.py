@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from trl_tldr.models.compute.forward import head_outputs, in_passes, token_values
-from trl_tldr.models.inspection import backbone, computes_in, evaluation_mode, unwrap_model
+from trl_tldr.models.inspection import backbone_of, computes_in, evaluation_mode, unwrap_model
 from trl_tldr.models.sequences import Sequences, Tokens
 
 PAD_TOKENS = 32
@@ -48,7 +48,7 @@ def padding_gaps(scorer: nn.Module, sequences: Sequences) -> list[float]:
         ids, mask = (
             torch.tensor([[*[0] * left, *row, *[0] * right]], device=device) for row in (tokens, [1] * len(tokens))
         )
-        states = backbone(scorer)(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
+        states = backbone_of(scorer)(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
         return head_outputs(scorer, states[:, left + len(tokens) - 1]).item()
 
     gaps = []

@@ -37,7 +37,8 @@ class PairFormat:
     def answers(self, first: str, second: str) -> Tokens:
         texts = self._encoder.continuations(["\n"] * 2, [f" {answer.strip()}" for answer in (first, second)])
         one, other = ([token for token in ids if token != self._eos] for ids in texts)  # it may be the unknown token
-        return (*one, self._eos, *other, *[self._eos] * (1 + self.has_ties))
+        ending = (self._eos, self._eos) if self.has_ties else (self._eos,)
+        return (*one, self._eos, *other, *ending)
 
 
 def choice_logits(scorer: nn.Module, sequences: Sequences, eos: int, multiple_of: int | None = None) -> Tensor:

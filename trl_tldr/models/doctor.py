@@ -21,7 +21,7 @@ from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.models.compute import checks, routes
 from trl_tldr.models.compute.budget import USABLE_SHARE, release_memory, tokens_that_fit
 from trl_tldr.models.compute.compiling import COMPILED
-from trl_tldr.models.compute.forward import is_head_trusted, logits_at
+from trl_tldr.models.compute.forward import is_head_verified, logits_at
 from trl_tldr.models.compute.head import BLOCKWISE_HEAD, stats_from_logits, stats_from_states
 from trl_tldr.models.compute.layers import layer_options, layers_of, overriding
 from trl_tldr.models.compute.layout import Kernel, lay_out
@@ -30,7 +30,7 @@ from trl_tldr.models.devices import free_bytes, has_native_bf16, has_triton
 from trl_tldr.models.generation import native, quantized
 from trl_tldr.models.generation.sampler import draw_noise
 from trl_tldr.models.generation.state import GenerationState
-from trl_tldr.models.inspection import backbone, computes_in
+from trl_tldr.models.inspection import backbone_of, computes_in
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.loading import load_policy, merged
 
@@ -95,11 +95,11 @@ def _result(model: Any, path: Path) -> dict[str, Any]:
 
     def check_and_time() -> None:
         path.is_verified()
-        if path.name not in checks.failed_paths(backbone(model)):
+        if path.name not in checks.failed_paths(backbone_of(model)):
             result["speedup"] = round(_seconds(path.plain, model.device) / _seconds(path.fast, model.device), 2)
 
     try:
-        fault = checks.run_check(model, check_and_time) or checks.failed_paths(backbone(model)).get(path.name)
+        fault = checks.run_check(model, check_and_time) or checks.failed_paths(backbone_of(model)).get(path.name)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -110,11 +110,11 @@ def _result(model: Any, path: Path) -> dict[str, Any]:
 
 
 def _training_paths(model: Any, sequences: Sequences) -> list[Path]:
-    (device, dtype), body, unfit = computes_in(model), backbone(model), routes.why_not_packed(model)
+    (device, dtype), backbone, unfit = computes_in(model), backbone_of(model), routes.why_not_packed(model)
 
     def train(kernel: Kernel | None) -> None:
         layout = lay_out(sequences, kernel, device)
-        logits_at(model, layout, layout.places[:, -1]).sum().backward()
+        logits_at(model, layout, layout.token_indices[:, -1]).sum().backward()
 
     def train_compiled(compiler: Any) -> None:
         kernel = routes.kernel_for(model)
@@ -133,8 +133,8 @@ def _training_paths(model: Any, sequences: Sequences) -> list[Path]:
         Path(
             name,
             "padded rows",
-            unfit or (routes.why_not_flash(body, device, dtype) if name == routes.FLASH else None),
-            partial(routes.is_kernel_trusted, model, name),
+            unfit or (routes.why_not_flash(backbone, device, dtype) if name == routes.FLASH else None),
+            partial(routes.is_kernel_verified, model, name),
             partial(train, kernel),
             partial(train, None),
         )
@@ -148,16 +148,16 @@ def _training_paths(model: Any, sequences: Sequences) -> list[Path]:
             BLOCKWISE_HEAD,
             "whole logits",
             odd_head,
-            partial(is_head_trusted, model),
+            partial(is_head_verified, model),
             partial(score, True),
             partial(score, False),
         ),
-        Path(COMPILED, "plain layers", _why_no_compiler(body, device), compiled, compiled, plain),
+        Path(COMPILED, "plain layers", _why_no_compiler(backbone, device), compiled, compiled, plain),
     ]
 
 
-def _why_no_compiler(body: Any, device: torch.device) -> str | None:
-    if len(layers_of(body)) < 2:
+def _why_no_compiler(backbone: Any, device: torch.device) -> str | None:
+    if len(layers_of(backbone)) < 2:
         return "transformers does not mark the model's layers, or it has only one"
     if device.type == "cuda":
         return None if has_triton(device) else "it needs Triton, and an Ampere GPU or later"
@@ -202,10 +202,8 @@ def _int8_path(model: Any) -> Path:
         from trl_tldr.models.weights.int8 import WeightOnlyInt8
 
     layer = WeightOnlyInt8(width, 4 * width, bias=False, has_fp16_weights=False).to(device)
-    inputs, is_verified = (
-        torch.ones(8, width, device=device, dtype=dtype),
-        partial(quantized.is_product_trusted, model, [layer]),
-    )
+    inputs = torch.ones(8, width, device=device, dtype=dtype)
+    is_verified = partial(quantized.is_product_verified, model, [layer])
     return Path(
         quantized.INTEGERS,
         "unpacking",

@@ -42,41 +42,43 @@ def unwrap_model(model: nn.Module) -> Any:
     return inner.get_base_model() if isinstance(inner, PeftModel) else inner
 
 
-def backbone(model: nn.Module) -> Any:
+def backbone_of(model: nn.Module) -> Any:
     """The model without its head."""
     inner = unwrap_model(model)
-    body = getattr(inner, getattr(inner, "base_model_prefix", ""), inner)
-    if body is inner and hasattr(inner, "lm_head"):  # Llama 4's prefix is that of its multimodal checkpoints
+    backbone = getattr(inner, getattr(inner, "base_model_prefix", ""), inner)
+    if backbone is inner and hasattr(inner, "lm_head"):  # Llama 4's prefix is that of its multimodal checkpoints
         return next((child for child in inner.children() if isinstance(child, PreTrainedModel)), inner)
-    return body.decoder if type(body).__name__.endswith("DecoderWrapper") else body
+    return backbone.decoder if type(backbone).__name__.endswith("DecoderWrapper") else backbone
 
 
 def computes_in(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """Where a model's inputs go, and the type of its activations."""
-    weight = next(parameter for parameter in backbone(model).parameters() if parameter.is_floating_point())
-    autocast = torch.is_autocast_enabled(weight.device.type)
-    return weight.device, torch.get_autocast_dtype(weight.device.type) if autocast else getattr(
-        backbone(model), COMPUTES_IN, weight.dtype
-    )
+    weight = next(parameter for parameter in backbone_of(model).parameters() if parameter.is_floating_point())
+    if torch.is_autocast_enabled(weight.device.type):
+        return weight.device, torch.get_autocast_dtype(weight.device.type)
+    return weight.device, getattr(backbone_of(model), COMPUTES_IN, weight.dtype)
 
 
 def require_positions(model: nn.Module, length: int) -> None:
     """Past its table of learned positions, a model fails with a bare index error."""
-    body, fix = backbone(model), "Lower `data.max_query_length`, `max_length` or `response_length`."
-    if length > (limit := positions_of(body)) and sum(isinstance(part, nn.Embedding) for part in body.modules()) > 1:
+    backbone = backbone_of(model)
+    limit = positions_of(backbone)
+    if length > limit and sum(isinstance(part, nn.Embedding) for part in backbone.modules()) > 1:
         raise UserError(
-            f"A prompt with its completion has {length} tokens, but {type(body).__name__} has only {limit} positions. "
-            + fix
+            f"A prompt with its completion has {length} tokens, but {type(backbone).__name__} has only {limit} "
+            "positions. Lower `data.max_query_length`, `max_length` or `response_length`."
         )
-    if hasattr(body, "config"):
-        require_steady_rope(body.config, length)
+    if hasattr(backbone, "config"):
+        require_steady_rope(backbone.config, length)
 
 
 def require_steady_rope(config: Any, length: int) -> None:
     """Past its original length, such a model's outputs depend on the longest text in the batch."""
     text = config.get_text_config()
     ropes = getattr(text, "rope_parameters", None) or {}
-    for rope in (rope for rope in (ropes, *ropes.values()) if isinstance(rope, dict)):
+    for rope in (ropes, *ropes.values()):
+        if not isinstance(rope, dict):
+            continue
         limit = {"dynamic": getattr(text, "max_position_embeddings", None), "longrope": rope.get(ORIGINAL_LENGTH)}
         if length > (limit.get(kind := rope.get("rope_type", "")) or math.inf):
             raise UserError(
@@ -103,7 +105,7 @@ def positions_in(config: Any) -> float:
 
 def first_position(model: nn.Module) -> int:
     """RoBERTa and its kin keep a position for padding, and count on from there."""
-    table = getattr(getattr(backbone(model), "embeddings", None), "position_embeddings", None)
+    table = getattr(getattr(backbone_of(model), "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return 0 if padding is None else padding + 1
 
@@ -121,7 +123,7 @@ def is_decoder(model: nn.Module) -> bool:
     inner = unwrap_model(model)
     if getattr(getattr(inner, "config", None), "is_encoder_decoder", False):
         return False
-    text = getattr(backbone(inner), "language_model", inner)  # without an image encoder
+    text = getattr(backbone_of(inner), "language_model", inner)  # without an image encoder
     over_tokens = (module for module in text.modules() if "Residual" not in type(module).__name__)  # not over layers
     return all(getattr(module, "is_causal", True) for module in over_tokens)
 

@@ -19,7 +19,7 @@ from trl_tldr.models.compute.layers import layer_options, options_of
 from trl_tldr.models.inspection import disable_dropout, unwrap_model
 from trl_tldr.models.weights.loading import add_pad_token, load_weights
 from trl_tldr.models.weights.quantization import keep_4bit_trainable
-from trl_tldr.models.weights.sharding import is_sharded, whole_weights
+from trl_tldr.models.weights.sharding import is_sharded, unsharded_weights
 from trl_tldr.publish.card_files import write_card
 from trl_tldr.publish.tracker_callbacks import repair_trackers
 from trl_tldr.trainers.checkpoints import (
@@ -197,7 +197,7 @@ class CommonTrainer(_BaseTrainer):
         if not is_sharded(self.model):
             super().save_model(output_dir, _internal_call)
             return
-        weights = {name: weight.cpu() for name, weight in whole_weights(self.model) if self.args.should_save}
+        weights = {name: weight.cpu() for name, weight in unsharded_weights(self.model) if self.args.should_save}
         if self.args.should_save:
             self._save(output_dir, weights)
         if self.args.push_to_hub and not _internal_call:

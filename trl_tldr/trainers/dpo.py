@@ -57,7 +57,7 @@ class DPOConfig(PairConfig, trl.DPOConfig):
             )
 
 
-def _held(reference: Any, policy: Any, args: DPOConfig) -> Any:
+def _prepare_frozen(reference: Any, policy: Any, args: DPOConfig) -> Any:
     """In the precision that it computes in. An engine sees to that itself, and a moving average needs fp32."""
     dtype = half_precision(args)
     if not isinstance(reference, nn.Module) or dtype is None or engine_of(args) or args.sync_ref_model:
@@ -91,11 +91,13 @@ class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
             ref_model = ref_model.float() if args.sync_ref_model or engine_of(args) else computing_in_fp32(ref_model)
         if isinstance(model, PeftModel) and ref_model is None and has_experts(model):
             ref_model = unwrap_model(frozen_reference(model))  # peft would put TRL's second adapter on other layers
-        super().__init__(model, _held(ref_model, model, args), args, *others, **named)
+        super().__init__(model, _prepare_frozen(ref_model, model, args), args, *others, **named)
         require_groupable(self.train_dataset, self.args)
-        if (held := _held(self.ref_model, self.model, args)) is not self.ref_model:  # TRL has loaded one itself
+        if (
+            frozen := _prepare_frozen(self.ref_model, self.model, args)
+        ) is not self.ref_model:  # TRL has loaded one itself
             self.accelerator._models.remove(self.ref_model)
-            self.ref_model: Any = held
+            self.ref_model: Any = frozen
         if self.args.disable_dropout and self.ref_model is not None:
             disable_dropout(self.ref_model)
         if self.args.length_regularization:

@@ -21,10 +21,10 @@ from trl_tldr.models.compute.layers import layer_options, layers_of
 from trl_tldr.models.compute.passes import largest_pass, passes_for
 from trl_tldr.models.compute.routes import kernel_for
 from trl_tldr.models.devices import to_device
-from trl_tldr.models.inspection import backbone, evaluation_mode, unwrap_model
+from trl_tldr.models.inspection import backbone_of, evaluation_mode, unwrap_model
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.roles import copy_sharing
-from trl_tldr.models.weights.sharding import is_sharded, whole_weights
+from trl_tldr.models.weights.sharding import is_sharded, unsharded_weights
 from trl_tldr.trainers.engines import engine_of, half_precision, running_engine
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def why_layers_cannot_compile(args: Any, model: nn.Module | None = None) -> str 
         "a mode that captures CUDA graphs, which need passes of one size": (
             args.torch_compile_mode in ("reduce-overhead", "max-autotune")
         ),
-        "a model whose layers transformers does not mark": model is not None and not layers_of(backbone(model)),
+        "a model whose layers transformers does not mark": model is not None and not layers_of(backbone_of(model)),
     }
     return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 
@@ -192,7 +192,7 @@ class Learner:
         path = next(name for name, part in self.root.named_modules() if part is model)
         prefix = f"{path}." if path else ""
         slots = dict(copy.named_parameters())
-        for name, weight in whole_weights(self.root, {prefix + name for name in slots}):
+        for name, weight in unsharded_weights(self.root, {prefix + name for name in slots}):
             slots[name.removeprefix(prefix)].data = weight.to(self.args.device, half_precision(self.args))
         try:
             yield copy
@@ -203,7 +203,7 @@ class Learner:
 
     @property
     def _can_checkpoint(self) -> bool:
-        return any(layer.gradient_checkpointing for model in self.trained for layer in layers_of(backbone(model)))
+        return any(layer.gradient_checkpointing for model in self.trained for layer in layers_of(backbone_of(model)))
 
     @property
     def _may_keep_activations(self) -> bool:

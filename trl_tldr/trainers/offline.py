@@ -128,12 +128,12 @@ class OfflineTrainer(CommonTrainer):
     def _counting_long_rows(self, name: str, stream: Any, limit: int) -> Any:
         """A stream of uncut rows, which does as `_report_rows` while it is read."""
 
-        def fault_of(row: dict[str, Any]) -> str | None:
+        def find_fault(row: dict[str, Any]) -> str | None:
             sides = [len(row[side]) for side in ("chosen_ids", "rejected_ids") if side in row]
             tokens = len(row.get("prompt_ids", ())) + max(sides) if sides else len(row["input_ids"])
             return f"{name} rows over {limit} tokens" if tokens > limit else None
 
-        return counted(stream, "`max_length` drops or shortens these", fault_of)
+        return counted(stream, "`max_length` drops or shortens these", find_fault)
 
     def _gather_rows(self, passes: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         """Join figures over passes and processes, without the repeats that fill an evaluation's last batch.

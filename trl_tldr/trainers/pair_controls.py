@@ -42,8 +42,9 @@ def random_pairs(dataset: Dataset, groups: list[list[int]], count: int, seed: in
     copied = generator.sample(range(len(dataset)), count, counts=[math.ceil(count / len(dataset))] * len(dataset))
     donors = [order[(sum(spans[row]) + generator.randrange(len(order) - spans[row][1])) % len(order)] for row in copied]
     pairs, answers = dataset.select(copied).flatten_indices(), dataset.select(donors)
-    for suffix in (suffix for suffix in ("", "_ids") if f"rejected{suffix}" in dataset.column_names):
-        pairs = pairs.remove_columns(f"rejected{suffix}").add_column(f"rejected{suffix}", answers[f"chosen{suffix}"][:])
+    for chosen, rejected in (("chosen", "rejected"), ("chosen_ids", "rejected_ids")):
+        if rejected in dataset.column_names:
+            pairs = pairs.remove_columns(rejected).add_column(rejected, answers[chosen][:])
     return pairs
 
 

@@ -33,9 +33,9 @@ class Speedometer:
     def read(self, device: torch.device) -> dict[str, float]:
         elapsed = time.perf_counter() - self.started
         shares = {name: seconds / elapsed for name, seconds in self.seconds.items()}
-        figures = {f"time/{name}": share for name, share in (shares | {"other": 1 - sum(shares.values())}).items()}
+        metrics = {f"time/{name}": share for name, share in (shares | {"other": 1 - sum(shares.values())}).items()}
         if self.work.tokens:  # TRL's own pass is not counted
-            figures["speed/tokens_per_second"] = self.work.tokens / elapsed
-            figures["speed/tflops"] = self.work.operations / elapsed / 1e12
+            metrics["speed/tokens_per_second"] = self.work.tokens / elapsed
+            metrics["speed/tflops"] = self.work.operations / elapsed / 1e12
         self.restart()
-        return figures | {"memory/peak_gib": peak_bytes(device) / 2**30}
+        return metrics | {"memory/peak_gib": peak_bytes(device) / 2**30}

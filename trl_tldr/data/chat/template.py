@@ -142,8 +142,8 @@ class ChatEncoder:
         return text
 
     def _filled(self, chat: Chat, **options: bool) -> str:
-        for name in self._reserved.intersection(chat.options):
-            raise UserError(f"`{OPTIONS}` has `{name}`, which is no variable of a template. Remove it.")
+        if reserved := self._reserved.intersection(chat.options):
+            raise UserError(f"`{OPTIONS}` has `{min(reserved)}`, which is no variable of a template. Remove it.")
         try:
             return self._tokenizer.apply_chat_template(
                 chat.messages, tools=chat.tools, tokenize=False, **options, **chat.options

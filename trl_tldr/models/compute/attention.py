@@ -51,8 +51,8 @@ def attend(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     parts = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     query, key, value = (part.to(dtype, memory_format=torch.contiguous_format) for part in parts)
-    form = AttentionParams(query.shape[2] ** -0.5 if scaling is None else scaling, sliding_window or None, softcap)
-    return others[KEYWORD](query, key, value, form)[None], None
+    params = AttentionParams(query.shape[2] ** -0.5 if scaling is None else scaling, sliding_window or None, softcap)
+    return others[KEYWORD](query, key, value, params)[None], None
 
 
 def attend_uncapped(*args: Any, softcap: float | None = None, **kwargs: Any) -> tuple[Tensor, None]:
@@ -65,18 +65,18 @@ AttentionInterface.register(UNCAPPED, attend_uncapped)
 
 
 @contextmanager
-def attending(body: Any) -> Iterator[None]:
+def attending(backbone: Any) -> Iterator[None]:
     """Have a model's layers call `attend`. Its own setting comes back afterwards, so nothing else ever sees ours."""
-    config = body.config.get_text_config()
+    config = backbone.config.get_text_config()
     own = config._attn_implementation
     config._attn_implementation = UNCAPPED if own in ("sdpa", UNCAPPED) else NAME
     # Given no mask, GPT-2 and its kin would search the tokens for padding, which makes the host wait for the device.
-    body.warn_if_padding_and_no_attention_mask = lambda *_: None
+    backbone.warn_if_padding_and_no_attention_mask = lambda *_: None
     try:
         yield
     finally:
         config._attn_implementation = own
-        vars(body).pop("warn_if_padding_and_no_attention_mask", None)
+        vars(backbone).pop("warn_if_padding_and_no_attention_mask", None)
 
 
 @contextmanager

@@ -25,19 +25,19 @@ class Block(NamedTuple):
     mask: Tensor | None  # (length, the prompt's length + length) additive. None is plain causal attention
 
 
-def by_blocks(packing: Packing, query: Tensor, key: Tensor, value: Tensor, form: AttentionParams) -> Tensor:
+def by_blocks(packing: Packing, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
     attend: Any = _opaque if torch.compiler.is_compiling() else _attend
-    return attend(query, key, value, packing.spans, *form)
+    return attend(query, key, value, packing.spans, *params)
 
 
 def by_matrices(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, form: AttentionParams
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, params: AttentionParams
 ) -> tuple[Tensor, Tensor]:
     """Attention written out in fp32, for (..., tokens, width) inputs. Returns each query's log-sum-exp too."""
     with torch.autocast(query.device.type, enabled=False):
-        logits = (query.float() * form.scale) @ key.float().mT
-        if form.softcap is not None:
-            logits = (logits / form.softcap).tanh() * form.softcap
+        logits = (query.float() * params.scale) @ key.float().mT
+        if params.softcap is not None:
+            logits = (logits / params.softcap).tanh() * params.softcap
         weights = logits.add_(mask).softmax(-1)
         return (weights @ value.float()).to(query.dtype), logits.amax(-1) - weights.amax(-1).log()
 
@@ -49,9 +49,9 @@ def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale: float, window: int | None, softcap: float | None
 ) -> Tensor:
-    form, made = AttentionParams(scale, window, softcap), _BLOCKS.setdefault(spans, {})
+    params, made = AttentionParams(scale, window, softcap), _BLOCKS.setdefault(spans, {})
     if (kind := (window, softcap, query.device, query.dtype)) not in made:
-        made[kind] = _blocks(spans.view(-1, 2).tolist(), form, query.device, query.dtype)
+        made[kind] = _blocks(spans.view(-1, 2).tolist(), params, query.device, query.dtype)
     if key.shape[1] < query.shape[1] and (softcap is not None or not query.is_cpu):  # these take no grouped heads
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
 
@@ -65,12 +65,12 @@ def _attend(
             grouped = k.shape[1] < q.shape[1]
             output = scaled_dot_product_attention(q, k, v, mask, 0.0, mask is None, scale=scale, enable_gqa=grouped)
         else:
-            output = by_matrices(q, k, v, mask, form)[0]
+            output = by_matrices(q, k, v, mask, params)[0]
         outputs.append(output.squeeze(0).transpose(0, 1))
     return torch.cat(outputs)
 
 
-def _blocks(spans: list[list[int]], form: AttentionParams, device: torch.device, dtype: torch.dtype) -> list[Block]:
+def _blocks(spans: list[list[int]], params: AttentionParams, device: torch.device, dtype: torch.dtype) -> list[Block]:
     runs: list[tuple[int, list[int]]] = []  # the prompt's span or −1, and the lengths of neighbouring spans
     for length, prompt in spans:
         if prompt >= 0 and runs[-1][0] == prompt and sum(runs[-1][1]) + length <= COMPLETION_TOKENS_PER_BLOCK:
@@ -81,8 +81,8 @@ def _blocks(spans: list[list[int]], form: AttentionParams, device: torch.device,
     blocks, latest_prompt = list[Block](), 0
     for number, (prompt, lengths) in enumerate(runs):
         latest_prompt, before = (number, 0) if prompt < 0 else (latest_prompt, spans[prompt][0])
-        is_causal = prompt < 0 and form.softcap is None and lengths[0] <= (form.window or lengths[0])
-        mask = None if is_causal else additive(_visible(before, lengths, form.window, device), dtype)
+        is_causal = prompt < 0 and params.softcap is None and lengths[0] <= (params.window or lengths[0])
+        mask = None if is_causal else additive(_visible(before, lengths, params.window, device), dtype)
         blocks.append(Block(sum(lengths), None if prompt < 0 else latest_prompt, mask))
     return blocks
 
@@ -90,8 +90,8 @@ def _blocks(spans: list[list[int]], form: AttentionParams, device: torch.device,
 def _visible(prompt: int, lengths: list[int], window: int | None, device: torch.device) -> Tensor:
     """(completion tokens, all tokens) for a prompt of this length, followed by completions of these."""
     owners = [0] * prompt + [number for number, length in enumerate(lengths, 1) for _ in range(length)]
-    places = [*range(prompt), *(prompt + at for length in lengths for at in range(length))]
-    owner, position = send(torch.tensor([owners, places], dtype=torch.int32), device)
+    positions = [*range(prompt), *(prompt + at for length in lengths for at in range(length))]
+    owner, position = send(torch.tensor([owners, positions], dtype=torch.int32), device)
     visible = ((owner == 0) | (owner == owner[prompt:, None])).tril(prompt)
     return visible if window is None else visible & (position[prompt:, None] - position < window)
 
@@ -117,12 +117,12 @@ def _opaque_backward(
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:4])
-    ctx.form = inputs[4:]
+    ctx.params = inputs[4:]
 
 
 _opaque.register_fake(lambda query, _, value, *__: query.new_empty(*query.shape[:2], value.shape[2]))
 _opaque_backward.register_fake(lambda _, *inputs: [part.new_empty(part.shape) for part in inputs[:3]])
 _opaque.register_autograd(
-    lambda ctx, upstream: (*_opaque_backward(upstream, *ctx.saved_tensors, *ctx.form), None, None, None, None),
+    lambda ctx, upstream: (*_opaque_backward(upstream, *ctx.saved_tensors, *ctx.params), None, None, None, None),
     setup_context=_keep_inputs,
 )

@@ -12,11 +12,11 @@ from accelerate.utils.memory import clear_device_cache
 from torch import nn
 
 from trl_tldr.errors import is_out_of_memory
-from trl_tldr.models.compute.costs import bytes_per_token
-from trl_tldr.models.compute.head import head_bytes
+from trl_tldr.models.compute.costs import AT_MOST, activation_bytes, head_bytes, logit_bytes
+from trl_tldr.models.compute.shapes import BackboneShape
 from trl_tldr.models.compute.shortcuts import can_bypass_head
 from trl_tldr.models.devices import free_bytes
-from trl_tldr.models.inspection import backbone, computes_in, once_per_model, unwrap_model
+from trl_tldr.models.inspection import backbone_of, computes_in, once_per_model, unwrap_model
 from trl_tldr.models.weights.sharding import is_sharded
 
 logger = logging.getLogger(__name__)
@@ -31,30 +31,39 @@ def usable_bytes(models: list[nn.Module], training: bool = False, keeps_activati
 
     Autocast keeps its copy of a trained weight. That of a frozen one lives as long as the activations do.
     """
-    (device, dtype), casts, gradients = computes_in(models[0]), [0], 0
-    for model in (model for model in models if not is_sharded(model)):
+    device, dtype = computes_in(models[0])
+    casts, gradients = 0, 0
+    for model in models:
+        if is_sharded(model):
+            continue
         weights = [weight for weight in model.parameters() if weight.is_floating_point()]
         kept = (weight for weight in weights if weight.dtype != dtype and (weight.requires_grad or keeps_activations))
-        casts.append(sum(weight.numel() for weight in kept) * dtype.itemsize)
-        gradients += sum(weight.nbytes for weight in weights if weight.requires_grad and weight.grad is None)
-    return USABLE_SHARE * free_bytes(device) - max(casts) - training * gradients
+        casts = max(casts, sum(weight.numel() for weight in kept) * dtype.itemsize)
+        if training:
+            gradients += sum(weight.nbytes for weight in weights if weight.requires_grad and weight.grad is None)
+    return USABLE_SHARE * free_bytes(device) - casts - gradients
 
 
 def tokens_that_fit(models: list[nn.Module], training: bool = False, keeps_activations: bool = False) -> int:
     """In a pass of any one of these models, if its LM head reads every token."""
-    usable, fits = usable_bytes(models, training, keeps_activations), []
-    for model in models:
-        device, dtype = computes_in(model)
-        in_body = bytes_per_token(backbone(model), dtype)[not keeps_activations]
-        head = (
-            unwrap_model(model).get_output_embeddings()
-            if hasattr(unwrap_model(model), "get_output_embeddings")
-            else None
-        )
-        in_head, most_in_head = head_bytes(getattr(head, "out_features", 0), device)
-        is_bounded = head is not None and can_bypass_head(model)
-        fits.append(max(usable / (in_body + in_head), (usable - most_in_head) / in_body if is_bounded else 0))
-    return max(int(min(fits)), 1)
+    usable = usable_bytes(models, training, keeps_activations)
+    return max(int(min(_tokens_in(usable, model, keeps_activations) for model in models)), 1)
+
+
+def _tokens_in(usable: float, model: nn.Module, keeps_activations: bool) -> float:
+    """A pass without gradients needs less than a checkpointed one, and is sized like it."""
+    device, dtype = computes_in(model)
+    shape, on_cpu = BackboneShape.of(backbone_of(model)), device.type == "cpu"
+    in_backbone = activation_bytes(shape, dtype.itemsize, AT_MOST, checkpointing=not keeps_activations).total
+
+    inner = unwrap_model(model)
+    head = inner.get_output_embeddings() if hasattr(inner, "get_output_embeddings") else None
+    in_head = getattr(head, "out_features", 0) * logit_bytes(AT_MOST, on_cpu)
+    with_all_logits = usable / (in_backbone + in_head)
+    if head is None or not can_bypass_head(model):
+        return with_all_logits
+    by_blocks = (usable - head_bytes(math.inf, torch.float32.itemsize, AT_MOST, on_cpu)) / in_backbone
+    return max(with_all_logits, by_blocks)
 
 
 @once_per_model
@@ -77,7 +86,7 @@ def within_memory(
         least: The size that cannot be divided further.
         may_retry: Undoes a failed attempt, and says whether it could.
     """
-    ceilings = _ceilings(backbone(model))
+    ceilings = _ceilings(backbone_of(model))
     while True:
         tokens = int(min(tokens, ceilings[what]))
         try:

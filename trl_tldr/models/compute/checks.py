@@ -75,9 +75,9 @@ def require_same(
     """
     # A GPU may multiply fp32 in TF32, which has the 10 bits of fp16.
     rounding = max(torch.finfo(dtype).eps, 2**-10 if device.type == "cuda" else 2**-14)
-    expected, shaken = plain(0.0), plain(rounding)
+    expected, perturbed = plain(0.0), plain(rounding)
     for name, value in expected.items():
-        error, noise = (_distance(other[name], value) for other in (fast, shaken))
+        error, noise = (_distance(other[name], value) for other in (fast, perturbed))
         if not error <= (allowed := NOISE_MARGIN * max(noise, rounding)) and value.isfinite().all():
             raise Mismatch(
                 f"its {name} differ from the plain path's by {error:.2%}, and rounding explains {allowed:.2%}"

@@ -17,8 +17,8 @@ MOST_GRAPHS = 64  # roles, precisions and windows each need their own
 Compiler = tuple[str | Callable[..., Any], str | None]  # the backend and mode of `torch.compile`
 
 
-def compiled_if_trusted(
-    body: nn.Module,
+def compiled_if_verified(
+    backbone: nn.Module,
     compiler: Compiler,
     layer: nn.Module,
     forward: Callable[..., Any],
@@ -29,7 +29,7 @@ def compiled_if_trusted(
     from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException  # slow to import
 
     compiled, setting = partial(_run_compiled, compiler, layer), (compiler, _kind_of(layer), torch.is_grad_enabled())
-    if not is_verified(body, COMPILED, setting, partial(_check_compiled, compiled, layer, forward, args, kwargs)):
+    if not is_verified(backbone, COMPILED, setting, partial(_check_compiled, compiled, layer, forward, args, kwargs)):
         return forward
     chosen: Callable[..., Any] = compiled
 
@@ -38,7 +38,7 @@ def compiled_if_trusted(
         try:
             return chosen(*args, **kwargs)
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:  # a further graph did not compile
-            record(body, COMPILED, setting, described(error))
+            record(backbone, COMPILED, setting, described(error))
         chosen = forward
         return forward(*args, **kwargs)
 

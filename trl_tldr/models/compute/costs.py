@@ -1,16 +1,17 @@
-"""What a token costs a model, in arithmetic and in memory, and a count of the work that this process has done."""
+"""What a token costs a model, in arithmetic and in memory. Training sizes its passes by it, and a plan its stages."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
+from trl_tldr.models.compute.head import BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS, KEPT_ELEMENTS
 from trl_tldr.models.compute.layers import layers_of
-from trl_tldr.models.inspection import once_per_model, setting_of
+from trl_tldr.models.compute.shapes import BackboneShape, products_of, size_of
 
-ACTIVATIONS_PER_LINEAR_WIDTH = 1.7  # norms, rotations and gathered keys, beside the linear layers' inputs and outputs
+LEAST_STATES_PER_WIDTH = 16  # for layers that do much of their work outside matrix products
+LAYERS_WITHOUT_GRADIENT = 0.9  # what such a pass holds at once
 
 
 @dataclass
@@ -21,34 +22,23 @@ class Work:
     operations: float = 0.0
 
 
-DONE = Work()
+DONE = Work()  # by this process
 
 
-class Product(NamedTuple):
-    layer: nn.Module
-    weight_name: str
-    inputs: int
-    outputs: int
+# Arithmetic
 
 
-@once_per_model
-def products_of(model: nn.Module) -> list[Product]:
-    """Those that one token goes through. A quantised or sharded weight has another shape, so sizes are the layer's."""
-    products = []
-    for name, part in model.named_modules():
-        if name and isinstance(part, nn.Linear):
-            products.append(Product(part, "weight", part.in_features, part.out_features))
-        elif name and isinstance(part, Conv1D):
-            products.append(Product(part, "weight", part.nx, part.nf))
-        elif name.endswith("experts"):  # each of their weights is a stack of matrices
-            stacks = [(key, stack.shape[1:]) for key, stack in part.named_parameters(recurse=False) if stack.dim() == 3]
-            products += [Product(part, key, *sizes) for key, sizes in stacks] * _size(part, "num_experts_per_tok")
-    return products
+def product_operations(weights: int, backward: bool = False, trained: bool = False) -> int:
+    """For one token and this many weights. The backward pass takes a product for the input, and one if they train."""
+    products = 1
+    if backward:
+        products += 2 if trained else 1
+    return 2 * weights * products
 
 
 def multiplying(weight: Tensor, size: int) -> int:
-    """Operations for one token and a weight of this size, with those of the backward pass if there will be one."""
-    return 2 * size * (2 + weight.requires_grad if torch.is_grad_enabled() else 1)
+    """`product_operations` in the pass that is running, for a weight that has this size when it is whole."""
+    return product_operations(size, torch.is_grad_enabled(), weight.requires_grad)
 
 
 def operations_per_token(model: nn.Module) -> int:
@@ -57,20 +47,71 @@ def operations_per_token(model: nn.Module) -> int:
     )
 
 
-def operations_per_pair(body: Any) -> int:
-    """Of attention, for a token and one that it sees."""
-    width = _size(body, "head_dim") * _size(body, "num_attention_heads") or _size(body, "hidden_size")
-    return 4 * width * len(layers_of(body)) * (3 if torch.is_grad_enabled() else 1)
+def operations_per_pair(backbone: nn.Module) -> int:
+    """Of attention, for a token and one that it sees: a product with the key and one with the value, in each layer."""
+    width = size_of(backbone, "head_dim") * size_of(backbone, "num_attention_heads") or size_of(backbone, "hidden_size")
+    return product_operations(2 * width * len(layers_of(backbone)), torch.is_grad_enabled(), trained=True)
 
 
-def bytes_per_token(body: Any, dtype: torch.dtype) -> tuple[float, float]:
-    """Of activations in a training pass, without and with checkpointing. A pass without gradients needs less."""
-    widths = sum(inputs + outputs for *_, inputs, outputs in products_of(body))
-    layers, width = max(len(layers_of(body)), 1), _size(body, "hidden_size") or 1
-    whole = max(ACTIVATIONS_PER_LINEAR_WIDTH * widths, 16 * width * layers) * dtype.itemsize
-    return whole + whole / layers, 4 * width * layers + 2 * whole / layers
+# Memory
 
 
-def _size(body: Any, name: str) -> int:
-    """0 where a model does not say: a reward model may be any module with a backbone and a `score`."""
-    return size if isinstance(size := setting_of(body, name), int) else 0
+class Factors(NamedTuple):
+    """What a model's sizes do not tell, because it depends on the architecture and the kernels.
+
+    Args:
+        states_per_width: Numbers that a layer keeps for each one that enters or leaves its matrix products. The
+            excess is that of norms, rotations and gathered keys.
+        layers_in_backward: The layer that the backward pass is in, with its gradients.
+        saved_in_last_layer: Its MLP may run only where the output is read.
+        cpu_logit_bytes: For each logit in the block that the LM head is working on.
+    """
+
+    states_per_width: float
+    layers_in_backward: float
+    saved_in_last_layer: float
+    cpu_logit_bytes: int
+    gpu_logit_bytes: int
+
+
+# A plan says what a run is likely to need. A pass is sized by the most, because a host that runs out has no second try.
+LIKELY = Factors(1.125, layers_in_backward=1.6, saved_in_last_layer=0.5, cpu_logit_bytes=4, gpu_logit_bytes=10)
+AT_MOST = Factors(1.7, layers_in_backward=2.0, saved_in_last_layer=0.0, cpu_logit_bytes=16, gpu_logit_bytes=16)
+
+
+class Activations(NamedTuple):
+    """Bytes for each token of a training pass."""
+
+    kept: float  # from the forward pass to the backward pass
+    in_backward: float  # beside those, while a layer's gradient is computed
+
+    @property
+    def total(self) -> float:
+        return self.kept + self.in_backward
+
+
+def layer_bytes(shape: BackboneShape, itemsize: int, factors: Factors) -> float:
+    """One layer's activations for one token, if a number takes `itemsize` bytes."""
+    states = factors.states_per_width * shape.product_widths / shape.layers
+    return max(states, LEAST_STATES_PER_WIDTH * shape.width) * itemsize
+
+
+def activation_bytes(
+    shape: BackboneShape, itemsize: int, factors: Factors, checkpointing: bool, residual_itemsize: int = 4
+) -> Activations:
+    """With checkpointing, a layer keeps only its input, which is the residual stream."""
+    layer = layer_bytes(shape, itemsize, factors)
+    if checkpointing:
+        inputs = shape.layers * shape.width * residual_itemsize
+        return Activations(inputs + layer / 2, (factors.layers_in_backward - 0.5) * layer)
+    return Activations((shape.layers - factors.saved_in_last_layer) * layer, (factors.layers_in_backward - 1) * layer)
+
+
+def logit_bytes(factors: Factors, on_cpu: bool) -> int:
+    return factors.cpu_logit_bytes if on_cpu else factors.gpu_logit_bytes
+
+
+def head_bytes(logits: float, itemsize: int, factors: Factors, on_cpu: bool) -> float:
+    """Of the LM head by blocks, which holds one block, and some logits for the backward pass."""
+    block = min(logits, BLOCK_ELEMENTS if on_cpu else GPU_BLOCK_ELEMENTS)
+    return logit_bytes(factors, on_cpu) * block + itemsize * min(logits, KEPT_ELEMENTS)

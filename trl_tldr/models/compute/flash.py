@@ -18,7 +18,7 @@ except ImportError:
 WIDEST_HEAD = 256
 
 
-def by_flash(packing: Packing, query: Tensor, key: Tensor, value: Tensor, form: AttentionParams) -> Tensor:
+def by_flash(packing: Packing, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
     """FlashAttention lines a span's last query up with its last key, so a completion sees the whole of its prompt."""
     if packing.key_index is not None:
         key, value = key.index_select(0, packing.key_index), value.index_select(0, packing.key_index)
@@ -31,14 +31,14 @@ def by_flash(packing: Packing, query: Tensor, key: Tensor, value: Tensor, form: 
         packing.key_offsets,
         packing.longest_query,
         packing.longest_key,
-        scale=form.scale,
-        window_size=(-1 if form.window is None else form.window - 1, 0),
+        scale=params.scale,
+        window_size=(-1 if params.window is None else params.window - 1, 0),
         **grouped,  # type: ignore[arg-type]
     )
 
 
 def why_no_flash(
-    device: torch.device, dtype: torch.dtype, key_width: int, value_width: int, form: AttentionParams
+    device: torch.device, dtype: torch.dtype, key_width: int, value_width: int, params: AttentionParams
 ) -> str | None:
     if "window_size" not in ARGUMENTS:
         return f"PyTorch {torch.__version__} has no fitting `varlen_attn`, which came in 2.11"
@@ -48,7 +48,7 @@ def why_no_flash(
         return "it needs bf16 or fp16"
     if key_width != value_width or key_width % 8 or key_width > WIDEST_HEAD:
         return f"it needs heads of one width, a multiple of 8 up to {WIDEST_HEAD}"
-    return None if form.softcap is None else "the model caps its attention logits"
+    return None if params.softcap is None else "the model caps its attention logits"
 
 
 def _has_flash(device: torch.device) -> bool:

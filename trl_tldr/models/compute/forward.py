@@ -30,7 +30,7 @@ from trl_tldr.models.compute.passes import largest_pass, passes_for
 from trl_tldr.models.compute.routes import kernel_for
 from trl_tldr.models.compute.shortcuts import can_bypass_head, last_layer, running_for
 from trl_tldr.models.devices import send
-from trl_tldr.models.inspection import backbone, computes_in, reads_last_token, require_positions, unwrap_model
+from trl_tldr.models.inspection import backbone_of, computes_in, reads_last_token, require_positions, unwrap_model
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 from trl_tldr.models.weights.sharding import is_sharded
 
@@ -47,12 +47,12 @@ def completion_logits(model: nn.Module, sequences: Sequences, mask: Tensor) -> T
     return logits_at(model, layout, _places_before(layout, mask)).float()
 
 
-def logits_at(model: nn.Module, layout: Layout, places: Tensor | None) -> Tensor:
-    """(places, vocabulary) logits, in whichever precision the model computes them. None is every place."""
+def logits_at(model: nn.Module, layout: Layout, token_indices: Tensor | None) -> Tensor:
+    """(indices, vocabulary) logits, in whichever precision the model computes them. None is every index."""
     if not can_bypass_head(model):
-        return _run_language_model(model, layout, places, with_logits=True)
+        return _run_language_model(model, layout, token_indices, with_logits=True)
     head = unwrap_model(model).get_output_embeddings()
-    return project(_run_language_model(model, layout, places, with_logits=False), head.weight, head.bias)
+    return project(_run_language_model(model, layout, token_indices, with_logits=False), head.weight, head.bias)
 
 
 def token_stats(
@@ -72,18 +72,18 @@ def token_stats(
     """
     layout = layout_for(model, sequences, multiple_of)
     targets = (pad_right(sequences.completions, mask.shape[1]) if labels is None else labels)[mask]
-    # A summary that is in several pairs has one set of places, so the head sees it once.
+    # A completion that is in several pairs has one set of indices, so the head sees it once.
     stride = int(targets.max()) + 1 if len(targets) else 1
     reads, repeats = (_places_before(layout, mask) * stride + targets).unique(return_inverse=True)
-    places, targets = reads // stride, reads % stride
+    token_indices, targets = reads // stride, reads % stride
 
-    if can_bypass_head(model) and is_head_trusted(model):
-        states = _run_language_model(model, layout, places, with_logits=False)
+    if can_bypass_head(model) and is_head_verified(model):
+        states = _run_language_model(model, layout, token_indices, with_logits=False)
         stats = stats_from_states(
             unwrap_model(model).get_output_embeddings(), states, send(targets, states.device), temperature
         )
     else:
-        logits = _run_language_model(model, layout, places, with_logits=True)
+        logits = _run_language_model(model, layout, token_indices, with_logits=True)
         stats = stats_from_logits(logits, send(targets, logits.device), temperature)
     # Slots off the mask read a zero. Scattering by the mask would make the host wait for the device.
     slots = send(torch.full(mask.shape, len(reads)).masked_scatter(mask, repeats), stats.logprobs.device)
@@ -104,7 +104,7 @@ def token_values(scorer: nn.Module, sequences: Sequences, multiple_of: int | Non
         its last output repeats.
     """
     layout = layout_for(scorer, sequences, multiple_of)
-    return _run_scorer(scorer, layout, layout.places)
+    return _run_scorer(scorer, layout, layout.token_indices)
 
 
 def scores(scorer: nn.Module, sequences: Sequences, multiple_of: int | None = None) -> Tensor:
@@ -114,7 +114,7 @@ def scores(scorer: nn.Module, sequences: Sequences, multiple_of: int | None = No
     skipped = getattr(getattr(unwrap_model(scorer), "config", None), SCORE_SKIPS, None)
     ends = torch.tensor([_length_without(completion, skipped) for completion in sequences.completions])
     layout = layout_for(scorer, sequences, multiple_of)
-    return _run_scorer(scorer, layout, layout.places.gather(1, ends[:, None])[:, 0])
+    return _run_scorer(scorer, layout, layout.token_indices.gather(1, ends[:, None])[:, 0])
 
 
 def head_outputs(scorer: nn.Module, states: Tensor) -> Tensor:
@@ -161,9 +161,9 @@ def layout_for(model: nn.Module, sequences: Sequences, multiple_of: int | None =
     return lay_out(sequences, kernel_for(model), computes_in(model)[0], multiple_of)
 
 
-def is_head_trusted(model: nn.Module) -> bool:
+def is_head_verified(model: nn.Module) -> bool:
     head, setting = unwrap_model(model).get_output_embeddings(), computes_in(model)
-    return is_verified(backbone(model), BLOCKWISE_HEAD, setting, partial(check_head, head, *setting))
+    return is_verified(backbone_of(model), BLOCKWISE_HEAD, setting, partial(check_head, head, *setting))
 
 
 def _classifier_scores(scorer: nn.Module, sequences: Sequences) -> Tensor:
@@ -176,51 +176,53 @@ def _classifier_scores(scorer: nn.Module, sequences: Sequences) -> Tensor:
 
 
 def _places_before(layout: Layout, mask: Tensor) -> Tensor:
-    """The places of the states that predict the masked-in tokens."""
-    return layout.places[:, :-1][mask[:, : layout.places.shape[1] - 1]]
+    """The indices of the states that predict the masked-in tokens."""
+    return layout.token_indices[:, :-1][mask[:, : layout.token_indices.shape[1] - 1]]
 
 
-def _run_language_model(model: nn.Module, layout: Layout, places: Tensor | None, with_logits: bool) -> Tensor:
-    """The logits at these places, or else the head's input there."""
+def _run_language_model(model: nn.Module, layout: Layout, token_indices: Tensor | None, with_logits: bool) -> Tensor:
+    """The logits at these indices, or else the head's input there."""
     states = []
 
     def keep_read_states(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-        whole = inputs[0].flatten(0, 1)
-        states.append(whole if places is None else whole.index_select(0, send(places, whole.device)))
+        all_states = inputs[0].flatten(0, 1)
+        states.append(
+            all_states if token_indices is None else all_states.index_select(0, send(token_indices, all_states.device))
+        )
         return states[0][None, : None if with_logits else 0]
 
     # Narrowing the head's input, rather than calling the backbone, leaves the model's own forward in charge: gradient
     # synchronisation, autocast and any scaling or capping of logits all still happen.
     head = unwrap_model(model).get_output_embeddings()
-    with _running(model, layout, places), head.register_forward_pre_hook(keep_read_states):
+    with _running(model, layout, token_indices), head.register_forward_pre_hook(keep_read_states):
         logits = model(**layout.inputs).logits[0]
     DONE.operations += states[0].numel() * multiplying(head.weight, getattr(head, "out_features", 0))
     return logits if with_logits else states[0]
 
 
-def _run_scorer(scorer: nn.Module, layout: Layout, places: Tensor) -> Tensor:
+def _run_scorer(scorer: nn.Module, layout: Layout, token_indices: Tensor) -> Tensor:
     inner = unwrap_model(scorer)
 
     def outputs() -> Tensor:
-        with _running(inner, layout, places):
-            states = backbone(inner)(**layout.inputs).last_hidden_state.flatten(0, 1)
-        read = states.index_select(0, send(places.flatten(), states.device))
-        return head_outputs(inner, read.unflatten(0, places.shape))
+        with _running(inner, layout, token_indices):
+            states = backbone_of(inner)(**layout.inputs).last_hidden_state.flatten(0, 1)
+        read = states.index_select(0, send(token_indices.flatten(), states.device))
+        return head_outputs(inner, read.unflatten(0, token_indices.shape))
 
     return _through_wrapper(scorer, outputs) - score_offset(scorer)
 
 
-def _running(model: nn.Module, layout: Layout, places: Tensor | None) -> AbstractContextManager[None]:
-    """Around a pass whose output is read at these places. Counts its work."""
-    body, tokens = backbone(model), layout.inputs["input_ids"].numel()
+def _running(model: nn.Module, layout: Layout, token_indices: Tensor | None) -> AbstractContextManager[None]:
+    """Around a pass whose output is read at these indices. Counts its work."""
+    backbone, tokens = backbone_of(model), layout.inputs["input_ids"].numel()
     DONE.tokens += tokens
-    DONE.operations += tokens * operations_per_token(body) + layout.attended * operations_per_pair(body)
-    if places is None or not layout.is_packed or is_sharded(model):
-        return running_layers(body, layout.is_packed)
-    places = places.unique()
-    if (layer := last_layer(body)) is not None:
-        DONE.operations -= (tokens - len(places)) * operations_per_token(layer.get_submodule("mlp"))
-    return running_for(body, places)
+    DONE.operations += tokens * operations_per_token(backbone) + layout.attended * operations_per_pair(backbone)
+    if token_indices is None or not layout.is_packed or is_sharded(model):
+        return running_layers(backbone, layout.is_packed)
+    token_indices = token_indices.unique()
+    if (layer := last_layer(backbone)) is not None:
+        DONE.operations -= (tokens - len(token_indices)) * operations_per_token(layer.get_submodule("mlp"))
+    return running_for(backbone, token_indices)
 
 
 def _length_without(completion: Tokens, closing_token: int | None) -> int:

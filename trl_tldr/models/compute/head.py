@@ -25,12 +25,6 @@ class TokenStats(NamedTuple):
     mean_logit: Tensor
 
 
-def head_bytes(vocabulary: int, device: torch.device) -> tuple[int, int]:
-    """What the head needs for each token, and at most."""
-    per_logit, block = 16, BLOCK_ELEMENTS if device.type == "cpu" else GPU_BLOCK_ELEMENTS
-    return per_logit * vocabulary, per_logit * block + 4 * KEPT_ELEMENTS
-
-
 def project(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """(tokens, vocabulary) logits. For a few tokens, a CPU takes up to a third of the time with the weight first."""
     if weight.dtype != states.dtype and not torch.is_autocast_enabled(states.device.type):
@@ -102,15 +96,15 @@ class _BlockwiseHead(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         rows = max((BLOCK_ELEMENTS if states.is_cpu else GPU_BLOCK_ELEMENTS) // len(weight), 1)
         ctx.blocks = [slice(start, start + rows) for start in range(0, max(len(states), 1), rows)]
-        figures, kept = [], []
+        block_stats, kept = [], []
         for block in ctx.blocks:
             stats, errors = _block(states[block], weight, bias, targets[block], temperature)
-            figures.append(stats)
+            block_stats.append(stats)
             if block.stop * len(weight) <= keep:
                 kept.append(errors)
         ctx.save_for_backward(states, weight, bias, targets, *kept)
         ctx.temperature = temperature
-        joined = tuple(torch.cat(parts) for parts in zip(*figures, strict=True))
+        joined = tuple(torch.cat(parts) for parts in zip(*block_stats, strict=True))
         ctx.mark_non_differentiable(*joined[1:])
         return joined
 
@@ -150,10 +144,10 @@ def _block(
             torch.mm(states, part.T, out=columns)
         logits = (logits if bias is None else logits.add_(bias)).float()
     rows = max(LOGIT_SLICE_ELEMENTS // len(weight) if states.is_cpu else len(states), 1)
-    figures = [
+    block_stats = [
         _into_errors(part, ids, temperature) for part, ids in zip(logits.split(rows), targets.split(rows), strict=True)
     ]
-    return TokenStats(*map(torch.cat, zip(*figures, strict=True))), logits.to(weight.dtype)
+    return TokenStats(*map(torch.cat, zip(*block_stats, strict=True))), logits.to(weight.dtype)
 
 
 def _into_errors(logits: Tensor, targets: Tensor, temperature: float) -> TokenStats:

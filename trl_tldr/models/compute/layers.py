@@ -15,8 +15,8 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trl_tldr.models.compute.attention import attending, without_cudnn
-from trl_tldr.models.compute.compiling import Compiler, compiled_if_trusted
-from trl_tldr.models.inspection import backbone, once_per_model
+from trl_tldr.models.compute.compiling import Compiler, compiled_if_verified
+from trl_tldr.models.inspection import backbone_of, once_per_model
 
 
 @dataclass
@@ -31,7 +31,7 @@ _OPTIONS: WeakKeyDictionary[nn.Module, LayerOptions] = WeakKeyDictionary()
 
 
 def options_of(model: nn.Module) -> LayerOptions:
-    return _OPTIONS.setdefault(backbone(model), LayerOptions())
+    return _OPTIONS.setdefault(backbone_of(model), LayerOptions())
 
 
 @contextmanager
@@ -58,34 +58,36 @@ def overriding(owner: object, **attributes: Any) -> Iterator[None]:
 
 
 @once_per_model
-def layers_of(body: nn.Module) -> list[Any]:
+def layers_of(backbone: nn.Module) -> list[Any]:
     return [
-        module for module in body.modules() if module is not body and isinstance(module, GradientCheckpointingLayer)
+        module
+        for module in backbone.modules()
+        if module is not backbone and isinstance(module, GradientCheckpointingLayer)
     ]
 
 
 @contextmanager
-def running_layers(body: Any, packed: bool, plain_layer: nn.Module | None = None) -> Iterator[None]:
+def running_layers(backbone: Any, packed: bool, plain_layer: nn.Module | None = None) -> Iterator[None]:
     """Around a forward pass. `plain_layer` is neither compiled nor checkpointed."""
-    options, has_gradient = options_of(body), torch.is_grad_enabled()
+    options, has_gradient = options_of(backbone), torch.is_grad_enabled()
     # FSDP's own checkpointing wraps modules from outside, and would recompute them uncompiled.
-    wrappers = [module for module in body.modules() if "checkpoint_fn" in vars(module)] if has_gradient else []
+    wrappers = [module for module in backbone.modules() if "checkpoint_fn" in vars(module)] if has_gradient else []
     compiler = None if wrappers else options.compiler
 
     def within_pass(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A checkpoint calls this again in the backward pass, when all that the pass had set is gone."""
-        with _attention_of(body, packed):
+        with _attention_of(backbone, packed):
             return function(*args, **kwargs)
 
     def run(layer: Any, forward: Callable[..., Any], checkpoints: bool, /, *args: Any, **kwargs: Any) -> Any:
         if compiler is not None and layer is not plain_layer and not isinstance(forward, partial):  # as offloading sets
-            forward = compiled_if_trusted(body, compiler, layer, forward, args, kwargs)
+            forward = compiled_if_verified(backbone, compiler, layer, forward, args, kwargs)
         if not checkpoints:
             return forward(*args, **kwargs)
         return layer._gradient_checkpointing_func(partial(within_pass, _once, layer, forward, **kwargs), *args)
 
-    with _attention_of(body, packed), routing(body, options.reports_router), ExitStack() as changes:
-        for layer in layers_of(body):
+    with _attention_of(backbone, packed), routing(backbone, options.reports_router), ExitStack() as changes:
+        for layer in layers_of(backbone):
             checkpoints = layer.gradient_checkpointing and layer.training and has_gradient
             if checkpoints or compiler is not None:
                 checkpoints = checkpoints and not options.keeps_activations and layer is not plain_layer
@@ -96,19 +98,19 @@ def running_layers(body: Any, packed: bool, plain_layer: nn.Module | None = None
         yield
 
 
-def routing(body: Any, reports: bool = False) -> AbstractContextManager[None]:
+def routing(backbone: Any, reports: bool = False) -> AbstractContextManager[None]:
     """A checkpoint may ask for its router's logits in every pass. They can be joined only in a plain, whole one."""
-    config = body.config.get_text_config() if hasattr(body, "config") else None
+    config = backbone.config.get_text_config() if hasattr(backbone, "config") else None
     return (
         overriding(config, output_router_logits=reports) if hasattr(config, "output_router_logits") else nullcontext()
     )
 
 
 @contextmanager
-def _attention_of(body: Any, packed: bool) -> Iterator[None]:
+def _attention_of(backbone: Any, packed: bool) -> Iterator[None]:
     with without_cudnn(), ExitStack() as attention:
         if packed:
-            attention.enter_context(attending(body))
+            attention.enter_context(attending(backbone))
         yield
 
 

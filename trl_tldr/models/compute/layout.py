@@ -26,7 +26,7 @@ class Packing(NamedTuple):
     Attributes:
         query_offsets: (spans + 1,) int32, where each span starts in the row.
         key_offsets: (spans + 1,) int32, where each span's keys start in `key_index`.
-        key_index: (keys,) the place of each key in the row. None if no prompt is shared, so that it is the row itself.
+        key_index: (keys,) the index of each key in the row. None if no prompt is shared, so that it is the row itself.
         longest_query: No span is longer.
         longest_key: No span has more keys.
         spans: (2 · spans,) on the host: each one's length, and the number of its prompt's span or −1.
@@ -49,14 +49,14 @@ class Layout:
 
     Attributes:
         inputs: Keyword arguments for the model.
-        places: (entries, longest completion + 1) indices into the output, flattened over rows and time, on the CPU.
+        token_indices: (entries, longest completion + 1) into the output, flattened over rows and time, on the CPU.
             Column `t` is the state after `t` completion tokens, so column 0 is the prompt's last. Past an entry's
-            end, its last place repeats.
+            end, its last index repeats.
         attended: How many pairs of a token and a token that it sees there are.
     """
 
     inputs: dict[str, Any]
-    places: Tensor
+    token_indices: Tensor
     attended: int = 0
 
     @property
@@ -116,7 +116,7 @@ def lay_out(
         "use_cache": False,
         KEYWORD: partial(kernel, packing_of(spans, device)),
     }
-    return Layout(inputs, _places(sequences, starts), int(positions.sum()) + len(positions))
+    return Layout(inputs, _token_indices(sequences, starts), int(positions.sum()) + len(positions))
 
 
 def packing_of(spans: list[tuple[int, int]], device: torch.device) -> Packing:
@@ -127,8 +127,8 @@ def packing_of(spans: list[tuple[int, int]], device: torch.device) -> Packing:
     key_lengths = [sum(lengths[span] for span in parts) for parts in seen]
     key_index = None
     if key_lengths != lengths:
-        places = np.concatenate([np.arange(starts[span], starts[span + 1]) for parts in seen for span in parts])
-        key_index = send(torch.from_numpy(places).long(), device)
+        token_indices = np.concatenate([np.arange(starts[span], starts[span + 1]) for parts in seen for span in parts])
+        key_index = send(torch.from_numpy(token_indices).long(), device)
     offsets = (torch.tensor(list(accumulate(sizes, initial=0)), dtype=torch.int32) for sizes in (lengths, key_lengths))
     query_offsets, key_offsets = (send(on_host, device) for on_host in offsets)
     longest = max(*lengths, 2), max(*key_lengths, 2)  # a compiler would take 1 for a constant
@@ -145,12 +145,12 @@ def _padded(sequences: Sequences, device: torch.device, multiple_of: int) -> Lay
         "use_cache": False,
     }
     firsts = (number * width + len(prompt) for number, prompt in enumerate(sequences.prompts))
-    places = _places(sequences, [(first - 1, first) for first in firsts])
-    return Layout(inputs, places, sum(len(row) * (len(row) + 1) // 2 for row in rows))
+    token_indices = _token_indices(sequences, [(first - 1, first) for first in firsts])
+    return Layout(inputs, token_indices, sum(len(row) * (len(row) + 1) // 2 for row in rows))
 
 
-def _places(sequences: Sequences, starts: list[tuple[int, int]]) -> Tensor:
-    """From the place of each entry's last prompt token, and of its first completion token."""
+def _token_indices(sequences: Sequences, starts: list[tuple[int, int]]) -> Tensor:
+    """From the index of each entry's last prompt token, and of its first completion token."""
     lengths, (prompt_ends, firsts) = sequences.lengths()[:, None], torch.tensor(starts).split(1, dim=1)
     steps = torch.arange(int(lengths.max()) + 1).minimum(lengths)
     return torch.where(steps == 0, prompt_ends, firsts + steps - 1)

@@ -40,7 +40,7 @@ def has_plain_head(model: Any) -> bool:
 
 
 @once_per_model
-def last_layer(body: Any) -> nn.Module | None:
+def last_layer(backbone: Any) -> nn.Module | None:
     """The layer that runs last, if it runs once and has an `mlp` that takes and returns just the states."""
     calls: list[tuple[nn.Module, bool]] = []
 
@@ -49,52 +49,52 @@ def last_layer(body: Any) -> nn.Module | None:
             (layer, len(inputs) == 1 and isinstance(output, Tensor) and inputs[0].dim() == output.dim() == 3)
         )
 
-    layers = layers_of(body)
+    layers = layers_of(backbone)
     if not layers or not all(isinstance(getattr(layer, "mlp", None), nn.Module) for layer in layers):
         return None
-    with probing(body) as token, ExitStack() as hooks:
+    with probing(backbone) as token, ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.mlp.register_forward_hook(note(layer)))
-        body(input_ids=token, use_cache=False)
+        backbone(input_ids=token, use_cache=False)
     last, is_plain = calls[-1] if calls else (None, False)
     return last if is_plain and calls.count(calls[-1]) == 1 else None
 
 
 @contextmanager
-def running_for(body: Any, places: Tensor) -> Iterator[None]:
-    """Around a packed pass whose output is read only at these distinct flat places, given on the host.
+def running_for(backbone: Any, token_indices: Tensor) -> Iterator[None]:
+    """Around a packed pass whose output is read only at these distinct flat indices, given on the host.
 
     The last layer's MLP runs only there, since no later attention reads it at the others. That layer is not
     checkpointed, which would lower no peak: its activations are the first that the backward pass needs.
     """
-    layer: Any = last_layer(body)
+    layer: Any = last_layer(backbone)
     seen = []
 
     def narrow(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        seen.append((inputs[0].shape[1], send(places, inputs[0].device)))
+        seen.append((inputs[0].shape[1], send(token_indices, inputs[0].device)))
         return inputs[0].index_select(1, seen[0][1])
 
     def widen(_: nn.Module, __: tuple[Tensor], output: Tensor) -> Tensor:
         tokens, read = seen[0]
         return output.new_zeros(1, tokens, output.shape[2]).index_copy_(1, read.to(output.device), output)
 
-    with running_layers(body, True, layer), sparse_embedding_gradient(body), ExitStack() as hooks:
+    with running_layers(backbone, True, layer), sparse_embedding_gradient(backbone), ExitStack() as hooks:
         if layer is not None:
             hooks.enter_context(layer.mlp.register_forward_pre_hook(narrow))
             hooks.enter_context(layer.mlp.register_forward_hook(widen))
         yield
 
 
-def sparse_embedding_gradient(body: Any) -> AbstractContextManager[Any]:
+def sparse_embedding_gradient(backbone: Any) -> AbstractContextManager[Any]:
     """Add a pass's embedding gradient row by row. On a CPU, a fresh table for each pass costs a small model 10%."""
-    table = body.get_input_embeddings()
+    table = backbone.get_input_embeddings()
     is_plain = type(table) is nn.Embedding and table.max_norm is None and not table.scale_grad_by_freq
     if not (is_plain and table.weight.is_cpu and table.weight.requires_grad and torch.is_grad_enabled()):
         return nullcontext()
 
     def look_up(_: nn.Module, inputs: tuple[Tensor], __: Tensor) -> Tensor:
-        tokens, places = inputs[0].unique(return_inverse=True)
-        return nn.functional.embedding(places, _Rows.apply(table.weight, tokens, table.padding_idx))
+        tokens, rows = inputs[0].unique(return_inverse=True)
+        return nn.functional.embedding(rows, _Rows.apply(table.weight, tokens, table.padding_idx))
 
     return table.register_forward_hook(look_up, prepend=True)
 

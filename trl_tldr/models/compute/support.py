@@ -11,7 +11,7 @@ from trl_tldr.models.compute.forward import head_outputs, logits_at
 from trl_tldr.models.compute.layers import layer_options
 from trl_tldr.models.compute.layout import lay_out
 from trl_tldr.models.compute.routes import probe_tokens
-from trl_tldr.models.inspection import backbone, evaluation_mode, once_per_model, unwrap_model
+from trl_tldr.models.inspection import backbone_of, evaluation_mode, once_per_model, unwrap_model
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.sharding import is_sharded
 
@@ -45,10 +45,10 @@ def _check_causal(model: Any) -> None:
     with evaluation_mode(model), torch.enable_grad(), layer_options([model], compiler=None):  # noqa: SIM117
         with model.get_input_embeddings().register_forward_hook(watch):
             if hasattr(model, "score"):
-                states = backbone(model)(**layout.inputs).last_hidden_state[0, 2]
+                states = backbone_of(model)(**layout.inputs).last_hidden_state[0, 2]
                 head_outputs(model, states)  # it must fit them. A new critic's is zero, so it would hide a leak
             else:
-                states = logits_at(model, layout, layout.places[:1, 0])
+                states = logits_at(model, layout, layout.token_indices[:1, 0])
     if not embedded:
         raise Mismatch("it does not embed its tokens one by one")
     reach = torch.autograd.grad(states, embedded[0], noise_like(states))[0].float().abs().flatten(2).sum(2)

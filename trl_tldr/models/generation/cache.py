@@ -57,7 +57,7 @@ def new_cache(
     layers = []
     for spec in specs:
         # A window starts at another place of the prompt for each slot, which only a mask can say.
-        by_flash = flash and (spec.form.window or torch.inf) >= shape.prompt_length + shape.response_length
+        by_flash = flash and (spec.params.window or torch.inf) >= shape.prompt_length + shape.response_length
         sizes = (shape.rows, shape.prompt_length), (shape.slots, shape.response_length)
         layers.append(LayerCache(store(spec, *sizes[0], by_flash), store(spec, *sizes[1], by_flash), by_flash))
     return layers
@@ -66,9 +66,9 @@ def new_cache(
 def storing_prompts(attention: Attention, layers: Iterator[LayerCache], rows: Tensor, times: Tensor) -> Attention:
     """For one pass of prompts: also put each token's keys at its row and time."""
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, form: AttentionParams) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         next(layers).prompts.write(rows, times, key, value)
-        return attention(query, key, value, form)
+        return attention(query, key, value, params)
 
     return attend
 
@@ -95,24 +95,24 @@ class StepAttention:
         self._masks: dict[int | None, tuple[Tensor, Tensor]] = {}
         self._spans: dict[int, tuple[tuple[Tensor, ...], ...]] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, form: AttentionParams) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         layer = next(self.layers)
         layer.responses.write(self.slots, self.times, key, value)
         query = query.unflatten(1, (key.shape[1], -1))  # (slots, key heads, query heads for each, width)
         attend = self._by_flash if layer.by_flash else self._by_masks
-        (own, own_weight), (shared, shared_weight) = attend(layer, query, form)
+        (own, own_weight), (shared, shared_weight) = attend(layer, query, params)
         prompt_share = (shared_weight - own_weight).sigmoid()[..., None]
         return own.float().lerp(shared.float(), prompt_share).to(query.dtype).flatten(1, 2)
 
-    def _by_masks(self, layer: LayerCache, query: Tensor, form: AttentionParams) -> list[list[Tensor]]:
+    def _by_masks(self, layer: LayerCache, query: Tensor, params: AttentionParams) -> list[list[Tensor]]:
         slots, rows, slots_per_prompt, response_length, prompt_length = self.shape
-        if form.window not in self._masks:
-            self._masks[form.window] = self._masks_for(form.window, query.shape[2])
-        own_mask, prompt_mask = self._masks[form.window]
+        if params.window not in self._masks:
+            self._masks[params.window] = self._masks_for(params.window, query.shape[2])
+        own_mask, prompt_mask = self._masks[params.window]
         keys, values = (part[:slots, :, :response_length] for part in layer.responses)
-        own = by_matrices(query, keys, values, own_mask, form)
+        own = by_matrices(query, keys, values, own_mask, params)
         keys, values = (part[:rows, :, :prompt_length] for part in layer.prompts)
-        shared = by_matrices(query[self._seated].transpose(1, 2).flatten(2, 3), keys, values, prompt_mask, form)
+        shared = by_matrices(query[self._seated].transpose(1, 2).flatten(2, 3), keys, values, prompt_mask, params)
         return [list(own), [part.unflatten(2, (slots_per_prompt, -1))[self.rows, :, self._seats] for part in shared]]
 
     def _masks_for(self, window: int | None, heads_per_key: int) -> tuple[Tensor, Tensor]:
@@ -135,7 +135,7 @@ class StepAttention:
     def _seats(self) -> Tensor:
         return (self.ranks - self.row_starts[self.rows]).clamp(max=self.shape.slots_per_prompt - 1)
 
-    def _by_flash(self, layer: LayerCache, query: Tensor, form: AttentionParams) -> list[list[Tensor]]:
+    def _by_flash(self, layer: LayerCache, query: Tensor, params: AttentionParams) -> list[list[Tensor]]:
         """A key head's query heads go in as further queries, so its keys are read once."""
         per_key = query.shape[2]
         if per_key not in self._spans:
@@ -145,8 +145,8 @@ class StepAttention:
                 self._spans_of(self.row_starts * per_key, layer.prompts, self.prompt_lengths),
             )
         own_spans, prompt_spans = self._spans[per_key]
-        own = _flash(query, layer.responses, own_spans, per_key, form)
-        shared = _flash(query[self.by_row], layer.prompts, prompt_spans, len(query) * per_key, form)
+        own = _flash(query, layer.responses, own_spans, per_key, params)
+        shared = _flash(query[self.by_row], layer.prompts, prompt_spans, len(query) * per_key, params)
         return [own, [part[self.ranks] for part in shared]]
 
     def _spans_of(self, query_starts: Tensor, store: Store, used: Tensor) -> tuple[Tensor, ...]:
@@ -157,13 +157,13 @@ class StepAttention:
 
 
 def _flash(
-    query: Tensor, store: Store, spans: tuple[Tensor, ...], most_queries: int, form: AttentionParams
+    query: Tensor, store: Store, spans: tuple[Tensor, ...], most_queries: int, params: AttentionParams
 ) -> list[Tensor]:
     """`varlen_attn` takes the used lengths only in PyTorch's later releases. The operator under it does in all."""
     (query_starts, key_starts, used), (slots, _, per_key, _) = spans, query.shape
     keys, values = (part[: len(used)].transpose(1, 2).flatten(0, 1) for part in store)
     inputs = query.transpose(1, 2).flatten(0, 1), keys, values, query_starts, key_starts
     output, weights, *_ = torch.ops.aten._flash_attention_forward(
-        *inputs, max(most_queries, 2), store.keys.shape[2], 0.0, False, False, scale=form.scale, seqused_k=used
+        *inputs, max(most_queries, 2), store.keys.shape[2], 0.0, False, False, scale=params.scale, seqused_k=used
     )
     return [part.unflatten(0, (slots, per_key)).transpose(1, 2) for part in (output, weights.T)]

@@ -16,7 +16,7 @@ from trl_tldr.models.compute.layout import lay_out
 from trl_tldr.models.compute.routes import unfit_architecture
 from trl_tldr.models.devices import send
 from trl_tldr.models.generation.state import GenerationState
-from trl_tldr.models.inspection import backbone, first_position
+from trl_tldr.models.inspection import backbone_of, first_position
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 
 # Finding out which responses have ended makes the host wait for a GPU. In between, those that have stand still.
@@ -78,7 +78,7 @@ class UncachedDecoder(Decoder):
         responses = self.state.responses()
         texts = Sequences(list(self.prompts), [response.tokens for response in responses]).select(self.growing)
         layout = lay_out(texts, None, self.device)
-        self.logits = logits_at(self.model, layout, layout.places[:, -1])
+        self.logits = logits_at(self.model, layout, layout.token_indices[:, -1])
         self.state.draw(self.entries[: len(self.growing)], self.logits)
 
     def keep(self, kept: list[bool]) -> None:
@@ -95,7 +95,7 @@ class PaddedDecoder(Decoder):
         prompts = [self.prompts[entry] for entry in self.growing]
         # A model's own cache drops what lies outside its config's window, even if its attention has none.
         is_windowed = getattr(self.model.config, "sliding_window", None) and not unfit_architecture(
-            backbone(self.model)
+            backbone_of(self.model)
         )
         self.cache: Any = DynamicCache() if is_windowed else None
         self.mask = send(pad_right([[1] * len(prompt) for prompt in prompts]).flip(1), self.device)
@@ -126,4 +126,4 @@ class PaddedDecoder(Decoder):
         self.cache, self.logits = output[cache_name], output.logits[:, -1]
         self.state.draw(self.entries[: len(self.growing)], self.logits)
         DONE.tokens += tokens.numel()
-        DONE.operations += tokens.numel() * operations_per_token(backbone(self.model))
+        DONE.operations += tokens.numel() * operations_per_token(backbone_of(self.model))

@@ -25,7 +25,7 @@ from trl_tldr.models.generation.quantized import ready_for_steps
 from trl_tldr.models.generation.sampler import Response, draw_noise
 from trl_tldr.models.generation.slots import SlotDecoder, cache_shape_for
 from trl_tldr.models.generation.state import GenerationState
-from trl_tldr.models.inspection import backbone, computes_in, evaluation_mode, require_positions, unwrap_model
+from trl_tldr.models.inspection import backbone_of, computes_in, evaluation_mode, require_positions, unwrap_model
 from trl_tldr.models.sequences import Sequences, Tokens
 
 CPU_CACHE_TOKENS = 20_000  # about 35 posts with their responses; a larger cache would set PPO's peak memory
@@ -100,10 +100,10 @@ class NativeSampler:
             if (
                 does
                 and further.slots
-                and is_verified(backbone(self.model), path, setting, partial(self._check, further))
+                and is_verified(backbone_of(self.model), path, setting, partial(self._check, further))
             ):
                 backend = further
-        if backend.slots or is_verified(backbone(self.model), OWN_CACHE, setting, partial(self._check, backend)):
+        if backend.slots or is_verified(backbone_of(self.model), OWN_CACHE, setting, partial(self._check, backend)):
             return backend
         return DecodeBackend(own_cache=False)
 
@@ -119,7 +119,7 @@ class NativeSampler:
             return
         device, dtype = computes_in(self.model)
         shape = cache_shape_for(prompts, state.limit, self.batch_size, cache_tokens)
-        cache = new_cache(attention_specs(backbone(self.model)), shape, backend.flash, device, dtype)
+        cache = new_cache(attention_specs(backbone_of(self.model)), shape, backend.flash, device, dtype)
         wanted = largest_pass(self.model, Sequences(list(prompts), [()] * len(prompts)), self.max_tokens)
         pass_tokens = min(wanted, tokens_that_fit([self.model]))
         capture = GraphCapture(device) if backend.graph else None
@@ -133,7 +133,8 @@ class NativeSampler:
         (device, dtype), config = computes_in(self.model), self.model.config.get_text_config()
         if backend.slots:
             widths = sum(
-                call.key_heads * (call.key_width + call.value_width) for call in attention_specs(backbone(self.model))
+                spec.key_heads * (spec.key_width + spec.value_width)
+                for spec in attention_specs(backbone_of(self.model))
             )
         else:  # a cache that grows holds a layer twice, and its keys may be fp32
             widths = 4 * getattr(config, "hidden_size", 1) * getattr(config, "num_hidden_layers", 1)
@@ -159,7 +160,7 @@ class NativeSampler:
 
         def plain(amount: float) -> dict[str, Tensor]:
             with shaken_embeddings(model, amount), layer_options([model], compiler=None):
-                return _centred(logits_at(model, layout, layout.places[:, -1]))
+                return _centred(logits_at(model, layout, layout.token_indices[:, -1]))
 
         require_same(decoded, plain, device, dtype)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trl_tldr.models.compute.budget import usable_bytes
 from trl_tldr.models.compute.checks import is_verified, noise_like, perturb, require_same
 from trl_tldr.models.compute.layers import overriding
-from trl_tldr.models.inspection import backbone, computes_in
+from trl_tldr.models.inspection import backbone_of, computes_in
 
 INTEGERS = "8-bit product"
 
@@ -29,7 +29,7 @@ def has_integer_product(device: torch.device) -> bool:
 def ready_for_steps(model: nn.Module) -> Iterator[None]:
     """Multiply by the packed weights where the device can. Else unpack them once, as many as memory allows."""
     layers, (device, dtype) = int8_layers(model), computes_in(model)
-    packed = layers and has_integer_product(device) and is_product_trusted(model, layers)
+    packed = layers and has_integer_product(device) and is_product_verified(model, layers)
     spare = usable_bytes([model]) / 2
     with ExitStack() as changes:
         for layer in layers:
@@ -40,9 +40,9 @@ def ready_for_steps(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def is_product_trusted(model: nn.Module, layers: list[Any]) -> bool:
+def is_product_verified(model: nn.Module, layers: list[Any]) -> bool:
     setting = computes_in(model)
-    return is_verified(backbone(model), INTEGERS, setting, partial(_check, layers, *setting))
+    return is_verified(backbone_of(model), INTEGERS, setting, partial(_check, layers, *setting))
 
 
 def _check(layers: list[Any], device: torch.device, dtype: torch.dtype) -> None:

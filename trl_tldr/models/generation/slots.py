@@ -120,14 +120,16 @@ class SlotDecoder(Decoder):
             rows = (torch.tensor(numbers) + first_row).repeat_interleave(torch.tensor([*map(len, part.prompts)]))
             times = layout.inputs["position_ids"][0]
             attention = storing_prompts(layout.inputs[KEYWORD], iter(self.cache), send(rows, self.device), times)
-            logits = self._logits(replace(layout, inputs=layout.inputs | {KEYWORD: attention}), layout.places[:, 0])
+            logits = self._logits(
+                replace(layout, inputs=layout.inputs | {KEYWORD: attention}), layout.token_indices[:, 0]
+            )
             pairs = [(entry, line) for line, prompt in enumerate(part.prompts) for entry in self.groups[prompt]]
             for some in send(torch.tensor(pairs), self.device).split(self.size):
                 self.state.draw(some[:, 0], logits[some[:, 1]])
 
-    def _logits(self, layout: Layout, places: Tensor | None) -> Tensor:
+    def _logits(self, layout: Layout, token_indices: Tensor | None) -> Tensor:
         with layer_options([self.model], compiler=None):  # this attention writes to the cache, a layer at a time
-            return logits_at(self.model, layout, places)
+            return logits_at(self.model, layout, token_indices)
 
     def _seat(self, growing: list[int]) -> None:
         super()._seat(growing)
@@ -147,6 +149,7 @@ class SlotDecoder(Decoder):
         moves = dict(zip(gaps, (at for at in range(count, len(items)) if kept[at]), strict=True))
         if moves:
             targets, sources = send(torch.tensor([[*moves], [*moves.values()]]), self.device)
-            for part in (part for store in stores for part in store):
-                part[targets] = part[sources]
+            for store in stores:
+                for part in store:
+                    part[targets] = part[sources]
         return [items[moves.get(at, at)] for at in range(count)]

@@ -28,8 +28,8 @@ class VLLMSampler:
         from trl.generation.vllm_generation import VLLMGeneration
 
         # With these, the checkpoint's generation config has no say in the distribution.
-        whole = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "logprobs": 0}
-        self._engine, self._is_stale = VLLMGeneration(policy, accelerator, tokenizer, **whole, **options), True
+        unfiltered = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "logprobs": 0}
+        self._engine, self._is_stale = VLLMGeneration(policy, accelerator, tokenizer, **unfiltered, **options), True
 
     def sample(
         self,

@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_pef
 from trl_tldr.errors import UserError
 from trl_tldr.models.allocator import return_freed_memory
 from trl_tldr.models.devices import to_device
-from trl_tldr.models.inspection import backbone, has_experts
+from trl_tldr.models.inspection import backbone_of, has_experts
 from trl_tldr.models.weights.loading import adapter_config, attach_adapter, explained, load_policy, load_reward_model
 from trl_tldr.models.weights.quantization import Quantization
 from trl_tldr.models.weights.roles import copy_sharing
@@ -132,7 +132,7 @@ def _with_new_adapter(model: Any, lora: Any, task: str) -> Any:
 
 def _dense_layers(model: Any) -> set[str]:
     """Left to itself, peft would also adapt the router and every expert, and fails on several families."""
-    layers = (name for name, layer in backbone(model).named_modules() if hasattr(layer, "in_features"))
+    layers = (name for name, layer in backbone_of(model).named_modules() if hasattr(layer, "in_features"))
     return {".".join(name.split(".")[-2:]) for name in layers if not name.endswith(("router", "gate"))}
 
 

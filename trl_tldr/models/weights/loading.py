@@ -39,7 +39,7 @@ from trl_tldr.models.weights.quantization import (
     set_up_layers,
 )
 from trl_tldr.models.weights.score_heads import OWN_HEAD, needs_own_head, saved_class, scorer_over
-from trl_tldr.models.weights.sharding import loading_whole
+from trl_tldr.models.weights.sharding import loading_unsharded
 
 logger = logging.getLogger(__name__)
 
@@ -132,8 +132,9 @@ def load_reward_model(
     if not hasattr(model.config, READS_CHATS) and Path(source, RECORD_FILE).is_file():
         setattr(model.config, READS_CHATS, False)  # a run that did not record it could read only plain text
     # Left mapped from its file, the head's one row may be unaligned, and a CPU then rounds unlike it did in training.
-    for weight in model.score.parameters() if hasattr(model, "score") else ():
-        weight.data = weight.data.clone()
+    if hasattr(model, "score"):
+        for weight in model.score.parameters():
+            weight.data = weight.data.clone()
     return model
 
 
@@ -253,12 +254,13 @@ def load_weights(model: nn.Module, folder: Path) -> None:
                 set_peft_model_state_dict(model, load_peft_weights(str(place), device="cpu"), adapter_name=adapter)
     elif isinstance(model, PreTrainedModel):
         # Names on disk can differ from names in memory (Pythia's LM head does), and only from_pretrained maps them.
-        with loading_whole():
+        with loading_unsharded():
             weights = type(model).from_pretrained(folder, dtype=model.dtype).state_dict()
         added = model.state_dict().keys() - weights.keys()  # by a trainer, as ODIN's second head is
-        for file in folder.glob("model*.safetensors") if added else ():
-            with safe_open(file, "pt") as saved:
-                weights |= {name: saved.get_tensor(name) for name in added.intersection(saved.keys())}
+        if added:
+            for file in folder.glob("model*.safetensors"):
+                with safe_open(file, "pt") as saved:
+                    weights |= {name: saved.get_tensor(name) for name in added.intersection(saved.keys())}
         model.load_state_dict(weights)
     else:
         load_model(model, folder / "model.safetensors")
@@ -277,7 +279,7 @@ def _load(
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its table of unused and new weights alarms when a head is swapped
     try:
-        with explained(source), loading_whole():
+        with explained(source), loading_unsharded():
             model, report = model_class.from_pretrained(
                 None if "state_dict" in options else source,
                 revision=revision,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_tldr.models.compute.layers import layers_of
-from trl_tldr.models.inspection import COMPUTES_IN, backbone, unwrap_model
+from trl_tldr.models.inspection import COMPUTES_IN, backbone_of, unwrap_model
 from trl_tldr.models.weights.quantization import quantization_of
 from trl_tldr.models.weights.sharding import is_sharded
 
@@ -33,13 +33,13 @@ def widen_trained(model: nn.Module) -> bool:
 
 def computing_in_fp32(frozen: Any) -> Any:
     """The frozen model, which stays narrow but is widened a layer at a time, so that it equals a widened policy."""
-    body = backbone(frozen)
+    backbone = backbone_of(frozen)
     is_narrow = any(weight.dtype in HALVES for weight in frozen.parameters())
-    if not is_narrow or quantization_of(frozen) or is_sharded(frozen) or hasattr(body, COMPUTES_IN):
+    if not is_narrow or quantization_of(frozen) or is_sharded(frozen) or hasattr(backbone, COMPUTES_IN):
         return frozen
-    setattr(body, COMPUTES_IN, torch.float32)
-    inside = {module for layer in layers_of(body) for module in layer.modules()}
-    for layer in layers_of(body):
+    setattr(backbone, COMPUTES_IN, torch.float32)
+    inside = {module for layer in layers_of(backbone) for module in layer.modules()}
+    for layer in layers_of(backbone):
         _Casting(layer, list(layer.modules()), torch.float32)
     for module in unwrap_model(frozen).modules():
         if module not in inside and module._parameters:

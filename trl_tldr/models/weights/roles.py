@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trl_tldr.models.devices import was_placed_on_loading
-from trl_tldr.models.inspection import backbone, unwrap_model
+from trl_tldr.models.inspection import backbone_of, unwrap_model
 from trl_tldr.models.weights.score_heads import scorer_over
 
 
@@ -84,7 +84,7 @@ def _base_layers(model: nn.Module) -> dict[str, nn.Module]:
         return {}
     return {
         name.replace(".base_layer", "").replace(".original_module", ""): layer
-        for name, layer in backbone(model).named_modules()
+        for name, layer in backbone_of(model).named_modules()
         if list(layer.parameters(recurse=False)) and model.peft_config.keys().isdisjoint(name.split("."))
     }
 

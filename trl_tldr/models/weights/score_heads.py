@@ -10,8 +10,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQUENCE_CLASSIF
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.inspection import backbone, unwrap_model
-from trl_tldr.models.weights.sharding import loading_whole
+from trl_tldr.models.inspection import backbone_of, unwrap_model
+from trl_tldr.models.weights.sharding import loading_unsharded
 
 OWN_HEAD = "has_generic_score_head"  # a key in the config.json of a scorer that only this package can load
 # What transformers, peft and accelerate read to learn how a model was loaded.
@@ -31,7 +31,7 @@ def needs_own_head(config: Any) -> bool:
         classifier := MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)], GenericForSequenceClassification
     ):
         return False
-    with torch.device("meta"), loading_whole():
+    with torch.device("meta"), loading_unsharded():
         built = classifier._from_config(copy.deepcopy(config))
     return {name for name, _ in built.named_children()} != {built.base_model_prefix, "score"}
 
@@ -49,14 +49,14 @@ def saved_class(config: Any) -> Any:
 
 def scorer_over(language_model: Any) -> Any:
     """The language model's own backbone under an untrained scalar head."""
-    config, body = unwrap_model(language_model).config, backbone(language_model)
+    config, backbone = unwrap_model(language_model).config, backbone_of(language_model)
     config.num_labels = 1
     if needs_own_head(config):
         setattr(config, OWN_HEAD, True)
-    with torch.device("meta"), loading_whole():
+    with torch.device("meta"), loading_unsharded():
         scorer = saved_class(config)._from_config(config)
-    setattr(scorer, scorer.base_model_prefix, body)
-    scorer.config, scorer.score = config, nn.Linear(scorer.score.in_features, 1, bias=False, device=body.device)
+    setattr(scorer, scorer.base_model_prefix, backbone)
+    scorer.config, scorer.score = config, nn.Linear(scorer.score.in_features, 1, bias=False, device=backbone.device)
     nn.init.normal_(scorer.score.weight, std=getattr(config, "initializer_range", None) or 0.02)
     vars(scorer).update({name: value for name, value in vars(language_model).items() if name in LOADING_NOTES})
     return scorer.eval()
@@ -70,11 +70,9 @@ def _own_class(config_class: type) -> Any:
     def build(scorer: Any, config: Any) -> None:
         family.__init__(scorer, config)
         language_model = language_class(config)
-        setattr(scorer, scorer.base_model_prefix, backbone(language_model))
-        scorer.num_labels, scorer.score = (
-            1,
-            nn.Linear(language_model.get_output_embeddings().in_features, 1, bias=False),
-        )
+        setattr(scorer, scorer.base_model_prefix, backbone_of(language_model))
+        scorer.num_labels = 1
+        scorer.score = nn.Linear(language_model.get_output_embeddings().in_features, 1, bias=False)
         scorer.post_init()
 
     members = {"__init__": build, "__module__": family.__module__, "_tied_weights_keys": None}

@@ -20,7 +20,7 @@ def _is_fsdp_unit(module: nn.Module) -> bool:
     return hasattr(type(module), "reshard")
 
 
-def whole_weights(model: nn.Module, names: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+def unsharded_weights(model: nn.Module, names: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
     """The model's state, or these parts of it, gathered by all processes together. Tied weights come once."""
     seen = set()
     for name, weight in model.state_dict(keep_vars=True).items():
@@ -41,14 +41,14 @@ def _gathered(weight: Any) -> Tensor:
 def unshard(model: nn.Module) -> None:
     """Undo the division that ZeRO-3's `zero3_init_flag` makes on loading."""
     shards = [weight for weight in model.parameters() if hasattr(weight, "ds_id")]
-    whole = {shard: nn.Parameter(_gathered(shard), shard.requires_grad) for shard in shards}
+    unsharded = {shard: nn.Parameter(_gathered(shard), shard.requires_grad) for shard in shards}
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
-            setattr(module, name, whole.get(weight, weight))
+            setattr(module, name, unsharded.get(weight, weight))
 
 
 @contextmanager
-def loading_whole() -> Iterator[None]:
+def loading_unsharded() -> Iterator[None]:
     """Under a sharding launcher, transformers would give each process a part of every model, or none of it."""
     config = deepspeed_integration._hf_deepspeed_config_weak_ref
     deepspeed_integration.unset_hf_deepspeed_config()

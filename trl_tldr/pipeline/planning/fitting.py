@@ -16,8 +16,12 @@ def fitting_overrides(name: str, overrides: Sequence[str], hardware: Hardware, g
     recipe = load_recipe(name, overrides)
     lora = [] if recipe.lora else ["--lora", "true", *_lora_rates(recipe), "--trainer.adam_epsilon", "1e-8"]
     fewer_bits = {None: ("8bit", "4bit"), "8bit": ("4bit",), "4bit": ()}[recipe.quantization]
-    lighter = [*([lora] if lora else []), *([*lora, "--quantization", bits] for bits in fewer_bits)]
-    for mode in ([], *([] if hardware.shards_weights else lighter)):
+    modes: list[list[str]] = [[]]
+    if not hardware.shards_weights:
+        if lora:
+            modes.append(lora)
+        modes += [[*lora, "--quantization", bits] for bits in fewer_bits]
+    for mode in modes:
         try:
             found = _bounded_passes(name, [*overrides, *mode], hardware, gib - RESERVE_GIB[hardware.device])
         except UserError:  # the recipe has a setting that LoRA does not allow
@@ -36,7 +40,7 @@ def _lora_rates(recipe: Recipe) -> list[str]:
 
 
 def _bounded_passes(name: str, overrides: list[str], hardware: Hardware, gib: float) -> list[str] | None:
-    """Lower each stage that exceeds `gib` a notch at a time, and keep the notches that save memory."""
+    """Try one setting after another on each stage that exceeds `gib`, and keep those that save memory."""
     chosen: dict[str, str] = {}
 
     def planned(changes: dict[str, str]) -> Plan:
@@ -46,27 +50,29 @@ def _bounded_passes(name: str, overrides: list[str], hardware: Hardware, gib: fl
     if any(row["weights_gib"] / 2 + row["optimizer_gib"] > gib for row in rows.values()):
         return None
     for stage in list(rows):
-        for key, value in _notches(stages[stage]):
+        for key, value in _memory_knobs(stages[stage]):
             if rows[stage]["peak_gib"] <= gib:
                 break
             lower = planned(chosen | {f"--{stage}.{key}": value})
-            if _held(lower[stage]) < _held(rows[stage]):
+            if _total_gib(lower[stage]) < _total_gib(rows[stage]):
                 chosen, rows = chosen | {f"--{stage}.{key}": value}, lower
         if rows[stage]["peak_gib"] > gib:
             return None
     return _as_arguments(chosen)
 
 
-def _notches(stage: Stage) -> list[tuple[str, str]]:
-    memory_knobs: list[tuple[str, str]] = []
+def _memory_knobs(stage: Stage) -> list[tuple[str, str]]:
+    """Settings that save memory and change no result, the mildest first."""
+    knobs: list[tuple[str, str]] = []
     for tokens in (8192, 4096, 2048, 1024):
-        memory_knobs += [("max_tokens_per_pass", str(tokens)), ("max_cache_tokens", str(2 * tokens))]
-    memory_knobs += [] if stage.recipe.lora else [("offload_frozen_models", "true")]
-    checkpointing = [("activation_checkpointing", "true")] * stage.kind.trains
-    return checkpointing + [(key, value) for key, value in memory_knobs if hasattr(stage.config, key)]
+        knobs += [("max_tokens_per_pass", str(tokens)), ("max_cache_tokens", str(2 * tokens))]
+    if not stage.recipe.lora:
+        knobs.append(("offload_frozen_models", "true"))
+    checkpointing = [("activation_checkpointing", "true")] if stage.kind.trains else []
+    return checkpointing + [(key, value) for key, value in knobs if hasattr(stage.config, key)]
 
 
-def _held(row: dict[str, float]) -> float:
+def _total_gib(row: dict[str, float]) -> float:
     return sum(row[f"{part}_gib"] for part in PARTS)
 
 

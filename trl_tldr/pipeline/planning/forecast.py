@@ -20,10 +20,12 @@ def corpus_of(context: Context) -> Corpus:
     """From the splits that the stages have read. What they have not read stays as in the paper's data."""
     loaded, sizes = context.data.loaded(), dict[str, Any]()
     for (source, split), (rows, _) in loaded.items():
-        field = ("pairs" if source == "comparisons" else "posts") if split == "train" else None
-        field = field or {"validation": "held_pairs" if source == "comparisons" else "held_posts"}.get(split)
-        sizes |= {field: len(rows)} if field else {}
-        if field == "pairs":
+        are_pairs = source == "comparisons"
+        if split == "train":
+            sizes["pairs" if are_pairs else "posts"] = len(rows)
+        elif split == "validation":
+            sizes["held_pairs" if are_pairs else "held_posts"] = len(rows)
+        if split == "train" and are_pairs:
             sizes["pairs_per_post"] = len(rows) / len(set(rows[POST]))
     means = [(role, stats.mean) for _, report in loaded.values() for role, stats in report.lengths.items()]
     if prompts := [mean for role, mean in means if role == "prompt"]:

@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from trl_tldr.models.compute.head import BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS, KEPT_ELEMENTS
+from trl_tldr.models.compute.costs import LAYERS_WITHOUT_GRADIENT, LIKELY, activation_bytes, head_bytes, layer_bytes
 from trl_tldr.pipeline.planning.shapes import Shape
 
 GIB = 2**30
 QUANTIZED_BYTES = {"8bit": 1.0, "4bit": 0.516}  # NF4 has 4 bits, and an 8-bit scale for every 64 weights
-LAYERS_IN_BACKWARD = 1.6  # the layer being recomputed, and its gradients
-LAYERS_WITHOUT_GRADIENT = 0.9
 CPU_RUNTIME_BYTES = 0.2 * GIB  # tokenizer, data and the maths libraries' buffers
 GPU_ALLOCATOR_SLACK = 1.05  # a guess
 
@@ -52,7 +50,7 @@ class Load:
     checkpointing: bool = False
     optimizer_bytes: int = 8
     offloads: bool = False
-    starts_whole: bool = False  # SFT measures its model before an engine divides it
+    starts_unsharded: bool = False  # SFT measures its model before an engine divides it
 
 
 @dataclass(frozen=True)
@@ -67,10 +65,8 @@ class Memory:
 
 
 def memory_of(load: Load, hardware: Hardware) -> Memory:
-    weights, (gradients, state) = (
-        _weights(load, hardware) + 4 * load.further_parameters,
-        _gradients_and_state(load, hardware),
-    )
+    weights = _weights(load, hardware) + 4 * load.further_parameters
+    gradients, state = _gradients_and_state(load, hardware)
     activations = _training_pass(load, hardware) if load.trained else _scoring_pass(load)
     cache = _cache(load)
     visitors = _visitors(load, hardware)
@@ -78,7 +74,7 @@ def memory_of(load: Load, hardware: Hardware) -> Memory:
         weights + state + gradients + activations,
         weights + state + visitors + cache + _layer_without_gradient(load),
     ]
-    if load.starts_whole:
+    if load.starts_unsharded:
         phases.append(_backbone(load, load.shape) if load.adapter else 4 * _parameters(load.shape, True))
     if hardware.device == "gpu":
         peak = GPU_ALLOCATOR_SLACK * max(phases)
@@ -89,22 +85,17 @@ def memory_of(load: Load, hardware: Hardware) -> Memory:
 
 
 def _parameters(shape: Shape, with_head: bool) -> int:
-    return shape.backbone + with_head * shape.own_head
+    return shape.backbone + (shape.own_head if with_head else 0)
 
 
-def _activation_bytes(load: Load) -> int:
+def _itemsize(load: Load) -> int:
     return 2 if load.half else 4
 
 
-def _residual_bytes(load: Load) -> int:
-    return _activation_bytes(load) if load.adapter else 4  # under autocast it has the embeddings' type
-
-
 def _backbone(load: Load, shape: Shape) -> float:
-    plain = _activation_bytes(load)
-    return (
-        plain * _parameters(shape, True) - (plain - QUANTIZED_BYTES.get(load.quantization or "", plain)) * shape.linear
-    )
+    plain = _itemsize(load)
+    in_linears = QUANTIZED_BYTES[load.quantization] if load.quantization else plain
+    return in_linears * shape.linear + plain * (_parameters(shape, True) - shape.linear)
 
 
 def _weights(load: Load, hardware: Hardware) -> float:
@@ -112,7 +103,7 @@ def _weights(load: Load, hardware: Hardware) -> float:
         backbones = sum(_backbone(load, shape) for shape in (load.shape, *load.separate))
         return backbones / _weight_shards(load, hardware) + 4 * load.adapter * len(load.trained + load.frozen)
     is_cast = load.trained and hardware.engine != "ddp"
-    size = _activation_bytes(load) if is_cast else 4
+    size = _itemsize(load) if is_cast else 4
     trained = sum(_parameters(load.shape, head) for head in load.trained)
     frozen = 0 if load.offloads else sum(_frozen(load, hardware, head) for head in load.frozen)
     trained_size = 4 if hardware.engine == "fsdp2" else size
@@ -121,9 +112,10 @@ def _weights(load: Load, hardware: Hardware) -> float:
 
 def _frozen(load: Load, hardware: Hardware, with_head: bool) -> float:
     """Its matrices are held as they are multiplied. An engine rounds its embeddings too."""
-    size, whole = _activation_bytes(load), _parameters(load.shape, with_head)
-    rounded = load.shape.linear + with_head * load.shape.own_head if hardware.engine == "ddp" else whole
-    return size * rounded + 4 * (whole - rounded)
+    parameters = _parameters(load.shape, with_head)
+    matrices = load.shape.linear + (load.shape.own_head if with_head else 0)
+    rounded = matrices if hardware.engine == "ddp" else parameters
+    return _itemsize(load) * rounded + 4 * (parameters - rounded)
 
 
 def _weight_shards(load: Load, hardware: Hardware) -> int:
@@ -133,29 +125,26 @@ def _weight_shards(load: Load, hardware: Hardware) -> int:
 def _visitors(load: Load, hardware: Hardware) -> float:
     """Whole models that are there only for a rollout: an offloaded one, and the copy of a sharded policy."""
     is_gathered = load.cache_tokens > 0 and _weight_shards(load, hardware) > 1
-    return _frozen(load, hardware, True) * (load.offloads + is_gathered)
+    return _frozen(load, hardware, True) * sum([load.offloads, is_gathered])
 
 
 def _gradients_and_state(load: Load, hardware: Hardware) -> tuple[float, float]:
     trained = sum(load.adapter or _parameters(load.shape, head) for head in load.trained)
     if hardware.engine == "ddp":
-        buckets = 4 * trained * (hardware.processes > 1)
+        buckets = 4 * trained if hardware.processes > 1 else 0
         return 4 * trained, load.optimizer_bytes * trained + buckets
     fp32_copy = 0 if hardware.engine == "fsdp2" else 4
     return 4 * trained / hardware.processes, (load.optimizer_bytes + fp32_copy) * trained / hardware.processes
 
 
-def _layer(load: Load) -> float:
-    return load.pass_tokens * load.shape.layer_states * _activation_bytes(load)
-
-
 def _unpacked_weight(load: Load) -> float:
     largest = max(inputs * outputs for inputs, outputs in load.shape.linears.values())
-    return largest * _activation_bytes(load) if load.quantization else 0
+    return largest * _itemsize(load) if load.quantization else 0
 
 
 def _layer_without_gradient(load: Load) -> float:
-    return LAYERS_WITHOUT_GRADIENT * _layer(load) + _unpacked_weight(load)
+    layer = load.pass_tokens * layer_bytes(load.shape, _itemsize(load), LIKELY)
+    return LAYERS_WITHOUT_GRADIENT * layer + _unpacked_weight(load)
 
 
 def _scoring_pass(load: Load) -> float:
@@ -164,20 +153,17 @@ def _scoring_pass(load: Load) -> float:
 
 
 def _training_pass(load: Load, hardware: Hardware) -> float:
-    shape, size, on_gpu = load.shape, _activation_bytes(load), hardware.device == "gpu"
-    if load.checkpointing:
-        kept = shape.layers * load.pass_tokens * shape.width * _residual_bytes(load) + _layer(load) / 2
-    else:
-        kept = (shape.layers - 0.5) * _layer(load)  # the last layer's MLP runs only where it is read
-    logits = load.head_tokens * shape.vocabulary
-    block = 10 * min(logits, GPU_BLOCK_ELEMENTS) if on_gpu else 4 * min(logits, BLOCK_ELEMENTS)
-    in_head = size * min(logits, KEPT_ELEMENTS) + block
-    in_layer = (LAYERS_IN_BACKWARD - (0.5 if load.checkpointing else 1)) * _layer(load) + _unpacked_weight(load)
+    shape, size, on_gpu = load.shape, _itemsize(load), hardware.device == "gpu"
+    residual = size if load.adapter else 4  # under autocast it has the embeddings' type
+    per_token = activation_bytes(shape, size, LIKELY, load.checkpointing, residual)
+    kept = load.pass_tokens * per_token.kept
+    in_layer = load.pass_tokens * per_token.in_backward + _unpacked_weight(load)
+    in_head = head_bytes(load.head_tokens * shape.vocabulary, size, LIKELY, on_cpu=not on_gpu)
     casts = size * (shape.linear + shape.head) if load.half and not load.adapter and hardware.engine == "ddp" else 0
     table_gradient = 4 * shape.head if on_gpu and not load.adapter else 0
     return kept + max(in_head, in_layer) + casts + table_gradient
 
 
 def _cache(load: Load) -> float:
-    per_token = load.shape.layers * load.shape.key_width * 2 * _activation_bytes(load)
+    per_token = load.shape.layers * load.shape.key_width * 2 * _itemsize(load)
     return per_token * load.cache_tokens

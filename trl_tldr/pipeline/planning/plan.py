@@ -44,17 +44,16 @@ def make_plan(
 ) -> Plan:
     """Memory is one device's, and hours are at `tflops` sustained on each."""
     shapes, tflops, rows = _shapes(recipe, stages), tflops or DEFAULT_TFLOPS[hardware.device], {}
-    for name in (name for name in names if not stages[name].source):
-        if (demand := stages[name].demand(hardware)) is None:
+    for name in names:
+        workload = None if stages[name].source else stages[name].demand(hardware)
+        if workload is None:
             continue
-        load = load_of(stages[name], demand, stages, shapes, hardware)
+        load = load_of(stages[name], workload, stages, shapes, hardware)
         if hardware.device == "cpu" and getattr(stages[name].config, "checkpoints_only_if_needed", False):
             keeping = dataclasses.replace(load, checkpointing=False)  # as the run will, if this machine has the room
             load = keeping if memory_of(keeping, hardware).activations < free_bytes(torch.device("cpu")) else load
-        memory, operations = (
-            memory_of(load, hardware),
-            stages[name].operations(Costs.of(load, data or Corpus()), hardware),
-        )
+        memory = memory_of(load, hardware)
+        operations = stages[name].operations(Costs.of(load, data or Corpus()), hardware)
         rows[name] = {f"{part}_gib": round(getattr(memory, part) / GIB, 3) for part in PARTS}
         rows[name] |= {"flops": operations, "hours": operations / (tflops * 1e12 * hardware.processes) / 3600}
     peak = max((row["peak_gib"] for row in rows.values()), default=0.0)
@@ -72,10 +71,8 @@ def make_plan(
 
 def _shapes(recipe: Recipe, stages: dict[str, Stage]) -> tuple[Shape, ...]:
     """The policy's, and those of the reward models that are no adapter over it."""
-    base, scorers = (
-        base_model(recipe, stages),
-        (stage for stage in stages.values() if stage.kind.makes == "reward model"),
-    )
+    base = base_model(recipe, stages)
+    scorers = [stage for stage in stages.values() if stage.kind.makes == "reward model"]
     given = [(stage.source, stage.values.get("revision")) for stage in scorers if stage.source and recipe.lora]
     return shape_of(*base), *(shape_of(*model) for model in given if base_of(*model) != base_of(*base))
 

@@ -1,4 +1,4 @@
-"""The sizes in a model that decide its memory and arithmetic."""
+"""The shape of a model that is not loaded, from its config alone."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -10,12 +10,12 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from trl_tldr.models.inspection import backbone as body_of
-from trl_tldr.models.inspection import setting_of
+from trl_tldr.models.compute.shapes import BackboneShape
+from trl_tldr.models.inspection import backbone_of, setting_of
 from trl_tldr.models.weights import paper_format
 from trl_tldr.models.weights.loading import adapter_config, explained
 from trl_tldr.models.weights.score_heads import saved_class
-from trl_tldr.models.weights.sharding import loading_whole
+from trl_tldr.models.weights.sharding import loading_unsharded
 
 # Width, layers, heads and vocabulary, so that the shipped recipes need no network.
 PYTHIAS = {
@@ -32,12 +32,12 @@ PYTHIAS = {
 
 
 @dataclass(frozen=True)
-class Shape:
-    width: int
-    layers: int
+class Shape(BackboneShape):
+    """With the sizes that a plan cannot take from a loaded model's memory."""
+
     vocabulary: int
     key_width: int
-    linears: dict[str, tuple[int, int]]  # inputs and outputs of each in the backbone
+    linears: dict[str, tuple[int, int]]  # inputs and outputs of each in the backbone. They can be adapted or quantised
     backbone: int  # parameters, embeddings included
     own_head: int  # parameters; none if it is tied to the embeddings
     stored_bytes: int  # for a parameter in the checkpoint
@@ -50,11 +50,6 @@ class Shape:
     def head(self) -> int:
         return self.width * self.vocabulary
 
-    @property
-    def layer_states(self) -> int:
-        """Numbers that a layer keeps for each token's backward pass: what enters and leaves its linear maps."""
-        return sum(map(sum, self.linears.values())) // self.layers + 2 * self.width
-
     def adapter(self, rank: int, targets: str | list[str]) -> int:
         endings = ("",) if targets == "all-linear" else tuple(f".{name}" for name in targets)
         return rank * sum(sum(sizes) for name, sizes in self.linears.items() if f".{name}".endswith(endings))
@@ -64,20 +59,23 @@ class Shape:
 def shape_of(source: str, revision: str | None = None) -> Shape:
     config = _config(source, revision)
     stored_bytes = (config.dtype or torch.float32).itemsize
-    with explained(source), loading_whole(), torch.device("meta"):
+    with explained(source), loading_unsharded(), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    text, head, backbone = config.get_text_config(), model.get_output_embeddings(), body_of(model).num_parameters()
+    text, head, backbone = config.get_text_config(), model.get_output_embeddings(), backbone_of(model)
+    measured = BackboneShape.of(backbone)
     heads = getattr(text, "num_attention_heads", 1)
     head_width = setting_of(model, "head_dim") or head.in_features // heads
-    linears = (item for item in body_of(model).named_modules() if isinstance(item[1], nn.Linear | Conv1D))
+    linears = {name: layer for name, layer in backbone.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
     return Shape(
         width=head.in_features,
         layers=text.num_hidden_layers,
+        multiplied_weights=measured.multiplied_weights,
+        product_widths=measured.product_widths,
         vocabulary=head.out_features,
         key_width=head_width * (setting_of(model, "num_key_value_heads") or heads),
-        linears={name: tuple(layer.weight.shape) for name, layer in linears},
-        backbone=backbone,
-        own_head=model.num_parameters() - backbone,
+        linears={name: tuple(layer.weight.shape) for name, layer in linears.items()},
+        backbone=backbone.num_parameters(),
+        own_head=model.num_parameters() - backbone.num_parameters(),
         stored_bytes=stored_bytes,
     )
 
@@ -87,7 +85,7 @@ def parameters_of(source: str, revision: str | None = None) -> int:
     """Of any language model or classifier."""
     config = _config(source, revision)
     is_classifier = "SequenceClassification" in str(config.architectures)
-    with explained(source), loading_whole(), torch.device("meta"):
+    with explained(source), loading_unsharded(), torch.device("meta"):
         model = saved_class(config)._from_config(config) if is_classifier else AutoModelForCausalLM.from_config(config)
     return model.num_parameters()
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_START
+from trl_tldr.models.compute.costs import product_operations
 from trl_tldr.models.compute.passes import CPU_PASSES, GPU_PASSES
 from trl_tldr.models.generation.native import CPU_CACHE_TOKENS
 from trl_tldr.pipeline.planning.memory import Hardware, Load
@@ -25,7 +26,7 @@ class Workload(NamedTuple):
     completions: int  # most tokens after one prompt
     sampled: tuple[int, int] = (0, 0)  # prompts and responses in the KV cache at once
     reads_prompt: bool = False  # whether the LM head does
-    starts_whole: bool = False
+    starts_unsharded: bool = False
     further_parameters: int = 0  # of the models from elsewhere that it holds beside those
     limits: Any = None  # the config that bounds its passes and its cache, if not its own
 
@@ -60,9 +61,11 @@ class Costs(NamedTuple):
 
     @classmethod
     def of(cls, load: Load, data: Corpus) -> "Costs":
-        body, head = 2 * load.shape.linear, 2 * load.shape.head
-        backward = 1 if load.adapter else 2  # a frozen weight needs no gradient of its own
-        return cls(body, head, (1 + backward + load.checkpointing) * body, (1 + backward) * head, data)
+        weights = load.shape.multiplied_weights, load.shape.head
+        body, head = (product_operations(size) for size in weights)
+        train_body, train_head = (product_operations(size, backward=True, trained=not load.adapter) for size in weights)
+        repeated = body if load.checkpointing else 0
+        return cls(body, head, train_body + repeated, train_head, data)
 
 
 def load_of(
@@ -89,7 +92,7 @@ def load_of(
         half=bool(half) and (stage.kind.trains or lora is not None),
         checkpointing=bool(getattr(config, "gradient_checkpointing", False)),
         optimizer_bytes=2 if "8bit" in optimizer or "bnb" in optimizer else 8,
-        starts_whole=demand.starts_whole,
+        starts_unsharded=demand.starts_unsharded,
         offloads=getattr(config, "offload_frozen_models", False) and hardware.device == "gpu",
     )
 

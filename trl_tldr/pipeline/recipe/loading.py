@@ -65,7 +65,9 @@ class Recipe:
     def response_length(self) -> int | None:
         """That of training, or one that suits chats. None leaves each stage with the paper's."""
         lengths = [keys["response_length"] for keys in self.online_sections() if "response_length" in keys]
-        return max(lengths) if lengths else CHAT_RESPONSE_LENGTH if has_chats(self.data) else None
+        if lengths:
+            return max(lengths)
+        return CHAT_RESPONSE_LENGTH if has_chats(self.data) else None
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:

@@ -37,7 +37,7 @@ from trl_tldr.models.weights.loading import (
     tokenizer_beside,
 )
 from trl_tldr.models.weights.score_heads import scorer_over
-from trl_tldr.models.weights.sharding import loading_whole
+from trl_tldr.models.weights.sharding import loading_unsharded
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
 from trl_tldr.pipeline.running.rows import RunData
 from trl_tldr.pipeline.stages.base import Stage
@@ -102,7 +102,7 @@ class Context:
             return
         source, revision = base_of(*base_model(self.recipe, self.stages))
         config = config_of(source, revision)
-        with explained(source), loading_whole(), torch.device("meta"), torch.random.fork_rng([]):
+        with explained(source), loading_unsharded(), torch.device("meta"), torch.random.fork_rng([]):
             if "SequenceClassification" not in str(config.architectures):
                 model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
                 for stage in stages:

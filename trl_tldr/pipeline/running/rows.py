@@ -1,4 +1,4 @@
-"""The rows that each stage of a run reads, and an account of those that it does not."""
+"""The rows that each stage of a run reads, and counts of those that it does not."""
 
 import logging
 import math
@@ -13,7 +13,7 @@ from datasets import Dataset, concatenate_datasets
 from trl_tldr.data import DataConfig, DataReport
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT
-from trl_tldr.data.loading import KEYS, POST, load_with_posts, turn_keys
+from trl_tldr.data.loading import KEYS, POST, load_with_keys, turn_keys
 from trl_tldr.data.prompts import PromptEncoder
 from trl_tldr.data.report import with_distinct
 from trl_tldr.data.sources import NEWS_SPLIT
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 LONGEST_NEWS_SUMMARY = 155  # tokens
 
-Account = dict[str, Any]
+DataStats = dict[str, Any]
 
 
 @dataclass
@@ -37,11 +37,11 @@ class RunData:
     folder: RunFolder
     tokenizer: Any
     positions: float  # of the run's model
-    losses: list[str] = field(default_factory=list)  # a sentence for each split that has lost rows or text
+    drop_warnings: list[str] = field(default_factory=list)  # a sentence for each split that has lost rows or text
     subsets: dict[str, list[str]] = field(default_factory=dict)  # by stage, the splits of which it uses only a part
     _loaded: dict[tuple[str, str, str], tuple[Dataset, DataReport]] = field(default_factory=dict)
-    _chosen: dict[tuple[str, str, str, bool], tuple[Dataset, Account]] = field(default_factory=dict)
-    _keys: dict[str, set[str]] = field(default_factory=dict)  # by post
+    _chosen: dict[tuple[str, str, str, bool], tuple[Dataset, DataStats]] = field(default_factory=dict)
+    _keys: dict[str, set[str]] = field(default_factory=dict)  # by a prompt's hash
     _outside: OutsideModels = field(default_factory=OutsideModels)
 
     def rows(
@@ -53,54 +53,57 @@ class RunData:
         stream: int = 0,
         unseen_by: list[str] | None = None,
         as_prompts: bool = False,
-    ) -> tuple[Dataset, Account]:
-        """Held-out rows lose the posts that the stage, or the stages `unseen_by`, or those before them train on."""
+    ) -> tuple[Dataset, DataStats]:
+        """Held-out rows lose the prompts that the stage, or the stages `unseen_by`, or those before them train on."""
         if (key := (stage.name, source, split, as_prompts)) not in self._chosen:
             dataset, report = self._load(source, split, self._config(stage, split))
-            account = report.to_dict()
+            data_stats = report.to_dict()
             if source == "summaries" and not as_prompts:
                 dataset = dataset.remove_columns(stage.recipe.data.reward_keys)
             elif source == "comparisons" and as_prompts:
-                firsts = sorted({post: row for row, post in reversed([*enumerate(dataset[POST])])}.values())
-                kept = [name for name in ("prompt", "prompt_ids", CHAT, POST) if name in dataset.column_names]
-                dataset, account["repeated_prompts"] = (
-                    dataset.select_columns(kept).select(firsts),
-                    len(dataset) - len(firsts),
-                )
+                pairs, dataset = dataset, _distinct_prompts(dataset)
+                data_stats["repeated_prompts"] = len(pairs) - len(dataset)
             if split != "train":
-                dataset, account["posts_in_training"] = self._unseen(stage, source, dataset, report, unseen_by)
+                dataset, data_stats["posts_in_training"] = self._unseen(stage, source, dataset, report, unseen_by)
             limit = limit or stage.values.get("max_train_rows" if split == "train" else "max_eval_rows")
             title = f"{split} {'prompts' if as_prompts else source}"
             used, counts = self._choose(stage, dataset, limit, title, stream, as_prompts)
-            self._chosen[key] = self._to_answer(used) if as_prompts else used, account | counts
+            if as_prompts:
+                used = self._to_answer(used, stage)
+            self._chosen[key] = used, data_stats | counts
         return self._chosen[key]
 
     def prompts(
         self, stage: Stage, split: str, limit: int | None = None, stream: int = 0, unseen_by: list[str] | None = None
-    ) -> tuple[Dataset, Account]:
+    ) -> tuple[Dataset, DataStats]:
         """Those that a policy answers."""
         return self.rows(stage, stage.recipe.data.prompt_source, split, limit, stream, unseen_by, as_prompts=True)
 
-    def _to_answer(self, rows: Dataset) -> Dataset:
+    def _to_answer(self, rows: Dataset, stage: Stage) -> Dataset:
         """A template may open the assistant's turn otherwise than it opened the turn of a row's own response."""
         if CHAT not in rows.column_names:
             return rows
+        if stage.recipe.response_length is None and all(rows[CHAT]):  # as when the Hub fails for a moment
+            raise UserError(
+                "The prompts are conversations, but they could not be read when the length of a response was chosen. "
+                "Run this again, or set `ppo.response_length`."
+            )
         encoder = PromptEncoder(self.tokenizer)
         chats_and_ids = zip(rows[CHAT], rows["prompt_ids"], strict=True)
         opened = [encoder.encode(Chat.unpack(chat)) if chat else ids for chat, ids in chats_and_ids]
         return rows.remove_columns("prompt_ids").flatten_indices(keep_in_memory=True).add_column("prompt_ids", opened)
 
-    def for_training(self, stage: Stage, source: str, as_prompts: bool) -> tuple[Dataset, Dataset | None, Account]:
+    def for_training(self, stage: Stage, source: str, as_prompts: bool) -> tuple[Dataset, Dataset | None, DataStats]:
         """The training rows, with all those that the stage's `labels` decided, and the validation rows if any.
 
         It notes in the stage's folder what the model will have seen, for runs that take that model.
         """
         if PartialState().is_main_process:
             write_seen(Path(stage.config.output_dir), self._known(stage, [stage.name]))
-        parts, validation, accounts = [], None, dict[str, Any]()
+        parts, validation, data_stats = [], None, dict[str, Any]()
         if source in stage.datasets:
-            train, accounts["train"] = self.rows(stage, source, "train", as_prompts=as_prompts)
-            validation, accounts["validation"] = self.rows(stage, source, "validation", as_prompts=as_prompts)
+            train, data_stats["train"] = self.rows(stage, source, "train", as_prompts=as_prompts)
+            validation, data_stats["validation"] = self.rows(stage, source, "validation", as_prompts=as_prompts)
             parts.append(train)
         for name in stage.values.get("labels") or ():
             file = str(self.folder.path / name / f"{VERDICTS}.jsonl")
@@ -109,10 +112,10 @@ class RunData:
             )
             pairs, report = self._load(source, "train", replace(config, validation_fraction=0))
             pairs, counts = self._choose(stage, pairs, None, f"pairs of {name}")
-            accounts.setdefault("labels", {})[name] = report.to_dict() | counts
+            data_stats.setdefault("labels", {})[name] = report.to_dict() | counts
             parts.append(pairs)
         train = parts[0] if len(parts) == 1 else concatenate_datasets(parts)
-        return train.remove_columns(POST), validation and validation.remove_columns(POST), accounts
+        return train.remove_columns(POST), validation and validation.remove_columns(POST), data_stats
 
     def _config(self, stage: Stage, split: str) -> DataConfig:
         data = stage.recipe.data
@@ -123,50 +126,52 @@ class RunData:
 
     def _load(self, source: str, split: str, config: DataConfig) -> tuple[Dataset, DataReport]:
         if (key := (source, split, repr(config))) not in self._loaded:
-            dataset, report = load_with_posts(source, config, self.tokenizer, split)
-            for post, keys in zip(dataset[POST], dataset[KEYS], strict=True):
-                self._keys.setdefault(post, set()).update(keys.split())
+            dataset, report = load_with_keys(source, config, self.tokenizer, split)
+            for prompt, keys in zip(dataset[POST], dataset[KEYS], strict=True):
+                self._keys.setdefault(prompt, set()).update(keys.split())
             self._loaded[key] = dataset.remove_columns(KEYS), report
             logger.debug("%s", report)
             repeats = source != "comparisons" and report.prompts < report.kept  # a prompt often has several pairs
             if not logger.isEnabledFor(logging.DEBUG) and (report.dropped or report.shortened or repeats):
-                self.losses.append(report.losses())
+                self.drop_warnings.append(report.drop_warning())
         return self._loaded[key]
 
     def _unseen(
         self, stage: Stage, source: str, dataset: Dataset, report: DataReport, unseen_by: list[str] | None
     ) -> tuple[Dataset, int]:
         """The rows whose prompts no model has seen, and the number of distinct prompts that are left out."""
-        posts, names = list(dataset[POST]), unseen_by or [stage.name]
-        known, presumed = (
-            {post for post in posts if not keys.isdisjoint(self._keys[post])}
-            for keys in (self._known(stage, names), self._presumed(stage, names, source))
-        )
-        if known.issuperset(posts):
+        prompts, names = list(dataset[POST]), unseen_by or [stage.name]
+        known = self._among(prompts, self._known(stage, names))
+        presumed = self._among(prompts, self._presumed(stage, names, source))
+        if known.issuperset(prompts):
             raise UserError(
                 f"All {report.split} prompts of {report.source} are also in the training data, so no figure on them "
                 "would be fair. Give other prompts, or remove that split to have some held out."
             )
         # No run trains on a split that holds all its validation prompts, so that presumption would be wrong.
-        shared = known if (known | presumed).issuperset(posts) else known | presumed
+        shared = known if (known | presumed).issuperset(prompts) else known | presumed
         if not shared:
             return dataset, 0
         logger.warning(
             "%d %s prompts of %s are also in the training data, and are left out of %s's figures.",
             *(len(shared), report.split, report.source, names[0] if len(names) == 1 else "the evaluation"),
         )
-        return dataset.select([row for row, post in enumerate(posts) if post not in shared]), len(shared)
+        return dataset.select([row for row, prompt in enumerate(prompts) if prompt not in shared]), len(shared)
+
+    def _among(self, prompts: list[str], keys: set[str]) -> set[str]:
+        """Of these hashes, those whose prompts have one of the `keys`."""
+        return {prompt for prompt in prompts if not keys.isdisjoint(self._keys[prompt])}
 
     def _known(self, reader: Stage, names: list[str]) -> set[str]:
         """The keys of the prompts that these stages, those before them and their models from other runs train on.
 
-        By whole training splits, so that runs with other subsets of them are evaluated on the same posts.
+        By whole training splits, so that runs with other subsets of them are evaluated on the same prompts.
         """
         stages, data = [self.stages[name] for name in lineage(self.stages, names)], reader.recipe.data
         keys: set[str] = set()
         for source in filter(data.sources, {source for stage in stages for source in stage.learns_from}):
             rows = self._load(source, "train", data)[0]
-            keys.update(key for post in rows[POST] for key in self._keys[post])
+            keys.update(key for prompt in rows[POST] for key in self._keys[prompt])
             if source == "summaries" and CHAT in rows.column_names:
                 keys.update(key for chat in rows[CHAT] for key in turn_keys(chat))
         for stage in (*stages, reader):
@@ -179,7 +184,7 @@ class RunData:
 
     def _choose(
         self, stage: Stage, dataset: Dataset, limit: int | None, title: str, stream: int = 0, as_prompts: bool = False
-    ) -> tuple[Dataset, Account]:
+    ) -> tuple[Dataset, DataStats]:
         most, bound = stage.values.get("max_length") or math.inf, f"`{stage.name}.max_length`"
         if self.positions < most and not as_prompts:
             most, bound = self.positions, f"the model, which has only {self.positions} positions"
@@ -202,6 +207,15 @@ class RunData:
         return {(source, split): found for (source, split, _), found in self._loaded.items()}
 
 
+def _distinct_prompts(pairs: Dataset) -> Dataset:
+    """The first row of each, without its completions."""
+    first_rows: dict[str, int] = {}
+    for row, prompt in enumerate(pairs[POST]):
+        first_rows.setdefault(prompt, row)
+    columns = [name for name in ("prompt", "prompt_ids", CHAT, POST) if name in pairs.column_names]
+    return pairs.select_columns(columns).select(list(first_rows.values()))
+
+
 def _within_length(dataset: Dataset, most: float) -> Dataset:
     """Drop long rows whole. The trainers would cut them, and a cut row has lost its EOS."""
     fits = row_lengths(dataset) <= most
@@ -209,7 +223,7 @@ def _within_length(dataset: Dataset, most: float) -> Dataset:
 
 
 def _subset(dataset: Dataset, limit: int | None, seed: int) -> Dataset:
-    """A random subset, post by post, so that a post keeps its pairs."""
+    """A random subset, prompt by prompt, so that a prompt keeps its pairs."""
     if limit is None or limit >= len(dataset):
         return dataset
     groups = rows_by_prompt(dataset)

@@ -102,7 +102,7 @@ def _write_cards(folder: RunFolder, stages: dict[str, Stage]) -> None:
 
 def _announce(context: Context, hours: dict[str, float]) -> None:
     if names := [name for name in context.pending if context.stages[name].kind_name != ORIGINAL]:
-        logger.info("%s", "\n".join([forecast_text(names, hours), *context.data.losses]))
+        logger.info("%s", "\n".join([forecast_text(names, hours), *context.data.drop_warnings]))
 
 
 def _conclude(folder: RunFolder) -> None:

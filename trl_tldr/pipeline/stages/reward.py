@@ -28,10 +28,18 @@ from trl_tldr.trainers.reward import RewardConfig, RewardTrainer
 logger = logging.getLogger(__name__)
 
 # How the reward model that measures confidence differs from the one that is kept.
-SCOUT: dict[str, Any] = {
-    **{"num_train_epochs": FULL_EPOCHS, "max_steps": -1, "record_margins": True, "center_rewards": False},
-    **{"max_confidence": None, "min_confidence": None, "push_to_hub": False, "report_to": []},
-    **{"balance_lengths": False, "balance_bin_width": 10, "random_pair_share": 0.0},
+PROBE_SETTINGS: dict[str, Any] = {
+    "num_train_epochs": FULL_EPOCHS,
+    "max_steps": -1,
+    "record_margins": True,
+    "center_rewards": False,
+    "max_confidence": None,
+    "min_confidence": None,
+    "push_to_hub": False,
+    "report_to": [],
+    "balance_lengths": False,
+    "balance_bin_width": 10,
+    "random_pair_share": 0.0,
 }
 
 
@@ -52,7 +60,9 @@ class RewardStage(TrainedStage):
 
     @property
     def datasets(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(super().datasets + ((self._centred_on,) if self.config.center_rewards else ())))
+        if self.config.center_rewards and self._centred_on not in super().datasets:
+            return (*super().datasets, self._centred_on)
+        return super().datasets
 
     @property
     def _centred_on(self) -> str:
@@ -60,17 +70,17 @@ class RewardStage(TrainedStage):
 
     def _references(self, context: Context) -> tuple[Any, Figures]:
         """The reference responses or, in a run without any, the chosen ones."""
-        rows, account = context.data.rows(self, self._centred_on, "train")
+        rows, data_stats = context.data.rows(self, self._centred_on, "train")
         if self._centred_on == "comparisons":
             rows = rows.rename_columns({"chosen": "completion", "chosen_ids": "completion_ids"})
-        return rows, account
+        return rows, data_stats
 
     def train(self, context: Context) -> Figures:
         changes: dict[str, Any] = {}
         if self.recipe.kind_of(self.start).makes == "reward model":
             changes["head_init"] = "default"
         if self.config.truncates_by_confidence and self.config.confidence_from is None:
-            changes["confidence_from"] = str(self._with(changes)._scout(context))
+            changes["confidence_from"] = str(self._with(changes)._measure_confidence(context))
         stage, model = self._with(changes), context.new_reward_model(self.start)
         inputs, data = stage.trainer_inputs(context)
         if self.config.center_rewards:
@@ -84,15 +94,17 @@ class RewardStage(TrainedStage):
     def _with(self, changes: dict[str, Any]) -> "RewardStage":
         return replace(self, config=replace(self.config, **changes)) if changes else self
 
-    def _scout(self, context: Context) -> Path:
+    def _measure_confidence(self, context: Context) -> Path:
         """Train a first reward model on all pairs, only for their margins. Returns the folder that holds them."""
         settings = dependencies(self.name, context.stages)
-        settings = {key: value for key, value in settings.items() if key.removeprefix(f"{self.name}.") not in SCOUT}
+        settings = {
+            key: value for key, value in settings.items() if key.removeprefix(f"{self.name}.") not in PROBE_SETTINGS
+        }
         name = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
         folder = context.folder.path / self.name / f"scout-{name}"  # which a larger budget reads too
         if not (folder / MARGINS_FILE).is_file():
             logger.info("A first reward model trains for %d epochs, to find each pair's confidence.", FULL_EPOCHS)
-            probe_model = self._with(SCOUT | {"output_dir": str(folder)})
+            probe_model = self._with(PROBE_SETTINGS | {"output_dir": str(folder)})
             inputs = probe_model.trainer_inputs(context)[0]
             with probe_model.trainer(RewardTrainer, model=context.new_reward_model(self.start), **inputs) as trainer:
                 probe_model.resume(trainer)
@@ -100,7 +112,9 @@ class RewardStage(TrainedStage):
                     trainer.margins.write(folder)
                     remove_checkpoints(folder)
             PartialState().wait_for_everyone()
-            set_seed(self.config.seed)  # the model that is kept starts the same, whether or not a scout just trained
+            set_seed(
+                self.config.seed
+            )  # the model that is kept starts the same, whether or not a probe model just trained
         return folder
 
     def adopt(self, context: Context) -> Figures:
@@ -119,14 +133,11 @@ class RewardStage(TrainedStage):
         return work.Workload((work.SCORER,), (), work.step_size(self.config, hardware), work.longest_pair(self.recipe))
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
-        references = (
-            min(costs.data.posts, self.values.get("max_train_rows") or costs.data.posts) * self.config.center_rewards
-        )
-        training = (
-            work.examples(self, costs.data.pairs, hardware)
-            * costs.data.pair(self.config.group_by_prompt)
-            * costs.train_body
-        )
+        pairs = work.examples(self, costs.data.pairs, hardware)
+        training = pairs * costs.data.pair(self.config.group_by_prompt) * costs.train_body
+        if not self.config.center_rewards:
+            return training
+        references = min(costs.data.posts, self.values.get("max_train_rows") or costs.data.posts)
         return training + references * costs.data.post * costs.body
 
 

@@ -78,9 +78,9 @@ class SFTStage(TrainedStage):
         return super().adopt(context)
 
     def demand(self, hardware: work.Hardware) -> work.Workload:
-        summary = self.recipe.data.max_summary_length or work.LONGEST_SUMMARY
+        completion = self.recipe.data.max_summary_length or work.LONGEST_SUMMARY
         rows, reads_prompt = work.step_size(self.config, hardware), self.config.completion_only_loss is False
-        return work.Workload((work.POLICY,), (), rows, summary, reads_prompt=reads_prompt, starts_whole=True)
+        return work.Workload((work.POLICY,), (), rows, completion, reads_prompt=reads_prompt, starts_unsharded=True)
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
         read = costs.data.post if self.config.completion_only_loss is False else costs.data.response
