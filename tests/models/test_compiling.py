@@ -60,7 +60,9 @@ def test_twenty_passes_of_different_sizes_compile_at_most_three_graphs(architect
     assert bool(flash.calls["backward"]) == (half and tiny.ON_CPU)
 
 
-@pytest.mark.parametrize("stage", ["sft", "reward", "dpo", "ppo"])
+@pytest.mark.parametrize(
+    "stage", ["sft", "ppo", pytest.param("reward", marks=pytest.mark.slow), pytest.param("dpo", marks=pytest.mark.slow)]
+)
 def test_torch_compile_keeps_the_packed_pass_and_its_gradients(stage, caplog):
     def gradients(**settings):
         recorder = tiny.Gradients()

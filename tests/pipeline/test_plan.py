@@ -56,6 +56,18 @@ def test_a_config_alone_gives_the_sizes_of_model_and_adapter(architecture, tmp_p
     assert shape.adapter(2, "all-linear") == tiny.adapted(model).get_nb_trainable_parameters()[0]
 
 
+def test_a_plan_counts_the_experts_that_a_token_is_routed_to(tmp_path):
+    def multiplied_weights(experts):
+        config = tiny.config("mixtral", num_experts_per_tok=experts)
+        config.save_pretrained(tmp_path / str(experts))
+        return shape_of(str(tmp_path / str(experts))).multiplied_weights
+
+    config = tiny.config("mixtral")
+    one_expert = 3 * config.hidden_size * config.intermediate_size  # its gate, up and down matrices
+
+    assert multiplied_weights(2) - multiplied_weights(1) == config.num_hidden_layers * one_expert
+
+
 def test_parts_and_arithmetic_by_hand(plan):
     full, shared = plan("pythia-1b", "--tflops", 100)["stages"], plan("pythia-1b-lora")["stages"]
     policy, scorer, adapter = 1_011_781_632, 1_011_781_632 - 2048 * 50304, 16 * 16 * 2048 * 16

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 
+import datasets
 import pytest
 import tiny
 import tiny_chat
@@ -295,14 +296,51 @@ def test_a_reward_function_may_be_called_reward():
     assert main(["run", "task.yaml"]) == 0 and stages()["eval"]["policies"]["ppo"]["score"] > 0
 
 
-@pytest.mark.parametrize(("data", "length"), [("comparisons: chats", 256), ("prompts: questions", 53)])
-def test_where_no_length_is_set_chats_get_one_that_suits_them(data, length):
+@pytest.fixture
+def hub_datasets(monkeypatch):
+    """Each folder of the test is on the Hub too, as org/FOLDER."""
+
+    def load_dataset(name):
+        files = Path(name.removeprefix("org/")).iterdir()
+        lines = {file.stem: file.read_text().splitlines() for file in files}
+        return {split: datasets.Dataset.from_list([*map(json.loads, own)]) for split, own in lines.items()}
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+
+
+@pytest.mark.parametrize(
+    ("data", "length"),
+    [
+        ("comparisons: chats", 256),
+        ("comparisons: org/chats", 256),
+        ("prompts: org/chats", 256),
+        ("comparisons: ['bundled:comparisons', org/chats]", 256),
+        ("prompts: blank-at-first", 256),
+        ("prompts: questions", 53),
+        ("prompts: org/questions", 53),
+    ],
+)
+def test_where_no_length_is_set_chats_get_one_that_suits_them_wherever_they_are(data, length, hub_datasets):
     tiny_chat.write("chats", train=tiny_chat.pairs(2))
+    tiny_chat.write("blank-at-first", train=[{"prompt": said("")}, {"prompt": said("cat")}])
     Path("task.yaml").write_text(f"model: base\nstages: [ppo, eval]\ndata: {{{data}}}\nrewards: ['checks.py:correct']")
 
     built = check_stages(load_recipe("task.yaml"))
 
     assert [built[name].config.response_length for name in ("ppo", "eval")] == [length] * 2
+
+
+def test_chats_are_not_answered_at_the_papers_length_because_the_hub_failed_once(hub_datasets, monkeypatch, capsys):
+    def failing_once(name, working=datasets.load_dataset):
+        monkeypatch.setattr(datasets, "load_dataset", working)
+        raise ConnectionError("timed out")
+
+    monkeypatch.setattr(datasets, "load_dataset", failing_once)
+    tiny_chat.write("chats", train=tiny_chat.pairs(4), validation=tiny_chat.pairs(2, seed=1))
+
+    run(CHECKED.replace("questions, chat: true", "org/chats").replace("response_length: 7, ", ""), status=2)
+
+    assert "could not be read when the length of a response was chosen" in capsys.readouterr().err
 
 
 def test_a_prompt_that_sft_learned_as_an_earlier_turn_is_left_out_of_the_figures():

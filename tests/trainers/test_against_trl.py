@@ -174,6 +174,13 @@ def test_trls_own_config_and_a_model_path_are_accepted(config_class):
     tiny.policy().save_pretrained("base")
     tiny.tokenizer().save_pretrained("base")
 
-    trainer = trl_tldr.SFTTrainer("base", config_class(**tiny.QUIET, max_steps=3), None, tiny.completions())
+    def trained(package):
+        args = config_class(**tiny.QUIET, **TWO_STEPS, learning_rate=1e-2)
+        trainer = package.SFTTrainer("base", args, None, tiny.completions())
+        trainer.train()
+        return tiny.weights(trainer.model)
 
-    assert trainer.train().global_step == 3
+    theirs = trained(trl)
+
+    assert tiny.distance(theirs, tiny.weights(tiny.policy())) > 5e-3
+    assert_close(trained(trl_tldr), theirs, atol=1e-5, rtol=0)

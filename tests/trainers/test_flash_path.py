@@ -1,5 +1,7 @@
 """The path that a GPU takes, against the plain padded one. Without a GPU, stand-ins take FlashAttention's place."""
 
+from itertools import product
+
 import flash_stand_in
 import pytest
 import tiny
@@ -52,10 +54,16 @@ def assert_near(ours, plain):
         assert (gradients[name] - expected).norm() <= 0.02 * expected.norm() + 2e-4 * largest, name
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("architecture", MODELS)
-@pytest.mark.parametrize("stage", OUTPUTS)
+def every_combination():
+    """In the twelve quick ones, every value of a setting meets every value of each other setting."""
+    switches = list(product([False, True], repeat=2))
+    for (row, stage), (column, architecture) in product(enumerate(OUTPUTS), enumerate(MODELS)):
+        for number, (lora, checkpointing) in enumerate(switches):
+            marks = () if number == (row + column) % len(switches) else pytest.mark.slow
+            yield pytest.param(stage, architecture, lora, checkpointing, marks=marks)
+
+
+@pytest.mark.parametrize(("stage", "architecture", "lora", "checkpointing"), list(every_combination()))
 def test_outputs_and_gradients_are_the_plain_paths(stage, architecture, lora, checkpointing, answer_with, monkeypatch):
     answer_with(*RESPONSES)
     with flash_stand_in.registered() as stand_in:
@@ -68,8 +76,17 @@ def test_outputs_and_gradients_are_the_plain_paths(stage, architecture, lora, ch
 
 @pytest.mark.skipif(not tiny.ON_CPU, reason="The stand-ins are for a CPU.")
 @pytest.mark.parametrize("fault", ["top left", "backward"])
-@pytest.mark.parametrize("architecture", MODELS)
-@pytest.mark.parametrize("stage", ["dpo", "ppo"])
+@pytest.mark.parametrize(
+    ("stage", "architecture"),
+    [
+        ("dpo", "gpt_neox"),
+        ("ppo", "llama"),
+        ("dpo", "mistral"),
+        pytest.param("ppo", "gpt_neox", marks=pytest.mark.slow),
+        pytest.param("dpo", "llama", marks=pytest.mark.slow),
+        pytest.param("ppo", "mistral", marks=pytest.mark.slow),
+    ],
+)
 def test_a_wrong_alignment_gets_one_warning_and_training_goes_on_right(
     stage, architecture, fault, answer_with, monkeypatch, caplog
 ):

@@ -161,8 +161,17 @@ def test_checkpointing_if_needed_survives_a_copy_and_yields_to_a_choice():
 
 
 @pytest.mark.parametrize("stage", ["dpo", "ppo"])
-def test_fp16_trains_also_where_it_turns_no_autocast_on(stage):
-    assert tiny.trained(stage, settings={"fp16": True, "max_steps": 1}).state.global_step == 1
+@pytest.mark.skipif(not tiny.ON_CPU, reason="A GPU does turn autocast on.")
+def test_fp16_gives_the_gradient_of_fp32_where_it_turns_no_autocast_on(stage):
+    def first_gradient(fp16):
+        recorder = tiny.Gradients()
+        tiny.trained(stage, settings={"fp16": fp16, "max_steps": 1}, callbacks=[recorder])
+        return recorder.steps[0]
+
+    expected = first_gradient(fp16=False)
+
+    assert any(gradient.any() for gradient in expected.values())
+    assert_close(first_gradient(fp16=True), expected)
 
 
 def test_a_reward_model_without_a_config_is_held_in_bf16_too():

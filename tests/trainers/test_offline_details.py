@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from tiny import assert_close
 from transformers import AutoModelForSequenceClassification
 
-from trl_tldr import SFTConfig, SFTTrainer
+from trl_tldr import RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import scores
 from trl_tldr.models.sequences import Sequences
@@ -190,7 +190,11 @@ def test_grouping_keeps_a_steps_gradient_and_metrics_and_computes_fewer_tokens(s
     )
 
     assert_close(grouped, plain, atol=1e-5, rtol=1e-4)
-    assert sum(sizes) < 0.7 * pair_by_pair or layout == "padded"
+    if layout == "packed":
+        assert sum(sizes) < 0.7 * pair_by_pair
+    else:  # every side of a pair is a row of its own, and is padded at most to the longest
+        lengths = [row.numel() for side in ("chosen", "rejected") for row in whole_rows(dataset, side)]
+        assert sum(lengths) <= sum(sizes) <= len(lengths) * max(lengths)
     assert len(sizes) == 1 if cap is None else max(sizes) <= cap
 
 
@@ -224,3 +228,32 @@ def test_a_subclasss_own_loss_gets_plain_batches_in_a_short_last_step():
     Mine(tiny.policy(), args, train_dataset=tiny.completions(5), processing_class=tiny.tokenizer()).train()
 
     assert seen == [seen[0]] * 3
+
+
+def test_a_subclasss_own_loss_gets_regrouped_rows_padded_with_the_pad_token():
+    class Mine(RewardTrainer):
+        def compute_loss(self, model, inputs, **others):
+            rewards = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits[:, 0]
+            seen.extend(rewards.tolist())
+            return super().compute_loss(model, inputs, **others)
+
+    seen, pairs, model = [], tiny.pairs(4, 1), tiny.scorer()
+    expected = [model(row).logits.item() for side in ("chosen", "rejected") for row in whole_rows(pairs, side)]
+    args = RewardConfig(
+        **tiny.QUIET, max_steps=1, global_batch_size=4, per_device_train_batch_size=1, group_by_prompt=True
+    )
+
+    Mine(model, args, train_dataset=pairs, processing_class=tiny.tokenizer()).train()
+
+    assert sorted(seen) == pytest.approx(sorted(expected), abs=1e-5)
+
+
+def test_a_loss_that_is_wholly_a_subclasss_own_is_refused_with_regrouping():
+    class Mine(SFTTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss
+
+    args = SFTConfig(**tiny.QUIET, max_tokens_per_pass=20)
+
+    with pytest.raises(UserError, match="Mine replaces the loss, so its steps cannot be regrouped"):
+        Mine(tiny.policy(), args, train_dataset=tiny.completions(), processing_class=tiny.tokenizer()).train()

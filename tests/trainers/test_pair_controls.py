@@ -23,6 +23,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.generation.sampler import draw_noise
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.trainers.batches import UnpaddedBatch
 from trl_tldr.trainers.odin import answer_lengths
 from trl_tldr.trainers.pair_controls import balanced_rows, random_pairs, unconfident_rows
 from trl_tldr.trainers.pairs import rows_by_prompt
@@ -263,7 +264,9 @@ def test_odin_counts_an_answers_whole_length_though_both_open_alike():
     rows = [{"prompt": "w2 w3", "chosen": " w4 w4 w5", "rejected": " w4 w4"}] * 8
     trainer = tiny.trainer("reward", dataset=Dataset.from_list(rows), settings=STEP | {"odin": True})
 
-    assert answer_lengths(next(iter(trainer.get_train_dataloader()))).tolist() == [4] * 8 + [3] * 8
+    batch = UnpaddedBatch.of(next(iter(trainer.get_train_dataloader())), sides=2)
+
+    assert answer_lengths(batch).tolist() == [4] * 8 + [3] * 8
 
 
 def test_odin_says_when_a_short_last_step_goes_without_correlations(caplog):

@@ -1,6 +1,10 @@
-"""Given the same responses, PPO computes what TRL 1.12 does. TRL 1.12 runs live, in a process of its own."""
+"""Given the same responses, PPO computes what TRL 1.12 does. TRL 1.12 runs in a process of its own."""
 
+import hashlib
 import inspect
+import shutil
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import tiny
@@ -17,12 +21,19 @@ NOT_COMPARABLE = {"eps", "epoch", "val/ratio_var"}
 
 
 @pytest.fixture(scope="module")
-def oracle(trl_112, tmp_path_factory):
-    results = tmp_path_factory.mktemp("oracle") / "results.pt"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(results.parent)
-        tiny.run_python(tiny.SCRIPTS / "trl_112_ppo.py", results, first_on_path=trl_112)
-    return torch.load(results)
+def oracle(request, tmp_path_factory):
+    """Its results stay in pytest's cache for as long as the script, the toy models and the libraries are the same."""
+    script = tiny.SCRIPTS / "trl_112_ppo.py"
+    libraries = [version(name) for name in ("torch", "transformers", "accelerate", "datasets")]
+    inputs = script.read_bytes(), Path(tiny.__file__).read_bytes(), libraries, tiny.DEVICE
+    kept = request.config.cache.mkdir("trl-1.12-results") / hashlib.sha256(repr(inputs).encode()).hexdigest()
+    if not kept.is_file():
+        results = tmp_path_factory.mktemp("oracle") / "results.pt"
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(results.parent)
+            tiny.run_python(script, results, first_on_path=request.getfixturevalue("trl_112"))
+        shutil.move(results, kept)
+    return torch.load(kept)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -307,6 +307,6 @@ def _why_empty(config: DataConfig, report: DataReport) -> str:
         return "there are none to read. Check the source."
     return (
         f"it has no validation split, and `validation_fraction` {config.validation_fraction} holds out "
-        f"{'none' if report.split == 'validation' else 'all'} of its posts. Change that, add posts, or give a "
+        f"{'none' if report.split == 'validation' else 'all'} of its prompts. Change that, add prompts, or give a "
         "folder with a train and a validation file."
     )

@@ -79,7 +79,7 @@ class DataReport:
         if self.notes:
             lines.append(f"kept with: {format_counts(self.notes)}")
         if self.held_out is not None:
-            lines.append(f"no validation split in the source: {self.held_out:,} of its rows held out by post")
+            lines.append(f"no validation split in the source: {self.held_out:,} of its rows held out by prompt")
         lines += [f"{name} tokens: {stats}" for name, stats in self.lengths.items()]
         if self.policy_pairs:
             lines.append(f"distinct policy pairs: {len(self.policy_pairs):,}")

@@ -1,48 +1,91 @@
-"""Joining and dividing TRL's padded batches.
+"""TRL's padded batches, and the same rows without padding, from which the offline trainers make their passes.
 
-A row of the data has one or two `sides`. With two, a tensor of tokens holds the chosen rows and then the rejected. A
-tensor of one dimension has one entry for each row of the data.
+A row of the data has one or two `sides`. With two, its tokens come twice: all the chosen, and then all the rejected.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-Batch = dict[str, Tensor]
+from trl_tldr.models.compute.passes import both_sides
+from trl_tldr.models.sequences import Tokens, pad_right, unpad
+
+Batch = dict[str, Tensor]  # as a collator makes it
 
 IGNORED = -100  # a label that takes no loss
 
 
-def count_rows(batch: Batch, sides: int) -> int:
-    return len(batch["input_ids"]) // sides
+@dataclass(frozen=True)
+class UnpaddedBatch:
+    """
+    Args:
+        tokens: `input_ids`, and whatever else has an entry for each token, such as `labels`. They stay on the host.
+        columns: Tensors with an entry for each row of the data. A finished pass gains others, such as its weight.
+    """
 
+    sides: int
+    tokens: dict[str, list[Tokens]]
+    columns: dict[str, Tensor]
 
-def join_batches(batches: Sequence[Batch], sides: int) -> Batch:
-    width = max(batch["input_ids"].shape[1] for batch in batches)
-    joined = {}
-    for name, first in batches[0].items():
-        parts = [batch[name] for batch in batches]
-        if first.dim() == 1:
-            joined[name] = torch.cat(parts)
-            continue
-        fill = IGNORED if name == "labels" else 0
-        padded = [nn.functional.pad(part, (0, width - part.shape[1]), value=fill) for part in parts]
-        joined[name] = torch.cat([part.view(sides, -1, width) for part in padded], dim=1).flatten(0, 1)
-    return joined
+    @classmethod
+    def of(cls, batch: Mapping[str, Any], sides: int) -> "UnpaddedBatch":
+        mask, tokens, columns = batch["attention_mask"], {}, {}
+        for name, values in batch.items():
+            if name == "attention_mask" or not isinstance(values, Tensor):
+                continue
+            if values.shape == mask.shape and not values.is_floating_point():
+                tokens[name] = unpad(values, mask)
+            else:
+                columns[name] = values
+        return cls(sides, tokens, columns)
 
+    @classmethod
+    def join(cls, batches: Sequence["UnpaddedBatch"]) -> "UnpaddedBatch":
+        first = batches[0]
+        tokens: dict[str, list[Tokens]] = {name: [] for name in first.tokens}
+        for name, joined in tokens.items():
+            for side in range(first.sides):
+                for batch in batches:
+                    joined += batch.tokens[name][side * len(batch) : (side + 1) * len(batch)]
+        columns = {name: torch.cat([batch.columns[name] for batch in batches]) for name in first.columns}
+        return cls(first.sides, tokens, columns)
 
-def select_rows(batch: Batch, rows: Sequence[int], sides: int) -> Batch:
-    count = count_rows(batch, sides)
-    token_rows = [side * count + row for side in range(sides) for row in rows]
-    return {name: values[list(rows) if values.dim() == 1 else token_rows] for name, values in batch.items()}
+    def __len__(self) -> int:
+        """The rows of the data."""
+        return len(self.input_ids) // self.sides
+
+    @property
+    def input_ids(self) -> list[Tokens]:
+        return self.tokens["input_ids"]
+
+    def lengths(self) -> Tensor:
+        """(sides · rows,) token counts."""
+        return torch.tensor([len(ids) for ids in self.input_ids])
+
+    def select(self, rows: list[int]) -> "UnpaddedBatch":
+        entries = both_sides(rows, len(self)) if self.sides == 2 else rows
+        tokens = {name: [values[entry] for entry in entries] for name, values in self.tokens.items()}
+        return UnpaddedBatch(self.sides, tokens, {name: values[rows] for name, values in self.columns.items()})
+
+    def with_columns(self, columns: Mapping[str, Tensor]) -> "UnpaddedBatch":
+        return replace(self, columns={**self.columns, **columns})
+
+    def padded(self, pad_token_id: int, multiple_of: int | None) -> Batch:
+        """As TRL's collator would have made it, for a subclass's own loss."""
+        lengths = self.lengths()
+        width = int(lengths.max())
+        width += -width % (multiple_of or 1)
+        fills = {"input_ids": pad_token_id, "labels": IGNORED}
+        tokens = {name: pad_right(values, width, fills.get(name, 0)) for name, values in self.tokens.items()}
+        return tokens | {"attention_mask": (torch.arange(width) < lengths[:, None]).long()} | self.columns
 
 
 def first_rows(batch: Batch, count: int, sides: int) -> Batch:
-    return select_rows(batch, range(min(count, count_rows(batch, sides))), sides)
-
-
-def without_spare_padding(batch: Batch) -> Batch:
-    """Cut off the last columns, where no row has a token."""
-    width = int(batch["attention_mask"].any(0).nonzero().max()) + 1
-    return {name: values if values.dim() == 1 else values[:, :width] for name, values in batch.items()}
+    """Of a padded batch, in which a tensor of one dimension has one entry for each row of the data."""
+    total = len(batch["input_ids"]) // sides
+    rows = list(range(min(count, total)))
+    entries = both_sides(rows, total) if sides == 2 else rows
+    return {name: values[rows if values.dim() == 1 else entries] for name, values in batch.items()}

@@ -23,12 +23,12 @@ from trl_tldr.models.compute.layers import layer_options
 from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import disable_dropout, evaluation_mode, has_experts, unwrap_model
 from trl_tldr.models.processes import across_processes
-from trl_tldr.models.sequences import Sequences, unpad
+from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.precision import computing_in_fp32, widen_trained
 from trl_tldr.models.weights.roles import frozen_reference, held_for_autocast
 from trl_tldr.objectives.length import length_margin
 from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
-from trl_tldr.trainers.batches import Batch
+from trl_tldr.trainers.batches import Batch, UnpaddedBatch
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
 from trl_tldr.trainers.engines import engine_of, half_precision
@@ -139,9 +139,8 @@ class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
             self._report_rows(dataset_name, dataset, kept, shortened=int((row_lengths(kept) > limit).sum()))
         return kept
 
-    def _sequences(self, batch: Batch) -> Sequences:
-        prompt_lengths = batch["attention_mask"].sum(1) - batch["completion_mask"].sum(1)
-        return Sequences.cut(unpad(batch["input_ids"], batch["attention_mask"]), prompt_lengths.tolist())
+    def _sequences(self, batch: UnpaddedBatch) -> Sequences:
+        return Sequences.cut(batch.input_ids, [mask.count(0) for mask in batch.tokens["completion_mask"]])
 
     @contextmanager
     def _reference(self) -> Iterator[nn.Module]:
@@ -179,22 +178,23 @@ class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
             return super().compute_ref_log_probs(model, inputs)
         with self._reference() as reference, evaluation_mode(reference), self.accelerator.autocast():
             function = partial(self._summed_logprobs, reference)
-            return in_passes(function, reference, self._sequences(inputs), self.args.max_tokens_per_pass).chunk(2)
+            sequences = self._sequences(self._unpadded(inputs))
+            return in_passes(function, reference, sequences, self.args.max_tokens_per_pass).chunk(2)
 
-    def _pair_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def _pair_loss(self, model: nn.Module, batch: UnpaddedBatch) -> tuple[Tensor, dict[str, Tensor]]:
         sequences = self._sequences(batch)
         if self.args.precompute_ref_log_probs:
-            ref_logprobs = torch.cat([batch["ref_chosen_logps"], batch["ref_rejected_logps"]])
+            ref_logprobs = torch.cat([batch.columns["ref_chosen_logps"], batch.columns["ref_rejected_logps"]])
         else:  # first, because switching adapters between a forward and its backward pass corrupts gradients
             with self._reference() as reference:
                 ref_logprobs = self._summed_logprobs(reference, sequences)
         stats = token_stats(model, sequences, sequences.mask(), multiple_of=self.args.pad_to_multiple_of)
-        figures = {name: values.sum(1) for name, values in stats._asdict().items()}
-        rewards = implicit_rewards(figures["logprobs"], ref_logprobs, self.beta)
+        stats = {name: values.sum(1) for name, values in stats._asdict().items()}
+        rewards = implicit_rewards(stats["logprobs"], ref_logprobs, self.beta)
         chosen_lengths, rejected_lengths = send(sequences.lengths(), rewards.device).chunk(2)
         margin = length_margin(chosen_lengths, rejected_lengths, self.args.length_regularization)
         chosen, rejected = rewards.chunk(2)
-        return preference_loss(chosen, rejected, margin), figures | {"reward": rewards, "length": sequences.lengths()}
+        return preference_loss(chosen, rejected, margin), stats | {"reward": rewards, "length": sequences.lengths()}
 
     def _metrics_of(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
         chosen, rejected = by_side(rows)
@@ -212,9 +212,15 @@ class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
         return metrics
 
     def compute_loss(
-        self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+        self,
+        model: nn.Module,
+        inputs: Batch | UnpaddedBatch,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
     ) -> Any:
-        if return_outputs or self._left_to_trl:  # `compute_metrics` expects every logit
-            result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-            return (self._pair_loss(model, inputs)[0], result[1]) if self.args.length_regularization else result
-        return self._own_loss(self._pair_loss, model, inputs)[0]
+        if not (return_outputs or self._left_to_trl):
+            return self._own_loss(self._pair_loss, model, self._unpadded(inputs))[0]
+        result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)  # with every logit
+        if self.args.length_regularization:  # which TRL's loss lacks
+            return self._pair_loss(model, self._unpadded(inputs))[0], result[1]
+        return result

@@ -14,8 +14,8 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.classifier import JUDGE_FORMAT, PairFormat, choice_logits
 from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import unwrap_model
-from trl_tldr.models.sequences import Sequences, unpad
-from trl_tldr.trainers.batches import Batch
+from trl_tldr.models.sequences import Sequences
+from trl_tldr.trainers.batches import Batch, UnpaddedBatch
 from trl_tldr.trainers.reward import Objective, RewardConfig, RewardTrainer
 
 logger = logging.getLogger(__name__)
@@ -31,8 +31,8 @@ class JudgeConfig(RewardConfig):
     PAPER: ClassVar[dict[str, Any]] = RewardConfig.PAPER | {"center_rewards": False, "score_at_eos": False}
 
     def __post_init__(self) -> None:
-        for spec in (spec for spec in fields(self) if spec.name.startswith(OF_REWARDS)):
-            if getattr(self, spec.name) != spec.default:
+        for spec in fields(self):
+            if spec.name.startswith(OF_REWARDS) and getattr(self, spec.name) != spec.default:
                 raise UserError(f"`{spec.name}` is for a reward model, not for a judge. Leave it out.")
         super().__post_init__()
 
@@ -65,13 +65,15 @@ def judge_trainer(model: Any, args: JudgeConfig, layout: PairFormat, **named: An
     return trainer
 
 
-def _sequences(batch: Batch) -> Sequences:
-    return Sequences.cut(unpad(batch["input_ids"], batch["attention_mask"]), batch["prompt_length"].tolist() * 2)
+def _sequences(batch: UnpaddedBatch) -> Sequences:
+    return Sequences.cut(batch.input_ids, batch.columns["prompt_length"].tolist() * 2)
 
 
-def _choice_loss(eos: int, multiple_of: int | None, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+def _choice_loss(
+    eos: int, multiple_of: int | None, model: nn.Module, batch: UnpaddedBatch
+) -> tuple[Tensor, dict[str, Tensor]]:
     logits = choice_logits(model, _sequences(batch), eos, multiple_of)
-    labels = torch.cat([torch.where(batch["is_tie"].cpu(), 2, slot) for slot in (0, 1)])
+    labels = torch.cat([torch.where(batch.columns["is_tie"].cpu(), 2, slot) for slot in (0, 1)])
     loss = nn.functional.cross_entropy(logits, send(labels, logits.device))
     return loss, {"reward": logits[:, 0] - logits[:, 1]}
 

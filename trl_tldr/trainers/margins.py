@@ -34,9 +34,8 @@ class MarginRecord(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         seen, self._in_step = gather_object(self._in_step), []
         for pair, difference, epoch, margin in seen:
-            margins = self.rows.setdefault(pair, {"id": pair, "length_difference": difference, "margins": []})[
-                "margins"
-            ]
+            row = self.rows.setdefault(pair, {"id": pair, "length_difference": difference, "margins": []})
+            margins = row["margins"]
             margins += [[] for _ in range(epoch + 1 - len(margins))]
             margins[epoch].append(round(margin, 5))
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
 from trl_tldr.objectives.length import odin_length_loss, pearson
+from trl_tldr.trainers.batches import UnpaddedBatch
 
 logger = logging.getLogger(__name__)
 
@@ -49,22 +50,22 @@ def with_prompt_lengths(collate: Any, rows: list[dict[str, Any]]) -> dict[str, T
     return collate(rows) | {PROMPT_LENGTH: torch.tensor(lengths)}
 
 
-def answer_lengths(batch: dict[str, Tensor]) -> Tensor:
-    return batch["attention_mask"].sum(1) - batch[PROMPT_LENGTH].repeat(2)
+def answer_lengths(batch: UnpaddedBatch) -> Tensor:
+    return batch.lengths() - batch.columns[PROMPT_LENGTH].cpu().repeat(2)
 
 
 def slopes_over_step(passes: list[Tensor], process: int) -> tuple[list[dict[str, Tensor]], dict[str, Tensor]]:
     """From each pass's (rows, 3) quality rewards, length rewards and lengths: what its batch needs, and metrics."""
-    shares = gather_object([[figures.float().cpu() for figures in passes]])
-    whole = torch.cat([figures for share in shares for figures in share]).requires_grad_()
-    if len(whole) < 2 * LEAST_PAIRS:
+    shares = gather_object([[rows.float().cpu() for rows in passes]])
+    step = torch.cat([rows for share in shares for rows in share]).requires_grad_()
+    if len(step) < 2 * LEAST_PAIRS:
         logger.warning(
-            "The epoch's last step has %d pairs, too few for ODIN's correlations. It skips them.", len(whole) // 2
+            "The epoch's last step has %d pairs, too few for ODIN's correlations. It skips them.", len(step) // 2
         )
         return [{} for _ in passes], {}
-    quality, length_reward, lengths = whole.T
+    quality, length_reward, lengths = step.T
     loss = odin_length_loss(quality, length_reward, lengths)
-    slopes = torch.autograd.grad(loss, whole)[0][:, :2] * len(whole)  # a pass takes its mean
+    slopes = torch.autograd.grad(loss, step)[0][:, :2] * len(step)  # a pass takes its mean
     ours = slopes.split([sum(map(len, share)) for share in shares])[process].split([*map(len, passes)])
     metrics = {
         "odin/quality_correlation": pearson(quality, lengths),
@@ -73,9 +74,9 @@ def slopes_over_step(passes: list[Tensor], process: int) -> tuple[list[dict[str,
     return [{"odin_slopes": part, "odin_loss": loss.detach()} for part in ours], metrics
 
 
-def correlation_term(quality: Tensor, length_reward: Tensor, batch: dict[str, Tensor]) -> Tensor:
+def correlation_term(quality: Tensor, length_reward: Tensor, batch: UnpaddedBatch) -> Tensor:
     """Has the value of the whole step's term, and this pass's part of its gradient."""
-    if "odin_slopes" not in batch:
+    if "odin_slopes" not in batch.columns:
         return quality.new_zeros(())
-    along = (torch.stack([quality, length_reward], 1) * batch["odin_slopes"]).sum(1).mean()
-    return batch["odin_loss"] + along - along.detach()
+    along = (torch.stack([quality, length_reward], 1) * batch.columns["odin_slopes"]).sum(1).mean()
+    return batch.columns["odin_loss"] + along - along.detach()

@@ -24,21 +24,18 @@ from trl_tldr.models.inspection import has_virtual_tokens, require_positions
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.precision import widen_trained
 from trl_tldr.models.weights.quantization import quantization_of
-from trl_tldr.trainers.batches import Batch, count_rows, first_rows, join_batches, select_rows, without_spare_padding
+from trl_tldr.trainers.batches import Batch, UnpaddedBatch, first_rows
 from trl_tldr.trainers.common import CommonTrainer
 from trl_tldr.trainers.learner import require_finite, why_layers_cannot_compile
 
 logger = logging.getLogger(__name__)
 
-# From a model and a batch, to the loss and to figures that have one entry for each row of tokens.
-LossFunction = Callable[[nn.Module, Batch], tuple[Tensor, dict[str, Tensor]]]
+# From a model and a batch, to the loss and to statistics that have one entry for each row of tokens.
+LossFunction = Callable[[nn.Module, UnpaddedBatch], tuple[Tensor, dict[str, Tensor]]]
 
 MICRO_BATCH = "micro_batch"  # a batch's column: the number of the rows that TRL would average together
+LOSS_WEIGHT = "loss_weight"  # of a pass that is a part of a step
 TOKEN_COLUMNS = ("input_ids", "prompt_ids", "completion_ids", "chosen_ids", "rejected_ids")
-
-
-class PackedBatch(dict[str, Tensor]):
-    """A batch of ours. Its tokens stay on the host, where the layout is made of them."""
 
 
 def row_lengths(rows: Dataset) -> np.ndarray:
@@ -72,9 +69,11 @@ class OfflineTrainer(CommonTrainer):
             widen_trained(model)  # before TRL can compute a reference with it
         super().__init__(model, *args, **kwargs)
         if quantization_of(self.model):  # TRL has rounded its adapter to bf16, in which small updates vanish
-            for weight in (weight for weight in self.model.parameters() if weight.requires_grad):
-                weight.data = given.get(weight, weight.data).to(weight.device, torch.float32)
+            for weight in self.model.parameters():
+                if weight.requires_grad:
+                    weight.data = given.get(weight, weight.data).to(weight.device, torch.float32)
         widen_trained(self.model)
+        self._pad_token_id = getattr(self.data_collator, "pad_token_id", 0)
         self.router_aux_loss_coef = 0.0
         if getattr(self, "aux_loss_enabled", False):
             self.router_aux_loss_coef = router_coefficient(self.model, self.args.router_aux_loss_coef)
@@ -82,8 +81,10 @@ class OfflineTrainer(CommonTrainer):
         if not self._left_to_trl:
             require_supported(self.model)
             held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-            for rows in (rows for rows in (self.train_dataset, *held_out) if isinstance(rows, Dataset) and len(rows)):
-                require_positions(self.model, int(row_lengths(rows).max().clip(max=self.args.max_length or 2**30)))
+            for rows in (self.train_dataset, *held_out):
+                if isinstance(rows, Dataset) and len(rows):
+                    longest = int(row_lengths(rows).max())
+                    require_positions(self.model, min(longest, self.args.max_length or longest))
         if self.args.max_tokens_per_pass is not None:
             self.require_own_loss("max_tokens_per_pass")
 
@@ -136,9 +137,9 @@ class OfflineTrainer(CommonTrainer):
         return counted(stream, "`max_length` drops or shortens these", find_fault)
 
     def _gather_rows(self, passes: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-        """Join figures over passes and processes, without the repeats that fill an evaluation's last batch.
+        """Join statistics over passes and processes, without the repeats that fill an evaluation's last batch.
 
-        From (sides · rows,) figures to (rows, sides) on the host. This waits for the device.
+        From (sides · rows,) statistics to (rows, sides) on the host. This waits for the device.
         """
         device, names = self.args.device, list(passes[0])
         columns = (
@@ -154,7 +155,7 @@ class OfflineTrainer(CommonTrainer):
             table = torch.cat(gather_object([table.cpu()]))
         return dict(zip(names, table.cpu().double().unbind(2), strict=True))
 
-    def _record_figures(self, passes: list[dict[str, Tensor]]) -> None:
+    def _record_stats(self, passes: list[dict[str, Tensor]]) -> None:
         rows = self._gather_rows(passes)
         for number in rows[MICRO_BATCH].unique():
             together = {name: values[rows[MICRO_BATCH][:, 0] == number] for name, values in rows.items()}
@@ -162,7 +163,7 @@ class OfflineTrainer(CommonTrainer):
             self._record(self._metrics_of(together) | routed, together["tokens"])
 
     def _metrics_of(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
-        """TRL's metrics, from (rows, sides) figures."""
+        """TRL's metrics, from (rows, sides) statistics."""
         raise NotImplementedError
 
     def _record(self, metrics: dict[str, Tensor], tokens: Tensor) -> None:
@@ -182,41 +183,37 @@ class OfflineTrainer(CommonTrainer):
     def _can_regroup(self) -> bool:
         return True
 
-    def _sequences(self, batch: Batch) -> Sequences:
+    def _unpadded(self, inputs: Batch | UnpaddedBatch) -> UnpaddedBatch:
+        """An evaluation and a subclass bring padded batches."""
+        return inputs if isinstance(inputs, UnpaddedBatch) else UnpaddedBatch.of(inputs, self._sides)
+
+    def _sequences(self, batch: UnpaddedBatch) -> Sequences:
+        """Where each row's prompt ends."""
         raise NotImplementedError
-
-    def _regrouped(self, batches: list[Batch], tokens: int) -> list[Batch]:
-        """Micro-batches as passes of at most this many tokens."""
-        step = join_batches(batches, self._sides)
-        passes = self.learner.split(self._sequences(step), tokens, paired=self._sides == 2)
-        return [without_spare_padding(select_rows(step, rows, self._sides)) for rows in passes]
-
-    def _count_rows(self, batch: Batch) -> int:
-        return count_rows(batch, self._sides)
 
     def _loss_weight(self, share: float) -> float:
         """What keeps the step's gradient, for a pass with this share of the rows that a process has on average."""
         return share * self.current_gradient_accumulation_steps  # `Trainer` divides by that
 
-    def _router_share(self, batch: Batch) -> float:
+    def _router_share(self, batch: UnpaddedBatch) -> float:
         return 1.0
 
-    def _own_loss(self, loss_of: LossFunction, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def _own_loss(
+        self, loss_of: LossFunction, model: nn.Module, batch: UnpaddedBatch
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         with self.accelerator.autocast(), router_losses(model) as routed:
-            loss, own_figures = loss_of(model, batch)
-        figures = own_figures
+            loss, own_stats = loss_of(model, batch)
+        stats = {name: values.detach() for name, values in own_stats.items()}
         for router_loss in routed:
             loss = loss + self.router_aux_loss_coef * self._router_share(batch) * router_loss
-            figures = figures | {"aux_loss": router_loss.expand(len(batch["input_ids"]))}
-        figures = {name: values.detach() for name, values in figures.items()}
-        figures["tokens"] = batch["attention_mask"].sum(1)
-        numbers = batch.get(MICRO_BATCH, torch.zeros(self._count_rows(batch)))
-        figures[MICRO_BATCH] = numbers.repeat(self._sides)
-        if "loss_weight" not in batch:
-            self._record_figures([figures])
-            return loss, own_figures
-        self._step_figures.append(figures)  # processes meet once a step, because their numbers of passes differ
-        return loss * batch["loss_weight"], own_figures
+            stats["aux_loss"] = router_loss.detach().expand(len(batch.input_ids))
+        stats["tokens"] = batch.lengths()
+        stats[MICRO_BATCH] = batch.columns.get(MICRO_BATCH, torch.zeros(len(batch))).repeat(self._sides)
+        if LOSS_WEIGHT not in batch.columns:
+            self._record_stats([stats])
+            return loss, own_stats
+        self._step_stats.append(stats)  # processes meet once a step, because their numbers of passes differ
+        return loss * batch.columns[LOSS_WEIGHT], own_stats
 
     def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device) -> Any:
         """In an epoch's last step, take out the repeated rows with which accelerate gives all processes as many."""
@@ -245,27 +242,34 @@ class OfflineTrainer(CommonTrainer):
         if self._left_to_trl or not (self._runs_own_passes or self._regroups or self._rows_in_last_step):
             with self._speed.phase("update"):
                 return require_finite(super().training_step(model, inputs, num_items_in_batch), self.state.global_step)
-        if not (batches := self._whole_step({name: values.cpu() for name, values in inputs.items()})):
+        padded = self._whole_step({name: values.cpu() for name, values in inputs.items()})
+        if not padded:  # `Trainer` calls this for every micro-batch, and the last call does the work
             return torch.zeros((), device=self.args.device)
-        spare = self._spare_row if self._rows_in_last_step else first_rows(batches[-1], 1, self._sides)
-        batches = [batch for batch in batches if self._count_rows(batch)]
+
+        # A short last step may leave a process without rows. It then runs a spare row that weighs nothing.
+        spare_row = self._spare_row if self._rows_in_last_step else first_rows(padded[-1], 1, self._sides)
+        padded = [batch for batch in padded if len(batch["input_ids"])]
+        largest = max(batch["input_ids"].numel() for batch in padded or [spare_row])
+        batches, spare = [self._unpadded(batch) for batch in padded], self._unpadded(spare_row)
         run_pass = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
 
-        def take_step(tokens: int) -> tuple[list[Batch], Tensor]:
-            self._step_figures: list[dict[str, Tensor]] = []
-            passes, loss = self._weighted_passes(batches, tokens), torch.zeros((), device=self.args.device)
+        def add_gradient(max_tokens: int) -> tuple[list[UnpaddedBatch], Tensor]:
+            self._step_stats: list[dict[str, Tensor]] = []
+            divides = self._divides_freely or (self._can_regroup and largest > max_tokens)
+            passes = self._weighted_passes(batches, max_tokens if divides else None)
+            loss = torch.zeros((), device=self.args.device)
             for batch in self.learner.each_pass(model, passes, partial(self._idle, model, spare)):
-                loss += run_pass(PackedBatch(batch) if self._runs_own_passes else batch)
+                loss += run_pass(self._as_inputs(batch))
+                self._require_weighted()
             return passes, loss
 
         model.train()
         with self._speed.phase("update"):
-            sequences = sum(map(self._sequences, batches or [spare]), Sequences([], []))
-            undivided = 0 if self._divides_freely else max(batch["input_ids"].numel() for batch in batches or [spare])
-            passes, loss = self.learner.compute_gradient(
-                model, sequences, take_step, undivided, 0 if self._can_regroup else undivided
-            )
-            self._record_step(passes, self._step_figures)
+            sequences = self._sequences(UnpaddedBatch.join(batches or [spare]))
+            undivided = 0 if self._divides_freely else largest
+            least = 0 if self._can_regroup else undivided
+            passes, loss = self.learner.compute_gradient(model, sequences, add_gradient, undivided, least)
+            self._record_step(passes, self._step_stats)
             return require_finite(loss, self.state.global_step)
 
     @property
@@ -273,32 +277,57 @@ class OfflineTrainer(CommonTrainer):
         """The plain pass keeps to micro-batches, in which dropout draws what it does in TRL."""
         return self._regroups or (self._can_regroup and self.learner.packs)
 
-    def _weighted_passes(self, batches: list[Batch], tokens: int) -> list[Batch]:
-        """TRL weighs every micro-batch alike, a short one too. A step taken as a whole weighs every row alike."""
-        as_whole, count = self._regroups or self._rows_in_last_step, self._count_rows
-        divides = self._divides_freely or (self._can_regroup and any(b["input_ids"].numel() > tokens for b in batches))
-        numbered = [b | {MICRO_BATCH: torch.full((count(b),), 0 if as_whole else n)} for n, b in enumerate(batches)]
+    def _weighted_passes(self, batches: list[UnpaddedBatch], max_tokens: int | None) -> list[UnpaddedBatch]:
+        """A step's micro-batches as passes of at most `max_tokens`. With None, each is a pass as it is."""
         passes = []
-        for size, alike in groupby(numbered, lambda batch: 0 if as_whole else count(batch)):
-            parts, rows = list(alike), size * len(batches) or sum(map(count, batches))
-            if self._rows_in_last_step is not None:
-                rows = self._rows_in_last_step / self.args.world_size
-            parts = self._regrouped(parts, tokens) if divides else parts
-            passes += [part | {"loss_weight": torch.tensor(self._loss_weight(count(part) / rows))} for part in parts]
+        for parts, rows in self._equally_weighted(batches):
+            if max_tokens is not None:
+                joined = UnpaddedBatch.join(parts)
+                split = self.learner.split(self._sequences(joined), max_tokens, paired=self._sides == 2)
+                parts = [joined.select(chosen) for chosen in split]
+            for part in parts:
+                passes.append(part.with_columns({LOSS_WEIGHT: torch.tensor(self._loss_weight(len(part) / rows))}))
         return passes
 
-    def _record_step(self, passes: list[Batch], figures: list[dict[str, Tensor]]) -> None:
-        self._record_figures(figures)
+    def _equally_weighted(self, batches: list[UnpaddedBatch]) -> list[tuple[list[UnpaddedBatch], float]]:
+        """Runs of micro-batches whose rows weigh the same, each with how many such rows would weigh as the step.
+
+        TRL weighs every micro-batch alike, a short one too. A step taken as a whole weighs every row alike.
+        """
+        as_whole = self._regroups or self._rows_in_last_step
+        numbered = [
+            batch.with_columns({MICRO_BATCH: torch.full((len(batch),), 0 if as_whole else number)})
+            for number, batch in enumerate(batches)
+        ]
+        if not (as_whole and batches):
+            return [(list(alike), size * len(batches)) for size, alike in groupby(numbered, len)]
+        if self._rows_in_last_step:
+            return [(numbered, self._rows_in_last_step / self.args.world_size)]
+        return [(numbered, sum(map(len, batches)))]
+
+    def _require_weighted(self) -> None:
+        """Only `_own_loss` gives a pass its weight in the step, and it leaves statistics."""
+        if not self._step_stats:
+            raise UserError(
+                f"{type(self).__name__} replaces the loss, so its steps cannot be regrouped. Call "
+                "`super().compute_loss`, or leave `max_tokens_per_pass`, `group_by_prompt` and `odin` unset."
+            )
+
+    def _record_step(self, passes: list[UnpaddedBatch], stats: list[dict[str, Tensor]]) -> None:
+        self._record_stats(stats)
+
+    def _as_inputs(self, batch: UnpaddedBatch) -> Batch | UnpaddedBatch:
+        return batch if self._runs_own_passes else batch.padded(self._pad_token_id, self.args.pad_to_multiple_of)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        if not isinstance(inputs, PackedBatch):
+        if not isinstance(inputs, UnpaddedBatch):
             return super()._prepare_inputs(inputs)
-        device = self.args.device
-        return PackedBatch(
-            {name: send(part, device) if part.is_floating_point() else part for name, part in inputs.items()}
-        )
+        floats = {name: values for name, values in inputs.columns.items() if values.is_floating_point()}
+        return inputs.with_columns({name: send(values, self.args.device) for name, values in floats.items()})
 
-    def _idle(self, model: nn.Module, spare: Batch) -> Tensor:
-        loss = self.compute_loss(model, self._prepare_inputs(spare | {"loss_weight": torch.tensor(0.0)}))
-        self._step_figures[-1] = {name: values[:0] for name, values in self._step_figures[-1].items()}
+    def _idle(self, model: nn.Module, spare: UnpaddedBatch) -> Tensor:
+        weightless = spare.with_columns({LOSS_WEIGHT: torch.tensor(0.0)})
+        loss = self.compute_loss(model, self._prepare_inputs(self._as_inputs(weightless)))
+        self._require_weighted()
+        self._step_stats[-1] = {name: values[:0] for name, values in self._step_stats[-1].items()}
         return loss

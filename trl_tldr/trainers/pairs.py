@@ -73,10 +73,10 @@ def require_groupable(dataset: Any, args: PairConfig) -> None:
         raise UserError("`group_by_prompt` has to see all rows, so it cannot take a streamed dataset.")
 
 
-def by_side(figures: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """From (pairs, 2) figures to those of the chosen and of the rejected."""
-    chosen = {name: both[:, 0] for name, both in figures.items()}
-    rejected = {name: both[:, 1] for name, both in figures.items()}
+def by_side(stats: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """From (pairs, 2) statistics to those of the chosen and of the rejected."""
+    chosen = {name: both[:, 0] for name, both in stats.items()}
+    rejected = {name: both[:, 1] for name, both in stats.items()}
     return chosen, rejected
 
 

@@ -23,7 +23,7 @@ from trl_tldr.models.compute.forward import SCORE_SKIPS, score_offset, scores
 from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import reads_last_token, unwrap_model
 from trl_tldr.models.scoring import READS_CHATS
-from trl_tldr.models.sequences import Sequences, split_pairs, unpad
+from trl_tldr.models.sequences import Sequences, split_pairs
 from trl_tldr.models.weights.loading import (
     adapter_config,
     config_of,
@@ -35,12 +35,12 @@ from trl_tldr.models.weights.sharding import is_sharded, unshard
 from trl_tldr.models.weights.two_heads import add_length_head, drop_length_head, two_heads_of, without_length_head
 from trl_tldr.objectives.preferences import preference_loss
 from trl_tldr.trainers import odin
-from trl_tldr.trainers.batches import Batch
+from trl_tldr.trainers.batches import Batch, UnpaddedBatch
 from trl_tldr.trainers.centring import center_scores, forget_centring
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
 from trl_tldr.trainers.margins import MarginRecord
-from trl_tldr.trainers.offline import LossFunction, OfflineTrainer, without_limit
+from trl_tldr.trainers.offline import LOSS_WEIGHT, LossFunction, OfflineTrainer, without_limit
 from trl_tldr.trainers.pairs import PairConfig, by_side, prepare_pairs, require_groupable, rows_by_prompt
 from trl_tldr.trainers.samplers import GroupSampler
 
@@ -76,9 +76,9 @@ class RewardConfig(PairConfig, trl.RewardConfig):
 
 
 class Objective(NamedTuple):
-    """How a batch of pairs is read, and its loss. The figures must include each row's `reward`."""
+    """How a batch of pairs is read, and its loss. The statistics must include each row's `reward`."""
 
-    sequences: Callable[[Batch], Sequences]
+    sequences: Callable[[UnpaddedBatch], Sequences]
     loss: LossFunction
 
 
@@ -198,13 +198,13 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
             self._report_rows(dataset_name, dataset, kept)
         return kept
 
-    def _sequences(self, batch: Batch) -> Sequences:
+    def _sequences(self, batch: UnpaddedBatch) -> Sequences:
         return self.objective.sequences(batch)
 
-    def _rewards(self, model: nn.Module, batch: Batch) -> Tensor:
+    def _rewards(self, model: nn.Module, batch: UnpaddedBatch) -> Tensor:
         return scores(model, self._sequences(batch), self.args.pad_to_multiple_of) + score_offset(model)
 
-    def _pair_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def _pair_loss(self, model: nn.Module, batch: UnpaddedBatch) -> tuple[Tensor, dict[str, Tensor]]:
         args, rewards = self.args, self._rewards(model, batch)
         ranked, loss = rewards, rewards.new_zeros(())
         if args.odin and model.training and (heads := two_heads_of(model)) is not None:
@@ -213,7 +213,7 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
             loss = args.odin_length_weight * odin.correlation_term(rewards, length_rewards, batch)
             loss = loss + args.odin_orthogonality_weight * overlap
         chosen, rejected = ranked.chunk(2)
-        loss = loss + preference_loss(chosen, rejected, batch.get("margin", 0.0))
+        loss = loss + preference_loss(chosen, rejected, batch.columns.get("margin", 0.0))
         if args.center_rewards_coefficient is not None:
             loss = loss + args.center_rewards_coefficient * rewards.view(2, -1).sum(0).square().mean()
         return loss, {"reward": rewards}
@@ -222,18 +222,18 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
     def _regroups(self) -> bool:
         return self.args.odin or super()._regroups
 
-    def _weighted_passes(self, batches: list[Batch], tokens: int) -> list[Batch]:
-        passes = super()._weighted_passes(batches, tokens)
+    def _weighted_passes(self, batches: list[UnpaddedBatch], max_tokens: int | None) -> list[UnpaddedBatch]:
+        passes = super()._weighted_passes(batches, max_tokens)
         if not self.args.odin:
             return passes
         with self.learner.unsharded(self.model) as model, torch.no_grad(), self.accelerator.autocast():
-            figures = [self._both_rewards_and_lengths(model, batch) for batch in passes]
+            stats = [self._both_rewards_and_lengths(model, batch) for batch in passes]
         self.learner.has_synced = True
-        slopes, metrics = odin.slopes_over_step(figures, self.args.process_index)
+        slopes, metrics = odin.slopes_over_step(stats, self.args.process_index)
         self._record(metrics, torch.zeros(()))
-        return [batch | extra for batch, extra in zip(passes, slopes, strict=True)]
+        return [batch.with_columns(extra) for batch, extra in zip(passes, slopes, strict=True)]
 
-    def _both_rewards_and_lengths(self, model: nn.Module, batch: Batch) -> Tensor:
+    def _both_rewards_and_lengths(self, model: nn.Module, batch: UnpaddedBatch) -> Tensor:
         quality, heads = self._rewards(model, batch), two_heads_of(model)
         assert heads is not None
         return torch.stack([quality, heads.take_others()[0], send(odin.answer_lengths(batch), quality.device)], 1)
@@ -250,27 +250,33 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
         }
 
     def compute_loss(
-        self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+        self,
+        model: nn.Module,
+        inputs: Batch | UnpaddedBatch,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
     ) -> Any:
         if self._left_to_trl:
             loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         else:
-            loss, figures = self._own_loss(self.objective.loss, model, inputs)
-            outputs = SequenceClassifierOutput(logits=figures["reward"][:, None])
-        if model.training and "loss_weight" not in inputs:
-            self._record_margins(inputs, outputs.logits.detach().flatten())
+            inputs = self._unpadded(inputs)
+            loss, stats = self._own_loss(self.objective.loss, model, inputs)
+            outputs = SequenceClassifierOutput(logits=stats["reward"][:, None])
+        if self.args.record_margins and model.training:
+            batch = self._unpadded(inputs)
+            if LOSS_WEIGHT not in batch.columns:  # a step's passes are recorded when it is done
+                self._record_margins(batch, outputs.logits.detach().flatten())
         return (loss, outputs) if return_outputs else loss
 
-    def _record_step(self, passes: list[Batch], figures: list[dict[str, Tensor]]) -> None:
-        super()._record_step(passes, figures)
-        for batch, own in zip(passes, figures[len(figures) - len(passes) :], strict=True):  # idle passes come first
+    def _record_step(self, passes: list[UnpaddedBatch], stats: list[dict[str, Tensor]]) -> None:
+        super()._record_step(passes, stats)
+        for batch, own in zip(passes, stats[len(stats) - len(passes) :], strict=True):  # idle passes come first
             self._record_margins(batch, own["reward"])
 
-    def _record_margins(self, batch: Batch, rewards: Tensor) -> None:
+    def _record_margins(self, batch: UnpaddedBatch, rewards: Tensor) -> None:
         if self.args.record_margins:
             chosen, rejected = rewards.chunk(2)
-            rows = unpad(batch["input_ids"], batch["attention_mask"])
-            self.margins.add(rows, (chosen - rejected).tolist(), int(self.state.epoch or 0))
+            self.margins.add(batch.input_ids, (chosen - rejected).tolist(), int(self.state.epoch or 0))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if self.args.record_margins:
@@ -298,9 +304,8 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
                 self.margins.write(output_dir or self.args.output_dir)
 
 
-def _shared_prompts(batch: Batch) -> Sequences:
-    rows = unpad(batch["input_ids"], batch["attention_mask"])
-    return split_pairs(rows[: len(rows) // 2], rows[len(rows) // 2 :])
+def _shared_prompts(batch: UnpaddedBatch) -> Sequences:
+    return split_pairs(batch.input_ids[: len(batch)], batch.input_ids[len(batch) :])
 
 
 def _with_any_head(model: Any, args: RewardConfig) -> Any:

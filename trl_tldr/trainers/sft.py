@@ -19,8 +19,8 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import token_stats
 from trl_tldr.models.compute.layers import overriding
 from trl_tldr.models.devices import send
-from trl_tldr.models.sequences import Sequences, pad_right, unpad
-from trl_tldr.trainers.batches import IGNORED, Batch
+from trl_tldr.models.sequences import Sequences, Tokens, pad_right
+from trl_tldr.trainers.batches import IGNORED, UnpaddedBatch
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.offline import OfflineTrainer, without_limit
@@ -121,26 +121,31 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         return self.accelerator.reduce(rows, "sum") if self.args.average_tokens_across_devices else rows
 
     def compute_loss(
-        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        wants_logits = return_outputs and not inputs.get("_prediction_loss_only")  # TRL 1.12 always asks for outputs
-        if wants_logits or self._left_to_trl or "attention_mask" not in inputs:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        if not isinstance(inputs, UnpaddedBatch):
+            wants_logits = return_outputs and not inputs.get("_prediction_loss_only")  # TRL 1.12 always asks for them
+            if wants_logits or self._left_to_trl or "attention_mask" not in inputs:
+                return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
-        loss, _ = self._own_loss(partial(self._token_loss, num_items_in_batch), model, inputs)
+        loss, _ = self._own_loss(partial(self._token_loss, num_items_in_batch), model, self._unpadded(inputs))
         return (loss, {}) if return_outputs else loss
 
-    def _token_loss(self, num_items_in_batch: Any, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        sequences, labels = _labelled_part(batch)
+    def _token_loss(
+        self, num_items_in_batch: Any, model: nn.Module, batch: UnpaddedBatch
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        sequences = self._sequences(batch)
+        rows = zip(batch.tokens["labels"], sequences.prompts, strict=True)
+        labels = pad_right([row[len(prompt) :] for row, prompt in rows], fill=IGNORED)
         mask = labels != IGNORED
         stats = token_stats(model, sequences, mask, multiple_of=self.args.pad_to_multiple_of, labels=labels)
         losses, counts = -stats.logprobs.sum(1), send(mask.sum(1), stats.logprobs.device)
         items = counts.sum().clamp(min=1)
         if self.args.loss_average == "sequence":
             losses, items = losses / counts.clamp(min=1), torch.tensor(len(losses))
-        loss = losses.sum() / (
-            items if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).clamp(min=1)
-        )
+        if num_items_in_batch is not None:
+            items = torch.as_tensor(num_items_in_batch).clamp(min=1)
+        loss = losses.sum() / items
         if self.args.average_tokens_across_devices and num_items_in_batch is not None:
             loss = loss * self.accelerator.num_processes  # the items of all processes were counted, and DDP averages
 
@@ -157,13 +162,14 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         is_divided_by_whole_step = self.model_accepts_loss_kwargs
         return 1.0 if is_divided_by_whole_step else super()._loss_weight(share)
 
-    def _router_share(self, batch: Batch) -> float:
+    def _router_share(self, batch: UnpaddedBatch) -> float:
         if not (self.model_accepts_loss_kwargs and self.model.training):
             return 1.0
-        return self._count_rows(batch) / (self._train_batch_size * self.current_gradient_accumulation_steps)
+        return len(batch) / (self._train_batch_size * self.current_gradient_accumulation_steps)
 
-    def _sequences(self, batch: Batch) -> Sequences:
-        return _labelled_part(batch)[0]
+    def _sequences(self, batch: UnpaddedBatch) -> Sequences:
+        """Everything before a row's first label is its prompt."""
+        return Sequences.cut(batch.input_ids, map(_first_label, batch.tokens["labels"]))
 
 
 def _join_tokens(template: ChatEncoder | None, row: dict[str, Any]) -> dict[str, list[int]]:
@@ -177,9 +183,6 @@ def _join_tokens(template: ChatEncoder | None, row: dict[str, Any]) -> dict[str,
     return {"input_ids": prompt + completion, "completion_mask": mask + [1] * len(completion)}
 
 
-def _labelled_part(batch: Batch) -> tuple[Sequences, Tensor]:
-    """Read everything before a row's first label as its prompt. Returns the labels of the rest too."""
-    rows, labels = unpad(batch["input_ids"], batch["attention_mask"]), unpad(batch["labels"], batch["attention_mask"])
-    starts = [next((i for i in range(1, len(row)) if row[i] != IGNORED), len(row)) for row in labels]
-    rest = pad_right([row[start:] for row, start in zip(labels, starts, strict=True)], fill=IGNORED)
-    return Sequences.cut(rows, starts), rest
+def _first_label(labels: Tokens) -> int:
+    """Its index, or the row's length. Nothing predicts a row's first token."""
+    return next((at for at in range(1, len(labels)) if labels[at] != IGNORED), len(labels))

@@ -112,9 +112,7 @@ class RewardStage(TrainedStage):
                     trainer.margins.write(folder)
                     remove_checkpoints(folder)
             PartialState().wait_for_everyone()
-            set_seed(
-                self.config.seed
-            )  # the model that is kept starts the same, whether or not a probe model just trained
+            set_seed(self.config.seed)  # the model that is kept starts the same, whether or not this one just trained
         return folder
 
     def adopt(self, context: Context) -> Figures:
