@@ -12,7 +12,7 @@ from trl_tldr.models.devices import onloaded, was_placed_on_loading
 from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.rewards.scorers import ModelReward
 
 if TYPE_CHECKING:
@@ -30,10 +30,10 @@ def center_rewards(rewards: list[ModelReward], dataset: Any, tokenizer: "PreTrai
     """Centre finished models, which may have other tokenizers or templates than the policy's `tokenizer`."""
     references = encode_references(dataset, tokenizer)
     sequences = Sequences(references.prompt_ids, references.completion_ids)
-    episodes = Episodes(sequences, list(dataset), tokenizer, written=references.texts)
+    inputs = RewardInputs(sequences, list(dataset), tokenizer, written=references.texts)
     for reward in rewards:
         with nullcontext() if was_placed_on_loading(reward.model) else onloaded(reward.model, args.device):
-            center_scores(reward.model, reward.inputs(episodes), args)
+            center_scores(reward.model, reward.sequences(inputs), args)
 
 
 def forget_centring(model: nn.Module) -> None:

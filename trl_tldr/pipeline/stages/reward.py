@@ -19,7 +19,7 @@ from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.dependencies import dependencies
 from trl_tldr.pipeline.stages.base import Figures, Need
 from trl_tldr.pipeline.stages.trained import TrainedStage
-from trl_tldr.rewards.episodes import Episodes
+from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.trainers.centring import center_rewards
 from trl_tldr.trainers.checkpoints import remove_checkpoints
 from trl_tldr.trainers.odin import require_fit_for_odin
@@ -123,9 +123,9 @@ class RewardStage(TrainedStage):
             center_rewards([reward], references, context.tokenizer, self.config)
         return _offset_of(reward.model)
 
-    def rewards_for(self, context: Context, pairs: Episodes, cap: int | None) -> list[float]:
+    def rewards_for(self, context: Context, pairs: RewardInputs, cap: int | None) -> list[float]:
         model = to_device((reward := context.reward(self.name)).model, PartialState().device)
-        return score_all(model, reward.inputs(pairs), cap, f"Pairs under {self.name}")
+        return score_all(model, reward.sequences(pairs), cap, f"Pairs under {self.name}")
 
     def demand(self, hardware: work.Hardware) -> work.Workload:
         return work.Workload((work.SCORER,), (), work.step_size(self.config, hardware), work.longest_pair(self.recipe))

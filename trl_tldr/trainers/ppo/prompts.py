@@ -14,7 +14,7 @@ from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.prompts import ID_COLUMNS, TEXT_COLUMNS, PromptEncoder, given_ids
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Tokens, pad_right, unpad
-from trl_tldr.rewards.episodes import COLLATED, Row
+from trl_tldr.rewards.inputs import COLLATED, Row
 
 
 class PromptCollator:
