@@ -1,6 +1,7 @@
 """Centring a reward model: finding the offset at which reference completions average a score of 0."""
 
 from contextlib import nullcontext
+from operator import itemgetter
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,8 @@ from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.rewards.scorers import ModelReward
+from trl_tldr.rollouts.episode import Episode, episodes_from_data
+from trl_tldr.rollouts.task import Task, stop_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -28,12 +31,19 @@ def center_scores(model: nn.Module, references: Sequences, args: Any) -> None:
 
 def center_rewards(rewards: list[ModelReward], dataset: Any, tokenizer: "PreTrainedTokenizerBase", args: Any) -> None:
     """Centre finished models, which may have other tokenizers or templates than the policy's `tokenizer`."""
-    references = encode_references(dataset, tokenizer)
-    sequences = Sequences(references.prompt_ids, references.completion_ids)
-    inputs = RewardInputs(sequences, list(dataset), tokenizer, written=references.texts)
+    inputs = RewardInputs(_reference_episodes(dataset, tokenizer), tokenizer)
     for reward in rewards:
         with nullcontext() if was_placed_on_loading(reward.model) else onloaded(reward.model, args.device):
             center_scores(reward.model, reward.sequences(inputs), args)
+
+
+def _reference_episodes(dataset: Any, tokenizer: "PreTrainedTokenizerBase") -> list[Episode]:
+    prompts, completions, texts = encode_references(dataset, tokenizer)
+    if texts is not None:
+        return episodes_from_data(list(dataset), Sequences(prompts, completions), texts)
+    # Bare ids are read as if the policy had sampled them.
+    task = Task(tokenizer, itemgetter("prompt_ids"), stop_tokens(tokenizer, None), max_new_tokens=0)
+    return list(map(task.episode, dataset, prompts, completions))
 
 
 def forget_centring(model: nn.Module) -> None:

@@ -188,8 +188,8 @@ class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
         else:  # first, because switching adapters between a forward and its backward pass corrupts gradients
             with self._reference() as reference:
                 ref_logprobs = self._summed_logprobs(reference, sequences)
-        stats = token_stats(model, sequences, sequences.mask(), multiple_of=self.args.pad_to_multiple_of)
-        stats = {name: values.sum(1) for name, values in stats._asdict().items()}
+        per_token = token_stats(model, sequences, sequences.mask(), multiple_of=self.args.pad_to_multiple_of)
+        stats = {name: values.sum(1) for name, values in per_token._asdict().items()}
         rewards = implicit_rewards(stats["logprobs"], ref_logprobs, self.beta)
         chosen_lengths, rejected_lengths = send(sequences.lengths(), rewards.device).chunk(2)
         margin = length_margin(chosen_lengths, rejected_lengths, self.args.length_regularization)

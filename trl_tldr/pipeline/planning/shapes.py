@@ -37,7 +37,7 @@ class Shape(BackboneShape):
 
     vocabulary: int
     key_width: int
-    linears: dict[str, tuple[int, int]]  # inputs and outputs of each in the backbone. They can be adapted or quantised
+    linears: dict[str, tuple[int, int]]  # the two sizes of each in the backbone. They can be adapted or quantised
     backbone: int  # parameters, embeddings included
     own_head: int  # parameters; none if it is tied to the embeddings
     stored_bytes: int  # for a parameter in the checkpoint
@@ -73,7 +73,7 @@ def shape_of(source: str, revision: str | None = None) -> Shape:
         product_widths=measured.product_widths,
         vocabulary=head.out_features,
         key_width=head_width * (setting_of(model, "num_key_value_heads") or heads),
-        linears={name: tuple(layer.weight.shape) for name, layer in linears.items()},
+        linears={name: (layer.weight.shape[0], layer.weight.shape[1]) for name, layer in linears.items()},
         backbone=backbone.num_parameters(),
         own_head=model.num_parameters() - backbone.num_parameters(),
         stored_bytes=stored_bytes,
