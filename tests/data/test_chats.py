@@ -16,12 +16,12 @@ from transformers import AutoTokenizer
 
 from trl_tldr.data import DataConfig
 from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.for_trl import as_trl_reads
 from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import ChatEncoder, borrow_template
-from trl_tldr.data.loading import load_with_posts
+from trl_tldr.data.loading import load_with_keys
 from trl_tldr.errors import UserError
 from trl_tldr.rewards.inputs import columns_of
-from trl_tldr.trainers.chats import as_trl_reads
 
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,7 +42,7 @@ def joined(dataset, side):
 
 def prompts(source, tokenizer, split="train", **settings):
     config = DataConfig(prompts=str(source), **{"validation_fraction": 0} | settings)
-    return load_with_posts("prompts", config, tokenizer, split)
+    return load_with_keys("prompts", config, tokenizer, split)
 
 
 @pytest.mark.parametrize("layout", ["trl", *LAYOUTS])

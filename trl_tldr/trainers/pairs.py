@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 from datasets import Dataset
 from torch import Tensor
 
+from trl_tldr.data.chat.for_trl import PAIR, as_trl_reads, keeping_text
 from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
-from trl_tldr.trainers.chats import PAIR, as_trl_reads, keeping_text
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.pair_controls import controlled
 
@@ -73,10 +73,10 @@ def require_groupable(dataset: Any, args: PairConfig) -> None:
         raise UserError("`group_by_prompt` has to see all rows, so it cannot take a streamed dataset.")
 
 
-def by_side(figures: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """From (pairs, 2) figures to those of the chosen and of the rejected."""
-    chosen = {name: both[:, 0] for name, both in figures.items()}
-    rejected = {name: both[:, 1] for name, both in figures.items()}
+def by_side(stats: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """From (pairs, 2) statistics to those of the chosen and of the rejected."""
+    chosen = {name: both[:, 0] for name, both in stats.items()}
+    rejected = {name: both[:, 1] for name, both in stats.items()}
     return chosen, rejected
 
 

@@ -15,12 +15,15 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, set_seed
 from transformers.modeling_outputs import SequenceClassifierOutput
 from trl.trainer.reward_trainer import DataCollatorForPreference
 
+from trl_tldr.data.chat.for_trl import is_conversational
+from trl_tldr.data.references import encode_references
+from trl_tldr.data.streams import column_names
 from trl_tldr.errors import UserError
-from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS, score_offset, scores
+from trl_tldr.models.compute.forward import SCORE_SKIPS, score_offset, scores
 from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import reads_last_token, unwrap_model
-from trl_tldr.models.scoring import READS_CHATS, center_scores
-from trl_tldr.models.sequences import Sequences, split_pairs, unpad
+from trl_tldr.models.scoring import READS_CHATS
+from trl_tldr.models.sequences import Sequences, split_pairs
 from trl_tldr.models.weights.loading import (
     adapter_config,
     config_of,
@@ -32,16 +35,14 @@ from trl_tldr.models.weights.sharding import is_sharded, unshard
 from trl_tldr.models.weights.two_heads import add_length_head, drop_length_head, two_heads_of, without_length_head
 from trl_tldr.objectives.preferences import preference_loss
 from trl_tldr.trainers import odin
-from trl_tldr.trainers.batches import Batch
-from trl_tldr.trainers.chats import is_conversational
+from trl_tldr.trainers.batches import Batch, UnpaddedBatch
+from trl_tldr.trainers.centring import center_scores, forget_centring
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
 from trl_tldr.trainers.margins import MarginRecord
-from trl_tldr.trainers.offline import LossFunction, OfflineTrainer, without_limit
+from trl_tldr.trainers.offline import LOSS_WEIGHT, LossFunction, OfflineTrainer, without_limit
 from trl_tldr.trainers.pairs import PairConfig, by_side, prepare_pairs, require_groupable, rows_by_prompt
-from trl_tldr.trainers.references import reference_sequences
 from trl_tldr.trainers.samplers import GroupSampler
-from trl_tldr.trainers.streams import column_names
 
 logger = logging.getLogger(__name__)
 
@@ -75,9 +76,9 @@ class RewardConfig(PairConfig, trl.RewardConfig):
 
 
 class Objective(NamedTuple):
-    """How a batch of pairs is read, and its loss. The figures must include each row's `reward`."""
+    """How a batch of pairs is read, and its loss. The statistics must include each row's `reward`."""
 
-    sequences: Callable[[Batch], Sequences]
+    sequences: Callable[[UnpaddedBatch], Sequences]
     loss: LossFunction
 
 
@@ -165,7 +166,8 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
 
     def _read_references(self, reference_dataset: Any) -> Sequences:
         if reference_dataset is not None:
-            return reference_sequences(reference_dataset, self.processing_class)
+            references = encode_references(reference_dataset, self.processing_class)
+            return Sequences(references.prompt_ids, references.completion_ids)
         if not hasattr(self.train_dataset, "__len__"):
             raise UserError("With a streamed training set, `center_rewards` needs a `reference_dataset`.")
         logger.warning("There is no `reference_dataset`, so scores will be centred on the chosen completions.")
@@ -196,13 +198,13 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
             self._report_rows(dataset_name, dataset, kept)
         return kept
 
-    def _sequences(self, batch: Batch) -> Sequences:
+    def _sequences(self, batch: UnpaddedBatch) -> Sequences:
         return self.objective.sequences(batch)
 
-    def _rewards(self, model: nn.Module, batch: Batch) -> Tensor:
+    def _rewards(self, model: nn.Module, batch: UnpaddedBatch) -> Tensor:
         return scores(model, self._sequences(batch), self.args.pad_to_multiple_of) + score_offset(model)
 
-    def _pair_loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def _pair_loss(self, model: nn.Module, batch: UnpaddedBatch) -> tuple[Tensor, dict[str, Tensor]]:
         args, rewards = self.args, self._rewards(model, batch)
         ranked, loss = rewards, rewards.new_zeros(())
         if args.odin and model.training and (heads := two_heads_of(model)) is not None:
@@ -211,7 +213,7 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
             loss = args.odin_length_weight * odin.correlation_term(rewards, length_rewards, batch)
             loss = loss + args.odin_orthogonality_weight * overlap
         chosen, rejected = ranked.chunk(2)
-        loss = loss + preference_loss(chosen, rejected, batch.get("margin", 0.0))
+        loss = loss + preference_loss(chosen, rejected, batch.columns.get("margin", 0.0))
         if args.center_rewards_coefficient is not None:
             loss = loss + args.center_rewards_coefficient * rewards.view(2, -1).sum(0).square().mean()
         return loss, {"reward": rewards}
@@ -220,18 +222,18 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
     def _regroups(self) -> bool:
         return self.args.odin or super()._regroups
 
-    def _weighted_passes(self, batches: list[Batch], tokens: int) -> list[Batch]:
-        passes = super()._weighted_passes(batches, tokens)
+    def _weighted_passes(self, batches: list[UnpaddedBatch], max_tokens: int | None) -> list[UnpaddedBatch]:
+        passes = super()._weighted_passes(batches, max_tokens)
         if not self.args.odin:
             return passes
-        with self.learner.unsharded(self.model) as whole, torch.no_grad(), self.accelerator.autocast():
-            figures = [self._both_rewards_and_lengths(whole, batch) for batch in passes]
+        with self.learner.unsharded(self.model) as model, torch.no_grad(), self.accelerator.autocast():
+            stats = [self._both_rewards_and_lengths(model, batch) for batch in passes]
         self.learner.has_synced = True
-        slopes, metrics = odin.slopes_over_step(figures, self.args.process_index)
+        slopes, metrics = odin.slopes_over_step(stats, self.args.process_index)
         self._record(metrics, torch.zeros(()))
-        return [batch | extra for batch, extra in zip(passes, slopes, strict=True)]
+        return [batch.with_columns(extra) for batch, extra in zip(passes, slopes, strict=True)]
 
-    def _both_rewards_and_lengths(self, model: nn.Module, batch: Batch) -> Tensor:
+    def _both_rewards_and_lengths(self, model: nn.Module, batch: UnpaddedBatch) -> Tensor:
         quality, heads = self._rewards(model, batch), two_heads_of(model)
         assert heads is not None
         return torch.stack([quality, heads.take_others()[0], send(odin.answer_lengths(batch), quality.device)], 1)
@@ -248,27 +250,33 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
         }
 
     def compute_loss(
-        self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+        self,
+        model: nn.Module,
+        inputs: Batch | UnpaddedBatch,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
     ) -> Any:
         if self._left_to_trl:
             loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         else:
-            loss, figures = self._own_loss(self.objective.loss, model, inputs)
-            outputs = SequenceClassifierOutput(logits=figures["reward"][:, None])
-        if model.training and "loss_weight" not in inputs:
-            self._record_margins(inputs, outputs.logits.detach().flatten())
+            inputs = self._unpadded(inputs)
+            loss, stats = self._own_loss(self.objective.loss, model, inputs)
+            outputs = SequenceClassifierOutput(logits=stats["reward"][:, None])
+        if self.args.record_margins and model.training:
+            batch = self._unpadded(inputs)
+            if LOSS_WEIGHT not in batch.columns:  # a step's passes are recorded when it is done
+                self._record_margins(batch, outputs.logits.detach().flatten())
         return (loss, outputs) if return_outputs else loss
 
-    def _record_step(self, passes: list[Batch], figures: list[dict[str, Tensor]]) -> None:
-        super()._record_step(passes, figures)
-        for batch, own in zip(passes, figures[len(figures) - len(passes) :], strict=True):  # idle passes come first
+    def _record_step(self, passes: list[UnpaddedBatch], stats: list[dict[str, Tensor]]) -> None:
+        super()._record_step(passes, stats)
+        for batch, own in zip(passes, stats[len(stats) - len(passes) :], strict=True):  # idle passes come first
             self._record_margins(batch, own["reward"])
 
-    def _record_margins(self, batch: Batch, rewards: Tensor) -> None:
+    def _record_margins(self, batch: UnpaddedBatch, rewards: Tensor) -> None:
         if self.args.record_margins:
             chosen, rejected = rewards.chunk(2)
-            rows = unpad(batch["input_ids"], batch["attention_mask"])
-            self.margins.add(rows, (chosen - rejected).tolist(), int(self.state.epoch or 0))
+            self.margins.add(batch.input_ids, (chosen - rejected).tolist(), int(self.state.epoch or 0))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if self.args.record_margins:
@@ -278,17 +286,14 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.args.odin and self._is_trained:
             raise UserError("ODIN's length head went when training ended. To train again, make a new trainer.")
-        vars(unwrap_model(self.model).config).pop(
-            SCORE_OFFSET, None
-        )  # an offset holds only for the weights it was taken on
+        forget_centring(self.model)
         output = super().train(*args, **kwargs)
         self._is_trained = True
         if (heads := two_heads_of(self.model)) is not None and not is_sharded(self.model):  # else `_save` leaves it out
             drop_length_head(heads)
         if self._references is not None:
             with self.learner.unsharded(self.model) as model, self.accelerator.autocast():
-                title = None if self.args.disable_tqdm else "Centring"
-                center_scores(model, self._references, self.args.max_tokens_per_pass, title)
+                center_scores(model, self._references, self.args)
         return output
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
@@ -299,9 +304,8 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
                 self.margins.write(output_dir or self.args.output_dir)
 
 
-def _shared_prompts(batch: Batch) -> Sequences:
-    rows = unpad(batch["input_ids"], batch["attention_mask"])
-    return split_pairs(rows[: len(rows) // 2], rows[len(rows) // 2 :])
+def _shared_prompts(batch: UnpaddedBatch) -> Sequences:
+    return split_pairs(batch.input_ids[: len(batch)], batch.input_ids[len(batch) :])
 
 
 def _with_any_head(model: Any, args: RewardConfig) -> Any:
