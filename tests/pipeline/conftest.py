@@ -39,5 +39,5 @@ def all_end(monkeypatch):
 @pytest.fixture(autouse=True)
 def without_charts(request, monkeypatch):
     """Drawing them would take longer than a tiny run. Their figures and the rest of the page are still worked out."""
-    if request.module.__name__ != "test_report":
+    if request.module.__name__ != "test_report" and not request.node.get_closest_marker("slow"):
         monkeypatch.setattr("trl_tldr.report.charts._drawing", lambda *_, **__: nullcontext(MagicMock()))

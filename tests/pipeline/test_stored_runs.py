@@ -19,6 +19,7 @@ from tiny_runs import rows, stages
 import trl_tldr
 from trl_tldr.cli import main
 from trl_tldr.pipeline.running.hub import stage_card
+from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.runs.folder import RunFolder
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -117,3 +118,17 @@ def test_lost_weights_show_also_in_a_run_that_did_not_list_them(chat_runs, damag
     damage(Path("finished/ppo/adapter_model.safetensors"))
 
     assert main(["run", "finished/recipe.yaml"]) == 2 and "is missing or has changed" in capsys.readouterr().err
+
+
+def test_the_first_releases_evaluation_is_upgraded_in_memory_only(stored):
+    before = {file: file.read_bytes() for file in Path("finished/eval").iterdir()}
+    assert stages("finished")["eval"].keys().isdisjoint({"baseline", "scored_by"})
+
+    run = read_results(Path("finished"))
+
+    assert (run.baseline, run.weights) == ("sft", {"reward": 1})
+    assert [row["raw_rewards"]["reward"] for row in run.samples("ppo")] == [
+        row["score"] for row in rows("finished/eval/samples-ppo.jsonl")
+    ]
+    assert before == {file: file.read_bytes() for file in Path("finished/eval").iterdir()}
+    assert trl_tldr.Run.open("finished").summary["stages"] == stages("finished")

@@ -90,7 +90,7 @@ def overoptimization(pool: Sequence[Row], checkpoints: Sequence[Row] = ()) -> Me
     metrics["unscored"] = sum(row.get("gold", 0) is None for row in (*pool, *checkpoints))
     metrics["floored"] = sum(map(is_floored, (*pool, *checkpoints)))
     curves = {"best_of_n": _curve("best_of_n", {n: best_of_n_kl(n) for n in sizes}, picked, names)}
-    for policy, own in _by("policy", ({"policy": "ppo"} | row for row in checkpoints)).items():
+    for policy, own in _by("policy", checkpoints).items():
         steps = dict(sorted(_by("step", own).items()))
         kls = {step: fmean(row["kl"] for row in rows) for step, rows in steps.items()}
         curves[policy] = _curve(policy, kls, partial(trained, steps), names)

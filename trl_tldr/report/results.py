@@ -6,11 +6,9 @@ from functools import cached_property
 from statistics import fmean, stdev
 from typing import Any
 
-from trl_tldr.audits import length_audit
 from trl_tldr.data.templates import PAPER_TEMPLATES, field_of_prompt
 from trl_tldr.kinds import (
     DEFAULT_EVALUATION,
-    DEFAULT_START,
     KINDS,
     REFERENCES,
     STANDARD_STAGES,
@@ -78,7 +76,7 @@ class Results:
     @property
     def baseline(self) -> str | None:
         """The policy that gains are over."""
-        return self.evaluation.get("baseline", DEFAULT_START)
+        return self.evaluation.get("baseline")
 
     @property
     def reward_models(self) -> list[str]:
@@ -91,8 +89,7 @@ class Results:
     @property
     def weights(self) -> dict[str, float]:
         """Of the rewards whose sum is a sample's `score`."""
-        weights = self.evaluation.get("scored_by", dict.fromkeys(self.reward_models[:1], 1))
-        return {name: weight for name, weight in weights.items() if weight}
+        return {name: weight for name, weight in self.evaluation.get("scored_by", {}).items() if weight}
 
     @property
     def scored_by(self) -> list[str]:
@@ -128,9 +125,9 @@ class Results:
     def samples(self, policy: str | None) -> list[Row]:
         return self.rows.get(f"samples-{policy}", [])
 
-    @cached_property
+    @property
     def length(self) -> Metrics:
-        return self.evaluation.get("length") or length_audit(self.rows, baseline=self.baseline)
+        return self.evaluation.get("length", {})
 
 
 def subjects_of(evaluation: Metrics) -> list[str]:

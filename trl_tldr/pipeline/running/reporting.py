@@ -14,7 +14,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_EVALUATION, DEFAULT_REWARD, RECIPE_FILE
 from trl_tldr.pipeline.recipe.fields import field_defaults
 from trl_tldr.pipeline.recipe.stage import class_of
-from trl_tldr.pipeline.running.recounting import is_outdated, recounted
+from trl_tldr.pipeline.running.upgrade import is_outdated, upgrade
 from trl_tldr.records import Row
 from trl_tldr.report.page import render
 from trl_tldr.report.results import Results
@@ -47,8 +47,8 @@ def read_results(path: Path, name: str | None = None) -> Results:
     def by(evaluation: str) -> Results:
         files = [*(row_files(path / evaluation, kinds) if evaluation in stages else ()), *margins]
         rows = {file.stem: parsed(file, _rows_in) for file in files}
-        if is_outdated(stages.get(evaluation, {})):
-            stages[evaluation], rows = recounted(stages[evaluation], rows, path, folder.recipe())
+        if evaluation in stages:
+            stages[evaluation], rows = upgrade(stages[evaluation], rows, path, folder.recipe())
         return Results(name or path.resolve().name, folder.recipe(), stages, logs, rows, evaluation)
 
     first, *further = map(by, folder.evaluations() or [DEFAULT_EVALUATION])

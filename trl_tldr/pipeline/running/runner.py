@@ -22,7 +22,6 @@ from trl_tldr.pipeline.recipe.stage import lineage, resolved_recipe
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.dependencies import dependencies
 from trl_tldr.pipeline.running.drafts import discard_draft, finish, mention_draft, open_draft, supersedes
-from trl_tldr.pipeline.running.earlier_calls import attribute_earlier_calls
 from trl_tldr.pipeline.running.hub import open_repositories, push_stage, repository_of, write_stage_card
 from trl_tldr.pipeline.running.inputs import (
     complete_record,
@@ -35,6 +34,7 @@ from trl_tldr.pipeline.running.inputs import (
 from trl_tldr.pipeline.running.progress import require_callbacks
 from trl_tldr.pipeline.running.reporting import REPORT_FILE, current_figures, read_results, write_report
 from trl_tldr.pipeline.running.schedule import pending_stages
+from trl_tldr.pipeline.running.upgrade import attribute_earlier_calls
 from trl_tldr.pipeline.stages.base import Figures, Stage, check_stage, check_stages
 from trl_tldr.report.evaluation_tables import print_evaluation
 from trl_tldr.report.findings import findings

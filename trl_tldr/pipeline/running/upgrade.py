@@ -1,8 +1,12 @@
-"""An evaluation that an earlier release stored, counted again from its rows. Changes no file, and loads no torch."""
+"""What an earlier release stored, brought into today's form, so that no other code need know the old one.
 
-from collections.abc import Hashable, Sequence
+An evaluation is counted again from its rows, and its files stay as they are. Loads no torch.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from trl_tldr.audits import length_audit, longest_of_n, overoptimization, win_rate
 from trl_tldr.audits.evaluation import (
@@ -18,29 +22,47 @@ from trl_tldr.audits.evaluation import (
 )
 from trl_tldr.audits.metrics import prompt_groups
 from trl_tldr.evaluation.judges.settings import listed
-from trl_tldr.kinds import DEFAULT_START, REFERENCES, kinds_in
+from trl_tldr.kinds import DEFAULT_START, RECIPE_FILE, REFERENCES, kinds_in
+from trl_tldr.llm.ledger import Ledger
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
 from trl_tldr.pipeline.running.circularity import why_circular, why_gold_is_circular
 from trl_tldr.pipeline.running.saved_rewards import Saved, judge_needs_end, scoring_of, uses_of_rewards
 from trl_tldr.records import Metrics, Row
 from trl_tldr.rollouts.scoring import Scoring, decided_by_ending
+from trl_tldr.runs.folder import CALLS_FILE, RunFolder
 
 Files = dict[str, list[Row]]  # an evaluation's rows, by the name of their file
 
 
 def is_outdated(evaluation: Metrics) -> bool:
-    return bool(evaluation.get("policies")) and "directions" not in evaluation
+    lacks_directions = bool(evaluation.get("policies")) and "directions" not in evaluation
+    return lacks_directions or ("models" in evaluation and "length" not in evaluation)
 
 
-def recounted(stored: Metrics, files: Files, run: Path, recipe: Saved) -> tuple[Metrics, Files]:
-    """Its figures and rows, as they would be saved today. One whose samples are gone stays, marked `lacks_rows`."""
+def upgrade(stored: Metrics, files: Files, run: Path, recipe: Saved) -> tuple[Metrics, Files]:
+    """An evaluation's metrics and rows, as they would be saved today. One whose samples are gone gets `lacks_rows`."""
+    if not is_outdated(stored):
+        return stored, files
+    # The first release had one reward model and one online stage, and measured gains over SFT.
+    kinds = kinds_in(recipe)
+    reward_stages = [name for name in stored["models"] if kinds[name].makes == "reward model"]
+    stored = {"baseline": DEFAULT_START, "scored_by": dict.fromkeys(reward_stages[:1], 1.0)} | stored
+    files = {name: _with_rewards(rows, stored["scored_by"]) for name, rows in files.items()}
+    if "checkpoints" in files:
+        files["checkpoints"] = [{"policy": "ppo"} | row for row in files["checkpoints"]]
+
     if not all(files.get(f"samples-{name}") for name in stored["policies"]):
-        return stored | {"lacks_rows": True}, files
-    models, baseline, kinds = stored["models"], stored.get("baseline", DEFAULT_START), kinds_in(recipe)
+        return {"length": {}} | stored | {"lacks_rows": True}, files
+    if stored["policies"]:
+        stored, files = _recounted(stored, files, run, recipe, reward_stages)
+    return stored | {"length": length_audit(files, baseline=stored["baseline"])}, files
+
+
+def _recounted(
+    stored: Metrics, files: Files, run: Path, recipe: Saved, reward_stages: list[str]
+) -> tuple[Metrics, Files]:
+    models, baseline, weights, kinds = stored["models"], stored["baseline"], stored["scored_by"], kinds_in(recipe)
     policies = [name for name in models if kinds[name].answers]
-    reward_stages = [name for name in models if kinds[name].makes == "reward model"]
-    weights = stored.get("scored_by", dict.fromkeys(reward_stages[:1], 1.0))
-    files = {name: _as_today(rows, weights) for name, rows in files.items()}
     samples = {name: files[f"samples-{name}"] for name in stored["policies"]}
     entries = _entries(list(next(iter(samples.values()))[0].get("rewards", ())), recipe, models, reward_stages)
     scoring = scoring_of(recipe, models, entries, weights)
@@ -50,11 +72,12 @@ def recounted(stored: Metrics, files: Files, run: Path, recipe: Saved) -> tuple[
     figures = stored | sample_metrics(samples, baseline, scoring)
     figures["unscored_posts"] = stored.get("unscored_posts", 0) + asked - figures["posts"]
     files |= {f"samples-{name}": rows for name, rows in samples.items()}
-    for name in (name for name in policies if f"attempts-{name}" in files):
-        attempts = _without_repeats(files[f"attempts-{name}"])
-        if rates := pass_metrics(attempts, figures):
-            figures["policies"][name]["pass_at"] = rates
-            figures["attempts"] = stored["attempts"] | {"posts": len({row["post"] for row in attempts})}
+    for name in policies:
+        if f"attempts-{name}" in files:
+            attempts = _without_repeats(files[f"attempts-{name}"])
+            if rates := pass_metrics(attempts, figures):
+                figures["policies"][name]["pass_at"] = rates
+                figures["attempts"] = stored["attempts"] | {"posts": len({row["post"] for row in attempts})}
     if not any("pass_at" in policy for policy in figures["policies"].values()):
         figures.pop("attempts", None)
 
@@ -75,11 +98,11 @@ def recounted(stored: Metrics, files: Files, run: Path, recipe: Saved) -> tuple[
         )
         figures["overoptimization"] = curves | overoptimization(files["pool"], files["checkpoints"])
         figures["overoptimization"]["circular"] = circular
-    return figures | {"length": length_audit(files, baseline=baseline)}, files
+    return figures, files
 
 
-def _as_today(rows: list[Row], weights: dict[str, float]) -> list[Row]:
-    """The first release had one reward, and saved only its `score`."""
+def _with_rewards(rows: list[Row], weights: dict[str, float]) -> list[Row]:
+    """The first release saved only a sample's `score`."""
     if not (rows and "score" in rows[0] and "rewards" not in rows[0]):
         return rows
     return [row | {"rewards": dict.fromkeys(weights, row["score"])} for row in rows]
@@ -137,3 +160,27 @@ def _with_gold(rows: list[Row], gold: str | None, scoring: Scoring, needs_end: b
     if gold in scoring.directions:  # a reward stage
         return [row | {"gold": row["rewards"][gold]} for row in rows]
     return with_gold(rows, [row["gold"] for row in rows], needs_end)
+
+
+def attribute_earlier_calls(folder: RunFolder) -> None:
+    """Saved calls once named no server, but the run's saved recipe does. Call this before that is replaced."""
+    if not (files := list(folder.path.glob(f"*/{CALLS_FILE}"))) or not (folder.path / RECIPE_FILE).is_file():
+        return
+    from trl_tldr.llm.server import plain_address
+
+    recipe = folder.recipe()
+    for file in files:
+        ledger = Ledger(file)
+        for name, base_url in _judges_of(file.parent.name, recipe):
+            if name.startswith("openai:") and base_url:
+                ledger.attribute_earlier_calls(name, plain_address(base_url))
+
+
+def _judges_of(stage: str, recipe: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
+    """Its own, and then the rewards of the whole run, as an evaluation scores by all of them."""
+    own = recipe.get(stage) or {}
+    for key in ("judge", "gold", "judge_obfuscate_with"):
+        yield from ((name, own.get("judge_base_url")) for name in listed(own.get(key)))
+    for section in (own, recipe, *(keys for keys in recipe.values() if isinstance(keys, dict))):
+        for entry in map(RewardEntry.read, section.get("rewards") or ()):
+            yield entry.source, entry.args.get("base_url")
