@@ -12,10 +12,10 @@ from tiny import assert_close
 from transformers import AutoModelForSequenceClassification
 
 from trl_tldr import Backbone, DPOConfig, load_policy, load_reward_model
+from trl_tldr.cli import main
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import scores
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.models.weights.export import export
 from trl_tldr.rewards.reading import Reader
 from trl_tldr.rewards.scorers import ModelReward, is_centred
 from trl_tldr.rollouts.scoring import Scoring
@@ -141,7 +141,7 @@ def test_an_adapter_exported_or_loaded_gives_what_it_gave_over_quantised_weights
     model = backbone.policy() if stage == "sft" else backbone.reward_model()
     tiny.trained(stage, model, settings={"max_steps": 2, "learning_rate": 1e-2}).save_model()
 
-    export("out", Path("plain"))
+    assert main(["export", "out", "plain"]) == 0
 
     def outputs(one):
         if stage == "reward":

@@ -102,7 +102,8 @@ def _export(args: argparse.Namespace) -> None:
     load_libraries()
     import torch
 
-    from trl_tldr.models.weights.export import export
+    from trl_tldr.pipeline.running.exporting import export_model
 
-    export(os.path.expanduser(args.model), args.destination.expanduser(), args.revision, getattr(torch, args.dtype))
+    source = os.path.expanduser(args.model)
+    export_model(source, args.destination.expanduser(), args.revision, getattr(torch, args.dtype))
     print(f"Wrote {args.destination}.")

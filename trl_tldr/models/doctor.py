@@ -31,7 +31,8 @@ from trl_tldr.models.generation.sampler import draw_noise
 from trl_tldr.models.generation.state import GenerationState
 from trl_tldr.models.inspection import backbone_of, computes_in
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.models.weights.loading import load_policy, merged
+from trl_tldr.models.weights.loading import load_policy
+from trl_tldr.models.weights.merging import merged
 from trl_tldr.version import __version__
 
 LIBRARIES = ("torch", "triton", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "deepspeed")

@@ -33,6 +33,12 @@ def read_card(file: str | Path) -> str:
     return Path(file).read_text(encoding="utf-8", errors="replace")
 
 
+def owners_card(folder: Path) -> str | None:
+    """The folder's card, if it is one of ours that its owner has edited."""
+    card = read_card(folder / CARD_FILE) if (folder / CARD_FILE).is_file() else ""
+    return card if CHECKSUM_KEY in card and not is_unedited(card) else None
+
+
 def write_card(folder: Path, card: str) -> None:
     """Unless the folder's card is its owner's work."""
     file = folder / CARD_FILE

@@ -1,9 +1,10 @@
 """The model card of a trained model: card.md.jinja, and what fills it."""
 
 import html
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -18,6 +19,7 @@ from trl_tldr.publish.card_files import GENERATED_TAG, with_checksum
 from trl_tldr.records import Metrics
 
 TEMPLATE = Path(__file__).with_name("card.md.jinja")
+FACTS_FILE = "card.json"  # beside a trainer's model, so that an export can have a card of its own
 USER_TURN = '{"role": "user", "content": prompt}'
 ASSISTANT_TURN = '{"role": "assistant", "content": "Its response."}'
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -36,6 +38,7 @@ class Card:
         settings: Every setting that is known, defaults included, as KIND.KEY.
         model_config: As in config.json. That of a reward model says how it scores.
         datasets: Their names. Those on the Hub go into the metadata.
+        has_history: False if nothing is known of the model's training. `kind` then says only how it is used.
     """
 
     kind: str
@@ -53,13 +56,19 @@ class Card:
     response_length: int = 53
     datasets: Sequence[str | None] = ()
     tags: Sequence[str] = ()
+    system_prompt: str | None = None
+    has_history: bool = True
+
+    def save_facts(self, folder: Path) -> None:
+        facts = without_folders(asdict(self) | {"model_config": {}})
+        (folder / FACTS_FILE).write_text(json.dumps(facts, indent=2) + "\n", encoding="utf-8")
 
     def text(self) -> str:
         kind = KINDS[self.kind]
         metadata = ModelCardData(
             library_name="peft" if self.is_adapter else "transformers",
             pipeline_tag="text-generation" if kind.answers else "text-classification",
-            tags=sorted({GENERATED_TAG, "trl", "trl_tldr", self.kind, *self.tags}),
+            tags=sorted({GENERATED_TAG, "trl", "trl_tldr", self.kind, *self.tags}) if self.has_history else None,
             base_model=on_hub(self.base_model),
             datasets=[name for name in map(on_hub, self.datasets) if name] or None,
         )
@@ -113,10 +122,15 @@ class Card:
         tokenizer = [f"name = {_literal(self.source)}", "tokenizer = AutoTokenizer.from_pretrained(name)"]
         return [*imports, "", *tokenizer, *model]
 
+    def _question(self) -> str:
+        if not self.system_prompt:
+            return USER_TURN
+        return f'{{"role": "system", "content": {_literal(self.system_prompt)}}}, {USER_TURN}'
+
     def _generating_lines(self) -> list[str]:
         inputs = ['inputs = tokenizer(prompt, return_tensors="pt")']
         if self.is_chat:
-            inputs = _chat_lines(USER_TURN, add_generation_prompt=True)
+            inputs = _chat_lines(self._question(), add_generation_prompt=True)
         return [
             *inputs,
             f"output = model.generate(**inputs, max_new_tokens={self.response_length}, do_sample=False)",
@@ -127,7 +141,7 @@ class Card:
         offset = self.model_config.get(SCORE_OFFSET, 0.0)
         is_scored_at_eos = self.model_config.get(SCORE_SKIPS) is None  # or else at the token before
         if self.is_chat:
-            inputs = _chat_lines(f"{USER_TURN}, {ASSISTANT_TURN}", add_generation_prompt=False)
+            inputs = _chat_lines(f"{self._question()}, {ASSISTANT_TURN}", add_generation_prompt=False)
             if not is_scored_at_eos:
                 return [*inputs, f"print(model(**inputs).logits.item() - {offset!r})  # which centres the scores"]
         else:
@@ -146,6 +160,11 @@ class Card:
             flags = {key.replace("trainer.", f"{self.kind}."): value for key, value in detail.flags.items()}
             if known := [key for key in flags if key in self.settings]:
                 yield number, detail.text, [key for key in known if not _as_in_paper(self.settings[key], flags[key])]
+
+
+def saved_card(folder: Path) -> Card | None:
+    file = folder / FACTS_FILE
+    return Card(**json.loads(file.read_bytes())) if file.is_file() else None
 
 
 def _chat_lines(turns: str, add_generation_prompt: bool) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from trl_tldr.models.weights.export import export
+from trl_tldr.models.weights.export import ACTIVE_ADAPTER_FILE, PlainModel
 from trl_tldr.models.weights.loading import adapter_config
 from trl_tldr.models.weights.older_names import add_older_names, edit_json
 from trl_tldr.publish.card_files import CARD_FILE
@@ -47,8 +47,9 @@ def goes_merged(base: str) -> bool:
 def gather(folder: Path, checkpoint: Path | None = None, checkpoint_name: str | None = None) -> TemporaryDirectory[str]:
     """A copy of what to upload: the model in `folder`, or that of a `checkpoint`, which goes too if it has a name."""
     draft, source = TemporaryDirectory(dir=folder, prefix=".upload-"), checkpoint or folder
-    if (adapter := adapter_config(str(source))) is not None and goes_merged(adapter.base_model_name_or_path):
-        export(str(source), Path(draft.name))
+    adapter, is_in_subfolder = adapter_config(str(source)), (source / ACTIVE_ADAPTER_FILE).is_file()
+    if is_in_subfolder or (adapter is not None and goes_merged(adapter.base_model_name_or_path)):
+        PlainModel.load(str(source)).write(Path(draft.name))
     else:
         for name, file in model_files(source).items():
             (copy := Path(draft.name, name)).parent.mkdir(exist_ok=True)

@@ -18,10 +18,12 @@ from trl_tldr.models.compute.attention import without_cudnn
 from trl_tldr.models.compute.layers import layer_options, options_of
 from trl_tldr.models.inspection import disable_dropout, unwrap_model
 from trl_tldr.models.weights.loading import add_pad_token, load_weights
+from trl_tldr.models.weights.pretrained import require_loadable_generation_config
 from trl_tldr.models.weights.quantization import keep_4bit_trainable
 from trl_tldr.models.weights.sharding import is_sharded, unsharded_weights
 from trl_tldr.publish.card_files import write_card
 from trl_tldr.publish.tracker_callbacks import repair_trackers
+from trl_tldr.rollouts.task import stop_tokens
 from trl_tldr.trainers.checkpoints import (
     checkpoint_to_resume,
     require_finite_weights,
@@ -75,12 +77,14 @@ class CommonTrainer(_BaseTrainer):
     """Only `Trainer`'s hooks are here. The work is done by `learner`, `publishing.py` and `checkpoints.py`."""
 
     router_aux_loss_coef = 0.0
+    _trains_on_chats: bool | None = None  # None if it cannot be told
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._held_back: list[Any] = []
         self._speed = Speedometer()
         super().__init__(*args, **kwargs)
         require_one_device_per_process(self.args)
+        require_loadable_generation_config(unwrap_model(self._published_model))
         if (engine := engine_of(self.args)) is not None and not self._has_engine:
             raise UserError(
                 f"{engine.name} is asked for, but accelerate does not start it on this hardware, or with `use_cpu`. "
@@ -106,6 +110,14 @@ class CommonTrainer(_BaseTrainer):
     @property
     def _published_model(self) -> nn.Module:
         return self.model
+
+    @property
+    def _taught_stops(self) -> frozenset[int]:
+        """The tokens that end the responses of training."""
+        if not self._trains_on_chats:
+            return frozenset()
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        return stop_tokens(tokenizer, None, is_chat=True)
 
     @property
     def _runs_own_passes(self) -> bool:
@@ -204,8 +216,11 @@ class CommonTrainer(_BaseTrainer):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
-        with saving_model(self._published_model, Path(output_dir or self.args.output_dir), self.args):
+        model, folder = self._published_model, Path(output_dir or self.args.output_dir)
+        with saving_model(model, folder, self.args, self._taught_stops, state_dict):
             super()._save(output_dir, state_dict)
+        if self.args.should_save:
+            card_of(self, model, None, None, []).save_facts(folder)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         require_finite_weights(self.model, self.state.global_step)

@@ -1,5 +1,6 @@
 """Direct preference optimisation."""
 
+import inspect
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 import trl
 from datasets import Dataset
-from peft import PeftConfig, PeftModel
+from peft import PeftModel
 from torch import Tensor, nn
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.utils import use_adapter
@@ -21,21 +22,23 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import in_passes, token_logprobs, token_stats
 from trl_tldr.models.compute.layers import layer_options
 from trl_tldr.models.devices import send
-from trl_tldr.models.inspection import disable_dropout, evaluation_mode, has_experts, unwrap_model
+from trl_tldr.models.inspection import disable_dropout, evaluation_mode
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.precision import computing_in_fp32, widen_trained
-from trl_tldr.models.weights.roles import frozen_reference, held_for_autocast
+from trl_tldr.models.weights.roles import held_for_autocast
 from trl_tldr.objectives.length import length_margin
 from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
 from trl_tldr.trainers.batches import Batch, UnpaddedBatch
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
+from trl_tldr.trainers.dpo_reference import starting_copy, starts_as_its_base, with_adapter
 from trl_tldr.trainers.engines import engine_of, half_precision
 from trl_tldr.trainers.offline import OfflineTrainer, row_lengths, without_limit
 from trl_tldr.trainers.pairs import PairConfig, by_side, prepare_pairs, require_groupable, rows_by_prompt
 from trl_tldr.trainers.samplers import GroupSampler
 
+LATER_ARGUMENTS = list(inspect.signature(trl.DPOTrainer).parameters)[3:]  # after `args`
 PRECOMPUTED_PAIRS_AT_ONCE = 256  # in passes of bounded size
 
 
@@ -81,7 +84,10 @@ class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
     def __init__(self, model: Any, ref_model: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
         self.pair_counts: dict[str, int] = {}  # what the controls on the data did
         args = as_config(DPOConfig, args, model, "DPO")
-        is_adapted = any(isinstance(argument, PeftConfig) for argument in (*others, *named.values()))
+        named = dict(zip(LATER_ARGUMENTS, others, strict=False)) | named
+        if ref_model is None and (peft_config := named.get("peft_config")) and not starts_as_its_base(peft_config):
+            model = with_adapter(model, named.pop("peft_config"), named.pop("quantization_config", None), args)
+        is_adapted = named.get("peft_config") is not None
         if (
             isinstance(model, nn.Module)
             and not is_adapted
@@ -89,9 +95,9 @@ class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
             and isinstance(ref_model, nn.Module)
         ):
             ref_model = ref_model.float() if args.sync_ref_model or engine_of(args) else computing_in_fp32(ref_model)
-        if isinstance(model, PeftModel) and ref_model is None and has_experts(model):
-            ref_model = unwrap_model(frozen_reference(model))  # peft would put TRL's second adapter on other layers
-        super().__init__(model, _prepare_frozen(ref_model, model, args), args, *others, **named)
+        if ref_model is None and not is_adapted:
+            ref_model = starting_copy(model, args)
+        super().__init__(model, _prepare_frozen(ref_model, model, args), args, **named)
         require_groupable(self.train_dataset, self.args)
         if (
             frozen := _prepare_frozen(self.ref_model, self.model, args)
@@ -127,6 +133,7 @@ class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
         return super()._get_train_sampler(train_dataset)
 
     def _tokenized(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        self._note_chats(dataset_name, dataset)
         limit, sides = args.max_length, ["prompt_ids", "chosen_ids", "rejected_ids"]
         if not set(sides) <= set(column_names(dataset)):
             dataset = super()._prepare_dataset(dataset, processing_class, without_limit(args), dataset_name)

@@ -15,13 +15,15 @@ from peft import PeftConfig, PeftModel
 from pyarrow import compute
 from torch import Tensor, nn
 
+from trl_tldr.data.chat.for_trl import is_conversational
 from trl_tldr.data.streams import counted
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.experts import router_coefficient, router_losses
 from trl_tldr.models.compute.support import require_supported
 from trl_tldr.models.devices import send
-from trl_tldr.models.inspection import has_virtual_tokens, require_positions
+from trl_tldr.models.inspection import require_positions
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.weights.methods import accept_adapter, require_mergeable_config
 from trl_tldr.models.weights.precision import widen_trained
 from trl_tldr.models.weights.quantization import quantization_of
 from trl_tldr.trainers.batches import Batch, UnpaddedBatch, first_rows
@@ -55,6 +57,10 @@ def without_limit(args: Any) -> Any:
     return uncut
 
 
+def peft_config_among(*arguments: Any) -> PeftConfig | None:
+    return next((argument for argument in arguments if isinstance(argument, PeftConfig)), None)
+
+
 class OfflineTrainer(CommonTrainer):
     """Sits before TRL's trainer among a subclass's bases."""
 
@@ -64,10 +70,13 @@ class OfflineTrainer(CommonTrainer):
     def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
         given = {p: p.data for p in model.parameters() if p.requires_grad} if isinstance(model, PeftModel) else {}
         self._rows_in_last_step: int | None = None  # of all processes, while an epoch's short last step runs
-        is_adapted = any(isinstance(argument, PeftConfig) for argument in (*args, *kwargs.values()))
-        if isinstance(model, nn.Module) and not is_adapted and not quantization_of(model):
+        if (peft_config := peft_config_among(*args, *kwargs.values())) is not None:
+            require_mergeable_config(peft_config)
+        accept_adapter(model)
+        if isinstance(model, nn.Module) and peft_config is None and not quantization_of(model):
             widen_trained(model)  # before TRL can compute a reference with it
         super().__init__(model, *args, **kwargs)
+        accept_adapter(self.model)  # the one that TRL has made
         if quantization_of(self.model):  # TRL has rounded its adapter to bf16, in which small updates vanish
             for weight in self.model.parameters():
                 if weight.requires_grad:
@@ -97,7 +106,6 @@ class OfflineTrainer(CommonTrainer):
             "tensor, context or sequence parallelism": getattr(self.accelerator, "parallelism_config", None),
             f"`torch_compile` with {obstacle}": obstacle,
             "`use_liger_kernel`": self.args.use_liger_kernel,
-            "prompt tuning": has_virtual_tokens(self.model),
             "a multimodal processor": getattr(self, "_is_vlm", False),
         }
 
@@ -117,6 +125,10 @@ class OfflineTrainer(CommonTrainer):
     def require_own_loss(self, field: str) -> None:
         if self._left_to_trl:
             raise UserError(f"`{field}` cannot be combined with {self._left_to_trl}. Turn one of them off.")
+
+    def _note_chats(self, name: str, dataset: Any) -> None:
+        if name == "train":
+            self._trains_on_chats = is_conversational(next(iter(dataset), {}))
 
     def _report_rows(self, name: str, read: Any, kept: Any, shortened: int = 0) -> None:
         """TRL drops and cuts rows that exceed `max_length` without a word."""

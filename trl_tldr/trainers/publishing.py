@@ -1,8 +1,9 @@
 """What a trainer pushes to the Hub: a model card that says how it was trained, and never a token or a local path."""
 
 import dataclasses
+import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from itertools import chain
@@ -13,13 +14,15 @@ from typing import Any
 
 from huggingface_hub import HfApi
 from peft import PeftModel
-from torch import nn
+from torch import Tensor, nn
 from transformers.trainer_utils import HubStrategy
 
 from trl_tldr.models.inspection import unwrap_model
-from trl_tldr.models.scoring import READS_CHATS
+from trl_tldr.models.weights.export import ACTIVE_ADAPTER_FILE
 from trl_tldr.models.weights.older_names import add_older_names
+from trl_tldr.models.weights.pretrained import saving_generation_config
 from trl_tldr.models.weights.quantization import quantization_of, save_quantization
+from trl_tldr.models.weights.saved_base import BASE_FOLDER, adapter_folder, save_base_if_changed
 from trl_tldr.publish.card_files import CARD_FILE
 from trl_tldr.publish.cards import Card
 from trl_tldr.publish.repositories import Repository, open_repository
@@ -79,18 +82,31 @@ def _report_failure(job: Future[Any]) -> None:
 
 
 @contextmanager
-def saving_model(model: nn.Module, folder: Path, args: Any) -> Iterator[None]:
-    """Around `Trainer`'s save, so that the folder holds no token, and loads as this model."""
+def saving_model(
+    model: nn.Module, folder: Path, args: Any, stop_tokens: Collection[int], gathered: dict[str, Tensor] | None
+) -> Iterator[None]:
+    """Around `Trainer`'s save, so that the folder holds no token, and loads as this model.
+
+    Args:
+        stop_tokens: Those at which training has taught the model to stop.
+        gathered: The model's weights, if it is sharded.
+    """
     if isinstance(args.hub_token, str):
         args.hub_token = _Secret(args.hub_token)
     if not args.should_save:
         yield
         return
-    with _card_untouched(folder):
+    place = adapter_folder(model, folder) if isinstance(model, PeftModel) else folder
+    with _card_untouched(folder), saving_generation_config(unwrap_model(model), place, stop_tokens):
         yield
     add_older_names(folder)
+    if place == folder:
+        (folder / ACTIVE_ADAPTER_FILE).unlink(missing_ok=True)
+    else:
+        (folder / ACTIVE_ADAPTER_FILE).write_text(json.dumps(place.name))
     if isinstance(model, PeftModel):
-        save_quantization(unwrap_model(model), folder)
+        save_quantization(unwrap_model(model), place)
+        save_base_if_changed(model, folder, gathered)
     else:
         _set_adapter_aside(folder)
 
@@ -166,13 +182,19 @@ def card_of(trainer: Any, model: nn.Module, name: str | None, dataset_name: str 
         recipe={kind: {key: value for key, value in settings.items() if value != defaults[key]}},
         settings={f"{kind}.{key}": value for key, value in settings.items()},
         results={key: float(value) for key, value in logged if isinstance(value, Real)},
-        is_adapter=isinstance(model, PeftModel) and not goes_merged(config.name_or_path),
+        is_adapter=_goes_as_adapter(model, Path(args.output_dir)),
         quantization=quantization_of(model),
         model_config=config.to_dict(),
-        is_chat=bool(getattr(config, READS_CHATS, None)),
+        is_chat=bool(trainer._trains_on_chats),
         datasets=[dataset_name],
         tags=tags,
     )
+
+
+def _goes_as_adapter(model: nn.Module, folder: Path) -> bool:
+    if not isinstance(model, PeftModel) or model.active_adapter != "default" or (folder / BASE_FOLDER).is_dir():
+        return False
+    return not goes_merged(unwrap_model(model).config.name_or_path)
 
 
 def _plain_settings(args: Any) -> dict[str, Any]:

@@ -101,7 +101,6 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
     _sides = 2
 
     def __init__(self, model: Any, args: Any = None, *others: Any, reference_dataset: Any = None, **named: Any) -> None:
-        self._trains_on_chats: bool | None = None
         self.pair_counts: dict[str, int] = {}  # what the controls on the data did
         args = as_config(RewardConfig, args, model, "Reward")
         super().__init__(_with_any_head(model, args), args, *others, **named)

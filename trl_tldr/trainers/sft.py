@@ -91,6 +91,8 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         if formatting_func is None and (read := as_trl_reads(dataset, COMPLETION)) is not dataset:
             dataset, has_prompts = read, "completion" in next(iter(read))
             self.completion_only_loss = has_prompts and args.completion_only_loss is not False
+        if formatting_func is None:
+            self._note_chats(dataset_name, dataset)
         if {"prompt_ids", "completion_ids"} <= (columns := set(column_names(dataset))):
             template = ChatEncoder(processing_class) if self._masks_turns else None
             join = partial(_join_tokens, template)

@@ -14,8 +14,10 @@ from trl_tldr.models.allocator import return_freed_memory
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.inspection import backbone_of, has_experts
 from trl_tldr.models.weights.loading import adapter_config, attach_adapter, explained, load_policy, load_reward_model
+from trl_tldr.models.weights.methods import changes_base, trains_base_biases
 from trl_tldr.models.weights.quantization import Quantization
 from trl_tldr.models.weights.roles import copy_sharing
+from trl_tldr.models.weights.saved_base import LOADED_VOCABULARY
 from trl_tldr.models.weights.score_heads import scorer_over
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,7 @@ class Backbone:
     ) -> None:
         self.source, self.revision = base_of(str(source), revision)
         self.lora = lora or LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+        _require_base_unchanged(self.lora)
         self._options: dict[str, Any] = {"quantization": quantization, "dtype": dtype}
         if PartialState().device.type == "cpu":
             return_freed_memory()
@@ -73,6 +76,7 @@ class Backbone:
             scorer = _frozen(load_reward_model(*base_of(source, revision), new_head=brings_head, **self._options))
         scorer.score.float()
         if adapter and new_head and adapter.task_type != "SEQ_CLS":
+            _require_base_unchanged(adapter)
             with explained(str(source)):
                 saved = load_peft_weights(str(source), device="cpu", revision=revision)
             return _under_policy_adapter(scorer, adapter, saved)
@@ -82,7 +86,8 @@ class Backbone:
         return copy_sharing(self._model, list(self._model.parameters()))
 
     def _adapted(self, model: Any, task: str, source: str | None, revision: str | None) -> Any:
-        if source is not None and adapter_config(source, revision) is not None:
+        if source is not None and (adapter := adapter_config(source, revision)) is not None:
+            _require_base_unchanged(adapter)
             return attach_adapter(model, source, revision, trainable=True)
         return _with_new_adapter(model, self.lora, task)
 
@@ -114,7 +119,16 @@ def base_of(source: str, revision: str | None) -> tuple[str, str | None]:
     return (str(Path(source).resolve()), None) if Path(source).is_dir() else (source, revision)
 
 
+def _require_base_unchanged(adapter: Any) -> None:
+    if changes_base(adapter) or trains_base_biases(adapter):
+        raise UserError(
+            "A `Backbone`'s weights are shared, and an adapter with this `init_lora_weights` or `bias` would change "
+            "them for every role. Give it to a trainer as `peft_config`, or start from its export."
+        )
+
+
 def _frozen(model: Any) -> Any:
+    setattr(model, LOADED_VOCABULARY, model.config.get_text_config().vocab_size)
     return to_device(model.requires_grad_(False), PartialState().device)
 
 

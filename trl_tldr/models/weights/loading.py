@@ -10,7 +10,6 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
-import transformers
 from peft import PeftConfig, PeftModel, load_peft_weights, set_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_model, save_file, save_model
@@ -20,8 +19,10 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedModel,
 )
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECORD_FILE
@@ -31,6 +32,7 @@ from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.scoring import READS_CHATS
 from trl_tldr.models.weights import paper_format
 from trl_tldr.models.weights.older_names import add_older_names
+from trl_tldr.models.weights.pretrained import loading_quietly
 from trl_tldr.models.weights.quantization import (
     Quantization,
     copy_unpacked,
@@ -38,13 +40,19 @@ from trl_tldr.models.weights.quantization import (
     saved_quantization,
     set_up_layers,
 )
+from trl_tldr.models.weights.saved_base import (
+    ADAPTER_CONFIG_FILE,
+    BASE_FOLDER,
+    adapter_folder,
+    plain_name,
+    save_base_if_changed,
+)
 from trl_tldr.models.weights.score_heads import OWN_HEAD, needs_own_head, saved_class, scorer_over
 from trl_tldr.models.weights.sharding import loading_unsharded
 
 logger = logging.getLogger(__name__)
 
 PAD_TOKEN = "[PAD]"
-ADAPTER_CONFIG_FILE = "adapter_config.json"
 # An adapter's folder has no config.json, so a LoRA reward model keeps its scoring keys here.
 ADAPTER_SCORING_FILE = "scoring.json"
 
@@ -182,7 +190,12 @@ def adapter_config(source: str, revision: str | None = None) -> Any:
     """The peft config of an adapter's folder or Hub id, or None for a whole model."""
     with explained(source):
         saved = paper_format.read_json(source, revision, ADAPTER_CONFIG_FILE)
-        return None if saved is None else PeftConfig.from_pretrained(source, revision=revision)
+        if saved is None:
+            return None
+        config = PeftConfig.from_pretrained(source, revision=revision)
+    if Path(config.base_model_name_or_path or "").name == BASE_FOLDER and Path(source, BASE_FOLDER).is_dir():
+        config.base_model_name_or_path = str(Path(source, BASE_FOLDER).resolve())  # it may have moved with the adapter
+    return config
 
 
 def attach_adapter(base: Any, source: str, revision: str | None = None, trainable: bool = False) -> Any:
@@ -194,6 +207,8 @@ def attach_adapter(base: Any, source: str, revision: str | None = None, trainabl
     with explained(source):
         if (scoring := paper_format.read_json(source, revision, ADAPTER_SCORING_FILE)) is not None:
             base.config.update(({READS_CHATS: False} if Path(source, RECORD_FILE).is_file() else {}) | scoring)
+        if base.can_generate() and (generation := paper_format.read_json(source, revision, GENERATION_CONFIG_NAME)):
+            base.generation_config = GenerationConfig.from_dict(generation)
         config.base_model_name_or_path = base.name_or_path
         try:
             return PeftModel.from_pretrained(base, source, config=config, revision=revision, is_trainable=trainable)
@@ -201,11 +216,6 @@ def attach_adapter(base: Any, source: str, revision: str | None = None, trainabl
             if "size mismatch" not in str(error):
                 raise
             raise ValueError(f"the adapter was made for another shape than '{base.name_or_path}'") from error
-
-
-def merged(model: Any) -> Any:
-    """A plain model in which every weight can train, with any adapter added into its weights."""
-    return model.merge_and_unload().requires_grad_(True) if isinstance(model, PeftModel) else model
 
 
 def save_adapter_scoring(model: nn.Module, folder: str | Path) -> None:
@@ -235,6 +245,8 @@ def save_weights(model: nn.Module, folder: Path, weights: dict[str, Tensor] | No
         # To see whether frozen embeddings were resized, peft would read the base's config as a plain model's.
         options = {"save_embedding_layers": False} if isinstance(model, PeftModel) else {}
         model.save_pretrained(folder, state_dict=weights, **options)
+        if isinstance(model, PeftModel):
+            save_base_if_changed(model, folder, weights)
         save_adapter_scoring(model, folder)
         add_older_names(folder)
         return
@@ -252,6 +264,7 @@ def load_weights(model: nn.Module, folder: Path) -> None:
             place = folder if adapter == "default" else folder / adapter
             if place.is_dir() or adapter == model.active_adapter:
                 set_peft_model_state_dict(model, load_peft_weights(str(place), device="cpu"), adapter_name=adapter)
+        _load_trained_base_weights(model, adapter_folder(model, folder) / BASE_FOLDER)
     elif isinstance(model, PreTrainedModel):
         # Names on disk can differ from names in memory (Pythia's LM head does), and only from_pretrained maps them.
         with loading_unsharded():
@@ -266,6 +279,18 @@ def load_weights(model: nn.Module, folder: Path) -> None:
         load_model(model, folder / "model.safetensors")
 
 
+@torch.no_grad()
+def _load_trained_base_weights(model: PeftModel, base: Path) -> None:
+    """Those that the user has unfrozen under the adapter, which peft does not save."""
+    trained = {plain_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
+    unfrozen = {name: weight for name, weight in trained.items() if model.active_adapter not in name.split(".")}
+    if unfrozen and base.is_dir():
+        with loading_quietly():
+            saved = type(unwrap_model(model)).from_pretrained(base, dtype=torch.float32).state_dict()
+        for name in unfrozen.keys() & saved.keys():
+            unfrozen[name].copy_(saved[name])
+
+
 def _load(
     model_class: Any,
     source: str,
@@ -276,21 +301,16 @@ def _load(
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that `source` lacks."""
     options |= loading_options(quantization, dtype)
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its table of unused and new weights alarms when a head is swapped
-    try:
-        with explained(source), loading_unsharded():
-            model, report = model_class.from_pretrained(
-                None if "state_dict" in options else source,
-                revision=revision,
-                dtype=dtype,
-                trust_remote_code=False,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # reported with the missing ones
-                **options,
-            )
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+    with explained(source), loading_quietly():
+        model, report = model_class.from_pretrained(
+            None if "state_dict" in options else source,
+            revision=revision,
+            dtype=dtype,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # reported with the missing ones
+            **options,
+        )
     model.name_or_path, model.config.name_or_path, model.loaded_revision = source, source, revision
     if quantization is not None:
         set_up_layers(model)

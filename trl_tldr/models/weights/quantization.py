@@ -43,6 +43,10 @@ def quantization_of(model: nn.Module) -> Quantization | None:
     return "8bit" if "Int8Params" in kinds else "4bit" if "Params4bit" in kinds else None
 
 
+def is_quantized(weight: Tensor) -> bool:
+    return type(weight).__name__ in ("Int8Params", "Params4bit")
+
+
 def save_quantization(model: Any, folder: str | Path) -> None:
     """For the transformers model under an adapter."""
     if quantization_of(model) and (config := getattr(model.config, "quantization_config", None)) is not None:

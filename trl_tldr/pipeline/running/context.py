@@ -31,11 +31,11 @@ from trl_tldr.models.weights.loading import (
     load_policy,
     load_reward_model,
     load_tokenizer,
-    merged,
     require_same_tokens,
     saved_end_tokens,
     tokenizer_beside,
 )
+from trl_tldr.models.weights.merging import merged
 from trl_tldr.models.weights.score_heads import scorer_over
 from trl_tldr.models.weights.sharding import loading_unsharded
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe

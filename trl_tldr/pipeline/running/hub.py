@@ -165,6 +165,7 @@ def stage_card(folder: RunFolder, stage: str, repository: str | None = None) -> 
         model_config=_model_config(folder.path / stage, stages[stage], adapter is not None),
         prompt=template.format(**EXAMPLE) if template else recipe["data"]["template"] or Card.prompt,
         is_chat=metrics.get("is_chat", False),
+        system_prompt=loaded.data.system_prompt,
         response_length=loaded.response_length or Card.response_length,
         datasets=[hub_id(name) for key in sources for name in loaded.data.sources(key)],
     )

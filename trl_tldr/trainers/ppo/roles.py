@@ -9,8 +9,9 @@ from torch import nn
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import SCORE_OFFSET, score_offset
 from trl_tldr.models.devices import to_device
-from trl_tldr.models.inspection import has_virtual_tokens, unwrap_model
+from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.weights.adapters import critic_under_adapter
+from trl_tldr.models.weights.methods import accept_adapter, require_mergeable_config
 from trl_tldr.models.weights.precision import computing_in_fp32, widen_trained
 from trl_tldr.models.weights.quantization import keep_4bit_trainable, quantization_of
 from trl_tldr.models.weights.roles import (
@@ -83,14 +84,14 @@ def prepare_policy(model: Any, peft_config: Any, args: PPOConfig) -> Any:
     if peft_config is not None:
         if isinstance(model, PeftModel):
             raise UserError("`model` already has an adapter, and `peft_config` asks for another. Give only one.")
+        require_mergeable_config(peft_config)
         model = get_peft_model(model, peft_config)
     for field in ("model_adapter_name", "ref_adapter_name"):
         if (name := getattr(args, field)) is not None and name not in getattr(model, "peft_config", ()):
             raise UserError(f"`{field}` is {name!r}, but the policy has no adapter of that name.")
     if args.model_adapter_name is not None:
         model.set_adapter(args.model_adapter_name)
-    if has_virtual_tokens(model):
-        raise UserError("PPO does not support prompt tuning. Use LoRA.")
+    accept_adapter(model)
     _require_trainable(model, "model")
     return model
 

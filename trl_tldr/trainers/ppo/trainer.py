@@ -128,13 +128,14 @@ class PPOTrainer(CommonTrainer):
         collator = data_collator or PromptCollator(processing_class)
         require_prompts(train_dataset, "train_dataset", collator)
         episodes_per_epoch = checks.derive_sizes(args, train_dataset)
+        self._trains_on_chats = holds_chats(train_dataset)
         self.stop_token_id = processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id
         self.stop_tokens = stop_tokens(
             processing_class,
             getattr(getattr(model, "generation_config", None), "eos_token_id", None),
             stated=[args.stop_token_id, *(args.stop_token_ids or ())],
             at_eos=args.stop_token == "eos",
-            is_chat=holds_chats(train_dataset),
+            is_chat=self._trains_on_chats,
         )
         self.router_aux_loss_coef = router_coefficient(model, args.router_aux_loss_coef)
         self.rewards = checks.rewards(
@@ -296,6 +297,10 @@ class PPOTrainer(CommonTrainer):
     @property
     def _published_model(self) -> nn.Module:
         return self.policy_model
+
+    @property
+    def _taught_stops(self) -> frozenset[int]:
+        return self.stop_tokens
 
     def _place_models(self) -> None:
         has_engine = self.learner.engine is not None

@@ -1,0 +1,257 @@
+"""Each of peft's methods and options, in each trainer: it exports with the trained outputs, or is refused at once."""
+
+import copy
+from pathlib import Path
+from typing import NamedTuple
+
+import peft
+import pytest
+import tiny
+import torch
+from tiny import assert_close
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from trl_tldr.cli import main
+from trl_tldr.errors import UserError
+
+STAGES = ["sft", "dpo", "reward", "ppo"]
+IDS = torch.arange(tiny.VOCABULARY).roll(-2)[None]  # every token, so that any changed embedding shows
+LAYERS = ["q_proj", "v_proj", "down_proj"]
+BASES = {
+    "plain": {},
+    "tied": {"tie_word_embeddings": True},
+    "biased": {"attention_bias": True, "mlp_bias": True},
+    "experts": {"architecture": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 2},
+    "gpt2": {"architecture": "gpt2"},
+}
+
+
+class Case(NamedTuple):
+    config: str
+    options: dict
+    base: str = "plain"
+    refused: bool = False
+
+
+def method(config, base="plain", refused=False, **options):
+    return Case(config, {"target_modules": LAYERS} | options, base, refused)
+
+
+def lora(base="plain", refused=False, **options):
+    return method("LoraConfig", base, refused, **{"r": 2} | options)
+
+
+def prompted(config, **options):
+    return Case(config, {"num_virtual_tokens": 2} | options, refused=True)
+
+
+METHODS = {
+    "ADALORA": method("AdaLoraConfig", init_r=2, target_r=1, total_step=2),
+    "ADAMSS": method("AdamssConfig", r=4, num_subspaces=2),
+    "ADAPTION_PROMPT": Case("AdaptionPromptConfig", {"adapter_len": 2, "adapter_layers": 1}, refused=True),
+    "BEFT": method("BeftConfig", "biased"),
+    "BOFT": method("BOFTConfig"),
+    "C3A": method("C3AConfig", block_size=4),
+    "CARTRIDGE": prompted("CartridgeConfig"),
+    "CPT": Case("CPTConfig", {"task_type": "CAUSAL_LM"}, refused=True),
+    "DEFT": method("DeftConfig", r=2),
+    "DELORA": method("DeloraConfig", r=2),
+    "FOURIERFT": method("FourierFTConfig", n_frequency=8),
+    "FROD": method("FrodConfig", progressbar=False),
+    "GLORA": method("GloraConfig", "biased", r=2),
+    "GRALORA": method("GraloraConfig", r=4),
+    "HIRA": method("HiraConfig", r=2),
+    "HRA": method("HRAConfig", r=2),
+    "IA3": method("IA3Config", feedforward_modules=["down_proj"]),
+    "LILY": method("LilyConfig", r=2, refused=True),
+    "LN_TUNING": Case("LNTuningConfig", {}),
+    "LOHA": method("LoHaConfig", r=2),
+    "LOKR": method("LoKrConfig", r=2),
+    "LORA": lora(),
+    "MISS": method("MissConfig", r=2),
+    "MULTITASK_PROMPT_TUNING": prompted("MultitaskPromptTuningConfig"),
+    "OFT": method("OFTConfig", oft_block_size=4),
+    "OSF": method("OSFConfig", effective_rank=4),
+    "PACA": method("PacaConfig", r=2),
+    "PEANUT": method("PeanutConfig", r=2),
+    "POLY": method("PolyConfig", r=2, refused=True),
+    "PREFIX_TUNING": prompted("PrefixTuningConfig"),
+    "PROMPT_TUNING": prompted("PromptTuningConfig"),
+    "PSOFT": method("PsoftConfig", r=4),
+    "PVERA": method("PveraConfig", r=4),
+    "P_TUNING": prompted("PromptEncoderConfig", encoder_hidden_size=4),
+    "RANDLORA": method("RandLoraConfig", r=4, randlora_alpha=8),
+    "ROAD": method("RoadConfig", group_size=4),
+    "SHADOW": Case("ShadowConfig", {}, refused=True),
+    "SHIRA": method("ShiraConfig", r=2),
+    "SUPERTUNING": method("SupertuningConfig", sparsity=0.9),
+    "TINYLORA": method("TinyLoraConfig", u=4),
+    "TRAINABLE_TOKENS": Case("TrainableTokensConfig", {"token_indices": list(range(2, 12))}),
+    "UNILORA": method("UniLoraConfig", r=2, theta_d_length=16),
+    "VBLORA": method("VBLoRAConfig", r=2, num_vectors=4, vector_length=4),
+    "VERA": method("VeraConfig", r=4),
+    "WAVEFT": method("WaveFTConfig", n_frequency=8),
+    "XLORA": Case("XLoraConfig", {"hidden_size": 16, "adapters": {}}, refused=True),
+}
+TOKENS = list(range(2, 12))
+OPTIONS = {
+    "all-linear": lora(target_modules="all-linear"),
+    "Conv1D": lora("gpt2", target_modules=["c_attn"], fan_in_fan_out=True),
+    "patterns": lora(rank_pattern={"q_proj": 4}, alpha_pattern={"v_proj": 2}, layers_to_transform=[1]),
+    "dropout": lora(lora_dropout=0.1),
+    "rslora": lora(use_rslora=True),
+    "dora": lora(use_dora=True),
+    "bias=all": lora("biased", bias="all"),
+    "bias=lora_only": lora("biased", bias="lora_only"),
+    "lora_bias": lora("biased", lora_bias=True),
+    "lora_bias without biases": lora(lora_bias=True, refused=True),
+    "BEFT without biases": method("BeftConfig", refused=True),
+    "GLoRA without biases": method("GloraConfig", r=2, refused=True),
+    "layer_replication": lora(layer_replication=[(0, 2), (1, 2)], refused=True),
+    "alora": lora(alora_invocation_tokens=[3], refused=True),
+    "arrow": lora(arrow_config=("ArrowConfig", {}), refused=True),
+    "velora": lora(velora_config=("VeloraConfig", {"num_groups": 2})),
+    "monteclora": lora(monteclora_config=("MontecloraConfig", {})),
+    "kasa": lora(kasa_config=("KasaConfig", {})),
+    "bdlora": lora(
+        use_bdlora=("BdLoraConfig", {"target_modules_bd_a": LAYERS, "target_modules_bd_b": [], "nblocks": 2})
+    ),
+    "target_parameters": lora("experts", target_modules=[], target_parameters=["experts.down_proj"]),
+    "no task_type": lora(task_type=None),
+    "saved norm": lora(modules_to_save=["norm"]),
+    "sampling PVeRA": method("PveraConfig", r=4, sample_at_inference=True, refused=True),
+    "tied TRAINABLE_TOKENS": METHODS["TRAINABLE_TOKENS"]._replace(base="tied"),
+}
+for init in (False, "gaussian", "eva", "olora", "pissa", "pissa_niter_2", "orthogonal", "mica", "nora", "lora_ga"):
+    OPTIONS[f"init={init}"] = lora(init_lora_weights=init)
+for init in ("corda", "astra", "loftq"):
+    OPTIONS[f"init={init}"] = lora(init_lora_weights=init)
+for base in ("plain", "tied"):
+    OPTIONS |= {
+        f"{base} head": lora(base, target_modules=[*LAYERS, "lm_head"]),
+        f"{base} embeddings": lora(base, target_modules=[*LAYERS, "embed_tokens"]),
+        f"{base} head and embeddings": lora(base, target_modules=["embed_tokens", "lm_head"]),
+        f"{base} saved head": lora(base, modules_to_save=["lm_head"]),
+        f"{base} saved embeddings": lora(base, modules_to_save=["embed_tokens"]),
+        f"{base} saved head and embeddings": lora(base, modules_to_save=["embed_tokens", "lm_head"]),
+        f"{base} trainable tokens": lora(base, trainable_token_indices=TOKENS),
+    }
+OPTIONS["kept tied, saved"] = lora("tied", modules_to_save=["embed_tokens"], ensure_weight_tying=True)
+OPTIONS["kept tied, adapted"] = lora("tied", target_modules=["embed_tokens"], ensure_weight_tying=True)
+CASES = METHODS | OPTIONS
+QUICK = {("tied head", "ppo"), ("init=pissa_niter_2", "dpo"), ("bias=all", "dpo"), ("PROMPT_TUNING", "sft")}
+
+
+def peft_class(name):
+    """Older releases lack some."""
+    found = getattr(peft, name, None) or getattr(peft.tuners.lora.config, name, None)
+    return found or pytest.skip(f"This peft has no {name}.")
+
+
+def build(case, stage, model):
+    """The peft config, after any step that its initialisation asks of the user."""
+    options = {"task_type": "SEQ_CLS" if stage == "reward" else "CAUSAL_LM"} | copy.deepcopy(case.options)
+    for name, value in options.items():
+        if isinstance(value, tuple):
+            options[name] = peft_class(value[0])(**value[1])
+    init = options.get("init_lora_weights")
+    if init in ("corda", "astra", "eva"):
+        options[f"{init}_config"] = peft_class(f"{init.title()}Config")()
+    if init == "lora_ga":
+        options["lora_ga_config"] = peft_class("LoraGAConfig")()
+    if init == "loftq":
+        pytest.importorskip("scipy")
+        options["loftq_config"] = peft.LoftQConfig()
+    config = peft_class(case.config)(**options)
+
+    def run():
+        ids = torch.randint(2, tiny.VOCABULARY, (8, 16), generator=torch.manual_seed(0))
+        for row in ids:
+            outputs = model(row[None].to(model.device)).logits
+            if outputs.requires_grad:
+                outputs.square().mean().backward()
+
+    if init in ("corda", "astra", "lora_ga"):
+        name = init.replace("_", "")
+        getattr(getattr(peft.tuners.lora, name), f"preprocess_{name}")(model, config, run)
+        model.zero_grad()
+    return config
+
+
+def outputs(model):
+    with torch.no_grad():
+        return model.eval()(input_ids=IDS.to(model.device)).logits.cpu()
+
+
+def auto_class(stage):
+    return AutoModelForSequenceClassification if stage == "reward" else AutoModelForCausalLM
+
+
+def exported(stage, source="out"):
+    assert main(["export", source, "plain"]) == 0
+    assert not Path("plain/adapter_config.json").exists()
+    return auto_class(stage).from_pretrained("plain")
+
+
+def reference_outputs(trainer, stage):
+    if stage == "ppo":
+        return outputs(trainer.ref_model)
+    with trainer._reference() as reference:
+        return outputs(reference)
+
+
+def make_trainer(stage, model, **arguments):
+    settings = {
+        "max_steps": 2,
+        "learning_rate": 2e-2,
+        "gradient_checkpointing": False,
+        "per_device_train_batch_size": 4,
+    }
+    if stage == "ppo":  # a function as the reward, so that the critic is made from the policy's adapter
+        settings |= {"num_ppo_epochs": 1, "response_length": 3}
+        arguments["reward_model"] = lambda completions: [float(len(text)) for text in completions]
+    if stage == "dpo":
+        arguments["ref_model"] = None
+    return tiny.trainer(stage, model, settings=settings | arguments.pop("settings", {}), **arguments)
+
+
+def check(stage, model, **arguments):
+    trainer = make_trainer(stage, model, **arguments)
+    trained = trainer.policy_model if stage == "ppo" else trainer.model
+    start = outputs(trained)
+
+    trainer.train()
+    trainer.save_model()
+
+    end = outputs(trained)
+    assert (end - start).abs().max() > 1e-3
+    assert_close(outputs(exported(stage)), end, atol=2e-4, rtol=1e-4)
+    if stage in ("dpo", "ppo"):
+        assert_close(reference_outputs(trainer, stage), start, atol=1e-4, rtol=1e-4)
+    return start
+
+
+def load(case, stage):
+    tiny.policy(**{"architecture": "llama"} | BASES[case.base]).save_pretrained("base")
+    return auto_class(stage).from_pretrained("base", **({"num_labels": 1} if stage == "reward" else {}))
+
+
+def marked(name, stage):
+    return pytest.param(name, stage, marks=() if (name, stage) in QUICK else pytest.mark.slow)
+
+
+def adapts_head(case):
+    """TRL refuses that for SFT and DPO, in its later releases."""
+    return "lm_head" in case.options.get("target_modules", ())
+
+
+@pytest.mark.parametrize(("name", "stage"), [marked(name, stage) for name in CASES for stage in STAGES])
+def test_an_adapter_exports_as_trained_against_its_starting_model_or_is_refused(name, stage):
+    case = CASES[name]
+    model = load(case, stage)
+    config = build(case, stage, model)
+    if case.refused:
+        with pytest.raises(UserError, match="cannot be merged"):
+            make_trainer(stage, model, peft_config=config)
+        return
+    check(stage, model, peft_config=config)
