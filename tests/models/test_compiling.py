@@ -61,7 +61,7 @@ def test_twenty_passes_of_different_sizes_compile_at_most_three_graphs(architect
 
 
 @pytest.mark.parametrize(
-    "stage", ["sft", "ppo", pytest.param("reward", marks=pytest.mark.slow), pytest.param("dpo", marks=pytest.mark.slow)]
+    "stage", ["sft", *(pytest.param(stage, marks=pytest.mark.slow) for stage in ("reward", "dpo", "ppo"))]
 )
 def test_torch_compile_keeps_the_packed_pass_and_its_gradients(stage, caplog):
     def gradients(**settings):
