@@ -1,4 +1,4 @@
-"""Figures from saved rows: win rates, and checks of judges, reward models and length. Importing this loads no torch."""
+"""Metrics from saved rows: win rates, and checks of judges, reward models and length. Importing this loads no torch."""
 
 from trl_tldr.audits.agreement import agreement
 from trl_tldr.audits.arena import arena, self_enhancement

@@ -2,15 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
-from trl_tldr.audits.intervals import proportion_ci
-from trl_tldr.audits.metrics import Row
+from trl_tldr.audits.intervals import favoured, proportion_ci
+from trl_tldr.records import Metrics, Row
 
 KINDS = ("consistent", "first", "second", "error")
 
 
-def position_bias(verdicts: Sequence[Row]) -> dict[str, Any]:
+def position_bias(verdicts: Sequence[Row]) -> Metrics:
     """Zheng et al.'s four shares of the pairs that were judged in both orders, and how often the first slot wins.
 
     A tie in one order and a win in the other counts for the slot that won. `favours` names a slot if the interval of
@@ -29,7 +28,7 @@ def position_bias(verdicts: Sequence[Row]) -> dict[str, Any]:
         **{kind: kinds[kind] / kinds.total() if kinds else None for kind in KINDS},
         "first_slot_rate": rate,
         "interval": interval,
-        "favours": interval and ("first" if interval[0] > 0.5 else "second" if interval[1] < 0.5 else None),
+        "favours": favoured(interval, "first", "second"),
     }
 
 

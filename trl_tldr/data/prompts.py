@@ -1,11 +1,11 @@
 """From a row to its prompt's token ids. The loaders, the trainers and the evaluation all come through here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trl_tldr.data.chat.conversation import Chat
-from trl_tldr.data.chat.layouts import Row, prompt_of
+from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.tokens import TextEncoder, Tokens
 from trl_tldr.errors import UserError
@@ -29,7 +29,7 @@ class PromptEncoder:
         self.tokenizer = tokenizer
         self._as_trl = as_trl
 
-    def __call__(self, row: Row) -> Tokens:
+    def __call__(self, row: Mapping[str, Any]) -> Tokens:
         ids = given_ids(row)
         if ids is not None:
             return ids
@@ -68,14 +68,14 @@ class PromptEncoder:
 class ForeignPromptEncoder(PromptEncoder):
     """For a model with a tokenizer of its own, to which a row's token ids mean nothing."""
 
-    def __call__(self, row: Row) -> Tokens:
+    def __call__(self, row: Mapping[str, Any]) -> Tokens:
         prompt = prompt_of(row) or ""
         if isinstance(prompt, Chat) and not self.tokenizer.chat_template:
             prompt = str(prompt.answered("")).rstrip()  # the model goes on with the conversation's transcript
         return tuple(self.encode(prompt))
 
 
-def given_ids(row: Row) -> Tokens | None:
+def given_ids(row: Mapping[str, Any]) -> Tokens | None:
     """The prompt's ids, if the row brings them: in a list, an array or a tensor."""
     ids = row.get("input_ids", row.get("prompt_ids"))
     if ids is None:

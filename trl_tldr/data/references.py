@@ -3,10 +3,11 @@
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trl_tldr.data.chat.conversation import Chat
-from trl_tldr.data.chat.layouts import CHAT, Row, read_dialogue
+from trl_tldr.data.chat.layouts import CHAT, read_dialogue
 from trl_tldr.data.prompts import PromptEncoder
 from trl_tldr.data.tokens import Tokens
 from trl_tldr.errors import UserError
+from trl_tldr.records import Row
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

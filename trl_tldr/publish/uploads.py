@@ -58,8 +58,9 @@ def gather(folder: Path, checkpoint: Path | None = None, checkpoint_name: str | 
         shutil.copyfile(folder / CARD_FILE, Path(draft.name, CARD_FILE))
     if checkpoint is not None and checkpoint_name is not None:
         shutil.copytree(checkpoint, Path(draft.name, checkpoint_name), ignore=NOT_OF_CHECKPOINTS)
-    for file in (file for name in WITH_PATHS for file in Path(draft.name).rglob(name)):
-        edit_json(file, _without_paths)
+    for name in WITH_PATHS:
+        for file in Path(draft.name).rglob(name):
+            edit_json(file, _without_paths)
     return draft
 
 

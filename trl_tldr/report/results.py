@@ -6,12 +6,9 @@ from functools import cached_property
 from statistics import fmean, stdev
 from typing import Any
 
-from trl_tldr.audits import length_audit
-from trl_tldr.audits.metrics import Row
 from trl_tldr.data.templates import PAPER_TEMPLATES, field_of_prompt
 from trl_tldr.kinds import (
     DEFAULT_EVALUATION,
-    DEFAULT_START,
     KINDS,
     REFERENCES,
     STANDARD_STAGES,
@@ -19,10 +16,11 @@ from trl_tldr.kinds import (
     baseline_title,
     kinds_in,
 )
+from trl_tldr.records import Metrics, Row
 
 STAGE = object()  # in a path, the name of the stage that the figure is about
 
-# name: its column, its format, and its path among the evaluation's figures
+# name: its column, its format, and its path among the evaluation's metrics
 HEADLINES: dict[str, tuple[str, str, tuple[Any, ...]]] = {
     "accuracy": ("accuracy", ".3f", ("preferences", STAGE, "accuracy")),
     "score_gain": ("gain", ".2f", ("policies", STAGE, "score_gain")),
@@ -56,7 +54,7 @@ PAPER = {
 class Results:
     name: str
     recipe: dict[str, Any]
-    stages: dict[str, dict[str, Any]]  # the figures of those that have finished
+    stages: dict[str, Metrics]  # the metrics of those that have finished
     logs: dict[str, list[Row]]  # by stage
     rows: dict[str, list[Row]]  # the evaluation's files and the first reward model's `margins`, by name
     evaluated_in: str = DEFAULT_EVALUATION
@@ -68,17 +66,17 @@ class Results:
         return {name: KINDS[name] for name in STANDARD_STAGES} | kinds_in(self.recipe)
 
     @property
-    def evaluation(self) -> dict[str, Any]:
+    def evaluation(self) -> Metrics:
         return self.stages.get(self.evaluated_in, {})
 
     @property
-    def policies(self) -> dict[str, dict[str, Any]]:
+    def policies(self) -> dict[str, Metrics]:
         return self.evaluation.get("policies", {})
 
     @property
     def baseline(self) -> str | None:
         """The policy that gains are over."""
-        return self.evaluation.get("baseline", DEFAULT_START)
+        return self.evaluation.get("baseline")
 
     @property
     def reward_models(self) -> list[str]:
@@ -91,8 +89,7 @@ class Results:
     @property
     def weights(self) -> dict[str, float]:
         """Of the rewards whose sum is a sample's `score`."""
-        weights = self.evaluation.get("scored_by", dict.fromkeys(self.reward_models[:1], 1))
-        return {name: weight for name, weight in weights.items() if weight}
+        return {name: weight for name, weight in self.evaluation.get("scored_by", {}).items() if weight}
 
     @property
     def scored_by(self) -> list[str]:
@@ -128,17 +125,17 @@ class Results:
     def samples(self, policy: str | None) -> list[Row]:
         return self.rows.get(f"samples-{policy}", [])
 
-    @cached_property
-    def length(self) -> dict[str, Any]:
-        return self.evaluation.get("length") or length_audit(self.rows, baseline=self.baseline)
+    @property
+    def length(self) -> Metrics:
+        return self.evaluation.get("length", {})
 
 
-def subjects_of(evaluation: dict[str, Any]) -> list[str]:
-    """What an evaluation has figures on."""
+def subjects_of(evaluation: Metrics) -> list[str]:
+    """What an evaluation has metrics on."""
     return [*evaluation.get("models", ()), *([JUDGE] if "reward_agreement" in evaluation.get("judge", {}) else [])]
 
 
-def headlines(stages: dict[str, dict[str, Any]], evaluated_in: str) -> dict[str, float]:
+def headlines(stages: dict[str, Metrics], evaluated_in: str) -> dict[str, float]:
     """Each as STAGE_FIGURE, such as `ppo_score_gain`."""
     evaluation = stages.get(evaluated_in, {})
     curves = evaluation.get("overoptimization", {})
@@ -146,7 +143,7 @@ def headlines(stages: dict[str, dict[str, Any]], evaluated_in: str) -> dict[str,
     tree = evaluation | {
         "by_gold": {name: own.get("by_reward", {}).get(gold) for name, own in evaluation.get("policies", {}).items()},
         "agreements": {JUDGE: _at(evaluation, ("judge", "reward_agreement", "s2", "agreement"))},
-        "minutes": {name: figures["seconds"] / 60 for name, figures in stages.items() if "steps" in figures},
+        "minutes": {name: metrics["seconds"] / 60 for name, metrics in stages.items() if "steps" in metrics},
     }
     found = {
         f"{subject}_{name}": _at(tree, [subject if key is STAGE else key for key in path])
@@ -162,29 +159,8 @@ def _at(tree: Any, path: Sequence[str]) -> Any:
     return tree
 
 
-def spreads(runs: list[dict[str, float]]) -> dict[str, dict[str, Any]]:
+def spreads(runs: list[dict[str, float]]) -> dict[str, Metrics]:
     """The mean and sample standard deviation of each headline figure that any of these runs has."""
-    names = dict.fromkeys(name for figures in runs for name in figures)
-    values = {name: [figures[name] for figures in runs if name in figures] for name in names}
+    names = dict.fromkeys(name for metrics in runs for name in metrics)
+    values = {name: [metrics[name] for metrics in runs if name in metrics] for name in names}
     return {name: {"mean": fmean(seen), "sd": stdev(seen) if len(seen) > 1 else None} for name, seen in values.items()}
-
-
-def spread_table(groups: Sequence[Row]) -> tuple[list[str], list[list[list[str]]]]:
-    """The columns that any group fills, and for each group of `subjects` and `figures` a line of cells per stage."""
-    shown = {
-        name: column
-        for name, column in HEADLINES.items()
-        if any(f"{subject}_{name}" in group["figures"] for group in groups for subject in group["subjects"])
-    }
-
-    def line(group: Row, subject: str) -> list[str]:
-        return [subject, *(_text(group["figures"].get(f"{subject}_{name}"), shown[name][1]) for name in shown)]
-
-    lines = [[line(group, subject) for subject in group["subjects"] or [""]] for group in groups]
-    return [column[0] for column in shown.values()], lines
-
-
-def _text(spread: dict[str, Any] | None, style: str) -> str:
-    if spread is None:
-        return ""
-    return format(spread["mean"], style) + ("" if spread["sd"] is None else f" ± {spread['sd']:{style}}")

@@ -12,14 +12,12 @@ from trl_tldr.data.chat.layouts import CHAT, prompt_of
 from trl_tldr.data.loading import COLUMNS, POST
 from trl_tldr.data.tables import column_key
 from trl_tldr.models.sequences import Tokens
-from trl_tldr.rollouts.episode import Episode
-
-Row = Any  # a mapping of column names
+from trl_tldr.rollouts.episode import Episode, Example
 
 COLLATED = "_collated_prompt"  # a column that the online trainer adds: the ids that its collator gave
 
 
-def columns_of(row: Row) -> dict[str, Any]:
+def columns_of(row: Example) -> dict[str, Any]:
     """What a reward function can ask for. A file's columns go by their own names, and by those in lower case."""
     packed = json.loads(row[COLUMNS]) if COLUMNS in row else {}
     columns = {column_key(name): value for name, value in packed.items()} | packed

@@ -7,11 +7,12 @@ from typing import TypeVar
 
 from trl_tldr.data import DataConfig
 from trl_tldr.data.loading import read_comparisons
-from trl_tldr.data.pairs import Row, read_pairs, read_rows
+from trl_tldr.data.pairs import read_pairs, read_rows
 from trl_tldr.data.prompt_keys import prompt_key
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.kinds import RECIPE_FILE
 from trl_tldr.pipeline.recipe.loading import load_recipe
+from trl_tldr.records import Row
 from trl_tldr.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)

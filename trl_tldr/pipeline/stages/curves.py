@@ -9,7 +9,6 @@ from datasets import Dataset
 
 from trl_tldr.audits import overoptimization
 from trl_tldr.audits.evaluation import ByPolicy, counted_pool, with_gold
-from trl_tldr.audits.metrics import Row
 from trl_tldr.data.loading import POST
 from trl_tldr.evaluation.generation import saved_row
 from trl_tldr.evaluation.judges.settings import listed
@@ -18,6 +17,7 @@ from trl_tldr.pipeline.running.context import Context, Location
 from trl_tldr.pipeline.stages.base import Figures
 from trl_tldr.pipeline.stages.judging import gold_scores
 from trl_tldr.pipeline.stages.measures import Measures
+from trl_tldr.records import Row
 from trl_tldr.rollouts.episode import Episode
 from trl_tldr.trainers.checkpoints import complete_checkpoints
 

@@ -7,7 +7,6 @@ from typing import Any
 import pandas as pd
 from accelerate import PartialState
 
-from trl_tldr.audits.metrics import Row
 from trl_tldr.audits.reward_model import padding_gap
 from trl_tldr.evaluation.token_views import outputs_by_token, padding_gaps, token_texts
 from trl_tldr.kinds import DEFAULT_START
@@ -17,6 +16,7 @@ from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.progress import tracker_name
 from trl_tldr.pipeline.stages.base import Figures, Stage
 from trl_tldr.publish.trackers import log_evaluation
+from trl_tldr.records import Row
 from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.rollouts.episode import Episode, sequences_of
 

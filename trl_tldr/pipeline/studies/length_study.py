@@ -4,15 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from accelerate import PartialState
-from rich import box
-from rich.table import Table
 
 from trl_tldr.audits import longest_of_n, non_length_gain, win_rate
 from trl_tldr.audits.intervals import mean_ci
-from trl_tldr.audits.metrics import Row, posts_of
+from trl_tldr.audits.metrics import prompt_groups
 from trl_tldr.audits.rewards import against_start
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.rescoring import rescored
@@ -22,16 +19,15 @@ from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.pipeline.stages.base import check_stage, check_stages
 from trl_tldr.pipeline.studies.sweep_files import Run
-from trl_tldr.report.length_table import length_table_text
+from trl_tldr.records import Metrics, Row
 from trl_tldr.report.results import Results
-from trl_tldr.report.tables import plain_console
 from trl_tldr.rollouts.scoring import Scoring
 from trl_tldr.runs.folder import RunFolder
 
 Policy = tuple[list[Row], list[Row] | None]  # its samples, and a judge's verdicts
 
 
-def length_tables(runs: Sequence[Run], finished: Sequence[Run]) -> list[dict[str, Any]]:
+def length_tables(runs: Sequence[Run], finished: Sequence[Run]) -> list[Metrics]:
     """One for each recipe and seed whose first variant has been evaluated with an SFT and a reward model."""
     groups = defaultdict(list)
     for run in runs:
@@ -44,7 +40,7 @@ def _folder(run: Run) -> Path:
     return Path(run.recipe.output_dir).expanduser()
 
 
-def _table(runs: list[Run]) -> dict[str, Any] | None:
+def _table(runs: list[Run]) -> Metrics | None:
     first = read_results(_folder(runs[0]))
     if first.scorer is None or (baseline := first.samples(first.baseline)) == []:
         return None
@@ -67,10 +63,13 @@ def _table(runs: list[Run]) -> dict[str, Any] | None:
 
     scored = _scored(runs[0], first, {name: samples for name, (samples, _) in policies.items()})
     rows = [
-        {"policy": name} | _figures(samples, scored[name], verdicts, None if name == "SFT" else scored["SFT"])
+        {"policy": name} | _metrics(samples, scored[name], verdicts, None if name == "SFT" else scored["SFT"])
         for name, (samples, verdicts) in policies.items()
     ]
-    return {"recipe": runs[0].recipe_name, "seed": runs[0].recipe.seed, "scored_by": runs[0].variant} | {
+    return {
+        "recipe": runs[0].recipe_name,
+        "seed": runs[0].recipe.seed,
+        "scored_by": runs[0].variant,
         "judges": judge.get("judges") if any(verdicts for _, verdicts in policies.values()) else None,
         "circular": circular,
         "temperature": first.evaluation["temperature"],
@@ -106,20 +105,20 @@ def _scored(run: Run, results: Results, samples: dict[str, list[Row]]) -> dict[s
     return {name: [row for row in rows if row["score"] is not None] for name, rows in counted.items()}
 
 
-def _figures(samples: list[Row], scored: list[Row], verdicts: list[Row] | None, sft: list[Row] | None) -> Row:
-    figures: Row = {
-        "posts": len(set(posts_of(samples))),
+def _metrics(samples: list[Row], scored: list[Row], verdicts: list[Row] | None, sft: list[Row] | None) -> Row:
+    metrics: Row = {
+        "posts": len(set(prompt_groups(samples))),
         "samples": len(samples),
         "unscored": len(samples) - len(scored),
     }
-    figures["eos_rate"] = fmean(row["ended"] for row in samples)
-    figures["tokens"], figures["tokens_interval"] = mean_ci([row["tokens"] for row in samples], posts_of(samples))
-    figures["reward"], figures["reward_interval"] = mean_ci([row["score"] for row in scored], posts_of(scored))
+    metrics["eos_rate"] = fmean(row["ended"] for row in samples)
+    metrics["tokens"], metrics["tokens_interval"] = mean_ci([row["tokens"] for row in samples], prompt_groups(samples))
+    metrics["reward"], metrics["reward_interval"] = mean_ci([row["score"] for row in scored], prompt_groups(scored))
     ours, theirs = _paired(scored, sft or [])
-    figures |= against_start(scored, None) | against_start(ours, theirs)
+    metrics |= against_start(scored, None) | against_start(ours, theirs)
     if ours:
-        figures["gain"] = non_length_gain(ours, theirs)
-    return figures | ({"judged": win_rate(verdicts)} if verdicts else {})
+        metrics["gain"] = non_length_gain(ours, theirs)
+    return metrics | ({"judged": win_rate(verdicts)} if verdicts else {})
 
 
 def _paired(rows: list[Row], others: list[Row]) -> tuple[list[Row], list[Row]]:
@@ -133,12 +132,3 @@ def _paired(rows: list[Row], others: list[Row]) -> tuple[list[Row], list[Row]]:
             ours.append(row)
             theirs.append(partners.pop(0))
     return ours, theirs
-
-
-def print_length_table(table: dict[str, Any]) -> None:
-    text = length_table_text(table)
-    shown = Table(*text.columns, title=text.title, box=box.SIMPLE_HEAD)
-    for cells in text.rows:
-        shown.add_row(*cells)
-    plain_console(200).print(shown)
-    print(*text.notes, sep="\n")

@@ -60,8 +60,10 @@ def list_runs(sweep: dict[str, Any], folder: Path, overrides: Sequence[str] = ()
         raise UserError(f"The sweep has {count:,} runs, and the limit is {MAX_RUNS:,}. Vary fewer keys at once.")
 
     typed = {word[2:].partition("=")[0].replace("-", "_") for word in overrides if word.startswith("--")}
-    for label, key in ((label, key) for label, keys in named.items() for key in keys if key in typed):
-        logger.warning("`--%s` replaces the value that the variant %s gives it.", key, label)
+    for label, keys in named.items():
+        for key in keys:
+            if key in typed:
+                logger.warning("`--%s` replaces the value that the variant %s gives it.", key, label)
 
     runs = []
     for name, label, combination, single, seed in product(recipes, named, product(*vary), singles, seeds):

@@ -14,7 +14,8 @@ from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.prompts import ID_COLUMNS, TEXT_COLUMNS, PromptEncoder, given_ids
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Tokens, pad_right, unpad
-from trl_tldr.rewards.inputs import COLLATED, Row
+from trl_tldr.rewards.inputs import COLLATED
+from trl_tldr.rollouts.episode import Example
 
 
 class PromptCollator:
@@ -25,11 +26,11 @@ class PromptCollator:
         self._pad_token_id = tokenizer.pad_token_id
         self._starts_with_pad = self._encode.encode("a")[:1] == [tokenizer.pad_token_id]  # which is its BOS too
 
-    def __call__(self, rows: list[Row]) -> dict[str, Tensor]:
+    def __call__(self, rows: list[Example]) -> dict[str, Tensor]:
         prompts = [self._prompt(row) for row in rows]
         return {"input_ids": pad_right(prompts), "attention_mask": pad_right([[1] * len(ids) for ids in prompts])}
 
-    def _prompt(self, row: Row) -> Tokens:
+    def _prompt(self, row: Example) -> Tokens:
         ids = given_ids(row)
         if ids is None:
             return self._encode(row)
@@ -52,19 +53,19 @@ def holds_chats(dataset: Any) -> bool:
 class Rows:
     """Carries a batch's rows to the reward functions. accelerate would look into a plain list for tensors."""
 
-    rows: list[Row]
+    rows: list[Example]
 
 
 @dataclass
 class KeepingRows:
-    collate: Callable[[list[Row]], Any]
+    collate: Callable[[list[Example]], Any]
 
     def __call__(self, given: list[Any]) -> dict[str, Any]:
         rows = [as_row(row) for row in given]
         return {**self.collate(rows), "rows": Rows(rows)}
 
 
-def as_row(given: Any) -> Row:
+def as_row(given: Any) -> Example:
     """A dataset may be a plain list of prompts."""
     if isinstance(given, Mapping):
         return given
@@ -79,9 +80,9 @@ def prompts_of(batch: dict[str, Tensor], pad_token_id: int | None) -> list[Token
     return unpad(ids, batch.get("attention_mask", ids.ne(-1 if pad_token_id is None else pad_token_id)))
 
 
-def examples_of(batches: list[dict[str, Any]], pad_token_id: int | None) -> list[Row]:
+def examples_of(batches: list[dict[str, Any]], pad_token_id: int | None) -> list[Example]:
     """The rows of collated batches, each with the prompt that the collator made of it."""
-    examples = []
+    examples: list[Example] = []
     for batch in batches:
         prompts = prompts_of(batch, pad_token_id)
         rows = batch["rows"].rows if "rows" in batch else [{}] * len(prompts)
@@ -93,7 +94,7 @@ def is_streamed(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__")
 
 
-def require_prompts(dataset: Any, name: str, collate: Callable[[list[Row]], Any]) -> None:
+def require_prompts(dataset: Any, name: str, collate: Callable[[list[Example]], Any]) -> None:
     if dataset is None:
         raise UserError(f"`{name}` is required.")
     if isinstance(dataset, Iterator):
