@@ -49,16 +49,26 @@ def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale: float, window: int | None, softcap: float | None
 ) -> Tensor:
-    form, made = AttentionParams(scale, window, softcap), _BLOCKS.setdefault(spans, {})
-    if (kind := (window, softcap, query.device, query.dtype)) not in made:
+    form = AttentionParams(scale, window, softcap)
+    return _attend_to_blocks(query, key, value, _cached_blocks(spans, form, query), form)
+
+
+def _cached_blocks(spans: Tensor, form: AttentionParams, query: Tensor) -> list[Block]:
+    made = _BLOCKS.setdefault(spans, {})
+    if (kind := (form.window, form.softcap, query.device, query.dtype)) not in made:
         made[kind] = _blocks(spans.view(-1, 2).tolist(), form, query.device, query.dtype)
+    return made[kind]
+
+
+def _attend_to_blocks(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], form: AttentionParams) -> Tensor:
+    scale, softcap = form.scale, form.softcap
     if key.shape[1] < query.shape[1] and (softcap is not None or not query.is_cpu):  # these take no grouped heads
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
 
-    lengths = [block.length for block in made[kind]]
+    lengths = [block.length for block in blocks]
     queries, keys, values = (whole.split(lengths) for whole in (query, key, value))
     outputs = []
-    for own, (_, prompt, mask) in enumerate(made[kind]):
+    for own, (_, prompt, mask) in enumerate(blocks):
         seen = (parts[own] if prompt is None else torch.cat([parts[prompt], parts[own]]) for parts in (keys, values))
         q, k, v = (part.transpose(0, 1)[None] for part in (queries[own], *seen))
         if softcap is None:
@@ -110,9 +120,12 @@ def _opaque_backward(
     scale: float,
     window: int | None,
     softcap: float | None,
-) -> list[Tensor]:
-    attend = partial(_attend, spans=spans, scale=scale, window=window, softcap=softcap)
-    return [gradient.contiguous() for gradient in torch.func.vjp(attend, query, key, value)[1](upstream)]
+) -> tuple[Tensor, Tensor, Tensor]:
+    form = AttentionParams(scale, window, softcap)
+    blocks = _cached_blocks(spans, form, query)  # inside `vjp`, torch 2.6 cannot read a tensor's values
+    attend = partial(_attend_to_blocks, blocks=blocks, form=form)
+    of_query, of_key, of_value = torch.func.vjp(attend, query, key, value)[1](upstream)
+    return of_query.contiguous(), of_key.contiguous(), of_value.contiguous()
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -121,7 +134,7 @@ def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 _opaque.register_fake(lambda query, _, value, *__: query.new_empty(*query.shape[:2], value.shape[2]))
-_opaque_backward.register_fake(lambda _, *inputs: [part.new_empty(part.shape) for part in inputs[:3]])
+_opaque_backward.register_fake(lambda _, *inputs: tuple(part.new_empty(part.shape) for part in inputs[:3]))
 _opaque.register_autograd(
     lambda ctx, upstream: (*_opaque_backward(upstream, *ctx.saved_tensors, *ctx.form), None, None, None, None),
     setup_context=_keep_inputs,
