@@ -8,6 +8,7 @@ from statistics import fmean
 import pytest
 
 from trl_tldr.audits.rewards import pass_at_k, reward_figures
+from trl_tldr.errors import UserError
 from trl_tldr.rewards import correct_number
 
 
@@ -33,10 +34,23 @@ from trl_tldr.rewards import correct_number
         ("9" * 5000, 9, 0),
         ("7", "unknown", None),
         ("7", None, None),
+        ("0", "#DIV/0!", None),
+        ("1234", "1.234E+03", 1),
+        ("3", "1.234E+03", 0),
+        ("0.00001", 1e-5, 1),
+        ("-1234.5", "−1\u00a0234.5", 1),
+        ("1234", "1'234", 1),
+        ("1234", "１２３４", 1),
     ],
 )
 def test_the_number_check(response, answer, score):
     assert correct_number([response, [{"role": "assistant", "content": response}]], [answer] * 2) == [score] * 2
+
+
+@pytest.mark.parametrize("answer", ["12,5", "1.234,5", "(7)", "7-", "3 4"])
+def test_an_answer_that_may_mean_two_numbers_is_not_read_as_its_last_digits(answer):
+    with pytest.raises(UserError, match="cannot tell which number"):
+        correct_number(["5"], [answer])
 
 
 def test_each_published_solution_passes_and_fails_with_another_number():

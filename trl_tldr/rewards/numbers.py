@@ -1,6 +1,7 @@
 """A reward for maths problems whose answer is one number."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -17,6 +18,11 @@ _THIN_SPACE = re.compile(r"\\[,!]")
 # GSM8K's last line, which a Markdown heading is not, or a box's content after any equals sign.
 _MARKED = re.compile(r"####[ \t*]*(-?[$€£]?[\d.,/]+)[ \t*.]*\r?$|\\boxed\s*\{(?:[^{}=]*=)*([^}]{0,200})", re.MULTILINE)
 LONGEST_NUMBER = 100  # characters
+# How a spreadsheet may write an answer. The last number in such a cell is not its value.
+_SCIENTIFIC = re.compile(r"[-+]?\d+(\.\d+)?e[-+]?\d{1,3}", re.ASCII | re.IGNORECASE)
+_GROUPED = re.compile(r"-?\d{1,3}([ '’]\d{3})+(\.\d+)?", re.ASCII)
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z][A-Z/0]*[!?]?")
+_ONLY_DIGITS = re.compile(r"[-(]?\d([\d.,' ]*\d)?[-)]?", re.ASCII)
 
 
 def final_number(text: str) -> Fraction | None:
@@ -46,4 +52,23 @@ def correct_number(completions: Sequence[Any], answer: Sequence[Any]) -> list[fl
 def _expected(answer: Any) -> Fraction | None:
     if isinstance(answer, list | dict | bool):
         raise UserError(f"`correct_number` needs a number or a worked solution as the `answer`, not {answer!r:.60}.")
-    return Fraction(str(answer)) if isinstance(answer, float) and answer - answer == 0 else final_number(str(answer))
+    text = "".join(map(_plain_character, str(answer))).strip()
+    if _SPREADSHEET_ERROR.fullmatch(text):
+        return None
+    if _SCIENTIFIC.fullmatch(text):
+        return Fraction(text)
+    if _GROUPED.fullmatch(text):
+        return Fraction(re.sub("[ '’]", "", text))
+    if _ONLY_DIGITS.fullmatch(text) and not _NUMBER.fullmatch(text):
+        raise UserError(
+            f"`correct_number` cannot tell which number the `answer` {answer!r:.60} is. Write it as in -1234.5, with "
+            "a decimal point and the sign in front."
+        )
+    return final_number(text)
+
+
+def _plain_character(character: str) -> str:
+    """ASCII for any script's digits, spaces and minus. An exponent such as ² is no digit."""
+    if character.isdecimal():
+        return str(unicodedata.decimal(character))
+    return " " if unicodedata.category(character) == "Zs" else character.replace("−", "-")
