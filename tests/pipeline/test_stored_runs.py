@@ -13,10 +13,12 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+import yaml
 from safetensors.torch import load_file
 from tiny_runs import rows, stages
 
 import trl_tldr
+import trl_tldr.rewards
 from trl_tldr.cli import main
 from trl_tldr.pipeline.running.hub import stage_card
 from trl_tldr.runs.folder import RunFolder
@@ -117,3 +119,24 @@ def test_lost_weights_show_also_in_a_run_that_did_not_list_them(chat_runs, damag
     damage(Path("finished/ppo/adapter_model.safetensors"))
 
     assert main(["run", "finished/recipe.yaml"]) == 2 and "is missing or has changed" in capsys.readouterr().err
+
+
+def test_a_release_that_adds_a_reward_of_its_own_outdates_no_run(chat_runs, monkeypatch):
+    Path("later.py").write_text(Path(trl_tldr.rewards.__file__).read_text() + "\ndef another(completions): ...\n")
+    monkeypatch.setattr(trl_tldr.rewards, "__file__", "later.py")
+    before = stages("finished")
+
+    assert main(["ppo", "finished/recipe.yaml"]) == 0 and stages("finished") == before
+
+
+@pytest.mark.slow
+def test_a_judges_saved_calls_are_not_paid_for_again_where_the_recipe_names_their_server(chat_runs):
+    recipe = Path("finished/recipe.yaml")
+    saved = yaml.safe_load(recipe.read_text())
+    saved["eval"]["judge_base_url"] = chat_runs.url
+    recipe.write_text(yaml.safe_dump(saved, sort_keys=False))
+    before = rows("finished/eval/verdicts-ppo.jsonl")
+
+    assert main(["eval", str(recipe)]) == 0
+
+    assert not chat_runs.requests and rows("finished/eval/verdicts-ppo.jsonl") == before

@@ -12,6 +12,10 @@ from trl_tldr.fingerprints import Fingerprint, checksum, content_name
 from trl_tldr.rewards.imports import CodeFolder, imported_files
 from trl_tldr.waiting import waiting_for
 
+# Run folders name this package's own rewards by what their module held in release 0.2. That stays their name, so
+# that a new release does not look like a change to the user's reward.
+OWN_REWARDS, OWN_REWARDS_CONTENT = "trl_tldr.rewards", "files with content 4cfe3d45e1fe"
+
 
 class NamedFunction(NamedTuple):
     name: str
@@ -26,6 +30,8 @@ class NamedFunction(NamedTuple):
 
     @property
     def identity(self) -> str:
+        if self.module.__name__ == OWN_REWARDS:
+            return f"{self.name} in {OWN_REWARDS_CONTENT}"
         file = self.module.__file__
         return f"{self.name} in {content_name([Path(file)], whole=True) if file else self.module.__name__}"
 
