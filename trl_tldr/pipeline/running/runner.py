@@ -130,10 +130,12 @@ def is_unfinished(stages: dict[str, Stage], name: str, folder: RunFolder, is_wan
         return True
     if stage.evaluates and damaged_outputs(folder, name):
         return True
-    if not (is_wanted and stage.has_new_input(folder)):
+    if not stage.has_new_input(folder):
         return False
     readers = (other for other in stages if other != name and name in lineage(stages, [other]))
     if trained := ", ".join(filter(folder.has_saved_work, readers)):
+        if not is_wanted:
+            return False
         raise UserError(
             f"{name} has new votes, but {trained} trained on the old. To use the new ones, delete {trained} from "
             f"{folder.path}. To go on without them, leave {name} out of `--stages`."
@@ -157,7 +159,8 @@ def _plan(context: Context, wanted: list[str], afresh: bool) -> None:
     unfinished = [name for name in makers if is_unfinished(stages, name, folder, name in wanted)]
 
     # Models named by `from` go first, so that an unfit one shows before any training.
-    due = [name for name in read if stages[name].source] + [name for name in read if name in wanted]
+    due = [name for name in read if stages[name].source]
+    due += [name for name in read if name in wanted or folder.figures(name)]  # a finished one may have new votes
     context.pending = [name for name in dict.fromkeys(due) if name in unfinished]
     for stage in (stages[name] for name in context.pending):
         _require_inputs(stage, context, unfinished)
