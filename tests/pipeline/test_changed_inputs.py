@@ -222,3 +222,18 @@ def test_a_run_is_planned_under_its_lock(finished, monkeypatch, capsys):
         assert main(["run", "tiny.yaml"]) == 2
 
     assert "Another trl_tldr is running" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_sweep_shares_no_stage_between_rewards_that_differ_only_in_a_helper(recipe):
+    write({"a/main.py": RULE, "a/helpers.py": "VALUE = 1", "b/main.py": RULE, "b/helpers.py": "VALUE = 2"})
+    sweep = {"recipes": ["tiny.yaml"], "variants": {name: {"rewards": [f"{name}/main.py:rule"]} for name in "ab"}}
+    Path("sweep.yaml").write_text(
+        json.dumps(sweep | {"set": {"stages": ["sft", "ppo"], "ppo.missing_eos_score": None}})
+    )
+
+    assert main(["sweep", "sweep.yaml"]) == 0
+
+    runs = sorted(file.parent for file in Path("runs").rglob("summary.json"))
+    assert [stages(run)["ppo"]["last_log"]["objective/scores"] for run in runs] == [1, 2]
+    assert (runs[0] / "sft/model.safetensors").samefile(runs[1] / "sft/model.safetensors")

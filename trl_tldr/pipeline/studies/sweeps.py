@@ -17,6 +17,7 @@ from rich.table import Table
 from trl_tldr.errors import UserError, Waiting
 from trl_tldr.kinds import DEFAULT_EVALUATION, RECIPE_FILE
 from trl_tldr.pipeline.running.dependencies import dependencies
+from trl_tldr.pipeline.running.inputs import changed_inputs, inputs_of
 from trl_tldr.pipeline.running.reporting import REPORT_FILE, TABLE_FILE, current_figures, write_report
 from trl_tldr.pipeline.running.runner import is_unfinished
 from trl_tldr.pipeline.running.runner import run as run_recipe
@@ -66,7 +67,7 @@ def run_sweep(runs: list[Run], path: Path, with_length: bool = False) -> dict[st
 
 
 def check_runs(runs: list[Run]) -> dict[str, dict[str, Any]]:
-    """So that a mistake in the last run shows before the first trains. Gives the settings of its stages."""
+    """So that a mistake in the last run shows before the first trains. Gives its stages' settings and inputs."""
     settings = {}
     for run in runs:
         try:
@@ -78,7 +79,9 @@ def check_runs(runs: list[Run]) -> dict[str, dict[str, Any]]:
         for name in run.recipe.stages:
             is_unfinished(stages, name, _folder(run))
         shared = (name for name in run.recipe.stages if stages[name].kind.makes != "figures")
-        settings[run.recipe.output_dir] = {name: dependencies(name, stages) for name in shared}
+        settings[run.recipe.output_dir] = {
+            name: (dependencies(name, stages), inputs_of(name, stages, _folder(run))) for name in shared
+        }
     return settings
 
 
@@ -100,9 +103,11 @@ def _attempt(run: Run) -> None:
         )
 
 
-def _reuse_stages(run: Run, runs: list[Run], settings: dict[str, dict[str, Any]]) -> None:
-    """Link in each stage that another run has finished with the same settings."""
-    for stage in (stage for stage in settings if not (_folder(run).path / stage).exists()):
+def _reuse_stages(run: Run, runs: list[Run], planned: dict[str, Any]) -> None:
+    """Link in each stage that another run has finished with the same settings and inputs."""
+    for stage, (settings, inputs) in planned.items():
+        if (_folder(run).path / stage).exists():
+            continue
         alike = (
             other
             for other in runs
@@ -110,7 +115,9 @@ def _reuse_stages(run: Run, runs: list[Run], settings: dict[str, dict[str, Any]]
         )
         records = ((_folder(other), _folder(other).record(stage)) for other in alike)
         done = (
-            other for other, record in records if record and record["figures"] and record["settings"] == settings[stage]
+            other
+            for other, record in records
+            if record and record["figures"] and record["settings"] == settings and not changed_inputs(record, inputs)
         )
         if (other := next(done, None)) is not None:
             draft = _folder(run).path / f".{stage}.part"
