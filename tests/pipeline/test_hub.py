@@ -23,7 +23,9 @@ from trl_tldr.data.pairs import write_rows
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import scores
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.pipeline.running.hub import stage_card
 from trl_tldr.publish.cards import Card
+from trl_tldr.runs.folder import RunFolder
 from trl_tldr.trainers.checkpoints import complete_checkpoints
 
 STAGES = ["sft", "reward", "ppo", "dpo"]
@@ -432,3 +434,14 @@ def test_a_card_names_no_folder_of_a_judge_or_a_reward():
     card = Card("ppo", "a/b", "base", {}, recipe, {}, {}).text()
 
     assert "ada" not in card and "trained:judge" in card and "rewards.py:short" in card
+
+
+def test_a_card_shows_no_text_that_a_reward_function_was_given(finished):
+    args = {"api_key": "sk-secret", "url": "https://secret.example/grade", "headers": {"Auth": "secret"}, "limit": 48}
+    saved = yaml.safe_load(Path("run/recipe.yaml").read_text())
+    saved["rewards"] = saved["ppo"]["rewards"] = [{"from": "rules.py:graded", "args": args}]
+    Path("run/recipe.yaml").write_text(json.dumps(saved))
+
+    card = stage_card(RunFolder(Path("run")), "ppo", "me/it").text()
+
+    assert "secret" not in card and card.count("api_key: withheld") == card.count("limit: 48") == 2

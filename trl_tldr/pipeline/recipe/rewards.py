@@ -48,10 +48,17 @@ class RewardEntry:
         return (self.source, self.args, self.columns) == (other.source, other.args, other.columns)
 
 
-def without_addresses(entries: Any) -> Any:
-    """A judge's address may be private, or hold a key."""
+def _public_args(entry: RewardEntry) -> dict[str, Any]:
+    """A judge's address may be private or hold a key, and so may any text that a function is given."""
+    if entry.is_judge:
+        return {key: value for key, value in entry.args.items() if key != "base_url"}
+    return {key: value if isinstance(value, int | float | None) else "withheld" for key, value in entry.args.items()}
+
+
+def public_entries(entries: Any) -> Any:
+    """As a model card may show them."""
     return [
-        entry | {"args": {key: value for key, value in entry["args"].items() if key != "base_url"}}
+        entry | {"args": _public_args(RewardEntry.read(entry))}
         if isinstance(entry, dict) and "args" in entry
         else entry
         for entry in entries

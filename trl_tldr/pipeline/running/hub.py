@@ -20,7 +20,7 @@ from trl_tldr.models.weights.loading import ADAPTER_SCORING_FILE, adapter_config
 from trl_tldr.models.weights.score_heads import OWN_HEAD
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import load_recipe
-from trl_tldr.pipeline.recipe.rewards import without_addresses
+from trl_tldr.pipeline.recipe.rewards import public_entries
 from trl_tldr.pipeline.running.inputs import require_intact
 from trl_tldr.pipeline.running.reporting import current_figures
 from trl_tldr.pipeline.stages.base import Stage, class_of, lineage
@@ -179,7 +179,7 @@ def stage_card(folder: RunFolder, stage: str, repository: str | None = None) -> 
 def _public(section: dict[str, Any]) -> dict[str, Any]:
     """A judge's address may be private, or hold a key."""
     kept = {key: value for key, value in section.items() if key not in ADDRESSES}
-    return kept | ({"rewards": without_addresses(kept["rewards"])} if kept.get("rewards") else {})
+    return kept | ({"rewards": public_entries(kept["rewards"])} if kept.get("rewards") else {})
 
 
 def _scoring_file(stage: Stage, adapter: Any) -> str:
