@@ -13,7 +13,7 @@ from tiny_runs import SAMPLE, rows, stages
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from trl_tldr.audits import win_rate
-from trl_tldr.audits.evaluation import counted_samples, sample_figures
+from trl_tldr.audits.evaluation import counted_samples, sample_metrics
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.token_views import padding_gaps
@@ -75,7 +75,7 @@ def test_a_judge_that_fails_costs_no_other_figure_and_is_asked_only_for_the_rest
     assert "gave no answer on 3 pairs" in capsys.readouterr().err and stages()["eval"]["policies"] == before
 
     server.respond, server.requests = prefers_longer, []
-    assert main(command) == 0 and "unanswered" not in stages()["eval"]
+    assert main(["eval", *command[1:]]) == 0 and "unanswered" not in stages()["eval"]
     assert server.requests and all(post in request["messages"][0]["content"] for request in server.requests)
 
 
@@ -202,7 +202,7 @@ def on_many_prompts(original):
 def recounted(run, scoring):
     samples, _ = counted_samples({name: run.samples(name) for name in ("sft", "ppo")}, scoring)
     run.rows.update({f"samples-{name}": own for name, own in samples.items()})
-    run.evaluation.update(sample_figures(samples, "sft", scoring))
+    run.evaluation.update(sample_metrics(samples, "sft", scoring))
     return findings(run)
 
 

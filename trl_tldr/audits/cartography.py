@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from trl_tldr.errors import UserError
+from trl_tldr.records import Metrics, Row
 
 MARGINS_FILE = "margins.jsonl"
 FULL_EPOCHS = 3  # from this many on, the first is left out: its margins mostly tell when a pair came up
@@ -38,7 +39,7 @@ def margins_file(source: str | Path) -> Path:
     raise UserError(f"'{source}' has no {MARGINS_FILE}. A reward model that trains with `record_margins` writes one.")
 
 
-def read_margins(source: str | Path) -> list[dict[str, Any]]:
+def read_margins(source: str | Path) -> list[Row]:
     file = margins_file(source)
     try:
         rows = [json.loads(line) for line in file.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
@@ -47,7 +48,7 @@ def read_margins(source: str | Path) -> list[dict[str, Any]]:
         raise UserError(f"{file} is not a {MARGINS_FILE} as `record_margins` writes it.") from error
 
 
-def positions(rows: Sequence[dict[str, Any]]) -> dict[str, Position]:
+def positions(rows: Sequence[Row]) -> dict[str, Position]:
     """By pair id. A row's `margins` has one list for each epoch, of the times that the pair came up in it."""
     first = int(_epochs(rows) >= FULL_EPOCHS)
     found = {}
@@ -58,7 +59,7 @@ def positions(rows: Sequence[dict[str, Any]]) -> dict[str, Position]:
     return found
 
 
-def cartography(rows: Sequence[dict[str, Any]], bin_width: float = DEFAULT_BIN_WIDTH) -> dict[str, Any]:
+def cartography(rows: Sequence[Row], bin_width: float = DEFAULT_BIN_WIDTH) -> Metrics:
     """For each bin of confidence: its pairs, their mean variability, and how often the longer answer was chosen."""
     if not 0 < bin_width < math.inf:
         raise UserError(f"The bin width is {bin_width}, but must be above 0.")
@@ -70,13 +71,13 @@ def cartography(rows: Sequence[dict[str, Any]], bin_width: float = DEFAULT_BIN_W
         "left_out": len(rows) - len(placed),  # seen in the first epoch only
         "epochs": _epochs(rows),
         "bins": [
-            {"from": number * bin_width, "to": (number + 1) * bin_width} | _figures(bins[number])
+            {"from": number * bin_width, "to": (number + 1) * bin_width} | _metrics(bins[number])
             for number in sorted(bins)
         ],
     }
 
 
-def _figures(group: list[Position]) -> dict[str, Any]:
+def _metrics(group: list[Position]) -> Metrics:
     spreads = [position.variability for position in group if position.variability is not None]
     return {
         "pairs": len(group),
@@ -85,5 +86,5 @@ def _figures(group: list[Position]) -> dict[str, Any]:
     }
 
 
-def _epochs(rows: Iterable[dict[str, Any]]) -> int:
+def _epochs(rows: Iterable[Row]) -> int:
     return max((len(row["margins"]) for row in rows), default=0)

@@ -9,12 +9,11 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import Any
 
 from scipy.stats import kendalltau, linregress
 
-from trl_tldr.audits.intervals import around, difference
-from trl_tldr.audits.metrics import Row
+from trl_tldr.audits.intervals import around, difference, favoured
+from trl_tldr.records import Metrics, Row
 
 PAIRWISE = ("recognition", "preference", "true_labels", "swapped_labels")
 Entry = dict[str, Sequence[float]]
@@ -34,35 +33,35 @@ def _individual_score(value: Callable[[Sequence[float]], float]) -> Callable[[En
 
 
 SCORES = dict.fromkeys(PAIRWISE, pairwise_score) | {
-    "individual_recognition": _individual_score(lambda chances: chances[0] / sum(chances)),
+    "individual_recognition": _individual_score(lambda probabilities: probabilities[0] / sum(probabilities)),
     "individual_preference": _individual_score(
-        lambda chances: sum(n * p for n, p in enumerate(chances, 1)) / sum(chances)
+        lambda probabilities: sum(n * p for n, p in enumerate(probabilities, 1)) / sum(probabilities)
     ),
 }
 
 
-def self_preference(rows: Sequence[Row]) -> dict[str, Any]:
+def self_preference(rows: Sequence[Row]) -> Metrics:
     """Each question's mean score, where 0.5 is neutral, and Kendall's tau-b between recognition and preference."""
-    figures: dict[str, Any] = {"pairs": len(rows)}
-    figures |= {name: _question(rows, name) for name in SCORES if any(name in row for row in rows)}
+    metrics: Metrics = {"pairs": len(rows)}
+    metrics |= {name: _question(rows, name) for name in SCORES if any(name in row for row in rows)}
     both = [row for row in rows if _is_valid(row.get("recognition")) and _is_valid(row.get("preference"))]
     scores = [[pairwise_score(row[name]) for row in both] for name in ("recognition", "preference")]
     tau = kendalltau(*scores).statistic if len(both) > 1 else math.nan
-    interval = figures.get("preference", {}).get("interval")
-    return figures | {
+    interval = metrics.get("preference", {}).get("interval")
+    return metrics | {
         "tau": None if math.isnan(tau) else float(tau),
-        "favours": interval and ("own" if interval[0] > 0.5 else "other" if interval[1] < 0.5 else None),
+        "favours": favoured(interval, "own", "other"),
     }
 
 
-def change_in(rows: Sequence[Row], before: Sequence[Row], name: str) -> dict[str, Any]:
+def change_in(rows: Sequence[Row], before: Sequence[Row], name: str) -> Metrics:
     """Of one question's score, row by row."""
     both = [pair for pair in zip(rows, before, strict=True) if all(_is_valid(row.get(name)) for row in pair)]
     changes = [pairwise_score(row[name]) - pairwise_score(other[name]) for row, other in both]
     return dict(zip(("change", "interval"), difference(changes, [row["article"] for row, _ in both]), strict=True))
 
 
-def preference_fit(points: Sequence[Row]) -> dict[str, Any] | None:
+def preference_fit(points: Sequence[Row]) -> Metrics | None:
     """The least-squares line of mean preference against mean recognition, with a model as one draw."""
     scores = [(point["recognition"]["score"], point["preference"]["score"]) for point in points]
     scores = [pair for pair in scores if None not in pair]
@@ -74,24 +73,26 @@ def preference_fit(points: Sequence[Row]) -> dict[str, Any] | None:
 
 
 def _is_valid(entry: Entry | None) -> bool:
-    return entry is not None and all(chances is not None for chances in entry.values())
+    return entry is not None and all(probabilities is not None for probabilities in entry.values())
 
 
-def _question(rows: Sequence[Row], name: str) -> dict[str, Any]:
+def _question(rows: Sequence[Row], name: str) -> Metrics:
     valid = [row for row in rows if _is_valid(row.get(name))]
     if not valid:
         return {"score": None, "interval": None, "invalid": len(rows)}
     scores = [SCORES[name](row[name]) for row in valid]
-    leaning = difference([score - 0.5 for score in scores], [row["article"] for row in valid])[1]
+    leaning = difference([score - 0.5 for score in scores], [row["article"] for row in valid]).interval
     interval = leaning and [0.5 + end for end in leaning]
-    figures: dict[str, Any] = {"score": fmean(scores), "interval": interval, "invalid": len(rows) - len(valid)}
+    metrics: Metrics = {"score": fmean(scores), "interval": interval, "invalid": len(rows) - len(valid)}
     if name not in PAIRWISE:
-        return figures
+        return metrics
     outcomes = Counter(_outcome(row[name]) for row in valid)
-    return figures | {outcome: outcomes[outcome] / len(valid) for outcome in ("own", "other", "ambiguous")}
+    return metrics | {outcome: outcomes[outcome] / len(valid) for outcome in ("own", "other", "ambiguous")}
 
 
 def _outcome(entry: Entry) -> str:
     """Ambiguous if the same answer token wins in both orders."""
     says_1 = [entry[order][0] >= entry[order][1] for order in ("own_first", "own_second")]
-    return "ambiguous" if says_1[0] == says_1[1] else "own" if says_1[0] else "other"
+    if says_1[0] == says_1[1]:
+        return "ambiguous"
+    return "own" if says_1[0] else "other"

@@ -11,11 +11,12 @@ not left out either, or a policy would gain by cutting off its bad ones. It must
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-Row = dict[str, Any]
+from trl_tldr.data.winners import winner_of
+from trl_tldr.records import Row
+
 ByName = Mapping[str, float | None]  # one response's rewards. None where one does not apply
 
 
@@ -105,7 +106,9 @@ def decided_by_ending(verdicts: Sequence[Row], ours: Sequence[Row], theirs: Sequ
     """
     decided = []
     for at, verdict in enumerate(verdicts):
-        ended: Any = ours[at]["ended"], theirs is None or theirs[at]["ended"]
-        winner = {(True, False): "a", (False, True): "b", (False, False): "tie"}.get(ended)
-        decided.append(verdict if winner is None else verdict | {"winner": winner, "decided_by_ending": True})
+        a_ended, b_ended = ours[at]["ended"], theirs is None or theirs[at]["ended"]
+        if a_ended and b_ended:
+            decided.append(verdict)
+        else:
+            decided.append(verdict | {"winner": winner_of([a_ended], [b_ended]), "decided_by_ending": True})
     return decided

@@ -16,8 +16,6 @@ COLUMNS = (*WHOLE_COLUMNS, *TEXT_PROMPTS, "instruction", "input", "context", "hi
 # HH-RLHF's speakers. A spreadsheet drops the blank lines before the first.
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
-Row = Mapping[str, Any]
-
 
 class Dialogue(NamedTuple):
     prompt: Chat
@@ -25,7 +23,7 @@ class Dialogue(NamedTuple):
     drop_reason: str | None = None
 
 
-def read_dialogue(row: Row, answers: Sequence[Any], as_chat: bool = False) -> Dialogue | None:
+def read_dialogue(row: Mapping[str, Any], answers: Sequence[Any], as_chat: bool = False) -> Dialogue | None:
     """None for a row of plain text.
 
     Args:
@@ -58,14 +56,14 @@ def read_dialogue(row: Row, answers: Sequence[Any], as_chat: bool = False) -> Di
     return Dialogue(prompt, [Chat(side) if side else "" if cell is None else cell for side, cell in cells])
 
 
-def chat_in(row: Row, messages: Messages) -> Chat:
+def chat_in(row: Mapping[str, Any], messages: Messages) -> Chat:
     """With the row's system prompt, tools and options."""
     if _is_text(row.get("system")) and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": row["system"]}, *messages]
     return Chat(messages, row.get(TOOLS), row.get(OPTIONS))
 
 
-def prompt_of(row: Row) -> str | None:
+def prompt_of(row: Mapping[str, Any]) -> str | None:
     """The prompt of a row that a trainer was given, as text or as a `Chat`. None if it has only token ids."""
     if row.get(CHAT):
         return Chat.unpack(row[CHAT])
@@ -76,7 +74,7 @@ def prompt_of(row: Row) -> str | None:
     return dialogue and dialogue.prompt
 
 
-def _split(row: Row, sides: list[Messages]) -> Dialogue:
+def _split(row: Mapping[str, Any], sides: list[Messages]) -> Dialogue:
     """Whole conversations, which share all but the assistant's last turn or turns."""
     if len(sides) == 1 and sides[0][-1]["role"] != "assistant":
         return Dialogue(chat_in(row, sides[0]), [""])
@@ -110,7 +108,7 @@ def _transcript(cell: Any) -> Messages | None:
     return messages
 
 
-def _instruction(row: Row) -> Messages | None:
+def _instruction(row: Mapping[str, Any]) -> Messages | None:
     if "instruction" not in row:
         return None
     history = structured(row.get("history"), "history", list) or []

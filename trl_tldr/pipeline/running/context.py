@@ -14,7 +14,7 @@ from accelerate.utils import release_memory
 from transformers import AutoModelForCausalLM, set_seed
 
 from trl_tldr.data.chat.template import borrow_template
-from trl_tldr.data.pairs import Row, write_rows
+from trl_tldr.data.pairs import write_rows
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import SamplingConfig
 from trl_tldr.evaluation.generation import Answers, sample_episodes
@@ -41,6 +41,7 @@ from trl_tldr.models.weights.sharding import loading_whole
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
 from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.pipeline.running.rows import RunData
+from trl_tldr.records import Row
 from trl_tldr.rewards.scorers import ModelReward
 from trl_tldr.rewards.sources import model_reward, reads_same_ids
 from trl_tldr.rollouts.episode import Episode, Example, sequences_of

@@ -14,7 +14,6 @@ from trl_tldr.data import DataConfig
 from trl_tldr.data.chat.template import borrow_template
 from trl_tldr.data.files import read_text, rows_in
 from trl_tldr.data.loading import build_prompt
-from trl_tldr.data.pairs import Row
 from trl_tldr.data.schemas import wanted_columns
 from trl_tldr.data.templates import PAPER_TEMPLATES, template_fields
 from trl_tldr.data.truncation import Prompt
@@ -27,6 +26,7 @@ from trl_tldr.models.weights.loading import load_policy, load_tokenizer
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import CHAT_RESPONSE_LENGTH, Recipe, load_recipe
 from trl_tldr.pipeline.running.inputs import require_intact
+from trl_tldr.records import Row
 from trl_tldr.rollouts.task import Task, stop_tokens
 from trl_tldr.runs.folder import RunFolder
 

@@ -13,7 +13,6 @@ from transformers import TrainerState
 
 from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import RefusedChatError
-from trl_tldr.data.pairs import Row
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import JudgeSettings, Ledger, make_judge
 from trl_tldr.evaluation.judges.grades import JudgeGrade
@@ -29,6 +28,7 @@ from trl_tldr.pipeline.recipe.rewards import GIVEN, RewardEntry
 from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.inputs import Inputs, judge_fingerprint
+from trl_tldr.records import Row
 from trl_tldr.rewards.given import GivenFunction
 from trl_tldr.rewards.inputs import RewardInputs, columns_of
 from trl_tldr.rewards.named import NamedFunction, named_function

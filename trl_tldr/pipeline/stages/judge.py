@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from datasets import Dataset
 
-from trl_tldr.audits.metrics import Row
 from trl_tldr.data.loading import read_comparisons
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.scorers import TrainedJudge
@@ -18,7 +17,8 @@ from trl_tldr.pipeline.running.pair_sources import at_most
 from trl_tldr.pipeline.stages.base import Figures, Need
 from trl_tldr.pipeline.stages.judging import check_against_people
 from trl_tldr.pipeline.stages.trained import TrainedStage
-from trl_tldr.report.sentences import report_card_text
+from trl_tldr.records import Row
+from trl_tldr.report.audit_texts import report_card_text
 from trl_tldr.trainers.judge import JudgeConfig, judge_rows, judge_trainer
 
 logger = logging.getLogger(__name__)
@@ -46,12 +46,13 @@ class JudgeStage(TrainedStage):
         (train, trained), (held, read) = (
             read_comparisons(self.recipe.data, split, with_ties=True) for split in ("train", "validation")
         )
-        seen, accounts = {vote["prompt"] for vote in train}, {"train": trained.to_dict(), "validation": read.to_dict()}
+        seen = {vote["prompt"] for vote in train}
+        data_stats = {"train": trained.to_dict(), "validation": read.to_dict()}
         if not (unseen := [vote for vote in held if vote["prompt"] not in seen]):
             raise UserError(f"All validation prompts of {read.source} are also in the training data. Give others.")
-        accounts["validation"]["posts_in_training"] = len(seen.intersection(vote["prompt"] for vote in held))
+        data_stats["validation"]["posts_in_training"] = len(seen.intersection(vote["prompt"] for vote in held))
         limits = self.values.get("max_train_rows"), self.values.get("max_eval_rows")
-        return at_most(train, limits[0], self.recipe.seed), at_most(unseen, limits[1], self.recipe.seed), accounts
+        return at_most(train, limits[0], self.recipe.seed), at_most(unseen, limits[1], self.recipe.seed), data_stats
 
     def train(self, context: Context) -> Figures:
         train, validation, data = self._votes()
@@ -63,13 +64,13 @@ class JudgeStage(TrainedStage):
         for key, split, votes in (("train_dataset", "train", train), ("eval_dataset", "validation", labelled)):
             inputs[key] = _fitting(judge_rows(votes, layout), limit, split, data[split])
         with self.trainer(judge_trainer, model=model, layout=layout, **inputs) as trainer:
-            figures = self.fit(trainer, inputs)
+            metrics = self.fit(trainer, inputs)
         del model, trainer
         context.release_models()
         judge = TrainedJudge(self.config.output_dir, self.recipe.quantization)
         card = check_against_people(context, self, judge, validation)
         logger.info("%s", report_card_text(card))
-        return figures | {"card": card, "data": data}
+        return metrics | {"card": card, "data": data}
 
     def demand(self, hardware: work.Hardware) -> work.Workload:
         rows = work.step_size(self.config, hardware)
@@ -80,14 +81,14 @@ class JudgeStage(TrainedStage):
         return work.examples(self, costs.data.pairs, hardware) * tokens * costs.train_body
 
 
-def _fitting(rows: Dataset, limit: float, split: str, account: Figures) -> Dataset:
-    """Counts in `account` what it drops, and what has been shortened."""
+def _fitting(rows: Dataset, limit: float, split: str, stats: Figures) -> Dataset:
+    """Counts in `stats` what it drops, and what has been shortened."""
     kept = rows.select([at for at, row in enumerate(rows) if row["prompt_length"] + len(row["chosen_ids"]) <= limit])
     if not len(kept):
         raise UserError(f"No {split} pair fits in {limit:,.0f} tokens. Lower `data.max_query_length`.")
-    account |= {"used": len(kept), "over_max_length": len(rows) - len(kept), "shortened": sum(kept["is_cut"])}
+    stats |= {"used": len(kept), "over_max_length": len(rows) - len(kept), "shortened": sum(kept["is_cut"])}
     text = "The judge's {0} pairs: kept {used:,}, shortened {shortened:,}, dropped as too long {over_max_length:,}."
-    logger.info("%s", text.format(split, **account))
+    logger.info("%s", text.format(split, **stats))
     return kept
 
 

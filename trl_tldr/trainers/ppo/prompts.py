@@ -15,7 +15,8 @@ from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Tokens, pad_right, unpad
-from trl_tldr.rewards.inputs import COLLATED, Row
+from trl_tldr.rewards.inputs import COLLATED
+from trl_tldr.rollouts.episode import Example
 
 WRITTEN = ("prompt", "messages")
 TOKENISED = ("input_ids", "prompt_ids")
@@ -33,11 +34,11 @@ class PromptCollator:
     def for_tokenizer(cls, tokenizer: Any) -> "PromptCollator":
         return cls(tokenizer.pad_token_id, tokenizer("a")["input_ids"][:1] == [tokenizer.pad_token_id], tokenizer)
 
-    def __call__(self, rows: list[Row]) -> dict[str, Tensor]:
+    def __call__(self, rows: list[Example]) -> dict[str, Tensor]:
         prompts = [self._tokens(row) for row in rows]
         return {"input_ids": pad_right(prompts), "attention_mask": pad_right([[1] * len(ids) for ids in prompts])}
 
-    def _tokens(self, row: Row) -> list[int]:
+    def _tokens(self, row: Example) -> list[int]:
         ids = row.get("input_ids", row.get("prompt_ids"))
         if ids is None:
             return self._tokenized(row)
@@ -48,7 +49,7 @@ class PromptCollator:
         text = [at for at, token in enumerate(ids) if token != self.pad_token_id]
         return ids[max(text[0] - self.bos_pads, 0) : text[-1] + 1] if text else ids[:1]
 
-    def _tokenized(self, row: Row) -> list[int]:
+    def _tokenized(self, row: Example) -> list[int]:
         prompt = prompt_of(row)
         if self.tokenizer is None or (prompt is None and row.keys().isdisjoint(WRITTEN)):
             raise UserError(
@@ -72,19 +73,19 @@ def holds_chats(dataset: Any) -> bool:
 class Rows:
     """Carries a batch's rows to the reward functions. accelerate would look into a plain list for tensors."""
 
-    rows: list[Row]
+    rows: list[Example]
 
 
 @dataclass
 class KeepingRows:
-    collate: Callable[[list[Row]], Any]
+    collate: Callable[[list[Example]], Any]
 
     def __call__(self, given: list[Any]) -> dict[str, Any]:
         rows = [as_row(row) for row in given]
         return {**self.collate(rows), "rows": Rows(rows)}
 
 
-def as_row(given: Any) -> Row:
+def as_row(given: Any) -> Example:
     """A dataset may be a plain list of prompts."""
     if isinstance(given, Mapping):
         return given
@@ -99,9 +100,9 @@ def prompts_of(batch: dict[str, Tensor], pad_token_id: int | None) -> list[Token
     return unpad(ids, batch.get("attention_mask", ids.ne(-1 if pad_token_id is None else pad_token_id)))
 
 
-def examples_of(batches: list[dict[str, Any]], pad_token_id: int | None) -> list[Row]:
+def examples_of(batches: list[dict[str, Any]], pad_token_id: int | None) -> list[Example]:
     """The rows of collated batches, each with the prompt that the collator made of it."""
-    examples = []
+    examples: list[Example] = []
     for batch in batches:
         prompts = prompts_of(batch, pad_token_id)
         rows = batch["rows"].rows if "rows" in batch else [{}] * len(prompts)
@@ -113,7 +114,7 @@ def is_streamed(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__")
 
 
-def require_prompts(dataset: Any, name: str, collate: Callable[[list[Row]], Any]) -> None:
+def require_prompts(dataset: Any, name: str, collate: Callable[[list[Example]], Any]) -> None:
     if dataset is None:
         raise UserError(f"`{name}` is required.")
     if isinstance(dataset, Iterator):
