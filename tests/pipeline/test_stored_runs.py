@@ -13,10 +13,12 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+import yaml
 from safetensors.torch import load_file
 from tiny_runs import rows, stages
 
 import trl_tldr
+import trl_tldr.rewards
 from trl_tldr.cli import main
 from trl_tldr.pipeline.running.hub import stage_card
 from trl_tldr.pipeline.running.reporting import read_results
@@ -132,3 +134,24 @@ def test_the_first_releases_evaluation_is_upgraded_in_memory_only(stored):
     ]
     assert before == {file: file.read_bytes() for file in Path("finished/eval").iterdir()}
     assert trl_tldr.Run.open("finished").summary["stages"] == stages("finished")
+
+
+def test_a_release_that_adds_a_reward_of_its_own_outdates_no_run(chat_runs, monkeypatch):
+    Path("later.py").write_text(Path(trl_tldr.rewards.__file__).read_text() + "\ndef another(completions): ...\n")
+    monkeypatch.setattr(trl_tldr.rewards, "__file__", "later.py")
+    before = stages("finished")
+
+    assert main(["ppo", "finished/recipe.yaml"]) == 0 and stages("finished") == before
+
+
+@pytest.mark.slow
+def test_a_judges_saved_calls_are_not_paid_for_again_where_the_recipe_names_their_server(chat_runs):
+    recipe = Path("finished/recipe.yaml")
+    saved = yaml.safe_load(recipe.read_text())
+    saved["eval"]["judge_base_url"] = chat_runs.url
+    recipe.write_text(yaml.safe_dump(saved, sort_keys=False))
+    before = rows("finished/eval/verdicts-ppo.jsonl")
+
+    assert main(["eval", str(recipe)]) == 0
+
+    assert not chat_runs.requests and rows("finished/eval/verdicts-ppo.jsonl") == before

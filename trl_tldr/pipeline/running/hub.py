@@ -18,7 +18,7 @@ from trl_tldr.kinds import RECIPE_FILE, REFERENCES
 from trl_tldr.models.weights.loading import ADAPTER_SCORING_FILE, adapter_config
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import load_recipe
-from trl_tldr.pipeline.recipe.rewards import without_addresses
+from trl_tldr.pipeline.recipe.rewards import public_entries
 from trl_tldr.pipeline.recipe.stage import lineage, stages_without_configs
 from trl_tldr.pipeline.running.inputs import require_intact
 from trl_tldr.pipeline.running.reporting import current_figures
@@ -173,7 +173,7 @@ def stage_card(folder: RunFolder, stage: str, repository: str | None = None) -> 
 def _public(section: dict[str, Any]) -> dict[str, Any]:
     """A judge's address may be private, or hold a key."""
     kept = {key: value for key, value in section.items() if key not in ADDRESSES}
-    return kept | ({"rewards": without_addresses(kept["rewards"])} if kept.get("rewards") else {})
+    return kept | ({"rewards": public_entries(kept["rewards"])} if kept.get("rewards") else {})
 
 
 def _model_config(path: Path, stage: Stage, is_adapter: bool) -> dict[str, Any]:
