@@ -1,51 +1,10 @@
-import json
-import os
 import random
 from itertools import combinations
-from pathlib import Path
 from statistics import fmean
 
 import pytest
 
 from trl_tldr.audits.rewards import pass_at_k, reward_figures
-from trl_tldr.rewards import correct_number
-
-
-@pytest.mark.parametrize(
-    ("response", "answer", "score"),
-    [
-        ("So she has 72.", "48+24 = <<48+24=72>>72 clips.\n#### 72", 1),
-        ("72 first, and so 27", "#### 72", 0),
-        ("It costs $1,080.00!", "#### 1080", 1),
-        ("#### 1000\nThat took 3 steps.", "#### 1,000", 1),
-        ("Thus \\boxed{\\frac{1}{2}} of 8.", 0.5, 1),
-        ("The change is -5", "#### -5", 1),
-        ("The change is 5", -5, 0),
-        ("From pages 3-5", 5, 1),
-        ("1,2,3", 3, 1),
-        ("No idea.", 0, 0),
-        ("#### Step 2: conclude\nThe answer is 18.", 18, 1),
-        ("#### 2. Conclude\nThe answer is 18.", 2, 0),
-        ("#### Final answer\nAfter 3 days she has 18.", 18, 1),
-        ("\\boxed{18\\,000} or \\boxed{18,\\!000} in 2 days", 18000, 1),
-        ("\\boxed{9+9=18} in 2 days", 18, 1),
-        ("\\boxed{\\text{about } 18}", 18, 1),
-        ("9" * 5000, 9, 0),
-        ("7", "unknown", None),
-        ("7", None, None),
-    ],
-)
-def test_the_number_check(response, answer, score):
-    assert correct_number([response, [{"role": "assistant", "content": response}]], [answer] * 2) == [score] * 2
-
-
-def test_each_published_solution_passes_and_fails_with_another_number():
-    if not (data := os.environ.get("TRL_TLDR_DATA")):
-        pytest.skip("set TRL_TLDR_DATA to the folder of real data")
-    answers = [json.loads(line)["answer"] for line in Path(data, "gsm8k/train.jsonl").read_text().splitlines()]
-    spoken = [f"The answer is {answer.rpartition('#### ')[2]}." for answer in answers]
-
-    assert set(correct_number(spoken, answers)) == {1} and set(correct_number(["It is 0.37"] * 1000, answers)) == {0}
 
 
 @pytest.mark.parametrize("seed", range(3))

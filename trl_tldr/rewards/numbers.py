@@ -1,49 +1,114 @@
 """A reward for maths problems whose answer is one number."""
 
+import numbers
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from trl_tldr.errors import UserError
+from trl_tldr.rewards.notation import Number, numbers_in, plain, value_of
 
-_NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])-\s?)?[$€£]?(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\w)\.\d+)"
-    r"(?:/(?P<divisor>0*[1-9]\d*))?",
-    re.ASCII,
-)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_THIN_SPACE = re.compile(r"\\[,!]")
-# GSM8K's last line, which a Markdown heading is not, or a box's content after any equals sign.
-_MARKED = re.compile(r"####[ \t*]*(-?[$€£]?[\d.,/]+)[ \t*.]*\r?$|\\boxed\s*\{(?:[^{}=]*=)*([^}]{0,200})", re.MULTILINE)
-LONGEST_NUMBER = 100  # characters
+LONGEST_MARKED = 200  # characters
 
-
-def final_number(text: str) -> Fraction | None:
-    """The number in the last `#### 18` or `\\boxed{18}`, or else the last number of all."""
-    text = _LATEX_FRACTION.sub(r"\1/\2", text).replace("−", "-").replace("{,}", ",").replace("\\$", "$")
-    text = _THIN_SPACE.sub("", text)
-    marked = next((line or box for line, box in reversed(_MARKED.findall(text))), "")
-    found = _NUMBER.search(marked) or next(reversed(list(_NUMBER.finditer(text))), None)
-    if not found or len(found[0]) > LONGEST_NUMBER:
-        return None
-    value = Fraction(found["digits"].replace(",", "")) / int(found["divisor"] or 1)
-    return -value if found["sign"] and not found["sign"].endswith((" ", "\n")) else value
+# GSM8K's last line, which a numbered Markdown heading is not.
+_HASHES = re.compile(r"####[ \t*]*(?!\d+[.):][ \t]+[*A-Za-z])([-−($€£\\.\d][^\n]*)")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BETWEEN_CHOICES = re.compile(r"(?:[ ,;]|\bor\b|\band\b)+")
+_WORDS_BEFORE, _WORDS_AFTER = re.compile(r"(?:[^\W\d]|[ :])*\+?"), re.compile(r"(?:[^\W\d]|[ /])*\.?")
 
 
 def correct_number(completions: Sequence[Any], answer: Sequence[Any]) -> list[float | None]:
-    """1 if a response's final number is that of the column `answer`, and else 0. It reads GSM8K as published.
+    """1 if a response's whole final answer is the number in the column `answer`, and else 0.
 
-    None where the answer holds no number.
+    It reads GSM8K as published. None where the answer is empty.
     """
-    texts = (reply if isinstance(reply, str) else reply[-1]["content"] for reply in completions)
-    return [
-        None if expected is None else float(final_number(text) == expected)
-        for text, expected in zip(texts, map(_expected, answer), strict=True)
-    ]
+    scores: list[float | None] = []
+    for reply, given in zip(completions, answer, strict=True):
+        expected, found = gold_number(given), final_number(reply if isinstance(reply, str) else reply[-1]["content"])
+        scores.append(None if expected is None else float(found is not None and found.equals(expected)))
+    return scores
 
 
-def _expected(answer: Any) -> Fraction | None:
-    if isinstance(answer, list | dict | bool):
+def final_number(text: str) -> Number | None:
+    """That of the last `#### 18` or `\\boxed{18}`, or else the last of all. Reasoning is no answer."""
+    text = text.rpartition("</think>")[2].partition("<think>")[0]
+    if marks := _marks(text):
+        return _marked_number(text, marks)
+    found = numbers_in(plain(text))
+    return value_of(found[-1]) if found else None
+
+
+def gold_number(answer: Any) -> Number | None:
+    """Raises for an answer that could be read in two ways, or only in part."""
+    if answer is None or answer != answer or (isinstance(answer, str) and not answer.strip()):
+        return None
+    if isinstance(answer, numbers.Real | Decimal) and not isinstance(answer, bool) and abs(answer) != float("inf"):
+        return Number(Fraction(str(answer)))
+    if not isinstance(answer, str):
         raise UserError(f"`correct_number` needs a number or a worked solution as the `answer`, not {answer!r:.60}.")
-    return Fraction(str(answer)) if isinstance(answer, float) and answer - answer == 0 else final_number(str(answer))
+    marks = _marks(answer)
+    text = plain(marks[-1].content if marks else answer).rpartition("=")[2].strip()
+    found = numbers_in(text)
+    if len(found) == 1 and found[0]["comma"]:
+        reason = "has a comma that may be a decimal point, or may separate two numbers. Write it with a point"
+    elif len(found) == 1 and text == f"({found[0][0]})":
+        reason = "is in brackets, which may stand for a minus sign. Write it with or without that sign"
+    elif len(found) == 1 and _is_among_words(found[0]) and (number := value_of(found[0])):
+        if not marks or _marked_number(answer, marks):
+            return number
+        reason = "marks several numbers. `trl.rewards:accuracy_reward` compares sets and algebra"
+    else:
+        reason = (
+            "is not one number. End a worked solution with `#### 18` or `\\boxed{18}`; for algebra, use "
+            "`trl.rewards:accuracy_reward`"
+        )
+    raise UserError(f"The answer {answer.strip()[-80:]!r} {reason}.")
+
+
+correct_number.column_checks = {"answer": gold_number}  # type: ignore[attr-defined]
+
+
+def _is_among_words(found: re.Match[str]) -> bool:
+    before, after = found.string[: found.start()], found.string[found.end() :]
+    return bool(_WORDS_BEFORE.fullmatch(before) and _WORDS_AFTER.fullmatch(after))
+
+
+class _Mark(NamedTuple):
+    start: int
+    end: int
+    content: str
+
+
+def _marks(text: str) -> list[_Mark]:
+    """In order. A box that is never closed, as in a response that was cut off, is empty."""
+    marks = [_Mark(*found.span(), found[1]) for found in _HASHES.finditer(text) if not _BOX.search(found[1])]
+    for found in _BOX.finditer(text):
+        content, depth = text[found.end() : found.end() + LONGEST_MARKED], 1
+        for at, character in enumerate(content):
+            depth += {"{": 1, "}": -1}.get(character, 0)
+            if depth == 0:
+                marks.append(_Mark(found.start(), found.end() + at + 1, content[:at]))
+                break
+        else:
+            marks.append(_Mark(*found.span(), ""))
+    return sorted(marks)
+
+
+def _marked_number(text: str, marks: list[_Mark]) -> Number | None:
+    """The last mark's, unless it is one of a list of choices."""
+    last = _only_number(marks[-1].content)
+    for earlier, later in zip(marks[-2::-1], marks[::-1], strict=False):
+        if not _BETWEEN_CHOICES.fullmatch(plain(text[earlier.end : later.start]) or " "):
+            break
+        if _only_number(earlier.content) != last:
+            return None
+    return last
+
+
+def _only_number(content: str) -> Number | None:
+    *steps, text = plain(content).split("=")
+    found = numbers_in(text)
+    is_choice = any(re.search(r"\d ?(?:, |,[a-z]|or\b|and\b)", step) for step in steps)  # as in x = 2 or x = 3
+    return value_of(found[0]) if len(found) == 1 and "\\" not in text and not is_choice else None
