@@ -45,7 +45,7 @@ def signals_after(*later, guard=None, episodes=512, start=None, rewards=(), **se
         log.scores |= {reward.__name__: [reward(length, generator) for length in lengths] for reward in rewards}
         rollout = Batch(sequences, mask, -like.entropy * mask, None, kl, zeros, ended, log=log)
         tokenizer = SimpleNamespace(decode=lambda ids, word=like.word, **_: word * len(ids))
-        args = SimpleNamespace(num_generations=1, algorithm=SimpleNamespace(needs=()), **settings)
+        args = SimpleNamespace(num_generations=1, algorithm=SimpleNamespace(needs=()), reward_weights=None, **settings)
         guard.on_rollout(args, state, TrainerControl(), rollout, tokenizer)
     return [alarm["signal"] for alarm in alarms_of(state)]
 

@@ -1,23 +1,28 @@
 """What scores a response: reward models and Python functions, each with a name and a weight."""
 
 import asyncio
+import copy
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
+from decimal import Decimal
+from functools import cache, partial
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import SCORE_OFFSET
 from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.sequences import Sequences, Tokens
-from trl_tldr.rewards.inputs import RewardInputs, columns_of
+from trl_tldr.rewards.inputs import RewardInputs, RewardLog, columns_of
 from trl_tldr.rewards.reading import Reader
+from trl_tldr.rollouts.episode import Example
 from trl_tldr.waiting import waiting_for
 
 ALWAYS_OFFERED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -74,35 +79,63 @@ class FunctionReward:
             if isinstance(result, Iterator):  # which does its work only now
                 result = list(result)
         try:
+            if isinstance(result, Mapping | Set | str | bytes):  # which would give their keys, or no order
+                raise TypeError
             values = [None if value is None else float(value) for value in result]
         except (TypeError, ValueError) as error:
-            raise UserError(f"The reward `{self.name}` must return a list of numbers, not {result!r:.80}.") from error
+            raise UserError(
+                f"The reward `{self.name}` must return a list of numbers, one for each response, not {result!r:.80}."
+            ) from error
         if len(values) != len(inputs.episodes):
             raise UserError(f"The reward `{self.name}` gave {len(values)} scores for {len(inputs.episodes)} responses.")
         return values
 
+    def check_examples(self, examples: Iterable[Example]) -> None:
+        """A function's `column_checks` has, for an argument, what raises `UserError` on a value that it cannot use."""
+        checks = getattr(self._plain_function, "column_checks", {})
+        for example in examples if checks else ():
+            for argument, check in checks.items():
+                try:
+                    check(columns_of(example).get(self.renamed.get(argument, argument)))
+                except UserError as error:
+                    prompt = prompt_of(example)
+                    row = f"the row with the prompt {str(prompt)[-200:]!r}" if prompt else f"the row {example!r:.200}"
+                    raise UserError(f"The reward `{self.name}` cannot use {row}. {error}") from error
+
+    @property
+    def _plain_function(self) -> Callable[..., Any]:
+        return self.function.func if isinstance(self.function, partial) else self.function
+
     def _arguments(self, inputs: RewardInputs) -> dict[str, Any]:
-        log, episodes = inputs.log, inputs.episodes
+        episodes, is_trls = (
+            inputs.episodes,
+            str(getattr(self._plain_function, "__module__", "")).startswith("trl.rewards"),
+        )
         rows = [columns_of(episode.example) for episode in episodes]
         columns = {name for row in rows for name in row} - {"prompt", "completion"}
-        # TRL's own rewards read only messages.
-        module = getattr(getattr(self.function, "func", self.function), "__module__", None) or ""
-        prompts = list(map(Chat.of, inputs.prompts)) if module.startswith("trl.rewards") else inputs.prompts
-        offered = {name: [row.get(name) for row in rows] for name in sorted(columns)} | {
+        prompts = list(map(Chat.of, inputs.prompts)) if is_trls else inputs.prompts  # TRL's read only messages
+        completions = []
+        for prompt, episode in zip(prompts, episodes, strict=True):
+            reply = [{"role": "assistant", "content": episode.completion}]
+            completions.append(reply if isinstance(prompt, Chat) else episode.completion)
+        offered: dict[str, Any] = {name: [row.get(name) for row in rows] for name in sorted(columns)}
+        offered |= {
             "prompts": [prompt.messages if isinstance(prompt, Chat) else prompt for prompt in prompts],
-            "completions": [
-                [{"role": "assistant", "content": episode.completion}]
-                if isinstance(prompt, Chat)
-                else episode.completion
-                for prompt, episode in zip(prompts, episodes, strict=True)
-            ],
+            "completions": completions,
             "completion_ids": [list(episode.completion_ids) for episode in episodes],
             "trainer_state": inputs.trainer_state,
-            "log_metric": lambda name, value: log.metrics[name].append(float(value)),
-            "log_extra": lambda name, values: log.columns[name].extend(values),
+            "log_metric": lambda name, value: inputs.log.metrics[name].append(float(value)),
+            "log_extra": self._column_logger(inputs.log),
         }
         offered |= {name: offered[column] for name, column in self.renamed.items() if column in offered}
-        return {name: offered[name] for name in self.names_taken(list(offered))}
+        if is_trls and "solution" in offered:
+            offered["solution"] = [_as_text(solution) for solution in offered["solution"]]
+        return {name: _copied(offered[name]) for name in self.names_taken(list(offered))}
+
+    def _column_logger(self, log: RewardLog) -> Callable[[str, Iterable[Any]], None]:
+        """Where another reward has logged a column of the same name, this one's starts with its own name."""
+        taken = set(log.columns)
+        return lambda name, values: log.columns[f"{self.name}/{name}" if name in taken else name].extend(values)
 
     def names_taken(self, offered: list[str]) -> list[str]:
         signature = inspect.signature(self.function)
@@ -116,6 +149,22 @@ class FunctionReward:
 
 
 Reward = ModelReward | FunctionReward
+
+
+def _copied(value: Any) -> Any:
+    """So that a function may change its arguments, and neither the dataset nor the next reward sees that."""
+    if type(value) is list:
+        return [_copied(item) for item in value]
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return copy.deepcopy(value) if isinstance(value, list | dict | set | np.ndarray | Tensor) else value
+
+
+def _as_text(solution: Any) -> str:
+    """TRL's accuracy rewards grade nothing against a number, and misread 1e-05."""
+    if solution is None or solution != solution:
+        return ""
+    return format(Decimal(str(solution)), "f") if type(solution) in (int, float) else str(solution)
 
 
 def is_centred(rewards: list[Reward]) -> bool:

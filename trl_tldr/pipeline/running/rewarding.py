@@ -111,8 +111,9 @@ def _with_arguments(function: Callable[..., Any], entry: RewardEntry) -> Callabl
         raise UserError(f"The reward `{entry.name}` cannot be made with the `args` {entry.args}: {error}") from error
 
 
-def check_reward(context: Context, stage: StageSpec, entry: RewardEntry, row: Row) -> None:
-    """Find an unfit function, judge or model now, and not after the stages before this one."""
+def check_reward(context: Context, stage: StageSpec, entry: RewardEntry, rows: Sequence[Row]) -> None:
+    """Find an unfit function, judge, model or row now, and not after the stages before this one."""
+    row = rows[0]
     if entry.source in context.stages and not (entry.args or entry.columns):
         return
     if not isinstance(reward := build_reward(context, stage, entry), FunctionReward):
@@ -133,6 +134,7 @@ def check_reward(context: Context, stage: StageSpec, entry: RewardEntry, row: Ro
     except UserError as error:
         hint = "Its `columns` can rename one" if context.recipe.data.prompts else "`data.reward_columns` adds columns"
         raise UserError(f"{error} {hint}.") from error
+    reward.check_examples(rows)
     if entry.source.startswith("trl."):  # some need a further package, and say so only when they are called
         try:
             reward(RewardInputs(episodes_from_data([row], Sequences.of([[0]], [[0]]), ["1"]), context.tokenizer))

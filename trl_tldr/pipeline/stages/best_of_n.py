@@ -48,7 +48,7 @@ class BestOfNStage(ScoredStage):
 
     def check(self, context: Context) -> None:
         super().check(context)
-        self.check_rewards(context, context.data.prompts(self, "validation", 1)[0][0])
+        self.check_rewards(context, context.data.prompts(self, "validation", 1)[0])
 
     def run(self, context: Context) -> Figures:
         return vars(self.config) | {"description": f"best of {self.config.n} from {self.start}"}

@@ -114,7 +114,8 @@ class EvalStage(ScoredStage):
             if reason:  # said now too, while another can still be chosen at no cost
                 logger.warning("%s", circular_text(f"`{self.name}.{who}`", reason))
         if first:
-            self.check_rewards(context, first, [entry for entry in measures.entries if entry not in self.rewards])
+            further = [entry for entry in measures.entries if entry not in self.rewards]
+            self.check_rewards(context, splits[self._prompts][0], further)
 
     def run(self, context: Context) -> Figures:
         config, baseline, measures = self.config, context.baseline(), Measures.of(context, self)

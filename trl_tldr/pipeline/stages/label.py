@@ -91,7 +91,7 @@ class LabelStage(ScoredStage):
 
     def check(self, context: Context) -> None:
         super().check(context)
-        self.check_rewards(context, context.data.prompts(self, "train", self.config.pairs, self._stream)[0][0])
+        self.check_rewards(context, context.data.prompts(self, "train", self.config.pairs, self._stream)[0])
         check_judge(self.config.judges, self.config, context.folder.path)
 
     def run(self, context: Context) -> Figures:

@@ -100,7 +100,7 @@ class OnlineStage(ScoredStage, TrainedStage):
         super().check(context)
         if self.trains:
             watched = [self.guard_reward] if self.guard_reward else []
-            self.check_rewards(context, context.data.prompts(self, "train")[0][0], watched)
+            self.check_rewards(context, context.data.prompts(self, "train")[0], watched)
             if self.config.use_vllm:
                 require_vllm()
 

@@ -93,15 +93,15 @@ class ScoredStage(Stage):
                 found[f"{self.name}: {judge}"] = judge_fingerprint(judge, self.config.judge_base_url)
         return found
 
-    def check_rewards(self, context: Context, row: Any, further: Sequence[RewardEntry] = ()) -> None:
-        """`row` is one of those that they will score."""
+    def check_rewards(self, context: Context, rows: Any, further: Sequence[RewardEntry] = ()) -> None:
+        """`rows` are those that they will score."""
         weights, names = self.reward_weights, ", ".join(entry.name for entry in self.rewards)
         if weights and len(weights) != max(len(self.rewards), 1):
             raise UserError(f"`{self.name}.reward_weights` needs one entry for each of `{self.name}.rewards`: {names}.")
         if weights and not any(weights):
             raise UserError(f"All of `{self.name}.reward_weights` are 0, so nothing would be scored.")
         for entry in (*self.rewards, *further):
-            check_reward(context, self, entry, row)
+            check_reward(context, self, entry, rows)
 
     def ranks(self, context: Context, episodes: Sequence[Episode], cap: int | None) -> list[tuple[bool, float]]:
         """What sorts episodes from worst to best, by the stage's rewards."""

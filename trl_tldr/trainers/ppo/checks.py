@@ -8,12 +8,12 @@ import torch
 
 from trl_tldr.errors import UserError
 from trl_tldr.objectives.length import length_only_reward
-from trl_tldr.rewards.scorers import Reward
+from trl_tldr.rewards.scorers import FunctionReward, Reward
 from trl_tldr.rewards.sources import GUARD_REWARD, read_reward, read_rewards
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.guard import Guard
 from trl_tldr.trainers.ppo.guard_limits import GuardLimits
-from trl_tldr.trainers.ppo.prompts import is_streamed
+from trl_tldr.trainers.ppo.prompts import as_row, is_streamed
 from trl_tldr.trainers.ppo.watch import RolloutWatch
 
 logger = logging.getLogger(__name__)
@@ -51,6 +51,15 @@ def rewards(
             raise UserError("`guard_reward` stands in for `guard_reward_model`, which is not set.")
         return trained
     return [*trained, read_reward(GUARD_REWARD, 0.0, guard_reward or args.guard_reward_model, None, tokenizer)]
+
+
+def check_examples(rewards: list[Reward], train_dataset: Any, eval_dataset: Any) -> None:
+    """A stream's rows are checked as they are scored."""
+    datasets = [train_dataset, *(eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset])]
+    for reward in rewards:
+        for dataset in datasets:
+            if isinstance(reward, FunctionReward) and dataset is not None and not is_streamed(dataset):
+                reward.check_examples(as_row(dataset[number]) for number in range(len(dataset)))
 
 
 def length_only(target: int, completion_ids: list[list[int]]) -> list[float]:

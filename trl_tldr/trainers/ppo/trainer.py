@@ -140,6 +140,7 @@ class PPOTrainer(CommonTrainer):
         self.rewards = checks.rewards(
             reward_model, reward_funcs, reward_processing_classes, guard_reward, args, processing_class
         )
+        checks.check_examples(self.rewards, train_dataset, eval_dataset)
         checks.check_critic(args, optimizers[0], value_model, self.reward_model)
         callbacks = checks.with_watch(callbacks or [], args, self.rewards)
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from trl_tldr.errors import RunStopped
+from trl_tldr.rewards.sources import GUARD_REWARD
 from trl_tldr.trainers.common import memory_of
 from trl_tldr.trainers.ppo.batch import Batch
 
@@ -13,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 LASTING_NEGATIVE_KL = 10  # rollouts
 LASTING_FLAT_REWARD = 5
+# A reward may score nothing for this many prompts. Beside others that do score, it may be for a rare task.
+PATIENCE, PATIENCE_AMONG_OTHERS = 32, 512
 ROUNDING = 1e-3  # nats, between the sampler and the reference
 
 
@@ -25,6 +29,7 @@ class RolloutWatch(TrainerCallback):
         _note_unscored(rollout, memory_of(state, "watch"))
         group = args.num_generations if "groups" in args.algorithm.needs else 1
         is_last = state.global_step + 1 >= state.max_steps
+        _require_scores(rollout, args, tokenizer, memory_of(state, "watch"), is_last)
         follow_flat_rewards(rollout.log.scores, group, memory_of(state, "flat"), is_last)
         return {}
 
@@ -46,6 +51,27 @@ def _note_unscored(rollout: Batch, memory: dict[str, Any]) -> None:
         logger.warning(
             "Every reward returned None for %d of %d responses, which teach nothing. See `rewards/unscored_rate`.",
             *(unscored, len(rollout.scores)),
+        )
+
+
+def _require_scores(rollout: Batch, args: Any, tokenizer: Any, memory: dict[str, Any], is_last: bool) -> None:
+    """Stop a run in which a reward that has a weight has returned None for every response."""
+    scores = rollout.log.scores
+    weights = dict(zip(scores, args.reward_weights or [1.0] * len(scores), strict=False))
+    trained = [name for name, weight in weights.items() if weight and name != GUARD_REWARD]
+    memory["scored"] = sorted({*memory.get("scored", ()), *(name for name in trained if _known(scores[name]))})
+    memory["prompts"] = memory.get("prompts", 0) + len(rollout.scores) // args.num_generations
+    silent = [name for name in trained if name not in memory["scored"]]
+    if silent and (is_last or memory["prompts"] >= (PATIENCE_AMONG_OTHERS if memory["scored"] else PATIENCE)):
+        prompt, response = (
+            tokenizer.decode(list(ids[0]), skip_special_tokens=True)
+            for ids in (rollout.sequences.prompts, rollout.sequences.completions)
+        )
+        logged = "".join(f", {name} {values[0]!r:.300}" for name, values in rollout.log.columns.items() if values)
+        raise RunStopped(
+            f"The reward `{silent[0]}` has scored no response to {memory['prompts']} prompts, so it teaches nothing. "
+            f"For example: prompt {prompt[-300:]!r}, response {response!r:.300}{logged}. Check what it reads, or give "
+            "it a weight of 0."
         )
 
 
