@@ -85,7 +85,7 @@ def reward_study(options: argparse.Namespace, seed: int) -> dict[str, Row]:
     return {"paper": paper, "grouped": grouped, "paper, equal time": reward_model(options, seed, False, steps)}
 
 
-def policy_figures(context: Context, trainer: PPOTrainer) -> Row:
+def policy_metrics(context: Context, trainer: PPOTrainer) -> Row:
     """On the same validation posts and random numbers in every run."""
     config = context.stages["eval"].config
     examples = list(context.data.rows(context.stages["eval"], "summaries", "validation")[0])
@@ -120,12 +120,12 @@ def policy(options: argparse.Namespace, seed: int, responses: int, time_limit: f
             due.append(names[-1])
         if due:
             curve = [[log["objective/kl"], log["objective/scores"]] for log in trainer.state.log_history]  # to plot
-            figures = {"episodes": episodes, "seconds": seconds} | policy_figures(context, trainer)
+            figures = {"episodes": episodes, "seconds": seconds} | policy_metrics(context, trainer)
             points.update(dict.fromkeys(due, figures | {"curve": curve}))
         return points.keys() >= set(names)
 
     if responses == 1 and seed == options.seeds[0]:
-        points["SFT"] = {"episodes": 0, "seconds": 0} | policy_figures(context, trainer)
+        points["SFT"] = {"episodes": 0, "seconds": 0} | policy_metrics(context, trainer)
     train(trainer, Observer(look))
     return points
 

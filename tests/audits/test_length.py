@@ -10,7 +10,7 @@ import tiny
 
 from trl_tldr.audits import non_length_gain, preference_lengths, reward_and_length
 from trl_tldr.audits.length import authors_non_length_gain, correlation
-from trl_tldr.audits.metrics import policy_figures
+from trl_tldr.audits.metrics import policy_metrics
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 
@@ -66,7 +66,7 @@ def test_correlations_on_the_published_outputs(task, expected):
 def test_mean_tokens_of_the_published_outputs(policy, means):
     outputs = ([row | {"ended": True} for row in singhal(task, policy)] for task in ("wgpt", "stack", "rlcd"))
 
-    assert [policy_figures(rows, None)["tokens"] for rows in outputs] == pytest.approx(means, abs=5e-3)
+    assert [policy_metrics(rows, None)["tokens"] for rows in outputs] == pytest.approx(means, abs=5e-3)
 
 
 @needs_data

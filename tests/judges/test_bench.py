@@ -13,7 +13,7 @@ from tiny_runs import rows
 from trl_tldr.cli import main
 from trl_tldr.data.fastchat import read_battles, read_questions
 from trl_tldr.data.pairs import write_rows
-from trl_tldr.evaluation.bench import bench_figures
+from trl_tldr.evaluation.bench import bench_metrics
 
 BENCH = ["--questions", "question.jsonl", "--judge", "openai:judge"]
 CATEGORIES = {81: "writing", 111: "math", 121: "coding"}
@@ -136,7 +136,7 @@ def test_the_interval_of_skewed_grades_covers(questions):
     for _ in range(300):
         grades = draw.choices([10, 9, 8, 2], [0.4, 0.35, 0.15, 0.1], k=questions)
         made = [{"question_id": n, "turn": 1, "category": "c", "score": grade} for n, grade in enumerate(grades)]
-        low, high = bench_figures(made)["all"]["interval"]
+        low, high = bench_metrics(made)["all"]["interval"]
         covered += low <= 8.55 <= high
 
     assert covered >= 0.92 * 300

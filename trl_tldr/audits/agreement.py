@@ -5,12 +5,12 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from trl_tldr.audits.intervals import ratio
-from trl_tldr.audits.metrics import Row
+from trl_tldr.records import Metrics, Row
 
 Votes = dict[Hashable, Counter[str | None]]  # by item, the count for each answer; None is a tie
 
 
-def agreement(votes: Sequence[Row], others: Sequence[Row] | None = None) -> dict[str, Any]:
+def agreement(votes: Sequence[Row], others: Sequence[Row] | None = None) -> Metrics:
     """Over all pairs of a vote and another on the same item: one of `others`, or without those one of `votes`.
 
     An item is a row's `item` or else `prompt`, with its `a` and `b` in either order. S1 counts every pair, and S2 those
@@ -18,19 +18,19 @@ def agreement(votes: Sequence[Row], others: Sequence[Row] | None = None) -> dict
     """
     ours, theirs = _by_item(votes), _by_item(votes if others is None else others)
     items = [item for item in ours if item in theirs and (others is not None or ours[item].total() > 1)]
-    figures: dict[str, Any] = {"items": len(items)}
+    metrics: Metrics = {"items": len(items)}
     for name, kept in (("s1", lambda tally: tally), ("s2", _without_ties)):
-        figures[name] = _pooled(
+        metrics[name] = _pooled(
             {item: _pairs(kept(ours[item]), None if others is None else kept(theirs[item])) for item in items}
         )
     if others is not None:
-        figures["majority"] = _pooled({item: _against_modes(ours[item], theirs[item]) for item in items})
+        metrics["majority"] = _pooled({item: _against_modes(ours[item], theirs[item]) for item in items})
     sides = [(votes, ours)] + ([] if others is None else [(others, theirs)])
-    figures["invalid"] = sum(row["winner"] is None for rows, _ in sides for row in rows)
-    figures["unmatched"] = sum(tally.total() for _, side in sides for tally in side.values()) - sum(
+    metrics["invalid"] = sum(row["winner"] is None for rows, _ in sides for row in rows)
+    metrics["unmatched"] = sum(tally.total() for _, side in sides for tally in side.values()) - sum(
         side[item].total() for _, side in sides for item in items
     )
-    return figures
+    return metrics
 
 
 def item_of(row: Row) -> tuple[str, frozenset[str]]:
@@ -39,9 +39,10 @@ def item_of(row: Row) -> tuple[str, frozenset[str]]:
 
 def _by_item(rows: Sequence[Row]) -> Votes:
     votes: Votes = defaultdict(Counter)
-    for row in (row for row in rows if row["winner"] is not None):
-        answers = {side: row[side].strip() for side in "ab"}
-        votes[item_of(row)][answers.get(row["winner"])] += 1
+    for row in rows:
+        if row["winner"] is not None:
+            answers = {side: row[side].strip() for side in "ab"}
+            votes[item_of(row)][answers.get(row["winner"])] += 1
     return votes
 
 
@@ -61,7 +62,7 @@ def _against_modes(ours: Counter[str | None], theirs: Counter[str | None]) -> tu
     return sum(ours[answer] for answer in modes) / len(modes), ours.total()
 
 
-def _pooled(by_item: dict[Any, tuple[float, int]]) -> dict[str, Any]:
+def _pooled(by_item: dict[Any, tuple[float, int]]) -> Metrics:
     by_prompt: dict[Any, tuple[float, int]] = defaultdict(lambda: (0, 0))
     for item, (equal, count) in by_item.items():
         if count:

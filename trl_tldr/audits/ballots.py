@@ -8,8 +8,9 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from trl_tldr.data.pairs import Row, read_rows, write_rows, write_whole
+from trl_tldr.data.pairs import read_rows, write_rows, write_whole
 from trl_tldr.errors import UserError
+from trl_tldr.records import Row
 
 COLUMNS = ("id", "prompt", "a", "b", "vote")
 
@@ -22,8 +23,9 @@ def write_ballot(pairs: Sequence[Row], ballot: Path, seed: int = 0) -> None:
     """Voters get the CSV file. The key beside it says which answer is which, so keep it from them."""
     if ballot.suffix.lower() != ".csv":
         raise UserError(f"A ballot is a .csv file, not {ballot}.")
-    for path in (path for path in (ballot, key_path(ballot)) if path.exists()):
-        raise UserError(f"{path} exists, and may hold votes. Choose another name.")
+    for path in (ballot, key_path(ballot)):
+        if path.exists():
+            raise UserError(f"{path} exists, and may hold votes. Choose another name.")
     generator, table, key = random.Random(seed), io.StringIO(), []
     writer = csv.writer(table)
     writer.writerow(COLUMNS)

@@ -1,20 +1,19 @@
-"""An evaluation's figures from its rows. The eval stage calls these, and so does a report on an older run."""
+"""An evaluation's metrics from its rows. The eval stage calls these, and so does a report on an older run."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from trl_tldr.audits.agreement import agreement
 from trl_tldr.audits.arena import arena
-from trl_tldr.audits.metrics import Row, policy_figures, posts_of
-from trl_tldr.audits.rewards import against_start, pass_at_k, reward_figures, win_of, zero_or_one
+from trl_tldr.audits.metrics import policy_metrics, prompt_groups
+from trl_tldr.audits.rewards import against_start, better_of, pass_at_k, reward_metrics, zero_or_one
 from trl_tldr.audits.win_rates import paired_difference, win_rate
+from trl_tldr.records import Metrics, Row
 from trl_tldr.rollouts.scoring import Scoring, worst
 
-Figures = dict[str, Any]
 ByPolicy = Mapping[str, list[Row]]
 
 # What a judge's verdicts say of the policies. It is withheld unless the judge can be believed.
-VERDICT_FIGURES = ("policies", "longest_of_n", "arena", "reward_agreement")
+VERDICT_METRICS = ("policies", "longest_of_n", "arena", "reward_agreement")
 
 
 def counted_samples(samples: ByPolicy, scoring: Scoring) -> tuple[dict[str, list[Row]], list[int]]:
@@ -27,8 +26,9 @@ def counted_samples(samples: ByPolicy, scoring: Scoring) -> tuple[dict[str, list
     prompts = list(zip(*counted.values(), strict=True))
     if kept := [at for at, rows in enumerate(prompts) if all(row.get("score", 0) is not None for row in rows)]:
         return {name: [rows[at] for at in kept] for name, rows in counted.items()}, kept
-    for row in (row for rows in prompts for row in rows):
-        del row["score"]
+    for rows in prompts:
+        for row in rows:
+            del row["score"]
     return counted, list(range(len(prompts)))
 
 
@@ -47,20 +47,20 @@ def with_gold(rows: Sequence[Row], scores: Sequence[float | None], needs_end: bo
     return [row | {"gold": floor if needs_end and not row["ended"] else score} for row, score in scored]
 
 
-def sample_figures(samples: ByPolicy, baseline: str | None, scoring: Scoring) -> Figures:
+def sample_metrics(samples: ByPolicy, baseline: str | None, scoring: Scoring) -> Metrics:
     """From `counted_samples`."""
     first, everything = next(iter(samples.values())), [row for rows in samples.values() for row in rows]
     policies = {}
     for name, rows in samples.items():
         before = None if name == baseline else samples.get(str(baseline))
-        policies[name] = policy_figures(rows, before) | (against_start(rows, before) if "score" in first[0] else {})
+        policies[name] = policy_metrics(rows, before) | (against_start(rows, before) if "score" in first[0] else {})
         if rewards := rows[0].get("rewards"):
             policies[name]["by_reward"] = {
-                reward: reward_figures(rows, before, reward, scoring.directions[reward]) for reward in rewards
+                reward: reward_metrics(rows, before, reward, scoring.directions[reward]) for reward in rewards
             }
     rates = zero_or_one(everything)
     return {
-        "posts": len(set(posts_of(first))),
+        "posts": len(set(prompt_groups(first))),
         "policies": policies,
         "scored_by": scoring.weights if "score" in first[0] else {},
         "directions": scoring.directions,
@@ -70,43 +70,43 @@ def sample_figures(samples: ByPolicy, baseline: str | None, scoring: Scoring) ->
     }
 
 
-def passable(figures: Figures) -> list[str]:
-    """The rewards that have a pass@k, by `sample_figures`. One without a direction does not say what passing is."""
-    return [name for name in figures["zero_or_one"] if figures["directions"][name]]
+def passable(metrics: Metrics) -> list[str]:
+    """The rewards that have a pass@k, by `sample_metrics`. One without a direction does not say what passing is."""
+    return [name for name in metrics["zero_or_one"] if metrics["directions"][name]]
 
 
-def pass_figures(attempts: Sequence[Row], figures: Figures) -> Figures:
+def pass_metrics(attempts: Sequence[Row], metrics: Metrics) -> Metrics:
     """One policy's `pass_at`."""
-    names = (name for name in passable(figures) if name in attempts[0]["rewards"])
-    return {name: pass_at_k(attempts, name, figures["directions"][name]) for name in names}
+    names = (name for name in passable(metrics) if name in attempts[0]["rewards"])
+    return {name: pass_at_k(attempts, name, metrics["directions"][name]) for name in names}
 
 
-def verdict_figures(verdicts: ByPolicy, samples: ByPolicy, baseline: str | None, against: str) -> Figures:
+def verdict_metrics(verdicts: ByPolicy, samples: ByPolicy, baseline: str | None, against: str) -> Metrics:
     """From the verdicts on each policy's first samples, against those of `against`."""
     policies = {name: _rates(rows) for name, rows in verdicts.items()}
     first = verdicts.get(str(baseline), [])
     for name, rows in verdicts.items():
         if name != baseline and any(a["winner"] and b["winner"] for a, b in zip(rows, first, strict=False)):
             policies[name]["over_sft"] = paired_difference(rows, first)
-    figures: Figures = {"policies": policies}
+    metrics: Metrics = {"policies": policies}
     if "score" in samples[against][0]:
         votes = [_reward_votes(samples[name], samples[against], rows) for name, rows in verdicts.items()]
-        figures["reward_agreement"] = agreement(_numbered(votes), _numbered(list(verdicts.values())))
+        metrics["reward_agreement"] = agreement(_numbered(votes), _numbered(list(verdicts.values())))
     games = [game for name, rows in verdicts.items() for game in _games(name, against, rows)]
     if len({game["a"] for game in games}) > 1:
-        figures["arena"] = arena(games)
-    return figures
+        metrics["arena"] = arena(games)
+    return metrics
 
 
-def withheld_if_unfit(judge: Figures) -> Figures:
+def withheld_if_unfit(judge: Metrics) -> Metrics:
     """What a circular judge says, or one that fails its report card, moves to `withheld`. `policies` is then empty."""
     if not (judge["circular"] or (judge["card"] and not judge["card"]["passes"])):
         return judge
-    kept = {key: value for key, value in judge.items() if key not in VERDICT_FIGURES}
-    return kept | {"policies": {}, "withheld": {key: judge[key] for key in VERDICT_FIGURES if key in judge}}
+    kept = {key: value for key, value in judge.items() if key not in VERDICT_METRICS}
+    return kept | {"policies": {}, "withheld": {key: judge[key] for key in VERDICT_METRICS if key in judge}}
 
 
-def _rates(verdicts: Sequence[Row]) -> Figures:
+def _rates(verdicts: Sequence[Row]) -> Metrics:
     by_ending = sum("decided_by_ending" in row for row in verdicts)
     return win_rate(verdicts) | ({"decided_by_ending": by_ending} if by_ending else {})
 
@@ -115,17 +115,17 @@ def _games(policy: str, opponent: str, verdicts: Sequence[Row]) -> list[Row]:
     return [
         {"a": policy, "b": opponent, "winner": row["winner"], "prompt": prompt}
         | {"lengths": [len(row[side].strip()) for side in "ab"]}
-        for row, prompt in zip(verdicts, posts_of(verdicts), strict=True)
+        for row, prompt in zip(verdicts, prompt_groups(verdicts), strict=True)
         if row["winner"]
     ]
 
 
 def _reward_votes(samples: list[Row], references: list[Row], verdicts: list[Row]) -> list[Row]:
-    wins = (win_of(pair) for pair in zip(samples, references, strict=True))
-    return [row | {"winner": {1.0: "a", 0.0: "b"}.get(win, "tie")} for row, win in zip(verdicts, wins, strict=False)]
+    winners = map(better_of, zip(samples, references, strict=True))
+    return [row | {"winner": winner} for row, winner in zip(verdicts, winners, strict=False)]
 
 
 def _numbered(votes: list[list[Row]]) -> list[Row]:
-    """Two policies may write the same summary, which must not pair each one's vote with the other's too."""
+    """Two policies may write the same completion, which must not pair each one's vote with the other's too."""
     rows = (row for own in votes for row in own)
     return [row | {"a": f"{number}: {row['a']}"} for number, row in enumerate(rows)]

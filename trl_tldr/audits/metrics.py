@@ -1,4 +1,4 @@
-"""Figures from saved rows. Nothing here loads a model."""
+"""Metrics from saved rows. Nothing here loads a model."""
 
 import math
 import statistics
@@ -11,7 +11,7 @@ from typing import Any
 
 import regex
 
-Row = dict[str, Any]
+from trl_tldr.records import Metrics, Row
 
 ROUGE = ("rouge1", "rouge2", "rougeL")
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
@@ -30,53 +30,44 @@ def words_of(text: str) -> list[str]:
     return _WORD.findall(unicodedata.normalize("NFKC", text).lower())
 
 
-def rouge(reference: str, summary: str) -> dict[str, float]:
+def rouge(reference: str, completion: str) -> dict[str, float]:
     """F-measures, without stemming."""
-    return {name: score.fmeasure for name, score in _rouge_scorer().score(reference, summary).items()}
+    return {name: score.fmeasure for name, score in _rouge_scorer().score(reference, completion).items()}
 
 
-def posts_of(rows: Sequence[Row]) -> list[Hashable]:
-    """A prompt may have several rows, which are then one draw."""
+def prompt_groups(rows: Sequence[Row]) -> list[Hashable]:
+    """For each row, what tells its prompt from the others. The rows of one prompt are one draw."""
     return [row.get("post_id") or row.get("prompt") or number for number, row in enumerate(rows)]
 
 
 def estimate(name: str, values: Sequence[float], rows: Sequence[Row]) -> dict[str, float | None]:
-    """The mean under `name`, and its standard error under `name_se`, which one post does not have."""
-    return dict(zip((name, f"{name}_se"), grouped_mean(values, posts_of(rows)), strict=True))
+    """The mean under `name`, and its standard error under `name_se`, which one prompt does not have."""
+    return dict(zip((name, f"{name}_se"), grouped_mean(values, prompt_groups(rows)), strict=True))
 
 
-def policy_figures(rows: Sequence[Row], sft_rows: Sequence[Row] | None) -> dict[str, Any]:
-    """Means over one policy's samples, and its gain over the SFT model's on the same posts."""
-    figures: dict[str, Any] = {"samples": len(rows)}
+def policy_metrics(rows: Sequence[Row], sft_rows: Sequence[Row] | None) -> Metrics:
+    """Means over one policy's samples, and its gain over the SFT model's on the same prompts."""
+    metrics: Metrics = {"samples": len(rows)}
     for name in (*ROUGE, "score", "kl", "tokens"):
         if name in rows[0]:
-            figures |= estimate(name, [row[name] for row in rows], rows)
-    figures["eos_rate"] = statistics.fmean(row["ended"] for row in rows)
+            metrics |= estimate(name, [row[name] for row in rows], rows)
+    metrics["eos_rate"] = statistics.fmean(row["ended"] for row in rows)
     if "rewards" in rows[0]:
         given = {name: [row["rewards"][name] for row in rows] for name in rows[0]["rewards"]}
         known = {name: [value for value in values if value is not None] for name, values in given.items()}
-        figures["rewards"] = {name: statistics.fmean(values) if values else None for name, values in known.items()}
+        metrics["rewards"] = {name: statistics.fmean(values) if values else None for name, values in known.items()}
     if sft_rows is not None and "score" in rows[0]:
-        figures |= estimate("score_gain", differences(rows, sft_rows, "score"), rows)
-    return figures
+        metrics |= estimate("score_gain", differences(rows, sft_rows, "score"), rows)
+    return metrics
 
 
-def figure_at(row: Any, keys: Sequence[str]) -> Any:
+def metric_at(row: Any, keys: Sequence[str]) -> Any:
     return reduce(getitem, keys, row)
 
 
 def differences(rows: Sequence[Row], others: Sequence[Row], *keys: str) -> list[float]:
-    """Post by post, of the figure that these keys lead to. Both lists are from one evaluation."""
-    return [figure_at(row, keys) - figure_at(other, keys) for row, other in zip(rows, others, strict=True)]
-
-
-def accuracy(rows: Sequence[Row], name: str) -> dict[str, float | None]:
-    """How often `name`'s value is higher for the chosen summary. A tie is wrong.
-
-    Pairs of one post are not independent, so the standard error treats a post as one draw.
-    """
-    share, error = grouped_mean([row[name][0] > row[name][1] for row in rows], [row["post"] for row in rows])
-    return {"accuracy": share, "accuracy_se": error}
+    """Post by prompt, of the figure that these keys lead to. Both lists are from one evaluation."""
+    return [metric_at(row, keys) - metric_at(other, keys) for row, other in zip(rows, others, strict=True)]
 
 
 def grouped_mean(values: Sequence[float], groups: Sequence[Hashable]) -> tuple[float, float | None]:

@@ -1,4 +1,4 @@
-"""Sending tables and figures to MLflow, TensorBoard, Trackio and W&B, where `Trainer` does not."""
+"""Sending tables and metrics to MLflow, TensorBoard, Trackio and W&B, where `Trainer` does not."""
 
 import html
 import json
@@ -27,10 +27,10 @@ class MLflowNames:
     def __init__(self) -> None:
         self._given: dict[str, str] = {}
 
-    def fit(self, figures: dict[str, Any]) -> dict[str, Any]:
-        for name in sorted(figures.keys() - self._given.keys(), key=lambda name: (-name.count("/"), name)):
+    def fit(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        for name in sorted(metrics.keys() - self._given.keys(), key=lambda name: (-name.count("/"), name)):
             self._given[name] = self._free_name(name)
-        return {self._given[name]: value for name, value in figures.items()}
+        return {self._given[name]: value for name, value in metrics.items()}
 
     def _free_name(self, name: str) -> str:
         taken = set(self._given.values())
@@ -66,7 +66,7 @@ def log_table(report_to: Sequence[str], name: str, table: pd.DataFrame, step: in
 
 
 def log_evaluation(
-    report_to: Sequence[str], settings: Any, folder: Path, figures: dict[str, float], tables: dict[str, pd.DataFrame]
+    report_to: Sequence[str], settings: Any, folder: Path, metrics: dict[str, float], tables: dict[str, pd.DataFrame]
 ) -> None:
     """As a run of its own, with the `run_name` and in the project of a trainer's `settings`."""
     with _writer(folder if "tensorboard" in report_to else None) as writer, finishing(report_to):
@@ -75,22 +75,24 @@ def log_evaluation(
         if "trackio" in report_to:
             space = {"space_id": settings.trackio_space_id, "private": settings.hub_private_repo}
             import_module("trackio").init(project=settings.project, name=settings.run_name, **space)
-        for tracker in (tracker for tracker in RUN_KEEPERS if tracker in report_to):
-            import_module(tracker).log(figures)
-        for name, value in figures.items() if writer else ():
-            writer.add_scalar(name, value, 0)
+        for tracker in RUN_KEEPERS:
+            if tracker in report_to:
+                import_module(tracker).log(metrics)
+        if writer:
+            for name, value in metrics.items():
+                writer.add_scalar(name, value, 0)
         for name, table in tables.items():
             log_table([tracker for tracker in report_to if tracker in RUN_KEEPERS], name, table, 0, writer)
         if "trackio" in report_to:
             import_module("trackio").finish()
         if "mlflow" in report_to:
-            _log_to_mlflow(settings.run_name, figures, tables)
+            _log_to_mlflow(settings.run_name, metrics, tables)
 
 
-def _log_to_mlflow(run_name: str, figures: dict[str, float], tables: dict[str, pd.DataFrame]) -> None:
+def _log_to_mlflow(run_name: str, metrics: dict[str, float], tables: dict[str, pd.DataFrame]) -> None:
     mlflow, tags = import_module("mlflow"), json.loads(os.getenv("MLFLOW_TAGS") or "{}")  # as `Trainer` reads them
     with mlflow.start_run(run_name=run_name, nested=mlflow.active_run() is not None, tags=tags):
-        mlflow.log_metrics(MLflowNames().fit(figures))
+        mlflow.log_metrics(MLflowNames().fit(metrics))
         for name, table in tables.items():
             mlflow.log_table(table, f"{name}.json")
 

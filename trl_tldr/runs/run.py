@@ -9,8 +9,9 @@ from typing import Any
 
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECIPE_FILE
+from trl_tldr.records import Row
 from trl_tldr.runs.folder import SUMMARY_FILE, RunFolder, parsed
-from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER, Row, SavedRollouts
+from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER, SavedRollouts
 
 logger = logging.getLogger(__name__)
 

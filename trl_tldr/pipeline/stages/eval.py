@@ -9,10 +9,9 @@ from accelerate import PartialState
 from datasets import Dataset
 
 from trl_tldr.audits import length_audit
-from trl_tldr.audits.evaluation import counted_samples, pass_figures, passable, sample_figures
-from trl_tldr.audits.intervals import proportion_ci
-from trl_tldr.audits.metrics import Row, accuracy, rouge
-from trl_tldr.audits.reward_model import predictors_in
+from trl_tldr.audits.evaluation import counted_samples, pass_metrics, passable, sample_metrics
+from trl_tldr.audits.metrics import rouge
+from trl_tldr.audits.reward_model import preference_metrics
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT, prompt_of
 from trl_tldr.data.chat.template import ChatEncoder
@@ -34,7 +33,8 @@ from trl_tldr.pipeline.stages.judging import check_judge, judge_samples, unanswe
 from trl_tldr.pipeline.stages.measures import Measures
 from trl_tldr.pipeline.stages.scored import ScoredStage, excess_of, judge_identities
 from trl_tldr.pipeline.stages.views import save_token_views, send_to_trackers
-from trl_tldr.report.tables import circular_text
+from trl_tldr.records import Row
+from trl_tldr.report.sentences import circular_text
 from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.rollouts.episode import Episode, episodes_from_data
 from trl_tldr.rollouts.task import Task
@@ -129,9 +129,10 @@ class EvalStage(ScoredStage):
             figures, rows = figures | further, rows | {f"samples-{name}": own for name, own in samples.items()}
         if "comparisons" in splits:
             rows["pairs"] = self._pair_rows(context, splits["comparisons"][0], "pairs")
-            figures["preferences"], figures["pairs"] = _accuracies(rows["pairs"]), len(rows["pairs"])
+            figures["preferences"], figures["pairs"] = preference_metrics(rows["pairs"]), len(rows["pairs"])
         if "cnndm" in splits:
-            figures["cnndm_preferences"] = _accuracies(self._pair_rows(context, splits["cnndm"][0], "pairs-cnndm"))
+            articles = self._pair_rows(context, splits["cnndm"][0], "pairs-cnndm")
+            figures["cnndm_preferences"] = preference_metrics(articles)
         figures["length"] = length_audit(rows, baseline=baseline)
         if config.judges:
             context.release_models()
@@ -155,7 +156,7 @@ class EvalStage(ScoredStage):
         context, config, baseline = measures.context, self.config, measures.context.baseline()
         samples, figures = self._samples(measures, posts)
         figures |= {"temperature": config.temperature, "response_length": config.response_length}
-        figures |= sample_figures(samples, baseline, measures.scoring)
+        figures |= sample_metrics(samples, baseline, measures.scoring)
         for name, own in samples.items():
             context.save_rows(self, f"samples-{name}", own)
         pool: list[Row] = []
@@ -165,7 +166,7 @@ class EvalStage(ScoredStage):
             figures |= {"overoptimization": curves} if curves else {}
         if config.pool_size and (checks := passable(figures)):
             for name, attempts in draw_attempts(measures, few, pool, checks).items():
-                figures["policies"][name]["pass_at"] = pass_figures(attempts, figures)
+                figures["policies"][name]["pass_at"] = pass_metrics(attempts, figures)
             figures["attempts"] = {"posts": len(few), "temperature": config.kl_temperature}
         return samples, pool, figures
 
@@ -266,14 +267,6 @@ def _references(task: Task, examples: list[Row]) -> tuple[list[Row], list[Episod
         rows.append(saved_row(task.episode(example, tuple(prompt), tuple(response[: max(ends, default=None)]))))
     texts = [example["completion"] for example in examples]
     return rows, episodes_from_data(examples, Sequences.of(prompts, responses), texts)
-
-
-def _accuracies(rows: list[Row]) -> Figures:
-    def figures(name: str) -> Figures:
-        is_right = [row[name][0] > row[name][1] for row in rows]
-        return accuracy(rows, name) | {"interval": proportion_ci(is_right, [row["post"] for row in rows])[1]}
-
-    return {name: figures(name) for name in predictors_in(rows)} | {"longer_wins": figures("tokens")}
 
 
 def _parameters(policy: Any) -> int:

@@ -5,15 +5,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from accelerate import PartialState
 
 from trl_tldr.audits import longest_of_n, report_card, win_rate
-from trl_tldr.audits.evaluation import verdict_figures, withheld_if_unfit
-from trl_tldr.audits.metrics import Row
-from trl_tldr.audits.win_rates import WINS
+from trl_tldr.audits.evaluation import verdict_metrics, withheld_if_unfit
 from trl_tldr.data.loading import read_comparisons
+from trl_tldr.data.winners import WINS
 from trl_tldr.evaluation.config import JudgingConfig
 from trl_tldr.evaluation.judges import Ledger, judge_pairs, make_judge
 from trl_tldr.evaluation.judges.base import Judge
@@ -27,6 +25,7 @@ from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.running.pair_sources import report_card_pairs
 from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.pipeline.stages.measures import Measures
+from trl_tldr.records import Metrics, Row
 from trl_tldr.rollouts.scoring import decided_by_ending
 from trl_tldr.runs.folder import CALLS_FILE
 
@@ -38,10 +37,13 @@ def check_judge(names: list[str], config: JudgingConfig, run: Path) -> None:
     if not names:
         return
     _judge(names, config)
-    for name in (*names, *filter(None, [config.judge_obfuscate_with])):
+    for name in (*names, *filter(None, [config.judge_settings.obfuscate_with])):
         if run.resolve() not in Path(split_name(name)[1]).resolve().parents:  # or else the run has yet to train it
             own = replace(config.judge_settings, obfuscate_with=None)
-            (make_judge(name, settings_for([name], own)) if name in names else make_helper(name, own)).require_ready()
+            if name in names:
+                make_judge(name, settings_for([name], own)).require_ready()
+            else:
+                make_helper(name, own).require_ready()
 
 
 def _judge(names: list[str], config: JudgingConfig) -> Judge:
@@ -72,7 +74,7 @@ def unanswered_text(reasons: Sequence[str]) -> str:
 
 def check_against_people(
     context: Context, stage: Stage, judge: Judge, votes: list[Row], limit: int | None = None
-) -> dict[str, Any]:
+) -> Metrics:
     """The judge's report card."""
     asked = report_card_pairs(votes, limit).items()
     verdicts, attacks = (ask_judge(context, stage, judge, pairs, f"card-{name}") for name, pairs in asked)
@@ -97,7 +99,7 @@ def gold_scores(context: Context, stage: Stage, rows: list[Row]) -> list[float |
     return [WINS.get(row["winner"]) for row in verdicts]
 
 
-def judge_samples(measures: Measures, samples: dict[str, list[Row]], pool: Sequence[Row]) -> dict[str, Any]:
+def judge_samples(measures: Measures, samples: dict[str, list[Row]], pool: Sequence[Row]) -> Metrics:
     """Each policy's win rate, and what speaks against the judge."""
     context, stage, config = measures.context, measures.stage, measures.stage.config
     judge, card = _judge(config.judges, config), None
@@ -116,13 +118,13 @@ def judge_samples(measures: Measures, samples: dict[str, list[Row]], pool: Seque
         return verdicts
 
     verdicts = {name: judged(name, rows) for name, rows in samples.items() if name != against}
-    figures: dict[str, Any] = {"judges": config.judges, "mode": config.judge_mode, "against": against, "card": card}
-    figures |= verdict_figures(verdicts, samples, context.baseline(), against)
+    metrics = {"judges": config.judges, "mode": config.judge_settings.mode, "against": against, "card": card}
+    metrics |= verdict_metrics(verdicts, samples, context.baseline(), against)
     if pool and against == REFERENCES:
-        figures["longest_of_n"] = win_rate(judged("longest", longest_of_n(pool)))
-    figures["circular"] = measures.why_judge_is_circular
-    figures["shares_base"] = [] if figures["circular"] else related_judges(config.judges, _own_models(context))
-    return withheld_if_unfit(figures)
+        metrics["longest_of_n"] = win_rate(judged("longest", longest_of_n(pool)))
+    metrics["circular"] = measures.why_judge_is_circular
+    metrics["shares_base"] = [] if metrics["circular"] else related_judges(config.judges, _own_models(context))
+    return withheld_if_unfit(metrics)
 
 
 def _own_models(context: Context) -> list[str]:

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 from accelerate import PartialState
 
 from trl_tldr.audits.ballots import key_path, read_ballot, write_ballot
-from trl_tldr.audits.metrics import Row
 from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.pairs import read_verdicts
+from trl_tldr.data.winners import winner_of
 from trl_tldr.errors import UserError, Waiting, require_above_zero
 from trl_tldr.evaluation.config import JudgingConfig
 from trl_tldr.pipeline.planning import work
@@ -21,6 +21,7 @@ from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import Figures, Need, Stage
 from trl_tldr.pipeline.stages.judging import ask_judge, check_judge, unanswered_text
 from trl_tldr.pipeline.stages.scored import ScoredStage, judge_identities
+from trl_tldr.records import Row
 from trl_tldr.rollouts.episode import Episode
 from trl_tldr.runs.folder import BALLOT_FILE, VERDICTS, RunFolder
 
@@ -128,7 +129,7 @@ class LabelStage(ScoredStage):
         pairs, episodes = self._pairs(context, posts)
         ranks = self.ranks(context, episodes, self.config.max_tokens_per_pass)
         return [
-            pair | {"winner": "tie" if a == b or pair["a"] == pair["b"] else "a" if a > b else "b"}
+            pair | {"winner": "tie" if pair["a"] == pair["b"] else winner_of(a, b)}
             for pair, a, b in zip(pairs, ranks[::2], ranks[1::2], strict=True)
         ]
 

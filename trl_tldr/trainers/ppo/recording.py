@@ -9,9 +9,10 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.records import Row
 from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.rollouts.episode import Episode
-from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER, Row, SavedRollouts
+from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER, SavedRollouts
 from trl_tldr.trainers.ppo.batch import Batch
 from trl_tldr.trainers.ppo.config import PPOConfig
 
