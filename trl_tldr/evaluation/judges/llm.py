@@ -53,7 +53,10 @@ class LLMJudge(ComposedJudge):
         if missing := needed - used:
             raise UserError(f"The judge's template lacks {{{min(missing)}}}, which the {self.mode} mode needs.")
         if extra := used - needed - (set() if self.grades else {"name_a", "name_b"}):
-            raise UserError(f"The judge's template has {{{min(extra)}}}, which the {self.mode} mode does not fill.")
+            raise UserError(
+                f"The judge's template has {{{min(extra)}}}, which the {self.mode} mode does not fill. It fills "
+                f"{', '.join(f'{{{name}}}' for name in sorted(needed))}."
+            )
         self.workers, self.orders = self.model.workers, "random" if self.mode == "nplus" else "both"
 
     @property

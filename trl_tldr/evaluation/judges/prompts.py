@@ -88,6 +88,7 @@ EXAMPLES = (
 )
 
 _PLACEHOLDER = re.compile(r"\{(prompt|a|b|name_a|name_b|reference|author_1|author_2)\}")
+_WORD_IN_BRACES = re.compile(r"\\[A-Za-z]+(?:\{[^{}]*\})+|(?<![_^])\{([A-Za-z_][\w.]*)\}")
 # A verdict or grade, one of our tags, a chat template's special token.
 _MEANINGFUL = re.compile(
     r"\[(?=\[\s*[\w./ ]{1,9}\s*\]\])|\bPreferred(?=[\s*]*:)|"
@@ -112,7 +113,8 @@ def escape_markers(text: str) -> str:
 
 
 def placeholders(template: str) -> set[str]:
-    return set(_PLACEHOLDER.findall(template))
+    """Ours, and any other word in braces, which was surely meant as one. LaTeX's `\\boxed{answer}` is none."""
+    return {*_PLACEHOLDER.findall(template), *filter(None, _WORD_IN_BRACES.findall(template))}
 
 
 def fill(template: str, **texts: str) -> str:

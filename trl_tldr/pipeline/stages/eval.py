@@ -149,7 +149,20 @@ class EvalStage(ScoredStage):
         if rates and not any(rate["judged"] for rate in rates):
             file = f"{self.name}/verdicts-*.jsonl"
             return figures.get("unanswered", f"None of the judge's verdicts can be read. Its replies are in {file}.")
+        if silent := self._silent_rewards(figures):
+            return f"The reward `{silent[0]}` has scored no response. They are in {self.name}/samples-*.jsonl."
         return figures.get("unanswered")
+
+    @staticmethod
+    def _silent_rewards(figures: Figures) -> list[str]:
+        """Those that count towards the score, and gave None for every response that they could read."""
+        silent, policies = [], figures.get("policies", {}).values()
+        for name, direction in figures.get("directions", {}).items():
+            counts = figures["scored_by"].get(name) if figures["scored_by"] else direction
+            means = [policy["by_reward"][name]["mean"] for policy in policies]
+            if counts and name not in figures["floors"] and all(mean is None for mean in means):
+                silent.append(name)
+        return silent
 
     def _policies(self, measures: Measures, posts: Dataset) -> tuple[dict[str, list[Row]], list[Row], Figures]:
         """Each policy's rows, which it saves too, the pool's, and the figures."""
