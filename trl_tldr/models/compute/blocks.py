@@ -60,7 +60,9 @@ def _cached_blocks(spans: Tensor, params: AttentionParams, query: Tensor) -> lis
     return made[kind]
 
 
-def _attend_to_blocks(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], params: AttentionParams) -> Tensor:
+def _attend_to_blocks(
+    query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], params: AttentionParams
+) -> Tensor:
     scale, softcap = params.scale, params.softcap
     if key.shape[1] < query.shape[1] and (softcap is not None or not query.is_cpu):  # these take no grouped heads
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
