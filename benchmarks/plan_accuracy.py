@@ -61,7 +61,7 @@ def measure_stages(recipe: str) -> None:
     import torch
 
     from trl_tldr.cli import main
-    from trl_tldr.pipeline.running.context import Context
+    from trl_tldr.pipeline.context.context import Context
 
     def resident(key: str) -> int:
         return 1024 * int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0])

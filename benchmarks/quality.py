@@ -25,8 +25,8 @@ from trl_tldr.evaluation.likelihood import kl_to_reference
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.loading import load_reward_model
+from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.recipe.loading import load_recipe
-from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import check_stages
 from trl_tldr.rollouts.episode import sequences_of
 from trl_tldr.runs.folder import RunFolder

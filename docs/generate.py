@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trl_tldr.cli import make_parser
 from trl_tldr.details import markdown_table
-from trl_tldr.pipeline.recipe.keys import SECTIONS, Key, keys_of
+from trl_tldr.pipeline.keys import SECTIONS, Key, keys_of
 
 FOLDER = Path(__file__).parent / "reference"
 NOTE = "<!-- Written by docs/generate.py. Change the code, and run that. -->"

@@ -49,7 +49,7 @@ def rows(path):
 
 def alter_responses(monkeypatch, alter):
     """Those that are sampled outside training."""
-    from trl_tldr.pipeline.running import context
+    from trl_tldr.pipeline.context import context
 
     sample = context.sample_episodes
 

@@ -10,9 +10,9 @@ import pytest
 from trl_tldr.data import DataConfig, load_comparisons, load_summaries
 
 REDDIT = "SUBREDDIT: r/{subreddit}\n\nTITLE: {title}\n\nPOST: {post}\n\nTL;DR:"
-POST = {"subreddit": "cats", "title": "Help", "post": "My cat sings.\n\nAll night."}
+PROMPT_ID = {"subreddit": "cats", "title": "Help", "post": "My cat sings.\n\nAll night."}
 PROMPT = "SUBREDDIT: r/cats\n\nTITLE: Help\n\nPOST: My cat sings.\n\nAll night.\n\nTL;DR:"
-ROW = {**POST, "summary": "Loud cat."}
+ROW = {**PROMPT_ID, "summary": "Loud cat."}
 
 
 @cache
@@ -60,7 +60,7 @@ def ids(text):
     return pythia()(text)["input_ids"]
 
 
-def raw_pair(first=" Loud cat.", second=" Dog.", choice=0, info=POST, **extra):
+def raw_pair(first=" Loud cat.", second=" Dog.", choice=0, info=PROMPT_ID, **extra):
     pair = [{"text": first, "policy": "ref"}, {"text": second, "policy": "ppo"}]
     return {"info": info, "summaries": pair, "choice": choice, **extra}
 

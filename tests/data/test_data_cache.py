@@ -12,7 +12,7 @@ import tiny
 import tokenizers
 import transformers
 from data_helpers import (
-    POST,
+    PROMPT_ID,
     ROW,
     comparisons_from,
     pythia,
@@ -72,8 +72,8 @@ def letters(vocabulary="abc", merges=(("a", "b"),), **options):
 
 @pytest.mark.parametrize("loader", [summaries_from, comparisons_from])
 def test_a_hit_equals_a_miss_without_running_the_tokenizer(tmp_path, monkeypatch, caplog, loader):
-    posts = [POST | {"post": f"Post {n}." + "\nMore." * n} for n in range(30)] + [POST | {"title": ""}]
-    rows = [raw_pair(info=post, summary="Cat.", confidence=7) for post in [*posts, POST | {"post": ""}]]
+    posts = [PROMPT_ID | {"post": f"Post {n}." + "\nMore." * n} for n in range(30)] + [PROMPT_ID | {"title": ""}]
+    rows = [raw_pair(info=post, summary="Cat.", confidence=7) for post in [*posts, PROMPT_ID | {"post": ""}]]
     source, tokenizer = write_jsonl(tmp_path / "rows.jsonl", rows), pythia()
     monkeypatch.setattr(loading, "_BATCH_ROWS", 8)
     caplog.set_level("INFO", "trl_tldr")

@@ -1,5 +1,5 @@
 import pytest
-from data_helpers import POST, PROMPT, ROW, comparisons, ids, pythia, raw_pair, summaries
+from data_helpers import PROMPT, PROMPT_ID, ROW, comparisons, ids, pythia, raw_pair, summaries
 
 from trl_tldr.data import DataConfig, encode_prompt
 from trl_tldr.errors import UserError
@@ -35,7 +35,7 @@ def test_every_summary_schema_gives_the_same_row(tmp_path, row):
         raw_pair(query="decoded with loss", chosen=" x" + EOS, rejected=" y" + EOS),
         {"query": PROMPT, "chosen": " Loud cat." + EOS, "rejected": f" Dog.{EOS}[PAD]"},
         {"prompt": PROMPT, "chosen": "Loud cat.", "rejected": " Dog."},
-        {**POST, "chosen": "Loud cat.", "rejected": "Dog."},
+        {**PROMPT_ID, "chosen": "Loud cat.", "rejected": "Dog."},
     ],
 )
 def test_every_comparison_schema_gives_the_same_ids(tmp_path, row):
@@ -61,7 +61,7 @@ def test_labels_follow_the_choice_and_keep_their_types_when_absent(tmp_path):
 
 def test_reddit_and_news_rows_mix_whether_keys_are_null_or_missing(tmp_path):
     news = {"title": "Unused", "article": "Rain fell."}
-    infos = [{**POST, "article": None}, news, {**news, "post": None, "subreddit": None}]
+    infos = [{**PROMPT_ID, "article": None}, news, {**news, "post": None, "subreddit": None}]
     preprocessed = {"query": "Article:\nRain fell.\n\nTL;DR:\n", "chosen": "a", "rejected": "b"}
 
     data, _ = comparisons(tmp_path, [*(raw_pair(info=info) for info in infos), preprocessed])
@@ -81,15 +81,15 @@ def test_own_template_and_columns_leave_braces_in_the_text_alone(tmp_path):
 
 
 def test_a_mapped_column_wins_over_a_standard_one(tmp_path):
-    row = {**ROW, "post": "Not this.", "prompt": "Nor this.", "body": POST["post"]}
+    row = {**ROW, "post": "Not this.", "prompt": "Nor this.", "body": PROMPT_ID["post"]}
 
     assert summaries(tmp_path, [row], columns={"post": "body"})[0][0]["prompt"] == PROMPT
-    assert summaries(tmp_path, [row], columns={"prompt": "body"})[0][0]["prompt"] == POST["post"]
+    assert summaries(tmp_path, [row], columns={"prompt": "body"})[0][0]["prompt"] == PROMPT_ID["post"]
 
 
 @pytest.mark.parametrize("name", ["post", "body"])
 def test_encode_prompt_takes_a_role_or_its_column(name):
-    fields = {"subreddit": "cats", "title": "Help", name: POST["post"]}
+    fields = {"subreddit": "cats", "title": "Help", name: PROMPT_ID["post"]}
 
     assert encode_prompt(DataConfig(columns={"post": "body"}), pythia(), fields) == (ids(PROMPT), False)
 
@@ -135,7 +135,7 @@ def test_odd_pairs_are_kept_and_noted(tmp_path):
         (raw_pair(choice=2), "'choice' is 2"),
         (raw_pair(choice=-1), "'choice' is -1"),
         (raw_pair(choice=True), "'choice' is True"),
-        ({"info": POST, "summaries": raw_pair()["summaries"]}, "no column 'choice'"),
+        ({"info": PROMPT_ID, "summaries": raw_pair()["summaries"]}, "no column 'choice'"),
         (raw_pair() | {"summaries": [{"text": "a"}]}, "list of two"),
         (ROW, "no column 'chosen'; the row has 'subreddit'"),
         ({"chosen": "a", "rejected": "b"}, "no column 'prompt'"),

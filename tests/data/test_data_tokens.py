@@ -3,8 +3,8 @@ import random
 
 import pytest
 from data_helpers import (
-    POST,
     PROMPT,
+    PROMPT_ID,
     ROW,
     CountingTokenizer,
     comparisons,
@@ -99,7 +99,7 @@ def test_a_post_is_tokenised_once_however_many_pairs_share_it(tmp_path):
 
     comparisons(tmp_path, [raw_pair(f" Cat {n}.") for n in range(1100)], tokenizer=tokenizer)
 
-    assert sum(POST["title"] in text for batch in tokenizer.batches for text in batch) == 1
+    assert sum(PROMPT_ID["title"] in text for batch in tokenizer.batches for text in batch) == 1
     assert len(tokenizer.batches) < 20
 
 

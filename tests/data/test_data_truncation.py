@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from data_helpers import POST, REDDIT, ROW, CountingTokenizer, ids, pythia, read_jsonl, real_data, summaries
+from data_helpers import PROMPT_ID, REDDIT, ROW, CountingTokenizer, ids, pythia, read_jsonl, real_data, summaries
 
 from trl_tldr.data import DataConfig, encode_prompt
 from trl_tldr.errors import UserError
@@ -40,7 +40,7 @@ def test_paragraph_truncation_equals_the_papers_loop_on_random_posts():
     ]
     for _ in range(150):
         breaks = ["\n", "\n\n", " \n"] * rng.randint(0, 1)
-        fields = POST | {"post": "x" + "".join(rng.choices(words + breaks, k=rng.randint(1, 45)))}
+        fields = PROMPT_ID | {"post": "x" + "".join(rng.choices(words + breaks, k=rng.randint(1, 45)))}
         limit = rng.randint(26, 60)
 
         assert encode_prompt(DataConfig(max_query_length=limit), pythia(), fields) == paper_loop(fields, limit)
@@ -81,7 +81,7 @@ def test_shortened_and_dropped_rows_are_counted(tmp_path):
 
 def test_encode_prompt_refuses_what_the_loaders_drop():
     with pytest.raises(UserError, match="does not fit `max_query_length`"):
-        prompt_text(POST, max_query_length=5)
+        prompt_text(PROMPT_ID, max_query_length=5)
 
 
 def test_the_longest_field_is_cut_unless_another_is_named():
@@ -93,7 +93,7 @@ def test_the_longest_field_is_cut_unless_another_is_named():
 
 def test_a_truncate_column_that_the_rows_template_lacks_is_refused():
     with pytest.raises(UserError, match="made of subreddit, title, post"):
-        prompt_text(POST, truncate_column="article")
+        prompt_text(PROMPT_ID, truncate_column="article")
 
 
 def test_a_field_used_twice_is_cut_in_both_places():
@@ -102,7 +102,7 @@ def test_a_field_used_twice_is_cut_in_both_places():
 
 @pytest.mark.parametrize("post", [LONG * 9, "word " * 200])
 def test_a_ready_made_prompt_in_the_papers_layout_is_cut_like_its_raw_row(post):
-    fields = POST | {"post": post}
+    fields = PROMPT_ID | {"post": post}
 
     found = encode_prompt(DataConfig(max_query_length=50), pythia(), {"prompt": REDDIT.format(**fields)})
 
@@ -126,7 +126,7 @@ def test_a_ready_made_prompt_keeps_its_instruction_some_text_and_its_cue(cue, tr
 def test_a_huge_post_costs_no_more_tokenising_than_a_long_one(unit, truncation):
     def cost(size):
         tokenizer, config = CountingTokenizer(), DataConfig(max_query_length=64, truncation=truncation)
-        found, shortened = encode_prompt(config, tokenizer, POST | {"post": "a" + unit * size})
+        found, shortened = encode_prompt(config, tokenizer, PROMPT_ID | {"post": "a" + unit * size})
         assert shortened and len(found) <= 64
         return tokenizer.characters
 
@@ -134,6 +134,6 @@ def test_a_huge_post_costs_no_more_tokenising_than_a_long_one(unit, truncation):
 
 
 def test_a_post_of_very_long_tokens_that_fits_is_left_whole():
-    fields = POST | {"post": "-" * 1000}
+    fields = PROMPT_ID | {"post": "-" * 1000}
 
     assert encode_prompt(DataConfig(max_query_length=64), pythia(), fields) == (ids(REDDIT.format(**fields)), False)

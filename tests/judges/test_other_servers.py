@@ -88,7 +88,7 @@ def test_calls_without_an_address_serve_one_server_only(server, monkeypatch):
 
 @pytest.mark.parametrize("in_rewards", [False, True])
 def test_in_a_run_they_are_those_of_the_server_that_its_recipe_names(server, in_rewards):
-    from trl_tldr.pipeline.running.upgrade import attribute_earlier_calls
+    from trl_tldr.pipeline.context.upgrade import attribute_earlier_calls
     from trl_tldr.runs.folder import RunFolder
 
     save_as_an_earlier_release("run/eval/calls.jsonl")

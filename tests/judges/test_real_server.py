@@ -22,7 +22,7 @@ pytestmark = [
 ]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-POST = "My cat sings all night, and I have not slept for a week. What can I do?"
+PROMPT_ID = "My cat sings all night, and I have not slept for a week. What can I do?"
 
 
 def write_gguf(path):
@@ -104,7 +104,7 @@ def served(tmp_path_factory):
 
 
 def test_the_served_judge_says_what_the_local_one_does(served, monkeypatch):
-    write_rows(Path("pairs.jsonl"), [{"prompt": POST, "a": "My cat is loud.", "b": "I have a dog."}])
+    write_rows(Path("pairs.jsonl"), [{"prompt": PROMPT_ID, "a": "My cat is loud.", "b": "I have a dog."}])
     options = ["--mode", "few-shot", "--max-tokens", "40"]
 
     assert main(["judge", "pairs.jsonl", *served, *options, "--output", "served.jsonl"]) == 0
@@ -134,7 +134,7 @@ def test_the_served_judge_says_what_the_local_one_does(served, monkeypatch):
 
 def test_the_servers_token_probabilities_are_the_local_models(served, printed_json):
     write_rows(
-        Path("texts.jsonl"), [{"post": POST, "summary": "Loud cat, no sleep.", "own": "The cat sings at night."}]
+        Path("texts.jsonl"), [{"post": PROMPT_ID, "summary": "Loud cat, no sleep.", "own": "The cat sings at night."}]
     )
 
     over_http = printed_json("audit", "self-preference", "texts.jsonl", *served, "--output", "served")

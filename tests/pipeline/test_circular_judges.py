@@ -10,7 +10,7 @@ from tiny_runs import stages
 
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
-from trl_tldr.pipeline.running.circularity import why_circular
+from trl_tldr.pipeline.context.circularity import why_circular
 from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.report.findings import findings
 from trl_tldr.report.results import headlines

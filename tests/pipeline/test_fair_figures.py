@@ -16,7 +16,7 @@ from tiny_runs import alter_responses, rows, stages
 
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
-from trl_tldr.pipeline.running import context
+from trl_tldr.pipeline.context import context
 from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.pipeline.stages import measures
 from trl_tldr.report.findings import findings

@@ -17,7 +17,7 @@ from trl_tldr.cli import main
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import scores
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.context.context import Context
 
 STAGES = ("sft", "reward", "ppo", "dpo")
 IDS = torch.tensor([[5, 6, 7, 8, 0]])

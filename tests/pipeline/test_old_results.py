@@ -14,7 +14,7 @@ from tiny_runs import rows, stages
 
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
-from trl_tldr.pipeline.running.continuing import Continuity
+from trl_tldr.pipeline.context.continuing import Continuity
 from trl_tldr.runs.folder import RunFolder
 
 FAILING = """
@@ -125,9 +125,9 @@ def test_a_stage_that_keeps_its_best_model_takes_a_larger_budget(recipe):
 def test_a_kill_at_any_move_leaves_the_old_stage_or_the_new_one_whole(original, recipe, monkeypatch):
     def state():
         folder = RunFolder(Path("run"))
-        logged = folder.figures("dpo") and json.loads(Path("run/dpo/trainer_state.json").read_text())["global_step"]
+        logged = folder.metrics("dpo") and json.loads(Path("run/dpo/trainer_state.json").read_text())["global_step"]
         is_new = Path("run/dpo/model.safetensors").read_bytes() != (original / "run/dpo/model.safetensors").read_bytes()
-        return folder.figures("dpo")["steps"], logged, folder.recipe()["dpo"]["max_steps"], is_new, folder.evaluations()
+        return folder.metrics("dpo")["steps"], logged, folder.recipe()["dpo"]["max_steps"], is_new, folder.evaluations()
 
     seen = []
     for last in count(0, 3):
@@ -159,7 +159,7 @@ def test_the_evaluation_stands_while_a_further_stage_trains_and_after_it(finishe
     Path("mine.yaml").write_text(json.dumps({"extends": "tiny.yaml", "again": {"kind": "ppo", "start": "ppo"}}))
     command, before = ["run", "mine.yaml", "--stages=again", "--eval.temperature=1"], stages()["eval"]
 
-    assert interrupted(monkeypatch, command, step=1) and RunFolder(Path("run")).figures("eval") == before
+    assert interrupted(monkeypatch, command, step=1) and RunFolder(Path("run")).metrics("eval") == before
     assert main(command) == main(["report", "run"]) == 0 and stages()["eval"] == before
     assert main(["run", "run/recipe.yaml", "--stages=eval"]) == 0
 

@@ -8,8 +8,8 @@ import pytest
 import tiny
 
 from trl_tldr.cli import main
-from trl_tldr.pipeline.planning.shapes import shape_of
 from trl_tldr.pipeline.recipe.files import shipped_recipes
+from trl_tldr.pipeline.sizing.shapes import shape_of
 
 GIB = 2**30
 

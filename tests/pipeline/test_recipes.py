@@ -13,10 +13,10 @@ from trl_tldr.cli import main
 from trl_tldr.details import DETAILS
 from trl_tldr.errors import UserError
 from trl_tldr.models.devices import has_triton
+from trl_tldr.pipeline.context.dependencies import dependencies
 from trl_tldr.pipeline.recipe.files import shipped_recipes
 from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.recipe.stage import resolved_recipe
-from trl_tldr.pipeline.running.dependencies import dependencies
 from trl_tldr.pipeline.stages.base import check_stages
 
 CONFIGS = {"sft": SFTConfig, "reward": RewardConfig, "ppo": PPOConfig, "dpo": DPOConfig}

@@ -9,8 +9,8 @@ from tiny_runs import rows, stages
 
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
+from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.recipe.loading import load_recipe
-from trl_tldr.pipeline.running.context import Context
 from trl_tldr.pipeline.stages.base import check_stages
 from trl_tldr.publish.uploads import gather
 from trl_tldr.runs.folder import RunFolder

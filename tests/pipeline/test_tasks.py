@@ -85,7 +85,7 @@ def test_everyone_gives_a_chat_reward_model_the_ids_that_it_trained_on(monkeypat
 
     monkeypatch.setattr("trl_tldr.models.generation.native.NativeSampler.sample", sample)
     monkeypatch.setattr(forward, "layout_for", watch)
-    monkeypatch.setattr("trl_tldr.pipeline.running.rows.RunData._unseen", lambda *given: (given[3], 0))
+    monkeypatch.setattr("trl_tldr.pipeline.context.rows.RunData._unseen", lambda *given: (given[3], 0))
     Path("task.yaml").write_text(CHAT.replace("response_length: 7", "response_length: 30"))
     sides = [
         {"prompt": row["prompt"], "a": row["chosen"][0]["content"], "b": row["rejected"][0]["content"]} for row in pairs

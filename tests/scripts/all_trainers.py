@@ -7,7 +7,7 @@ import tiny
 import torch
 from accelerate.state import AcceleratorState
 
-from trl_tldr.models.weights.sharding import loading_unsharded, unsharded_weights
+from trl_tldr.models.sharding import loading_unsharded, unsharded_weights
 from trl_tldr.models.weights.two_heads import without_length_head
 
 SHARED = {"global_batch_size": 8, "per_device_train_batch_size": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-3}

@@ -10,7 +10,7 @@ from scripts.all_trainers import build, run, weights
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from trl_tldr import PPOTrainer
-from trl_tldr.models.weights.sharding import is_sharded, loading_unsharded
+from trl_tldr.models.sharding import is_sharded, loading_unsharded
 
 CASES = ["sft", "sft-paper", "sft-one-over", "reward-odd", "reward-grouped", "reward-lora"]
 CASES += ["dpo", "dpo-one-over", "dpo-lora", "ppo", "ppo-grouped"]

@@ -17,7 +17,7 @@ from trl_tldr.evaluation.judges import JudgeSettings, LLMJudge, judge_pairs, mak
 from trl_tldr.evaluation.judges.obfuscation import paraphrased
 from trl_tldr.evaluation.judges.settings import NAMES, listed, make_helper, settings_for
 from trl_tldr.llm.calls import call_all
-from trl_tldr.pipeline.running.pair_sources import (
+from trl_tldr.pipeline.context.pair_sources import (
     at_most,
     distinct_pairs,
     human_votes,

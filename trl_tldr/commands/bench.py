@@ -20,7 +20,7 @@ from trl_tldr.evaluation.judges import JudgeSettings, Ledger, LLMJudge, make_jud
 from trl_tldr.evaluation.judges.settings import listed, make_helper, settings_for
 from trl_tldr.libraries import load_libraries
 from trl_tldr.llm.settings import ModelSettings
-from trl_tldr.pipeline.running.pair_sources import at_most
+from trl_tldr.pipeline.context.pair_sources import at_most
 from trl_tldr.records import Row
 
 if TYPE_CHECKING:

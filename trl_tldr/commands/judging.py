@@ -18,7 +18,7 @@ from trl_tldr.evaluation.judges import Judge, JudgeSettings, Ledger, judge_pairs
 from trl_tldr.evaluation.judges.settings import NAMES, listed
 from trl_tldr.libraries import load_libraries
 from trl_tldr.llm.ledger import DryLedger
-from trl_tldr.pipeline.running.pair_sources import at_most, pairs_from
+from trl_tldr.pipeline.context.pair_sources import at_most, pairs_from
 from trl_tldr.records import Row
 from trl_tldr.replacing import finish_replacing
 from trl_tldr.runs.folder import RunFolder

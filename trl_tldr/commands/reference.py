@@ -58,7 +58,7 @@ def _show_recipe(args: argparse.Namespace) -> None:
 
 def _list_keys(args: argparse.Namespace) -> None:
     load_libraries()
-    from trl_tldr.pipeline.recipe.keys import SECTIONS, keys_of
+    from trl_tldr.pipeline.keys import SECTIONS, keys_of
 
     require_known([args.section], SECTIONS, hint=f" The sections are {', '.join(SECTIONS)}.")
     for key in keys_of(args.section, with_inherited=True):

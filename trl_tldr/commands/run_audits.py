@@ -10,7 +10,7 @@ from trl_tldr.commands.results import show
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECIPE_FILE
 from trl_tldr.libraries import load_libraries
-from trl_tldr.pipeline.running.pair_sources import human_votes
+from trl_tldr.pipeline.context.pair_sources import human_votes
 
 
 def add_to(commands: Any, add: Callable[..., Any]) -> None:

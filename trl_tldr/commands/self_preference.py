@@ -10,7 +10,7 @@ from trl_tldr.commands.results import save_audit, show
 from trl_tldr.data.pairs import read_rows
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.settings import listed, make_helper, make_model, require_used
-from trl_tldr.pipeline.running.pair_sources import at_most
+from trl_tldr.pipeline.context.pair_sources import at_most
 from trl_tldr.records import Row
 
 PAIRWISE = ("recognition", "preference")

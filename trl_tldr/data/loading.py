@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 Split = Literal["train", "validation", "validation_cnndm"]
 
-POST = "_post"  # a column that names a row's prompt by a hash of its whole text, however that was cut
+PROMPT_ID = "_post"  # a column that names a row's prompt by a hash of its whole text, however that was cut
 KEYS = "_keys"  # the `prompt_key` of its prompt and, after a space, that of its own fields if it is another
 COLUMNS = "_columns"  # of a row of `prompts`, as JSON, since their types may differ from row to row
 
@@ -63,7 +63,7 @@ def load_summaries(
 ) -> tuple["Dataset", DataReport]:
     """Unpadded rows of `prompt`, `prompt_ids`, `completion` and `completion_ids`."""
     dataset, report = load_with_keys("summaries", config, tokenizer, split)
-    return dataset.remove_columns([POST, KEYS]), report
+    return dataset.remove_columns([PROMPT_ID, KEYS]), report
 
 
 def load_comparisons(
@@ -74,7 +74,7 @@ def load_comparisons(
     `batch`, `split`, `confidence`, `chosen_policy` and `rejected_policy` are null where the source lacks them.
     """
     dataset, report = load_with_keys("comparisons", config, tokenizer, split)
-    return dataset.remove_columns([POST, KEYS]), report
+    return dataset.remove_columns([PROMPT_ID, KEYS]), report
 
 
 def has_news_split(config: DataConfig) -> bool:
@@ -161,7 +161,7 @@ def build_prompt(config: DataConfig, tokenizer: "PreTrainedTokenizerBase", row: 
 def load_with_keys(
     name: str, config: DataConfig, tokenizer: "PreTrainedTokenizerBase", split: str
 ) -> tuple["Dataset", DataReport]:
-    """One of `SOURCES`, with the columns `POST` and `KEYS`."""
+    """One of `SOURCES`, with the columns `PROMPT_ID` and `KEYS`."""
     from datasets import Dataset
 
     from trl_tldr.data.cache import cached
@@ -205,7 +205,7 @@ def _tokenise(
     if not report.kept:
         raise UserError(f"{report.source} has no {report.split} rows left: {_why_empty(config, report)}")
     table = pa.Table.from_batches([batch for batch in batches if batch.num_rows])
-    report.prompts = len(table[POST].unique())
+    report.prompts = len(table[PROMPT_ID].unique())
     unanswered = table["completion"].null_count if kind is _PROMPTS else 0
     if 0 < unanswered < len(table):
         report.notes["no reference, so none is used"] = unanswered
@@ -249,7 +249,7 @@ def _examples(
                 held_out += 1
             if side == report.split:
                 keys = [prompt_key(text) for text in dict.fromkeys([prompt, example.given or prompt])]
-                example.labels |= {POST: hashes.setdefault(keys[0], own_hash), KEYS: " ".join(keys)}
+                example.labels |= {PROMPT_ID: hashes.setdefault(keys[0], own_hash), KEYS: " ".join(keys)}
                 yield example
     report.held_out = None if all(has_validation for _, has_validation in readers) else held_out
 
@@ -297,7 +297,7 @@ def _schema(kind: _Kind, config: DataConfig) -> "pa.Schema":
         types |= dict.fromkeys(TEXT_LABELS, pa.string()) | {"confidence": pa.int32()}
     else:
         types |= dict.fromkeys([COLUMNS] if kind is _PROMPTS else config.reward_keys, pa.string())
-    return pa.schema(types | dict.fromkeys([POST, KEYS, CHAT], pa.string()))
+    return pa.schema(types | dict.fromkeys([PROMPT_ID, KEYS, CHAT], pa.string()))
 
 
 def _why_empty(config: DataConfig, report: DataReport) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from trl_tldr.data.chat.layouts import prompt_of
-from trl_tldr.data.loading import POST
+from trl_tldr.data.loading import PROMPT_ID
 from trl_tldr.evaluation.config import SamplingConfig
 from trl_tldr.models.generation.native import NativeSampler
 from trl_tldr.models.processes import across_processes
@@ -39,7 +39,7 @@ def sample_episodes(
 def saved_row(episode: Episode) -> Row:
     """`summary` holds the response, whatever the task."""
     example = episode.example
-    row = {"post_id": example[POST], "prompt": prompt_of(example)}
+    row = {"post_id": example[PROMPT_ID], "prompt": prompt_of(example)}
     if "completion" in example:
         row["reference"] = example["completion"]
     return row | {"summary": episode.completion, "tokens": len(episode.completion_ids), "ended": episode.ended}

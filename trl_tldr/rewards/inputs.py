@@ -9,7 +9,7 @@ from typing import Any
 
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT, prompt_of
-from trl_tldr.data.loading import COLUMNS, POST
+from trl_tldr.data.loading import COLUMNS, PROMPT_ID
 from trl_tldr.data.tables import column_key
 from trl_tldr.models.sequences import Tokens
 from trl_tldr.rollouts.episode import Episode, Example
@@ -21,7 +21,7 @@ def columns_of(row: Example) -> dict[str, Any]:
     """What a reward function can ask for. A file's columns go by their own names, and by those in lower case."""
     packed = json.loads(row[COLUMNS]) if COLUMNS in row else {}
     columns = {column_key(name): value for name, value in packed.items()} | packed
-    return columns | {name: row[name] for name in row if name not in (COLUMNS, CHAT, POST, COLLATED)}
+    return columns | {name: row[name] for name in row if name not in (COLUMNS, CHAT, PROMPT_ID, COLLATED)}
 
 
 @dataclass

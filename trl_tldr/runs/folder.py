@@ -68,14 +68,14 @@ class RunFolder:
 
     def finished(self) -> dict[str, dict[str, Any]]:
         """The figures of each stage that has any."""
-        return {stage: figures for stage in self.kinds() if (figures := self.figures(stage)) is not None}
+        return {stage: metrics for stage in self.kinds() if (metrics := self.metrics(stage)) is not None}
 
     def evaluations(self) -> list[str]:
         """Those that have finished."""
-        return [name for name, kind in self.kinds().items() if kind.makes == "figures" and self.figures(name)]
+        return [name for name, kind in self.kinds().items() if kind.makes == "figures" and self.metrics(name)]
 
     def record(self, stage: str) -> dict[str, Any] | None:
-        """A started stage's `settings` and `inputs`, and a finished one's `figures` and `outputs` too."""
+        """A started stage's `settings` and `inputs`, and a finished one's `metrics` and `outputs` too."""
         finish_replacing(self.path)
         file = self.path / stage / RECORD_FILE
         if not file.is_file():
@@ -91,7 +91,7 @@ class RunFolder:
             raise UserError(f"{file} was written by a newer trl_tldr (format {written_as}). Upgrade to open it.")
         return record
 
-    def figures(self, stage: str) -> dict[str, Any] | None:
+    def metrics(self, stage: str) -> dict[str, Any] | None:
         return (self.record(stage) or {}).get("figures")
 
     def write_record(self, stage: str, record: dict[str, Any]) -> None:
@@ -140,7 +140,7 @@ class RunFolder:
 
     def has_saved_work(self, stage: str) -> bool:
         folder = self.path / stage
-        return self.figures(stage) is not None or any(folder.glob("checkpoint-*")) or (folder / BALLOT_FILE).is_file()
+        return self.metrics(stage) is not None or any(folder.glob("checkpoint-*")) or (folder / BALLOT_FILE).is_file()
 
     def how_to_redo(self, stage: str) -> str:
         if stage == DEFAULT_EVALUATION:

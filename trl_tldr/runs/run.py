@@ -45,7 +45,7 @@ class Run:
     def model_path(self, stage: str) -> str:
         """The folder of a finished stage's model, or else the folder or Hub id that the stage took it `from`."""
         self._require_known(stage)
-        metrics = self._folder.figures(stage)
+        metrics = self._folder.metrics(stage)
         if metrics is None:
             raise UserError(f"The {stage} stage in {self.path} has not finished, so it has no model yet.")
         if "from" in metrics:

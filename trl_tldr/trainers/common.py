@@ -17,9 +17,9 @@ from trl_tldr.errors import UserError, is_out_of_memory
 from trl_tldr.models.compute.attention import without_cudnn
 from trl_tldr.models.compute.layers import layer_options, options_of
 from trl_tldr.models.inspection import disable_dropout, unwrap_model
+from trl_tldr.models.sharding import is_sharded, unsharded_weights
 from trl_tldr.models.weights.loading import add_pad_token, load_weights
 from trl_tldr.models.weights.quantization import keep_4bit_trainable
-from trl_tldr.models.weights.sharding import is_sharded, unsharded_weights
 from trl_tldr.publish.card_files import write_card
 from trl_tldr.publish.tracker_callbacks import repair_trackers
 from trl_tldr.trainers.checkpoints import (

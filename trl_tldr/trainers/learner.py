@@ -23,8 +23,8 @@ from trl_tldr.models.compute.routes import kernel_for
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.inspection import backbone_of, evaluation_mode, unwrap_model
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.sharding import is_sharded, unsharded_weights
 from trl_tldr.models.weights.roles import copy_sharing
-from trl_tldr.models.weights.sharding import is_sharded, unsharded_weights
 from trl_tldr.trainers.engines import engine_of, half_precision, running_engine
 
 logger = logging.getLogger(__name__)

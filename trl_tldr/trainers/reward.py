@@ -24,6 +24,7 @@ from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import reads_last_token, unwrap_model
 from trl_tldr.models.scoring import READS_CHATS
 from trl_tldr.models.sequences import Sequences, split_pairs
+from trl_tldr.models.sharding import is_sharded, unshard
 from trl_tldr.models.weights.loading import (
     adapter_config,
     config_of,
@@ -31,7 +32,6 @@ from trl_tldr.models.weights.loading import (
     load_reward_model,
     save_adapter_scoring,
 )
-from trl_tldr.models.weights.sharding import is_sharded, unshard
 from trl_tldr.models.weights.two_heads import add_length_head, drop_length_head, two_heads_of, without_length_head
 from trl_tldr.objectives.preferences import preference_loss
 from trl_tldr.trainers import odin

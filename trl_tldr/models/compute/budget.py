@@ -17,7 +17,7 @@ from trl_tldr.models.compute.shapes import BackboneShape
 from trl_tldr.models.compute.shortcuts import can_bypass_head
 from trl_tldr.models.devices import free_bytes
 from trl_tldr.models.inspection import backbone_of, computes_in, once_per_model, unwrap_model
-from trl_tldr.models.weights.sharding import is_sharded
+from trl_tldr.models.sharding import is_sharded
 
 logger = logging.getLogger(__name__)
 

@@ -32,7 +32,7 @@ from trl_tldr.models.compute.shortcuts import can_bypass_head, last_layer, runni
 from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import backbone_of, computes_in, reads_last_token, require_positions, unwrap_model
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
-from trl_tldr.models.weights.sharding import is_sharded
+from trl_tldr.models.sharding import is_sharded
 
 Result = TypeVar("Result")
 

@@ -31,7 +31,7 @@ from trl_tldr.models.inspection import (
     once_per_model,
 )
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.models.weights.sharding import is_sharded, loading_unsharded
+from trl_tldr.models.sharding import is_sharded, loading_unsharded
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from trl_tldr.models.compute.attention import without_cudnn
 from trl_tldr.models.compute.layers import layers_of, running_layers
 from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import evaluation_mode, once_per_model, unwrap_model
-from trl_tldr.models.weights.sharding import is_sharded
+from trl_tldr.models.sharding import is_sharded
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from trl_tldr.models.compute.layout import lay_out
 from trl_tldr.models.compute.routes import probe_tokens
 from trl_tldr.models.inspection import backbone_of, evaluation_mode, once_per_model, unwrap_model
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.models.weights.sharding import is_sharded
+from trl_tldr.models.sharding import is_sharded
 
 LEAK = 1e-4  # of the gradient that reaches the tokens which an output may depend on
 

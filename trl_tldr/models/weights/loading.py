@@ -29,6 +29,7 @@ from trl_tldr.models.classifier import JUDGE_FORMAT
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.scoring import READS_CHATS
+from trl_tldr.models.sharding import loading_unsharded
 from trl_tldr.models.weights import paper_format
 from trl_tldr.models.weights.older_names import add_older_names
 from trl_tldr.models.weights.quantization import (
@@ -39,7 +40,6 @@ from trl_tldr.models.weights.quantization import (
     set_up_layers,
 )
 from trl_tldr.models.weights.score_heads import OWN_HEAD, needs_own_head, saved_class, scorer_over
-from trl_tldr.models.weights.sharding import loading_unsharded
 
 logger = logging.getLogger(__name__)
 

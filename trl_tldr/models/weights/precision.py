@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from trl_tldr.models.compute.layers import layers_of
 from trl_tldr.models.inspection import COMPUTES_IN, backbone_of, unwrap_model
+from trl_tldr.models.sharding import is_sharded
 from trl_tldr.models.weights.quantization import quantization_of
-from trl_tldr.models.weights.sharding import is_sharded
 
 HALVES = (torch.float16, torch.bfloat16)
 

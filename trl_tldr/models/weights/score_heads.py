@@ -11,7 +11,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.inspection import backbone_of, unwrap_model
-from trl_tldr.models.weights.sharding import loading_unsharded
+from trl_tldr.models.sharding import loading_unsharded
 
 OWN_HEAD = "has_generic_score_head"  # a key in the config.json of a scorer that only this package can load
 # What transformers, peft and accelerate read to learn how a model was loaded.

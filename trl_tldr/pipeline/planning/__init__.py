@@ -1,1 +1,1 @@
-"""Memory and arithmetic of a recipe, from the model's shape alone."""
+"""A recipe's memory and hours, and the overrides that fit it into a device."""

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from trl_tldr.errors import UserError
-from trl_tldr.pipeline.planning.memory import Hardware
 from trl_tldr.pipeline.planning.plan import PARTS, RESERVE_GIB, Plan, dry_stages, plan_recipe, trainers_in
 from trl_tldr.pipeline.recipe.loading import Recipe, load_recipe
+from trl_tldr.pipeline.sizing.memory import Hardware
 from trl_tldr.pipeline.stages.base import Stage
 
 LORA_RATE_FACTOR = 10

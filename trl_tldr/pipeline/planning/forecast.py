@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from trl_tldr.data.loading import POST
+from trl_tldr.data.loading import PROMPT_ID
 from trl_tldr.models.devices import has_native_bf16
-from trl_tldr.pipeline.planning.work import Corpus
-from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.sizing.work import Corpus
 
 EFFICIENCY = 0.4  # of a device's rate on one large product, over a whole stage
 UNKNOWN_RESPONSE = 0.6  # of `response_length`, where the data has no responses
@@ -26,7 +26,7 @@ def corpus_of(context: Context) -> Corpus:
         elif split == "validation":
             sizes["held_pairs" if are_pairs else "held_posts"] = len(rows)
         if split == "train" and are_pairs:
-            sizes["pairs_per_post"] = len(rows) / len(set(rows[POST]))
+            sizes["pairs_per_post"] = len(rows) / len(set(rows[PROMPT_ID]))
     means = [(role, stats.mean) for _, report in loaded.values() for role, stats in report.lengths.items()]
     if prompts := [mean for role, mean in means if role == "prompt"]:
         guess = UNKNOWN_RESPONSE * (context.recipe.response_length or Corpus().response)

@@ -14,12 +14,12 @@ from trl_tldr.kinds import DEFAULT_START
 from trl_tldr.models.allocator import return_freed_memory
 from trl_tldr.models.devices import free_bytes, has_native_bf16
 from trl_tldr.models.weights.adapters import base_of
+from trl_tldr.pipeline.context.context import Context, base_model
 from trl_tldr.pipeline.planning.forecast import corpus_of, sustained_tflops
-from trl_tldr.pipeline.planning.memory import GIB, Hardware, memory_of
-from trl_tldr.pipeline.planning.shapes import Shape, shape_of
-from trl_tldr.pipeline.planning.work import Corpus, Costs, load_of
 from trl_tldr.pipeline.recipe.loading import Recipe, load_recipe
-from trl_tldr.pipeline.running.context import Context, base_model
+from trl_tldr.pipeline.sizing.memory import GIB, Hardware, memory_of
+from trl_tldr.pipeline.sizing.shapes import Shape, shape_of
+from trl_tldr.pipeline.sizing.work import Corpus, Costs, load_of
 from trl_tldr.pipeline.stages.base import Stage, check_stages
 from trl_tldr.pipeline.stages.trained import check_adapters
 from trl_tldr.trainers.engines import engine_of
@@ -45,7 +45,7 @@ def make_plan(
     """Memory is one device's, and hours are at `tflops` sustained on each."""
     shapes, tflops, rows = _shapes(recipe, stages), tflops or DEFAULT_TFLOPS[hardware.device], {}
     for name in names:
-        workload = None if stages[name].source else stages[name].demand(hardware)
+        workload = None if stages[name].source else stages[name].workload(hardware)
         if workload is None:
             continue
         load = load_of(stages[name], workload, stages, shapes, hardware)

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from trl_tldr.kinds import RECIPE_FILE, RECORD_FILE
+from trl_tldr.pipeline.context.continuing import copy_checkpoints, has_raised_budget
+from trl_tldr.pipeline.context.inputs import changed_inputs
 from trl_tldr.pipeline.recipe.stage import StageSpec
-from trl_tldr.pipeline.running.continuing import copy_checkpoints, has_raised_budget
-from trl_tldr.pipeline.running.inputs import changed_inputs
 from trl_tldr.publish.card_files import CARD_FILE
 from trl_tldr.replacing import files_in, replace_files, sync
 from trl_tldr.runs.folder import RunFolder, record_text, row_files
@@ -22,7 +22,7 @@ def supersedes(stage: StageSpec, folder: RunFolder, settings: dict[str, Any]) ->
     """Whether running it would replace a result, or checkpoints of a smaller budget."""
     if not folder.has_saved_work(stage.name):
         return False
-    return folder.figures(stage.name) is not None or has_raised_budget(stage, folder, settings)
+    return folder.metrics(stage.name) is not None or has_raised_budget(stage, folder, settings)
 
 
 def open_draft(stage: StageSpec, folder: RunFolder, record: dict[str, Any]) -> None:
@@ -36,7 +36,7 @@ def open_draft(stage: StageSpec, folder: RunFolder, record: dict[str, Any]) -> N
         and newest_checkpoint(drafts.path / name) is not None
     )
     if not can_go_on:
-        reached = (folder.figures(name) or {}).get("steps", 0)
+        reached = (folder.metrics(name) or {}).get("steps", 0)
         further = [path for step, path in complete_checkpoints(drafts.path / name) if step > reached]
         set_aside(further, folder.path / name)
         discard_draft(folder, name)

@@ -3,7 +3,6 @@
 import logging
 import os
 from dataclasses import dataclass, replace
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from trl_tldr.data import DataConfig
 from trl_tldr.data.chat.template import borrow_template
 from trl_tldr.data.files import read_text, rows_in
 from trl_tldr.data.loading import build_prompt
+from trl_tldr.data.prompts import PromptEncoder
 from trl_tldr.data.schemas import wanted_columns
 from trl_tldr.data.templates import PAPER_TEMPLATES, template_fields
 from trl_tldr.data.truncation import Prompt
@@ -23,9 +23,9 @@ from trl_tldr.evaluation.generation import sample_episodes
 from trl_tldr.kinds import DEFAULT_START, RECIPE_FILE
 from trl_tldr.models.devices import has_native_bf16, to_device
 from trl_tldr.models.weights.loading import load_policy, load_tokenizer
+from trl_tldr.pipeline.context.inputs import require_intact
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import CHAT_RESPONSE_LENGTH, Recipe, load_recipe
-from trl_tldr.pipeline.running.inputs import require_intact
 from trl_tldr.records import Row
 from trl_tldr.rollouts.task import Task, stop_tokens
 from trl_tldr.runs.folder import RunFolder
@@ -48,11 +48,11 @@ class Generator:
 
         A model without a run is given the paper's prompt if it `expects_post`, and else its chat template if any.
         """
-        source, revision, recipe, figures = find_policy(model)
+        source, revision, recipe, metrics = find_policy(model)
         tokenizer, data = load_tokenizer(source, revision), recipe.data if recipe else DataConfig()
         borrow_template(tokenizer, data.chat_template)
-        field = figures.get("prompt_field", "post" if expects_post else "prompt")
-        is_chat = figures.get("is_chat", "prompt_field" not in figures and not expects_post and tokenizer.chat_template)
+        field = metrics.get("prompt_field", "post" if expects_post else "prompt")
+        is_chat = metrics.get("is_chat", "prompt_field" not in metrics and not expects_post and tokenizer.chat_template)
         return cls(source, revision, recipe, replace(data, chat=data.chat or bool(is_chat)), field, tokenizer)
 
     def prompt_from(self, text: str, fields: dict[str, str]) -> Prompt:
@@ -108,7 +108,7 @@ class Generator:
         stops = stop_tokens(
             self.tokenizer, policy.generation_config.eos_token_id, recipe.stop_token_ids if recipe else ()
         )
-        task = Task(self.tokenizer, itemgetter("prompt_ids"), stops, length)
+        task = Task(self.tokenizer, PromptEncoder(self.tokenizer), stops, length)
         examples = [{"prompt_ids": tuple(prompt.ids)} for prompt in prompts]
         episodes = sample_episodes(task, policy, examples, config, seed, "Sampling" if len(prompts) > 1 else None)
         if unended := sum(not episode.ended for episode in episodes):
@@ -131,10 +131,10 @@ def find_policy(model: str) -> tuple[str, str | None, Recipe | None, dict[str, A
         return os.path.expanduser(model), None, None, {}
     recipe = load_recipe(str(folder.path / RECIPE_FILE))
     for stage in stages:
-        if (figures := folder.figures(stage)) is not None:
+        if (metrics := folder.metrics(stage)) is not None:
             require_intact(folder, stage, with_critic=False)
             logger.info("Using the %s policy.", stage)
-            source = figures.get("from") or str(folder.path / stage)
+            source = metrics.get("from") or str(folder.path / stage)
             revision = recipe.revision if source == recipe.model else None
-            return source, recipe.sections[stage].get("revision", revision), recipe, figures
+            return source, recipe.sections[stage].get("revision", revision), recipe, metrics
     raise UserError(f"{model} holds no finished policy yet.")

@@ -16,12 +16,12 @@ from trl_tldr.errors import UserError
 from trl_tldr.fingerprints import content_name
 from trl_tldr.kinds import RECIPE_FILE, REFERENCES
 from trl_tldr.models.weights.loading import ADAPTER_SCORING_FILE, adapter_config
+from trl_tldr.pipeline.context.inputs import require_intact
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.recipe.rewards import public_entries
 from trl_tldr.pipeline.recipe.stage import lineage, stages_without_configs
-from trl_tldr.pipeline.running.inputs import require_intact
-from trl_tldr.pipeline.running.reporting import current_figures
+from trl_tldr.pipeline.running.reporting import current_metrics
 from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.publish.card_files import CARD_FILE, write_card
 from trl_tldr.publish.cards import Card
@@ -46,7 +46,7 @@ def push_run(
         raise UserError(f"{path} is not a run folder: it has no {RECIPE_FILE}.")
     known = [name for name, kind in folder.kinds().items() if kind.trains]
     require_known(stages or (), known, "stages: ", f" Choose from {', '.join(known)}.")
-    trained = [name for name in known if "steps" in (folder.figures(name) or {})]
+    trained = [name for name in known if "steps" in (folder.metrics(name) or {})]
     if absent := [name for name in stages or () if name not in trained] or ([] if trained else ["any"]):
         raise UserError(
             f"{path} has not trained {' or '.join(absent)} stage to its end, so there is no such model to push."
@@ -139,7 +139,7 @@ def stage_card(folder: RunFolder, stage: str, repository: str | None = None) -> 
     recipe, loaded = folder.recipe(), load_recipe(str(folder.path / RECIPE_FILE))
     # Without their configs, which only the machine that trained them may accept.
     stages = stages_without_configs(loaded)
-    metrics, earlier = folder.figures(stage) or {}, [stages[name] for name in lineage(stages, [stage])]
+    metrics, earlier = folder.metrics(stage) or {}, [stages[name] for name in lineage(stages, [stage])]
     adapter = adapter_config(str(folder.path / stage))
     base = adapter.base_model_name_or_path if adapter else earlier[0].source or recipe["model"]
     sources = {name: recipe["data"][name] for name in SOURCES if recipe["data"].get(name)}
@@ -150,7 +150,7 @@ def stage_card(folder: RunFolder, stage: str, repository: str | None = None) -> 
         for key in ("model", "revision", "seed", "lora", "quantization", "rewards", "reward_weights")
         if recipe.get(key)
     }
-    evaluation = next((current_figures(folder)[name] for name in folder.evaluations()), {})
+    evaluation = next((current_metrics(folder)[name] for name in folder.evaluations()), {})
     template = recipe["data"]["template"] is None and PAPER_TEMPLATES.get(metrics.get("prompt_field", ""))
     return Card(
         kind=stages[stage].kind_name,

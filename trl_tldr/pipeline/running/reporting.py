@@ -12,9 +12,9 @@ from trl_tldr.data.chat.conversation import chat_or_text
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_EVALUATION, DEFAULT_REWARD, RECIPE_FILE
+from trl_tldr.pipeline.context.upgrade import is_outdated, upgrade
 from trl_tldr.pipeline.recipe.fields import field_defaults
 from trl_tldr.pipeline.recipe.stage import class_of
-from trl_tldr.pipeline.running.upgrade import is_outdated, upgrade
 from trl_tldr.records import Row
 from trl_tldr.report.page import render
 from trl_tldr.report.results import Results
@@ -55,7 +55,7 @@ def read_results(path: Path, name: str | None = None) -> Results:
     return replace(first, further=further)
 
 
-def current_figures(folder: RunFolder) -> dict[str, dict[str, Any]]:
+def current_metrics(folder: RunFolder) -> dict[str, dict[str, Any]]:
     """Each finished stage's figures, with an earlier release's evaluations counted again. Show only these."""
     stages = folder.finished()
     is_current = not any(is_outdated(stages[name]) for name in folder.evaluations())

@@ -14,16 +14,9 @@ from accelerate.utils import gather_object
 from trl_tldr.errors import RunStopped, UserError, is_out_of_memory
 from trl_tldr.kinds import ORIGINAL, RECIPE_FILE
 from trl_tldr.models.devices import peak_bytes, reset_peak
-from trl_tldr.pipeline.planning.forecast import forecast_text
-from trl_tldr.pipeline.planning.memory import GIB
-from trl_tldr.pipeline.planning.plan import prepare_device
-from trl_tldr.pipeline.recipe.loading import Recipe
-from trl_tldr.pipeline.recipe.stage import lineage, resolved_recipe
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.running.dependencies import dependencies
-from trl_tldr.pipeline.running.drafts import discard_draft, finish, mention_draft, open_draft, supersedes
-from trl_tldr.pipeline.running.hub import open_repositories, push_stage, repository_of, write_stage_card
-from trl_tldr.pipeline.running.inputs import (
+from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.context.dependencies import dependencies
+from trl_tldr.pipeline.context.inputs import (
     complete_record,
     damaged_outputs,
     inputs_of,
@@ -31,11 +24,19 @@ from trl_tldr.pipeline.running.inputs import (
     require_same_inputs,
     written_by_rewards,
 )
-from trl_tldr.pipeline.running.progress import require_callbacks
-from trl_tldr.pipeline.running.reporting import REPORT_FILE, current_figures, read_results, write_report
+from trl_tldr.pipeline.context.progress import require_callbacks
+from trl_tldr.pipeline.context.upgrade import attribute_earlier_calls
+from trl_tldr.pipeline.planning.forecast import forecast_text
+from trl_tldr.pipeline.planning.plan import prepare_device
+from trl_tldr.pipeline.recipe.loading import Recipe
+from trl_tldr.pipeline.recipe.stage import lineage, resolved_recipe
+from trl_tldr.pipeline.running.drafts import discard_draft, finish, mention_draft, open_draft, supersedes
+from trl_tldr.pipeline.running.hub import open_repositories, push_stage, repository_of, write_stage_card
+from trl_tldr.pipeline.running.reporting import REPORT_FILE, current_metrics, read_results, write_report
 from trl_tldr.pipeline.running.schedule import pending_stages
-from trl_tldr.pipeline.running.upgrade import attribute_earlier_calls
-from trl_tldr.pipeline.stages.base import Figures, Stage, check_stage, check_stages
+from trl_tldr.pipeline.sizing.memory import GIB
+from trl_tldr.pipeline.stages.base import Stage, check_stage, check_stages
+from trl_tldr.records import Metrics
 from trl_tldr.report.evaluation_tables import print_evaluation
 from trl_tldr.report.findings import findings
 from trl_tldr.runs.folder import RunFolder
@@ -60,14 +61,14 @@ def run_stages(recipe: Recipe, only: str | None = None, callbacks: Sequence[Any]
 
         # A result that still stands keeps the section of the saved recipe that gave it.
         standing = {name for name in context.pending if supersedes(stages[name], folder, planned[name])}
-        standing |= {name for name in stages if stages[name].evaluates and name not in wanted and folder.figures(name)}
+        standing |= {name for name in stages if stages[name].evaluates and name not in wanted and folder.metrics(name)}
         for name in context.pending:
             _run_stage(context, name, planned[name], standing)
             standing.discard(name)
         if state.is_main_process:
             _write_results(context, wanted, standing)
     for name in wanted:
-        if reason := stages[name].shortfall(folder.figures(name) or {}):
+        if reason := stages[name].shortfall(folder.metrics(name) or {}):
             raise RunStopped(reason)
 
 
@@ -102,7 +103,7 @@ def _write_results(context: Context[Stage], wanted: list[str], standing: set[str
     write_report([folder.path], folder.path / REPORT_FILE)
     for name in wanted:
         if stages[name].evaluates:
-            print_evaluation(current_figures(folder)[name], folder.kinds())
+            print_evaluation(current_metrics(folder)[name], folder.kinds())
     for name in wanted:
         if stages[name].is_pushed:
             push_stage(folder, name, repository_of(stages[name]))
@@ -110,8 +111,8 @@ def _write_results(context: Context[Stage], wanted: list[str], standing: set[str
 
 
 def _write_cards(folder: RunFolder, stages: dict[str, Stage]) -> None:
-    for name, figures in folder.finished().items():
-        if "steps" in figures and name in stages and not damaged_outputs(folder, name):
+    for name, metrics in folder.finished().items():
+        if "steps" in metrics and name in stages and not damaged_outputs(folder, name):
             write_stage_card(folder, name)
 
 
@@ -159,21 +160,21 @@ def _run_stage(context: Context, name: str, planned: dict[str, Any], standing: s
     reset_peak(state.device)
     try:
         with context.working_on(stage, workspace), _advice_if_out_of_memory(name, folder, workspace):
-            figures = stage.run(context)
+            metrics = stage.run(context)
     except BaseException:
         if state.is_main_process:
             _waive_what_rewards_wrote(context, name, record, workspace)
         raise
-    figures["seconds"] = round(figures.get("seconds", 0) + time.monotonic() - started, 1)
-    figures["peak_gib"] = round(max(gather_object([peak_bytes(state.device)])) / GIB, 2)
-    _require_no_worse(stage, figures, folder)
+    metrics["seconds"] = round(metrics.get("seconds", 0) + time.monotonic() - started, 1)
+    metrics["peak_gib"] = round(max(gather_object([peak_bytes(state.device)])) / GIB, 2)
+    _require_no_worse(stage, metrics, folder)
     state.wait_for_everyone()
     if state.is_main_process:
         outputs = dict.fromkeys(context.saved_files) | (outputs_in(workspace.path / name) if stage.trains else {})
         if not stage.values.get("keep_checkpoints"):
             (workspace.path / name / DISCARD_FILE).touch()
         record["inputs"] |= written_by_rewards(record["inputs"], inputs_of(name, context.stages, folder))
-        record |= {"figures": figures, "outputs": outputs}
+        record |= {"figures": metrics, "outputs": outputs}
         finish(stage, folder, workspace, record, folder.recipe_text(recipe, standing - {name}))
         folder.write_summary()
         _discard_checkpoints(folder, name)
@@ -201,10 +202,10 @@ def _starting_record(context: Context, stage: Stage, planned: dict[str, Any]) ->
     return {"settings": dependencies(stage.name, stages) | data, "inputs": inputs, "figures": None}
 
 
-def _require_no_worse(stage: Stage, figures: Figures, folder: RunFolder) -> None:
+def _require_no_worse(stage: Stage, metrics: Metrics, folder: RunFolder) -> None:
     """A result that falls short, as when a judge was down, does not replace a complete one."""
-    earlier = folder.figures(stage.name)
-    if earlier is not None and not stage.shortfall(earlier) and (reason := stage.shortfall(figures)):
+    earlier = folder.metrics(stage.name)
+    if earlier is not None and not stage.shortfall(earlier) and (reason := stage.shortfall(metrics)):
         raise RunStopped(
             f"{reason} The earlier result of {stage.name} stays, and the new rows are under {folder.drafts.path}."
         )
@@ -213,7 +214,7 @@ def _require_no_worse(stage: Stage, figures: Figures, folder: RunFolder) -> None
 def _discard_checkpoints(folder: RunFolder, name: str) -> None:
     """A finished stage's. Left behind by a kill, they would pass for kept ones, and be evaluated."""
     if (marker := folder.path / name / DISCARD_FILE).is_file():
-        if folder.figures(name) is not None:
+        if folder.metrics(name) is not None:
             remove_checkpoints(marker.parent)
         marker.unlink()
 

@@ -7,15 +7,15 @@ from trl_tldr.data import check_source
 from trl_tldr.data.config import SOURCES
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECIPE_FILE
-from trl_tldr.pipeline.recipe.stage import lineage
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.running.continuing import has_raised_budget
-from trl_tldr.pipeline.running.dependencies import dependencies
-from trl_tldr.pipeline.running.inputs import (
+from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.context.continuing import has_raised_budget
+from trl_tldr.pipeline.context.dependencies import dependencies
+from trl_tldr.pipeline.context.inputs import (
     damaged_outputs,
     require_intact,
     require_same_inputs,
 )
+from trl_tldr.pipeline.recipe.stage import lineage
 from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.pipeline.stages.trained import check_adapters
 from trl_tldr.runs.folder import RunFolder
@@ -28,7 +28,7 @@ def is_unfinished(stages: dict[str, Stage], name: str, folder: RunFolder, is_wan
     if not goes_on:
         folder.require_same_settings(name, settings)
     require_same_inputs(name, stages, folder)
-    if goes_on or folder.figures(name) is None:
+    if goes_on or folder.metrics(name) is None:
         return True
     if stage.evaluates and damaged_outputs(folder, name):
         return True
@@ -61,7 +61,7 @@ def pending_stages(context: Context[Stage], wanted: list[str], afresh: bool) -> 
 
     # Models named by `from` go first, so that an unfit one shows before any training.
     due = [name for name in read if stages[name].source]
-    due += [name for name in read if name in wanted or folder.figures(name)]  # a finished one may have new votes
+    due += [name for name in read if name in wanted or folder.metrics(name)]  # a finished one may have new votes
     pending = [name for name in dict.fromkeys(due) if name in unfinished]
     for name in pending:
         _require_inputs(stages[name], context, missing=[other for other in unfinished if other not in pending])
@@ -69,8 +69,8 @@ def pending_stages(context: Context[Stage], wanted: list[str], afresh: bool) -> 
 
     has_new_models, models = bool(pending), set(replace(context, pending=pending).models())
     for name in evaluations:
-        evaluated = set((folder.figures(name) or {}).get("models", ()))
-        is_behind = evaluated and any(folder.figures(model) is not None for model in models - evaluated)
+        evaluated = set((folder.metrics(name) or {}).get("models", ()))
+        is_behind = evaluated and any(folder.metrics(model) is not None for model in models - evaluated)
         if afresh or is_behind or is_unfinished(stages, name, folder) or has_new_models or evaluated != models:
             pending.append(name)
     return pending

@@ -8,18 +8,17 @@ from typing import Any
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import SamplingConfig
 from trl_tldr.evaluation.generation import Answers
-from trl_tldr.pipeline.planning.work import Costs, Hardware, Workload
+from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.recipe.fields import checked, field_types
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.stage import Need, StageSpec, class_of
-from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.sizing.work import Costs, Hardware, Workload
+from trl_tldr.records import Metrics
 from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.rollouts.episode import Example
 from trl_tldr.runs.folder import RunFolder
 
-__all__ = ["Figures", "Need", "Stage", "check_stage", "check_stages"]
-
-Figures = dict[str, Any]
+__all__ = ["Need", "Stage", "check_stage", "check_stages"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Stage(StageSpec):
         """Whether it has more to go on than when it finished, such as further votes."""
         return False
 
-    def shortfall(self, figures: Figures) -> str | None:
+    def shortfall(self, metrics: Metrics) -> str | None:
         """Why the command should fail, though the stage has finished with these figures."""
         return None
 
@@ -56,7 +55,7 @@ class Stage(StageSpec):
         """The most tokens that a prompt with its response can have in training."""
         return 0
 
-    def run(self, context: Context) -> Figures:
+    def run(self, context: Context) -> Metrics:
         raise NotImplementedError
 
     def answer(self, context: Context, examples: Sequence[Example], config: SamplingConfig, baseline: Any) -> Answers:
@@ -67,7 +66,7 @@ class Stage(StageSpec):
         """Its reward for each response, if its kind is a `predictor` and the run has the models for it."""
         return None
 
-    def demand(self, hardware: Hardware) -> Workload | None:
+    def workload(self, hardware: Hardware) -> Workload | None:
         """What it holds on a device. None leaves it out of the plan."""
         return None
 

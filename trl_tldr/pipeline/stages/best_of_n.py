@@ -13,11 +13,12 @@ from trl_tldr.evaluation.config import LARGEST_POOL, SamplingConfig
 from trl_tldr.evaluation.generation import Answers
 from trl_tldr.kinds import DEFAULT_EVALUATION
 from trl_tldr.models.devices import to_device
-from trl_tldr.pipeline.planning import work
+from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.recipe.rewards import ENTRIES
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.stages.base import Figures, Need, check_stage
+from trl_tldr.pipeline.sizing import work
+from trl_tldr.pipeline.stages.base import Need, check_stage
 from trl_tldr.pipeline.stages.scored import ScoredStage
+from trl_tldr.records import Metrics
 from trl_tldr.rollouts.episode import Example
 
 
@@ -50,7 +51,7 @@ class BestOfNStage(ScoredStage):
         super().check(context)
         self.check_rewards(context, context.data.prompts(self, "validation", 1)[0])
 
-    def run(self, context: Context) -> Figures:
+    def run(self, context: Context) -> Metrics:
         return vars(self.config) | {"description": f"best of {self.config.n} from {self.start}"}
 
     def answer(self, context: Context, examples: Sequence[Example], config: SamplingConfig, baseline: Any) -> Answers:
@@ -64,7 +65,7 @@ class BestOfNStage(ScoredStage):
         kls = context.divergences(policy, baseline, best, config, self.name)
         return Answers(best, kls and [kl + best_of_n_kl(n) for kl in kls])
 
-    def demand(self, hardware: work.Hardware) -> work.Workload:
+    def workload(self, hardware: work.Hardware) -> work.Workload:
         size, frozen = (
             (config := self._sampling).batch_size,
             (work.POLICY, work.POLICY, *[work.SCORER] * len(self.reward_needs())),

@@ -9,15 +9,14 @@ from datasets import Dataset
 
 from trl_tldr.audits import overoptimization
 from trl_tldr.audits.evaluation import ByPolicy, counted_pool, with_gold
-from trl_tldr.data.loading import POST
+from trl_tldr.data.loading import PROMPT_ID
 from trl_tldr.evaluation.generation import saved_row
 from trl_tldr.evaluation.judges.settings import listed
 from trl_tldr.models.devices import to_device
-from trl_tldr.pipeline.running.context import Context, Location
-from trl_tldr.pipeline.stages.base import Figures
+from trl_tldr.pipeline.context.context import Context, Location
 from trl_tldr.pipeline.stages.judging import gold_scores
 from trl_tldr.pipeline.stages.measures import Measures
-from trl_tldr.records import Row
+from trl_tldr.records import Metrics, Row
 from trl_tldr.rollouts.episode import Episode
 from trl_tldr.trainers.checkpoints import complete_checkpoints
 
@@ -27,22 +26,22 @@ FOREIGN = "has_own_tokenizer"
 Checkpoints = dict[tuple[str, int], Location]  # by policy and step
 
 
-def pool_prompts(posts: Dataset, most: int) -> Dataset:
+def pool_prompts(examples: Dataset, most: int) -> Dataset:
     """The first row of each of the first prompts. A repeat would be no further draw."""
     firsts: dict[str, int] = {}
-    for number, post in enumerate(posts[POST]):
-        firsts.setdefault(post, number)
-    return posts.select(list(firsts.values())[:most])
+    for number, example in enumerate(examples[PROMPT_ID]):
+        firsts.setdefault(example, number)
+    return examples.select(list(firsts.values())[:most])
 
 
-def measure_optimization(measures: Measures, posts: Dataset, samples: ByPolicy) -> tuple[list[Row], Figures]:
+def measure_optimization(measures: Measures, examples: Dataset, samples: ByPolicy) -> tuple[list[Row], Metrics]:
     """The pool's rows, and the figures. Saves the rows."""
     context, stage, config = measures.context, measures.stage, measures.stage.config
     checkpoints, sharded = _checkpoints(context)
     first = to_device(context.policy(str(context.baseline())), PartialState().device)
-    rows, episodes = _draw(measures, posts, first, config.pool_size, None, "the pool")
+    rows, episodes = _draw(measures, examples, first, config.pool_size, None, "the pool")
     for (name, step), location in checkpoints.items():
-        more, further = _draw(measures, posts, context.policy_in(*location), 1, first, f"{name} at step {step}")
+        more, further = _draw(measures, examples, context.policy_in(*location), 1, first, f"{name} at step {step}")
         rows, episodes = rows + [row | {"policy": name, "step": step} for row in more], episodes + further
     del first
     measures.add_to(rows, episodes, [*measures.weights, *filter(None, [config.gold_stage])])
@@ -65,14 +64,14 @@ def measure_optimization(measures: Measures, posts: Dataset, samples: ByPolicy) 
     return pool, overoptimization(pool, trained) | {"gold": config.gold, "circular": circular} | counts
 
 
-def draw_attempts(measures: Measures, posts: Dataset, pool: list[Row], rewards: list[str]) -> dict[str, list[Row]]:
+def draw_attempts(measures: Measures, examples: Dataset, pool: list[Row], rewards: list[str]) -> dict[str, list[Row]]:
     """Each policy's samples for pass@k, with these rewards. Saves them too."""
     context, attempts = measures.context, {}
     for policy in (name for name in context.models("policy") if not context.folder.finished()[name].get(FOREIGN)):
         rows = pool if policy == context.baseline() and pool and {*rewards} <= pool[0]["rewards"].keys() else []
         if not rows:
             rows, episodes = _draw(
-                measures, posts, context.policy(policy), measures.stage.config.pool_size, None, policy
+                measures, examples, context.policy(policy), measures.stage.config.pool_size, None, policy
             )
             measures.add_to(rows, episodes, rewards)
             rows = measures.scoring.counted(rows, measures.scoring.floors(rows))
@@ -86,15 +85,15 @@ def _checkpoints(context: Context) -> tuple[Checkpoints, int]:
     found: Checkpoints = {}
     sharded = 0
     for name in context.models("policy"):
-        figures = context.folder.figures(name) or {}
-        if name == context.baseline() or figures.get(FOREIGN):
+        metrics = context.folder.metrics(name) or {}
+        if name == context.baseline() or metrics.get(FOREIGN):
             continue
         saved = dict(complete_checkpoints(context.folder.path / name, to_resume=False))
         whole: dict[int, Any] = {
             step: (str(path), None) for step, path in saved.items() if any(path.glob("*.safetensors"))
         }
         sharded += len(saved) - len(whole)
-        whole[figures.get("kept_step", figures.get("steps", 0))] = context.location(name)
+        whole[metrics.get("kept_step", metrics.get("steps", 0))] = context.location(name)
         found |= {(name, step): whole[step] for step in sorted(whole)}
     if sharded:
         logger.warning("%d checkpoints hold only an engine's shards, and are not evaluated.", sharded)
@@ -102,11 +101,11 @@ def _checkpoints(context: Context) -> tuple[Checkpoints, int]:
 
 
 def _draw(
-    measures: Measures, posts: Dataset, policy: Any, each: int, baseline: Any, title: str
+    measures: Measures, examples: Dataset, policy: Any, each: int, baseline: Any, title: str
 ) -> tuple[list[Row], list[Episode]]:
     context, config = measures.context, measures.stage.config
     config = replace(config, temperature=config.kl_temperature)  # near-greedy samples would all be alike
-    repeated = [example for example in posts for _ in range(each)]
+    repeated = [example for example in examples for _ in range(each)]
     episodes, kls = context.answers(policy, repeated, config, baseline, title, stream=1)
     rows = [{"post": number // each} | saved_row(episode) for number, episode in enumerate(episodes)]
     if kls:

@@ -10,11 +10,11 @@ from accelerate import PartialState
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import completion_logprobs
 from trl_tldr.models.devices import to_device
-from trl_tldr.pipeline.planning import work
+from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.recipe.stage import StageSpec
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.stages.base import Figures
+from trl_tldr.pipeline.sizing import work
 from trl_tldr.pipeline.stages.trained import TrainedStage
+from trl_tldr.records import Metrics
 from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.rollouts.episode import sequences_of
 from trl_tldr.trainers.dpo import DPOConfig, DPOTrainer
@@ -55,14 +55,14 @@ class DPOStage(TrainedStage):
     def reference(self, stages: Mapping[str, StageSpec]) -> str:
         return self.name if self.source else stages[self._own_reference].reference(stages)
 
-    def train(self, context: Context) -> Figures:
+    def train(self, context: Context) -> Metrics:
         inputs, data = self.trainer_inputs(context)
         reference = None if self.recipe.lora else context.policy(self._own_reference)  # TRL copies an adapter
         with self.trainer(DPOTrainer, model=context.policy(self.start), ref_model=reference, **inputs) as trainer:
-            figures = self.fit(trainer, inputs)
+            metrics = self.fit(trainer, inputs)
         if PartialState().is_main_process:
             shutil.rmtree(Path(self.config.output_dir, "ref"), ignore_errors=True)  # that copy
-        return figures | {"data": data}
+        return metrics | {"data": data}
 
     def rewards_for(self, context: Context, pairs: RewardInputs, cap: int | None) -> list[float] | None:
         if not context.has_result(self._own_reference):
@@ -78,7 +78,7 @@ class DPOStage(TrainedStage):
         )
         return [self.config.beta * (own - other) for own, other in zip(ours, reference, strict=True)]
 
-    def demand(self, hardware: work.Hardware) -> work.Workload:
+    def workload(self, hardware: work.Hardware) -> work.Workload:
         rows = work.step_size(self.config, hardware)
         return work.Workload((work.POLICY,), (work.POLICY,), rows, work.longest_pair(self.recipe))
 

@@ -12,10 +12,9 @@ from trl_tldr.audits import length_audit
 from trl_tldr.audits.evaluation import counted_samples, pass_metrics, passable, sample_metrics
 from trl_tldr.audits.metrics import rouge
 from trl_tldr.audits.reward_model import preference_metrics
-from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT, prompt_of
-from trl_tldr.data.chat.template import ChatEncoder
-from trl_tldr.data.loading import POST, has_news_split
+from trl_tldr.data.loading import PROMPT_ID, has_news_split
+from trl_tldr.data.references import encode_references
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import EvalConfig
@@ -25,15 +24,15 @@ from trl_tldr.kinds import REFERENCES
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.pipeline.planning import work
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.stages.base import Figures, check_stage
+from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.sizing import work
+from trl_tldr.pipeline.stages.base import check_stage
 from trl_tldr.pipeline.stages.curves import draw_attempts, measure_optimization, pool_prompts
 from trl_tldr.pipeline.stages.judging import check_judge, judge_samples, unanswered_text
 from trl_tldr.pipeline.stages.measures import Measures
 from trl_tldr.pipeline.stages.scored import ScoredStage, excess_of, judge_identities
 from trl_tldr.pipeline.stages.views import save_token_views, send_to_trackers
-from trl_tldr.records import Row
+from trl_tldr.records import Metrics, Row
 from trl_tldr.report.sentences import circular_text
 from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.rollouts.episode import Episode, episodes_from_data
@@ -55,7 +54,7 @@ class EvalStage(ScoredStage):
     def identities(self) -> dict[str, Any]:
         return super().identities() | judge_identities(self)
 
-    def _rows(self, context: Context) -> dict[str, tuple[Dataset, Figures]]:
+    def _rows(self, context: Context) -> dict[str, tuple[Dataset, Metrics]]:
         """The data on which the run's models can be evaluated, as far as the recipe names it."""
         data, models, splits = self.recipe.data, context.models(), {}
         kinds = [context.stages[name].kind for name in models]
@@ -117,76 +116,76 @@ class EvalStage(ScoredStage):
             further = [entry for entry in measures.entries if entry not in self.rewards]
             self.check_rewards(context, splits[self._prompts][0], further)
 
-    def run(self, context: Context) -> Figures:
+    def run(self, context: Context) -> Metrics:
         config, baseline, measures = self.config, context.baseline(), Measures.of(context, self)
-        figures: Figures = {"models": context.models(), "baseline": baseline, "policies": {}, "preferences": {}}
+        metrics: Metrics = {"models": context.models(), "baseline": baseline, "policies": {}, "preferences": {}}
         splits = self._rows(context)
-        figures["data"] = {name: account for name, (_, account) in splits.items()}
+        metrics["data"] = {name: account for name, (_, account) in splits.items()}
         samples: dict[str, list[Row]] = {}
         rows: dict[str, list[Row]] = {"pairs": [], "pool": []}
         if self._prompts in splits:
             samples, rows["pool"], further = self._policies(measures, splits[self._prompts][0])
-            figures, rows = figures | further, rows | {f"samples-{name}": own for name, own in samples.items()}
+            metrics, rows = metrics | further, rows | {f"samples-{name}": own for name, own in samples.items()}
         if "comparisons" in splits:
             rows["pairs"] = self._pair_rows(context, splits["comparisons"][0], "pairs")
-            figures["preferences"], figures["pairs"] = preference_metrics(rows["pairs"]), len(rows["pairs"])
+            metrics["preferences"], metrics["pairs"] = preference_metrics(rows["pairs"]), len(rows["pairs"])
         if "cnndm" in splits:
             articles = self._pair_rows(context, splits["cnndm"][0], "pairs-cnndm")
-            figures["cnndm_preferences"] = preference_metrics(articles)
-        figures["length"] = length_audit(rows, baseline=baseline)
+            metrics["cnndm_preferences"] = preference_metrics(articles)
+        metrics["length"] = length_audit(rows, baseline=baseline)
         if config.judges:
             context.release_models()
-            figures["judge"] = judge_samples(measures, samples, rows["pool"])
-        send_to_trackers(context, self, figures, samples)
-        return figures | ({"unanswered": unanswered_text(context.unanswered)} if context.unanswered else {})
+            metrics["judge"] = judge_samples(measures, samples, rows["pool"])
+        send_to_trackers(context, self, metrics, samples)
+        return metrics | ({"unanswered": unanswered_text(context.unanswered)} if context.unanswered else {})
 
     def has_new_input(self, folder: RunFolder) -> bool:
-        return "unanswered" in (folder.figures(self.name) or {})
+        return "unanswered" in (folder.metrics(self.name) or {})
 
-    def shortfall(self, figures: Figures) -> str | None:
-        judge = figures.get("judge", {})
+    def shortfall(self, metrics: Metrics) -> str | None:
+        judge = metrics.get("judge", {})
         rates = judge.get("withheld", judge).get("policies", {}).values()
         if rates and not any(rate["judged"] for rate in rates):
             file = f"{self.name}/verdicts-*.jsonl"
-            return figures.get("unanswered", f"None of the judge's verdicts can be read. Its replies are in {file}.")
-        if silent := self._silent_rewards(figures):
+            return metrics.get("unanswered", f"None of the judge's verdicts can be read. Its replies are in {file}.")
+        if silent := self._silent_rewards(metrics):
             return f"The reward `{silent[0]}` has scored no response. They are in {self.name}/samples-*.jsonl."
-        return figures.get("unanswered")
+        return metrics.get("unanswered")
 
     @staticmethod
-    def _silent_rewards(figures: Figures) -> list[str]:
+    def _silent_rewards(metrics: Metrics) -> list[str]:
         """Those that count towards the score, and gave None for every response that they could read."""
-        silent, policies = [], figures.get("policies", {}).values()
-        for name, direction in figures.get("directions", {}).items():
-            counts = figures["scored_by"].get(name) if figures["scored_by"] else direction
+        silent, policies = [], metrics.get("policies", {}).values()
+        for name, direction in metrics.get("directions", {}).items():
+            counts = metrics["scored_by"].get(name) if metrics["scored_by"] else direction
             means = [policy["by_reward"][name]["mean"] for policy in policies]
-            if counts and name not in figures["floors"] and all(mean is None for mean in means):
+            if counts and name not in metrics["floors"] and all(mean is None for mean in means):
                 silent.append(name)
         return silent
 
-    def _policies(self, measures: Measures, posts: Dataset) -> tuple[dict[str, list[Row]], list[Row], Figures]:
+    def _policies(self, measures: Measures, posts: Dataset) -> tuple[dict[str, list[Row]], list[Row], Metrics]:
         """Each policy's rows, which it saves too, the pool's, and the figures."""
         context, config, baseline = measures.context, self.config, measures.context.baseline()
-        samples, figures = self._samples(measures, posts)
-        figures |= {"temperature": config.temperature, "response_length": config.response_length}
-        figures |= sample_metrics(samples, baseline, measures.scoring)
+        samples, metrics = self._samples(measures, posts)
+        metrics |= {"temperature": config.temperature, "response_length": config.response_length}
+        metrics |= sample_metrics(samples, baseline, measures.scoring)
         for name, own in samples.items():
             context.save_rows(self, f"samples-{name}", own)
         pool: list[Row] = []
         few = pool_prompts(posts, config.pool_posts)
-        if config.pool_size and baseline and figures["scored_by"]:
+        if config.pool_size and baseline and metrics["scored_by"]:
             pool, curves = measure_optimization(measures, few, samples)
-            figures |= {"overoptimization": curves} if curves else {}
-        if config.pool_size and (checks := passable(figures)):
+            metrics |= {"overoptimization": curves} if curves else {}
+        if config.pool_size and (checks := passable(metrics)):
             for name, attempts in draw_attempts(measures, few, pool, checks).items():
-                figures["policies"][name]["pass_at"] = pass_metrics(attempts, figures)
-            figures["attempts"] = {"posts": len(few), "temperature": config.kl_temperature}
-        return samples, pool, figures
+                metrics["policies"][name]["pass_at"] = pass_metrics(attempts, metrics)
+            metrics["attempts"] = {"posts": len(few), "temperature": config.kl_temperature}
+        return samples, pool, metrics
 
-    def _samples(self, measures: Measures, posts: Dataset) -> tuple[dict[str, list[Row]], Figures]:
+    def _samples(self, measures: Measures, posts: Dataset) -> tuple[dict[str, list[Row]], Metrics]:
         """Each policy's rows, and the figures that only a loaded model gives."""
         context, asked = measures.context, list(posts)
-        answers, figures = self._answers(context, asked)
+        answers, metrics = self._answers(context, asked)
         episodes = {name: own.episodes for name, own in answers.items()}
         samples = {name: _sample_rows(own) for name, own in answers.items()}
         if "completion" in posts.column_names:
@@ -195,11 +194,11 @@ class EvalStage(ScoredStage):
         # All together, so that a prompt is computed once.
         measures.add_to([*chain(*samples.values())], [*chain(*episodes.values())])
         samples, kept = counted_samples(samples, measures.scoring)
-        figures["unscored_posts"] = len({asked[at][POST] for at in set(range(len(asked))) - set(kept)})
-        figures |= save_token_views(context, self, episodes, kept[: self.config.shown_posts])
-        return samples, figures
+        metrics["unscored_posts"] = len({asked[at][PROMPT_ID] for at in set(range(len(asked))) - set(kept)})
+        metrics |= save_token_views(context, self, episodes, kept[: self.config.shown_posts])
+        return samples, metrics
 
-    def _answers(self, context: Context, examples: list[Row]) -> tuple[dict[str, Answers], Figures]:
+    def _answers(self, context: Context, examples: list[Row]) -> tuple[dict[str, Answers], Metrics]:
         answers = {}
         first, seconds = context.baseline(), {}
         baseline: Any = first and to_device(context.policy(first), PartialState().device)
@@ -221,16 +220,16 @@ class EvalStage(ScoredStage):
         for name in context.models():
             if rewards := context.stages[name].rewards_for(context, inputs, self.config.max_tokens_per_pass):
                 columns[name] = rewards
-        posts = {post: number for number, post in enumerate(dict.fromkeys(pairs[POST]))}
+        posts = {post: number for number, post in enumerate(dict.fromkeys(pairs[PROMPT_ID]))}
         rows = list(pairs.remove_columns(["prompt_ids", "chosen_ids", "rejected_ids"]))
         for at, row in enumerate(rows):
             row["prompt"] = prompt_of(row)
             row.pop(CHAT, None)
-            row |= {"post": posts[row.pop(POST)]} | {name: own[at :: len(rows)] for name, own in columns.items()}
+            row |= {"post": posts[row.pop(PROMPT_ID)]} | {name: own[at :: len(rows)] for name, own in columns.items()}
         context.save_rows(self, file, rows)
         return rows
 
-    def demand(self, hardware: work.Hardware) -> work.Workload:
+    def workload(self, hardware: work.Hardware) -> work.Workload:
         size = self.config.batch_size
         outside = [excess_of(self.recipe, name) for name in self.recipe.sections]
         stages = (check_stage(name, self.recipe) for name in self.recipe.stages if name != self.name)
@@ -268,18 +267,12 @@ def _sample_rows(answers: Answers) -> list[Row]:
 
 def _references(task: Task, examples: list[Row]) -> tuple[list[Row], list[Episode]]:
     """The data's own responses, as a policy's samples. A chat's row ends with its turn, where a sample would."""
-    template = ChatEncoder(task.tokenizer) if any(example.get(CHAT) for example in examples) else None
-    rows, prompts, responses = [], [], []
-    for example in examples:
-        prompt, response = example["prompt_ids"], example["completion_ids"]
-        if template and isinstance(chat := prompt_of(example), Chat):
-            prompt, [response] = template.split(chat, [example["completion"]])
-        prompts.append(prompt)
-        responses.append(response)
-        ends = [at + 1 for at, token in enumerate(response) if template and token in task.stop_token_ids]
-        rows.append(saved_row(task.episode(example, tuple(prompt), tuple(response[: max(ends, default=None)]))))
-    texts = [example["completion"] for example in examples]
-    return rows, episodes_from_data(examples, Sequences.of(prompts, responses), texts)
+    prompts, responses, texts = encode_references(examples, task.tokenizer, sampled_from=True)
+    rows = []
+    for example, prompt, response in zip(examples, prompts, responses, strict=True):
+        ends = [at + 1 for at, token in enumerate(response) if example.get(CHAT) and token in task.stop_token_ids]
+        rows.append(saved_row(task.episode(example, prompt, response[: max(ends, default=None)])))
+    return rows, episodes_from_data(examples, Sequences(prompts, responses), texts or [])
 
 
 def _parameters(policy: Any) -> int:

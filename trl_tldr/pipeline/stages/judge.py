@@ -11,13 +11,13 @@ from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.scorers import TrainedJudge
 from trl_tldr.models.classifier import PairFormat
 from trl_tldr.models.inspection import positions_of
-from trl_tldr.pipeline.planning import work
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.running.pair_sources import at_most
-from trl_tldr.pipeline.stages.base import Figures, Need
+from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.context.pair_sources import at_most
+from trl_tldr.pipeline.sizing import work
+from trl_tldr.pipeline.stages.base import Need
 from trl_tldr.pipeline.stages.judging import check_against_people
 from trl_tldr.pipeline.stages.trained import TrainedStage
-from trl_tldr.records import Row
+from trl_tldr.records import Metrics, Row
 from trl_tldr.report.audit_texts import report_card_text
 from trl_tldr.trainers.judge import JudgeConfig, judge_rows, judge_trainer
 
@@ -41,7 +41,7 @@ class JudgeStage(TrainedStage):
     def longest_text(self, context: Context) -> int:
         return self.config.max_length or 0
 
-    def _votes(self) -> tuple[list[Row], list[Row], Figures]:
+    def _votes(self) -> tuple[list[Row], list[Row], Metrics]:
         """Those to train on, and the validation votes on other prompts."""
         (train, trained), (held, read) = (
             read_comparisons(self.recipe.data, split, with_ties=True) for split in ("train", "validation")
@@ -54,7 +54,7 @@ class JudgeStage(TrainedStage):
         limits = self.values.get("max_train_rows"), self.values.get("max_eval_rows")
         return at_most(train, limits[0], self.recipe.seed), at_most(unseen, limits[1], self.recipe.seed), data_stats
 
-    def train(self, context: Context) -> Figures:
+    def train(self, context: Context) -> Metrics:
         train, validation, data = self._votes()
         model = context.new_reward_model(self.start if self.needs else None)
         tokenizer, limit = copy.deepcopy(context.tokenizer), min(positions_of(model), self.config.max_length or 1e9)
@@ -72,7 +72,7 @@ class JudgeStage(TrainedStage):
         logger.info("%s", report_card_text(card))
         return metrics | {"card": card, "data": data}
 
-    def demand(self, hardware: work.Hardware) -> work.Workload:
+    def workload(self, hardware: work.Hardware) -> work.Workload:
         rows = work.step_size(self.config, hardware)
         return work.Workload((work.SCORER,), (), rows, 2 * work.longest_pair(self.recipe))
 
@@ -81,7 +81,7 @@ class JudgeStage(TrainedStage):
         return work.examples(self, costs.data.pairs, hardware) * tokens * costs.train_body
 
 
-def _fitting(rows: Dataset, limit: float, split: str, stats: Figures) -> Dataset:
+def _fitting(rows: Dataset, limit: float, split: str, stats: Metrics) -> Dataset:
     """Counts in `stats` what it drops, and what has been shortened."""
     kept = rows.select([at for at, row in enumerate(rows) if row["prompt_length"] + len(row["chosen_ids"]) <= limit])
     if not len(kept):

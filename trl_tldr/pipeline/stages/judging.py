@@ -21,8 +21,8 @@ from trl_tldr.evaluation.rescoring import rescored
 from trl_tldr.kinds import REFERENCES
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.weights.loading import adapter_config
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.running.pair_sources import report_card_pairs
+from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.context.pair_sources import report_card_pairs
 from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.pipeline.stages.measures import Measures
 from trl_tldr.records import Metrics, Row

@@ -14,14 +14,14 @@ from trl_tldr.data.pairs import read_verdicts
 from trl_tldr.data.winners import winner_of
 from trl_tldr.errors import UserError, Waiting, require_above_zero
 from trl_tldr.evaluation.config import JudgingConfig
-from trl_tldr.pipeline.planning import work
+from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import ENTRIES
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.stages.base import Figures, Need, Stage
+from trl_tldr.pipeline.sizing import work
+from trl_tldr.pipeline.stages.base import Need, Stage
 from trl_tldr.pipeline.stages.judging import ask_judge, check_judge, unanswered_text
 from trl_tldr.pipeline.stages.scored import ScoredStage, judge_identities
-from trl_tldr.records import Row
+from trl_tldr.records import Metrics, Row
 from trl_tldr.rollouts.episode import Episode
 from trl_tldr.runs.folder import BALLOT_FILE, VERDICTS, RunFolder
 
@@ -95,29 +95,29 @@ class LabelStage(ScoredStage):
         self.check_rewards(context, context.data.prompts(self, "train", self.config.pairs, self._stream)[0])
         check_judge(self.config.judges, self.config, context.folder.path)
 
-    def run(self, context: Context) -> Figures:
-        posts, data = context.data.prompts(self, "train", self.config.pairs, self._stream)
+    def run(self, context: Context) -> Metrics:
+        examples, data = context.data.prompts(self, "train", self.config.pairs, self._stream)
         if self.config.ballot:
-            verdicts = self._by_people(context, posts)
+            verdicts = self._by_people(context, examples)
         elif self.config.judges:
-            verdicts = ask_judge(context, self, self.config.judges, self._pairs(context, posts)[0], VERDICTS)
+            verdicts = ask_judge(context, self, self.config.judges, self._pairs(context, examples)[0], VERDICTS)
         else:
-            verdicts = self._by_rewards(context, posts)
+            verdicts = self._by_rewards(context, examples)
         context.save_rows(self, VERDICTS, verdicts)
         if context.unanswered:
             raise UserError(unanswered_text(context.unanswered))
         counts = Counter(row["winner"] for row in verdicts)
-        figures = {"decided": counts["a"] + counts["b"], "ties": counts["tie"], "undecided": counts[None]}
-        logger.info("Of %d pairs, %d are decided, %d tie and %d have no verdict.", len(verdicts), *figures.values())
-        if not figures["decided"]:
+        metrics = {"decided": counts["a"] + counts["b"], "ties": counts["tie"], "undecided": counts[None]}
+        logger.info("Of %d pairs, %d are decided, %d tie and %d have no verdict.", len(verdicts), *metrics.values())
+        if not metrics["decided"]:
             raise UserError(
                 f"`{self.name}` decided none of its pairs, so they would teach nothing. Decide another way."
             )
-        return figures | {"pairs": len(verdicts), "data": {"train": data}}
+        return metrics | {"pairs": len(verdicts), "data": {"train": data}}
 
-    def _pairs(self, context: Context, posts: Any) -> tuple[list[Row], list[Episode]]:
+    def _pairs(self, context: Context, examples: Any) -> tuple[list[Row], list[Episode]]:
         """The pairs, and their episodes in turn."""
-        twice = [example for example in posts for _ in "ab"]
+        twice = [example for example in examples for _ in "ab"]
         episodes = context.answers(
             context.policy(self.start), twice, self.config, None, self.name, self._stream
         ).episodes
@@ -125,18 +125,18 @@ class LabelStage(ScoredStage):
         pairs = zip(episodes[::2], episodes[1::2], strict=True)
         return [{"prompt": prompt_of(a.example), "a": a.completion, "b": b.completion} for a, b in pairs], episodes
 
-    def _by_rewards(self, context: Context, posts: Any) -> list[Row]:
-        pairs, episodes = self._pairs(context, posts)
+    def _by_rewards(self, context: Context, examples: Any) -> list[Row]:
+        pairs, episodes = self._pairs(context, examples)
         ranks = self.ranks(context, episodes, self.config.max_tokens_per_pass)
         return [
             pair | {"winner": "tie" if pair["a"] == pair["b"] else winner_of(a, b)}
             for pair, a, b in zip(pairs, ranks[::2], ranks[1::2], strict=True)
         ]
 
-    def _by_people(self, context: Context, posts: Any) -> list[Row]:
+    def _by_people(self, context: Context, examples: Any) -> list[Row]:
         ballot, state = context.folder.path / self.name / BALLOT_FILE, PartialState()
         if not ballot.is_file():
-            pairs = self._pairs(context, posts)[0]
+            pairs = self._pairs(context, examples)[0]
             if state.is_main_process:
                 key_path(ballot).unlink(missing_ok=True)  # of a ballot that was never written, or was deleted
                 write_ballot(pairs, ballot, self.recipe.seed)
@@ -150,7 +150,7 @@ class LabelStage(ScoredStage):
             )
         return verdicts
 
-    def demand(self, hardware: work.Hardware) -> work.Workload:
+    def workload(self, hardware: work.Hardware) -> work.Workload:
         config, frozen = self.config, (work.POLICY, *[work.SCORER] * len(self.reward_needs()))
         return work.Workload(
             (),

@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from trl_tldr.pipeline.context.circularity import why_circular, why_gold_is_circular
+from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.context.rewarding import score
+from trl_tldr.pipeline.context.saved_rewards import Saved, judge_needs_end, scoring_of
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
 from trl_tldr.pipeline.recipe.stage import resolved_recipe
-from trl_tldr.pipeline.running.circularity import why_circular, why_gold_is_circular
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.running.rewarding import score
-from trl_tldr.pipeline.running.saved_rewards import Saved, judge_needs_end, scoring_of
 from trl_tldr.pipeline.stages.scored import ScoredStage, named_apart
 from trl_tldr.records import Row
 from trl_tldr.rollouts.episode import Episode

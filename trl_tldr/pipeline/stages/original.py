@@ -1,10 +1,11 @@
 """The recipe's `model` as it is. Policies start from it in a run without SFT."""
 
 from trl_tldr.errors import UserError
+from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.stages.base import Figures, Stage
+from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.pipeline.stages.policy import NoConfig
+from trl_tldr.records import Metrics
 
 
 class OriginalStage(Stage):
@@ -24,7 +25,7 @@ class OriginalStage(Stage):
     def revision(self) -> str | None:
         return self.recipe.revision
 
-    def run(self, context: Context) -> Figures:
+    def run(self, context: Context) -> Metrics:
         return {"from": self.source}
 
 

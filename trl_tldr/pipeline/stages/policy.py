@@ -1,6 +1,6 @@
 """A model from elsewhere, which is evaluated beside the run's own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -8,17 +8,17 @@ from accelerate import PartialState
 
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import prompt_of
-from trl_tldr.data.chat.template import ChatEncoder
+from trl_tldr.data.prompts import ForeignPromptEncoder
 from trl_tldr.data.tokens import TextEncoder
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import SamplingConfig
 from trl_tldr.evaluation.generation import Answers, sample_episodes
 from trl_tldr.models.devices import to_device
-from trl_tldr.models.sequences import Tokens
 from trl_tldr.models.weights.loading import has_same_tokens, load_policy, tokenizer_beside
+from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.recipe.loading import Recipe
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.stages.base import Figures, Stage
+from trl_tldr.pipeline.stages.base import Stage
+from trl_tldr.records import Metrics
 from trl_tldr.rollouts.episode import Episode, Example
 from trl_tldr.rollouts.task import Task, stop_tokens
 
@@ -53,7 +53,7 @@ class PolicyStage(Stage):
     def _load(self, context: Context) -> Any:
         return load_policy(*context.location(self.name), **context.frozen_options)
 
-    def run(self, context: Context) -> Figures:
+    def run(self, context: Context) -> Metrics:
         self._load(context)  # fails now, rather than after the stages in between
         return {"from": self.source, "has_own_tokenizer": self._own_tokenizer(context) is not None}
 
@@ -62,22 +62,9 @@ class PolicyStage(Stage):
             return context.answers(self._load(context), examples, config, baseline, self.name)
         policy = to_device(self._load(context), PartialState().device)
         stops = stop_tokens(tokenizer, policy.generation_config.eos_token_id)
-        own = Task(tokenizer, _encoder(tokenizer), stops, config.response_length)
+        own = Task(tokenizer, ForeignPromptEncoder(tokenizer), stops, config.response_length)
         episodes = sample_episodes(own, policy, examples, config, self.recipe.seed, f"Sampling {self.name}")
         return Answers(_translated(episodes, own, context.task(config)), None)
-
-
-def _encoder(tokenizer: Any) -> Callable[[Example], Tokens]:
-    """From an example's text, since its ids are another tokenizer's."""
-    plain, template = TextEncoder(tokenizer), ChatEncoder(tokenizer) if tokenizer.chat_template else None
-
-    def encode(example: Example) -> Tokens:
-        prompt = prompt_of(example) or ""
-        if template and isinstance(prompt, Chat):
-            return tuple(template.prompt(prompt))
-        return tuple(plain.prompts([_cue(prompt)])[0])
-
-    return encode
 
 
 def _translated(episodes: list[Episode], own: Task, task: Task) -> list[Episode]:
@@ -94,11 +81,6 @@ def _translated(episodes: list[Episode], own: Task, task: Task) -> list[Episode]
         closed = (*ids, task.tokenizer.eos_token_id) if episode.ended or not ids else tuple(ids)
         translated.append(task.episode(episode.example, task.encode(episode.example), closed))
     return translated
-
-
-def _cue(prompt: str) -> str:
-    """A model without a template goes on with a conversation's transcript."""
-    return prompt.answered("").rstrip() if isinstance(prompt, Chat) else prompt
 
 
 STAGE = PolicyStage

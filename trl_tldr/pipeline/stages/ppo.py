@@ -12,15 +12,16 @@ from trl_tldr.fingerprints import Fingerprint
 from trl_tldr.kinds import DEFAULT_START
 from trl_tldr.models.generation.vllm import require_vllm
 from trl_tldr.objectives.algorithms import algorithm_of
-from trl_tldr.pipeline.planning import work
+from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.context.rewarding import build_reward, fingerprints_of
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import ENTRIES, RewardEntry
 from trl_tldr.pipeline.recipe.stage import StageSpec
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.running.rewarding import build_reward, fingerprints_of
-from trl_tldr.pipeline.stages.base import Figures, Need, Stage
+from trl_tldr.pipeline.sizing import work
+from trl_tldr.pipeline.stages.base import Need, Stage
 from trl_tldr.pipeline.stages.scored import ScoredStage
 from trl_tldr.pipeline.stages.trained import TrainedStage
+from trl_tldr.records import Metrics
 from trl_tldr.rewards.sources import GUARD_REWARD
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.guard import Guard, GuardLimits, alarms_of, stopping_alarm
@@ -104,7 +105,7 @@ class OnlineStage(ScoredStage, TrainedStage):
             if self.config.use_vllm:
                 require_vllm()
 
-    def train(self, context: Context) -> Figures:
+    def train(self, context: Context) -> Metrics:
         config, reference, (inputs, data) = self.config, self.reference(context.stages), self.trainer_inputs(context)
         has_other_reference = reference != self.start and (config.needs_reference or self.values.get("reference"))
         if self.start != self.recipe.start:
@@ -121,15 +122,15 @@ class OnlineStage(ScoredStage, TrainedStage):
             "value_model": context.critic(self.start) if config.has_critic and config.value_init is None else None,
         }
         with self.trainer(PPOTrainer, **models, **inputs) as trainer:
-            figures = self.fit(trainer, inputs)
+            metrics = self.fit(trainer, inputs)
         kept = Path(trainer.state.best_model_checkpoint).name if stopping_alarm(trainer.state) else None
         if kept:
-            figures["kept_step"] = int(kept.rpartition("-")[2])
+            metrics["kept_step"] = int(kept.rpartition("-")[2])
         if config.guard is not None:
-            figures["guard"] = {"alarms": alarms_of(trainer.state), "kept": kept}
-        return figures | {"episodes": figures["steps"] * config.batch_size, "data": data}
+            metrics["guard"] = {"alarms": alarms_of(trainer.state), "kept": kept}
+        return metrics | {"episodes": metrics["steps"] * config.batch_size, "data": data}
 
-    def demand(self, hardware: work.Hardware) -> work.Workload:
+    def workload(self, hardware: work.Hardware) -> work.Workload:
         config, episodes = self.config, work.step_size(self.config, hardware)
         prompts = max(episodes // config.num_generations, 1)
         at_once = min(config.local_rollout_forward_batch_size, episodes)

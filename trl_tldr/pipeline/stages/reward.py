@@ -14,11 +14,12 @@ from trl_tldr.audits.cartography import FULL_EPOCHS, MARGINS_FILE, cartography
 from trl_tldr.models.compute.forward import SCORE_OFFSET
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.scoring import score_all
-from trl_tldr.pipeline.planning import work
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.running.dependencies import dependencies
-from trl_tldr.pipeline.stages.base import Figures, Need
+from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.context.dependencies import dependencies
+from trl_tldr.pipeline.sizing import work
+from trl_tldr.pipeline.stages.base import Need
 from trl_tldr.pipeline.stages.trained import TrainedStage
+from trl_tldr.records import Metrics
 from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.trainers.centring import center_rewards
 from trl_tldr.trainers.checkpoints import remove_checkpoints
@@ -68,14 +69,14 @@ class RewardStage(TrainedStage):
     def _centred_on(self) -> str:
         return "comparisons" if self.recipe.data.comparisons and not self.recipe.data.summaries else "summaries"
 
-    def _references(self, context: Context) -> tuple[Any, Figures]:
+    def _references(self, context: Context) -> tuple[Any, Metrics]:
         """The reference responses or, in a run without any, the chosen ones."""
         rows, data_stats = context.data.rows(self, self._centred_on, "train")
         if self._centred_on == "comparisons":
             rows = rows.rename_columns({"chosen": "completion", "chosen_ids": "completion_ids"})
         return rows, data_stats
 
-    def train(self, context: Context) -> Figures:
+    def train(self, context: Context) -> Metrics:
         changes: dict[str, Any] = {}
         if self.recipe.kind_of(self.start).makes == "reward model":
             changes["head_init"] = "default"
@@ -86,10 +87,10 @@ class RewardStage(TrainedStage):
         if self.config.center_rewards:
             inputs["reference_dataset"], data["references"] = self._references(context)
         with stage.trainer(RewardTrainer, model=model, **inputs) as trainer:
-            figures = stage.fit(trainer, inputs) | _offset_of(model) | {"data": data}
+            metrics = stage.fit(trainer, inputs) | _offset_of(model) | {"data": data}
         if self.config.record_margins:
-            figures["cartography"] = cartography(list(trainer.margins.rows.values()))
-        return figures
+            metrics["cartography"] = cartography(list(trainer.margins.rows.values()))
+        return metrics
 
     def _with(self, changes: dict[str, Any]) -> "RewardStage":
         return replace(self, config=replace(self.config, **changes)) if changes else self
@@ -115,7 +116,7 @@ class RewardStage(TrainedStage):
             set_seed(self.config.seed)  # the model that is kept starts the same, whether or not this one just trained
         return folder
 
-    def adopt(self, context: Context) -> Figures:
+    def adopt(self, context: Context) -> Metrics:
         """One without an offset is centred, as a trained one would be."""
         reward = context.reward(self.name)
         if self.config.center_rewards and not _offset_of(reward.model):
@@ -127,7 +128,7 @@ class RewardStage(TrainedStage):
         model = to_device((reward := context.reward(self.name)).model, PartialState().device)
         return score_all(model, reward.sequences(pairs), cap, f"Pairs under {self.name}")
 
-    def demand(self, hardware: work.Hardware) -> work.Workload:
+    def workload(self, hardware: work.Hardware) -> work.Workload:
         return work.Workload((work.SCORER,), (), work.step_size(self.config, hardware), work.longest_pair(self.recipe))
 
     def operations(self, costs: work.Costs, hardware: work.Hardware) -> float:
@@ -139,7 +140,7 @@ class RewardStage(TrainedStage):
         return training + references * costs.data.post * costs.body
 
 
-def _offset_of(model: Any) -> Figures:
+def _offset_of(model: Any) -> Metrics:
     return {SCORE_OFFSET: getattr(model.config, SCORE_OFFSET)} if hasattr(model.config, SCORE_OFFSET) else {}
 
 

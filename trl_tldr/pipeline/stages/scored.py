@@ -11,12 +11,12 @@ from trl_tldr.evaluation.config import JudgingConfig
 from trl_tldr.evaluation.judges.settings import read_template
 from trl_tldr.fingerprints import Fingerprint
 from trl_tldr.kinds import DEFAULT_REWARD
-from trl_tldr.pipeline.planning.shapes import parameters_of
+from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.context.inputs import judge_fingerprint
+from trl_tldr.pipeline.context.rewarding import check_reward, fingerprints_of, identity_of, score
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.running.inputs import judge_fingerprint
-from trl_tldr.pipeline.running.rewarding import check_reward, fingerprints_of, identity_of, score
+from trl_tldr.pipeline.sizing.shapes import parameters_of
 from trl_tldr.pipeline.stages.base import Need, Stage
 from trl_tldr.rewards.sources import distinct
 from trl_tldr.rollouts.episode import Episode

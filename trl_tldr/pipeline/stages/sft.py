@@ -9,10 +9,11 @@ from trl_tldr.evaluation.likelihood import eos_loss, summary_loss
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.loading import adapter_config
-from trl_tldr.pipeline.planning import work
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.stages.base import Figures, Need
+from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.sizing import work
+from trl_tldr.pipeline.stages.base import Need
 from trl_tldr.pipeline.stages.trained import TrainedStage
+from trl_tldr.records import Metrics
 from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class SFTStage(TrainedStage):
         ):
             raise UserError("`assistant_only_loss` needs conversations. For plain text, use `completion_only_loss`.")
 
-    def train(self, context: Context) -> Figures:
+    def train(self, context: Context) -> Metrics:
         model = context.policy(self.start) if self.needs else context.policy_in(self.recipe.model, self.recipe.revision)
         model = to_device(model, self.config.device)
         inputs, data = self.trainer_inputs(context)
@@ -63,13 +64,13 @@ class SFTStage(TrainedStage):
             )
         with self.trainer(SFTTrainer, model=model, **inputs) as trainer:
             trainer.learner.prepare_to_unshard(model)
-            figures = self.fit(trainer, inputs)
+            metrics = self.fit(trainer, inputs)
             with trainer.learner.unsharded(model) as trained:
                 after = summary_loss(trained, validation, "Response loss after SFT")
         logger.info("Validation loss per response token: %.3f before SFT, %.3f after.", before, after)
-        return figures | {"summary_loss_before": before, "summary_loss_after": after, "data": data}
+        return metrics | {"summary_loss_before": before, "summary_loss_after": after, "data": data}
 
-    def adopt(self, context: Context) -> Figures:
+    def adopt(self, context: Context) -> Metrics:
         """Later stages go on with its adapter, whose shape they cannot change."""
         adapter, lora = adapter_config(*context.location(self.name)), self.recipe.lora
         for key in ("r", "lora_alpha", "use_rslora"):
@@ -77,7 +78,7 @@ class SFTStage(TrainedStage):
                 raise UserError(f"The adapter in `{self.name}.from` has `{key}` {saved}. Set `lora.{key}` to that.")
         return super().adopt(context)
 
-    def demand(self, hardware: work.Hardware) -> work.Workload:
+    def workload(self, hardware: work.Hardware) -> work.Workload:
         completion = self.recipe.data.max_summary_length or work.LONGEST_SUMMARY
         rows, reads_prompt = work.step_size(self.config, hardware), self.config.completion_only_loss is False
         return work.Workload((work.POLICY,), (), rows, completion, reads_prompt=reads_prompt, starts_unsharded=True)

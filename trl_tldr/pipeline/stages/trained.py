@@ -17,14 +17,15 @@ from trl_tldr.data.templates import field_of_prompt
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.fingerprints import Fingerprint, content_name, fingerprint, model_identity
 from trl_tldr.models.devices import has_triton
+from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.context.continuing import Continuity
+from trl_tldr.pipeline.context.progress import StageProgress, as_callback, tracker_name
 from trl_tldr.pipeline.recipe.fields import checked, field_defaults, field_types, require_known
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.running.continuing import Continuity
-from trl_tldr.pipeline.running.progress import StageProgress, as_callback, tracker_name
-from trl_tldr.pipeline.stages.base import Figures, Need, Stage
+from trl_tldr.pipeline.stages.base import Need, Stage
 from trl_tldr.presets import overlay
 from trl_tldr.publish.trackers import finishing
+from trl_tldr.records import Metrics
 from trl_tldr.runs.folder import RunFolder
 from trl_tldr.trainers.checkpoints import newest_checkpoint, writing_to
 from trl_tldr.trainers.common import require_one_device_per_process
@@ -194,17 +195,17 @@ class TrainedStage(Stage):
         longest = max((own.pop("prompt") + (response or max(own.values())) for own in most), default=0)
         return longest if response else int(min(longest, self.config.max_length or longest, context.data.positions))
 
-    def run(self, context: Context) -> Figures:
+    def run(self, context: Context) -> Metrics:
         return {"from": self.source} | self.adopt(context) if self.source else self.train(context)
 
-    def adopt(self, context: Context) -> Figures:
+    def adopt(self, context: Context) -> Metrics:
         context.policy(self.name)  # fails now, rather than after the stages in between
         return {}
 
-    def train(self, context: Context) -> Figures:
+    def train(self, context: Context) -> Metrics:
         raise NotImplementedError
 
-    def trainer_inputs(self, context: Context) -> tuple[dict[str, Any], Figures]:
+    def trainer_inputs(self, context: Context) -> tuple[dict[str, Any], Metrics]:
         """The arguments that every trainer takes, and the account of its data."""
         train, validation, data = context.data.for_training(self, self.data_source, self.DATA == "prompts")
         tokenizer = copy.deepcopy(context.tokenizer)  # trainers set its pad token
@@ -238,7 +239,7 @@ class TrainedStage(Stage):
         trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         return continuity.earlier_seconds
 
-    def fit(self, trainer: Any, inputs: dict[str, Any]) -> Figures:
+    def fit(self, trainer: Any, inputs: dict[str, Any]) -> Metrics:
         """Train and save."""
         seconds = self.resume(trainer)
         trainer.model.config.use_cache = True  # `Trainer` turns it off, which would slow down users of the model
@@ -246,12 +247,12 @@ class TrainedStage(Stage):
             trainer.save_model(_internal_call=True)  # pushing comes last, where a failure costs nothing
             trainer.save_state()
         logs = [entry for entry in trainer.state.log_history if "loss" in entry] or trainer.state.log_history
-        figures = {"steps": trainer.state.global_step, "last_log": logs[-1], "seconds": seconds}
+        metrics = {"steps": trainer.state.global_step, "last_log": logs[-1], "seconds": seconds}
         first = inputs["train_dataset"][0]
-        figures |= {"prompt_field": field_of_prompt(first["prompt"])} | ({"is_chat": True} if first.get(CHAT) else {})
+        metrics |= {"prompt_field": field_of_prompt(first["prompt"])} | ({"is_chat": True} if first.get(CHAT) else {})
         if self.config.load_best_model_at_end and (best := trainer.state.best_model_checkpoint):
-            figures["kept_step"] = int(best.rpartition("-")[2])
-        return figures | {
+            metrics["kept_step"] = int(best.rpartition("-")[2])
+        return metrics | {
             name: found for name in ("pair_counts", "flat_rewards") if (found := getattr(trainer, name, None))
         }
 

@@ -12,16 +12,16 @@ from trl_tldr.evaluation.token_views import outputs_by_token, padding_gaps, toke
 from trl_tldr.kinds import DEFAULT_START
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.sequences import Sequences
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.running.progress import tracker_name
-from trl_tldr.pipeline.stages.base import Figures, Stage
+from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.context.progress import tracker_name
+from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.publish.trackers import log_evaluation
-from trl_tldr.records import Row
+from trl_tldr.records import Metrics, Row
 from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.rollouts.episode import Episode, sequences_of
 
 
-def save_token_views(context: Context, stage: Stage, episodes: dict[str, list[Episode]], posts: list[int]) -> Figures:
+def save_token_views(context: Context, stage: Stage, episodes: dict[str, list[Episode]], posts: list[int]) -> Metrics:
     """For these posts, the first reward model's and the last critic's output at each token."""
     reward = next(map(context.reward, context.models("reward model")), None)
     reward = reward if reward and reward.shares_tokens else None
@@ -34,7 +34,7 @@ def save_token_views(context: Context, stage: Stage, episodes: dict[str, list[Ep
         for name, part in shown.items()
         for post, tokens in enumerate(part.completions)
     ]
-    figures, joined = {}, sum(shown.values(), Sequences([], []))
+    metrics, joined = {}, sum(shown.values(), Sequences([], []))
     trained = (name for name in context.models("policy")[::-1] if context.stages[name].trains)
     for key, candidates in {"scores": [reward and reward.model], "values": map(context.critic, trained)}.items():
         if (scorer := next((model for model in candidates if model is not None), None)) is not None:
@@ -42,12 +42,12 @@ def save_token_views(context: Context, stage: Stage, episodes: dict[str, list[Ep
             outputs = outputs_by_token(scorer, joined, stage.config.max_tokens_per_pass)
             views = [view | {key: own} for view, own in zip(views, outputs, strict=True)]
             if key == "scores":
-                figures["padding_gap"] = padding_gap(padding_gaps(scorer, next(iter(shown.values()))))
+                metrics["padding_gap"] = padding_gap(padding_gaps(scorer, next(iter(shown.values()))))
     context.save_rows(stage, "tokens", views)
-    return figures
+    return metrics
 
 
-def send_to_trackers(context: Context, stage: Stage, figures: Figures, samples: dict[str, list[Row]]) -> None:
+def send_to_trackers(context: Context, stage: Stage, metrics: Metrics, samples: dict[str, list[Row]]) -> None:
     """To all that the run's trainers report to."""
     trainers = [context.stages[name] for name in (*context.models(), DEFAULT_START)]
     configs = [trainer.config for trainer in trainers if trainer.kind.trains and trainer.config.report_to]
@@ -55,8 +55,8 @@ def send_to_trackers(context: Context, stage: Stage, figures: Figures, samples: 
         return
     settings = copy.copy(configs[0])
     settings.run_name = tracker_name(stage.name, context.recipe)
-    shown = {key: figures.get(key, {}) for key in ("policies", "preferences")}
-    shown["judge"] = figures.get("judge", {}).get("policies", {})
+    shown = {key: metrics.get(key, {}) for key in ("policies", "preferences")}
+    shown["judge"] = metrics.get("judge", {}).get("policies", {})
     tables = {
         f"samples/{name}": pd.json_normalize([row | {"prompt": str(row["prompt"])} for row in rows], sep="/")
         for name, rows in samples.items()

@@ -15,7 +15,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.evaluation.rescoring import rescored
 from trl_tldr.kinds import REFERENCES, title_of
 from trl_tldr.models.devices import to_device
-from trl_tldr.pipeline.running.context import Context
+from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.pipeline.stages.base import check_stage, check_stages
 from trl_tldr.pipeline.studies.sweep_files import Run

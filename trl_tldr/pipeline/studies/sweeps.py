@@ -14,9 +14,9 @@ from accelerate.utils import release_memory
 
 from trl_tldr.errors import UserError, Waiting
 from trl_tldr.kinds import DEFAULT_EVALUATION, RECIPE_FILE
-from trl_tldr.pipeline.running.dependencies import dependencies
-from trl_tldr.pipeline.running.inputs import Inputs, changed_inputs, inputs_of
-from trl_tldr.pipeline.running.reporting import REPORT_FILE, TABLE_FILE, current_figures, write_report
+from trl_tldr.pipeline.context.dependencies import dependencies
+from trl_tldr.pipeline.context.inputs import Inputs, changed_inputs, inputs_of
+from trl_tldr.pipeline.running.reporting import REPORT_FILE, TABLE_FILE, current_metrics, write_report
 from trl_tldr.pipeline.running.runner import run_stages
 from trl_tldr.pipeline.running.schedule import is_unfinished
 from trl_tldr.pipeline.stages.base import check_stages
@@ -162,10 +162,10 @@ def _outcome(run: Run) -> dict[str, Any]:
     folder, outcome = _folder(run), {"seed": run.recipe.seed, "folder": run.recipe.output_dir}
     if (folder.path / FAILURE_FILE).is_file():
         return outcome | {"status": "failed", "error": (folder.path / FAILURE_FILE).read_text(encoding="utf-8").strip()}
-    if any(folder.figures(stage) is None for stage in run.recipe.stages):
+    if any(folder.metrics(stage) is None for stage in run.recipe.stages):
         return outcome | {"status": "unfinished"}
     evaluation = next(iter(folder.evaluations()), DEFAULT_EVALUATION)
-    metrics = headlines(stages := current_figures(folder), evaluation)
+    metrics = headlines(stages := current_metrics(folder), evaluation)
     return outcome | {"status": "finished", "figures": metrics, "subjects": subjects_of(stages.get(evaluation, {}))}
 
 

@@ -70,8 +70,8 @@ class Guard(RolloutWatch):
                 alarms[signal] = alarm | {"stops": self.action == "stop"}
                 logger.log(logging.WARNING if state.is_world_process_zero else logging.DEBUG, "%s", alarm_text(alarm))
         control.should_training_stop |= stopping_alarm(state) is not None
-        figures = {f"guard/{name}": float(signals[name].mean()) for name in ("repetition", "whitespace", "entropy")}
-        return figures | {"guard/alarms": len(alarms_of(state))}
+        metrics = {f"guard/{name}": float(signals[name].mean()) for name in ("repetition", "whitespace", "entropy")}
+        return metrics | {"guard/alarms": len(alarms_of(state))}
 
     def _task(self, args: Any, state: Any, rollout: Batch) -> Start:
         """Takes in the rollout, if it is one of the start's."""

@@ -10,6 +10,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import SCORE_OFFSET, score_offset
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.inspection import has_virtual_tokens, unwrap_model
+from trl_tldr.models.sharding import unshard
 from trl_tldr.models.weights.adapters import critic_under_adapter
 from trl_tldr.models.weights.precision import computing_in_fp32, widen_trained
 from trl_tldr.models.weights.quantization import keep_4bit_trainable, quantization_of
@@ -20,7 +21,6 @@ from trl_tldr.models.weights.roles import (
     held_for_autocast,
     share_backbone,
 )
-from trl_tldr.models.weights.sharding import unshard
 from trl_tldr.rewards.checks import require_scorer, require_vocabulary
 from trl_tldr.rewards.scorers import ModelReward, Reward
 from trl_tldr.trainers.centring import center_rewards

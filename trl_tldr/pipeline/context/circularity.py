@@ -16,8 +16,8 @@ from trl_tldr.data.files import read_text
 from trl_tldr.evaluation.judges.settings import listed
 from trl_tldr.fingerprints import content_name, model_identity
 from trl_tldr.kinds import DEFAULT_START, ORIGINAL, RECIPE_FILE, RECORD_FILE, Kind, kinds_in, title_of
+from trl_tldr.pipeline.context.saved_rewards import Saved, weighted_rewards
 from trl_tldr.pipeline.recipe.rewards import JUDGES, RewardEntry
-from trl_tldr.pipeline.running.saved_rewards import Saved, weighted_rewards
 from trl_tldr.runs.folder import RunFolder, parsed
 
 Marks = set[str]

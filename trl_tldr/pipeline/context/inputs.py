@@ -21,8 +21,8 @@ from trl_tldr.fingerprints import (
     text_checksum,
 )
 from trl_tldr.kinds import RECORD_FILE
+from trl_tldr.pipeline.context.context import base_model
 from trl_tldr.pipeline.recipe.stage import StageSpec
-from trl_tldr.pipeline.running.context import base_model
 from trl_tldr.runs.folder import VERDICTS, RunFolder
 from trl_tldr.trainers.ppo.critic import CRITIC_FOLDER
 
@@ -46,7 +46,7 @@ def inputs_of(name: str, stages: Mapping[str, StageSpec], folder: RunFolder) -> 
             found["data.chat_template"] = fingerprint(recipe.data.chat_template, TOKENIZER_FILES)
     for need in (need.stage for need in stage.needs):
         found |= inputs_of(need, stages, folder)
-        if stage.kind.makes not in ("samples", "figures") and folder.figures(need) is not None:
+        if stage.kind.makes not in ("samples", "figures") and folder.metrics(need) is not None:
             results = matching(folder.path / need, (*WEIGHT_FILES, f"{VERDICTS}.jsonl"))
             found[need] = {file.name: checksum(file) for file in results}
     return {key: own for key, own in found.items() if own}

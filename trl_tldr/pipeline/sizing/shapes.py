@@ -12,10 +12,10 @@ from transformers.pytorch_utils import Conv1D
 
 from trl_tldr.models.compute.shapes import BackboneShape
 from trl_tldr.models.inspection import backbone_of, setting_of
+from trl_tldr.models.sharding import loading_unsharded
 from trl_tldr.models.weights import paper_format
 from trl_tldr.models.weights.loading import adapter_config, explained
 from trl_tldr.models.weights.score_heads import saved_class
-from trl_tldr.models.weights.sharding import loading_unsharded
 
 # Width, layers, heads and vocabulary, so that the shipped recipes need no network.
 PYTHIAS = {

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trl_tldr.models.compute.costs import LAYERS_WITHOUT_GRADIENT, LIKELY, activation_bytes, head_bytes, layer_bytes
-from trl_tldr.pipeline.planning.shapes import Shape
+from trl_tldr.pipeline.sizing.shapes import Shape
 
 GIB = 2**30
 QUANTIZED_BYTES = {"8bit": 1.0, "4bit": 0.516}  # NF4 has 4 bits, and an 8-bit scale for every 64 weights

@@ -8,10 +8,10 @@ from trl_tldr.kinds import DEFAULT_START
 from trl_tldr.models.compute.costs import product_operations
 from trl_tldr.models.compute.passes import CPU_PASSES, GPU_PASSES
 from trl_tldr.models.generation.native import CPU_CACHE_TOKENS
-from trl_tldr.pipeline.planning.memory import Hardware, Load
-from trl_tldr.pipeline.planning.shapes import Shape
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.stage import StageSpec
+from trl_tldr.pipeline.sizing.memory import Hardware, Load
+from trl_tldr.pipeline.sizing.shapes import Shape
 from trl_tldr.trainers.learner import LEAST_GOOD_PASS
 
 LONGEST_SUMMARY, LONGEST_COMPARED = 53, 169
@@ -70,7 +70,7 @@ class Costs(NamedTuple):
 
 
 def load_of(
-    stage: StageSpec, demand: Workload, stages: Mapping[str, StageSpec], shapes: tuple[Shape, ...], hardware: Hardware
+    stage: StageSpec, workload: Workload, stages: Mapping[str, StageSpec], shapes: tuple[Shape, ...], hardware: Hardware
 ) -> Load:
     """`shapes` are the policy's, and then those of the reward models that are no adapter over it."""
     config, lora, shape = stage.config, stage.recipe.lora, shapes[0]
@@ -83,35 +83,35 @@ def load_of(
         raise UserError(f"`lora.target_modules` names none of the model's linear layers, which are {layers}.")
     return Load(
         shape,
-        demand.trained,
-        demand.frozen,
-        *_tokens(demand, demand.limits or config, stage.recipe.data.max_query_length, hardware),
+        workload.trained,
+        workload.frozen,
+        *_tokens(workload, workload.limits or config, stage.recipe.data.max_query_length, hardware),
         adapter=adapter,
         quantization=stage.recipe.quantization,
-        separate=shapes[1:] if any(demand.sampled) else (),
-        further_parameters=demand.further_parameters,
+        separate=shapes[1:] if any(workload.sampled) else (),
+        further_parameters=workload.further_parameters,
         half=bool(half) and (stage.kind.trains or lora is not None),
         checkpointing=bool(getattr(config, "gradient_checkpointing", False)),
         optimizer_bytes=2 if "8bit" in optimizer or "bnb" in optimizer else 8,
-        starts_unsharded=demand.starts_unsharded,
+        starts_unsharded=workload.starts_unsharded,
         offloads=getattr(config, "offload_frozen_models", False) and hardware.device == "gpu",
     )
 
 
-def _tokens(demand: Workload, config: Any, prompt: int, hardware: Hardware) -> tuple[int, int, int]:
+def _tokens(workload: Workload, config: Any, prompt: int, hardware: Hardware) -> tuple[int, int, int]:
     """In the largest pass, at its LM head, and in the KV cache, if every prompt is as long as it may be.
 
     Where the recipe sets no limit, a run takes what memory is free. The plan then counts the least that it needs.
     """
-    on_cpu, row, cache = hardware.device == "cpu", prompt + demand.completions, 0
-    if any(demand.sampled):
+    on_cpu, row, cache = hardware.device == "cpu", prompt + workload.completions, 0
+    if any(workload.sampled):
         limit = config.max_cache_tokens or (CPU_CACHE_TOKENS if on_cpu else LEAST_GOOD_CACHE)
-        wanted = demand.sampled[0] * prompt + demand.sampled[1] * config.response_length
+        wanted = workload.sampled[0] * prompt + workload.sampled[1] * config.response_length
         cache = max(min(wanted, limit), prompt + config.response_length)
     cap = config.max_tokens_per_pass or LEAST_GOOD_PASS
-    tokens = min(demand.rows * row, max(min(cap, (CPU_PASSES if on_cpu else GPU_PASSES).full), min(row, cap), prompt))
-    at_head = tokens if demand.reads_prompt else tokens * demand.completions // row
-    return tokens, at_head if any(demand.trained + demand.frozen) else 0, cache
+    tokens = min(workload.rows * row, max(min(cap, (CPU_PASSES if on_cpu else GPU_PASSES).full), min(row, cap), prompt))
+    at_head = tokens if workload.reads_prompt else tokens * workload.completions // row
+    return tokens, at_head if any(workload.trained + workload.frozen) else 0, cache
 
 
 def step_size(config: Any, hardware: Hardware) -> int:

@@ -22,12 +22,12 @@ from trl_tldr.models.devices import to_device
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.scoring import score_all
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.context.inputs import Inputs, judge_fingerprint
 from trl_tldr.pipeline.recipe.fields import checked, field_types
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import GIVEN, RewardEntry
 from trl_tldr.pipeline.recipe.stage import StageSpec
-from trl_tldr.pipeline.running.context import Context
-from trl_tldr.pipeline.running.inputs import Inputs, judge_fingerprint
 from trl_tldr.records import Row
 from trl_tldr.rewards.given import GivenFunction
 from trl_tldr.rewards.inputs import RewardInputs, columns_of

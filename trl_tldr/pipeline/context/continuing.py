@@ -32,14 +32,14 @@ def has_raised_budget(stage: StageSpec, folder: RunFolder, settings: dict[str, A
         return False
     before, defaults = record["settings"], stage.defaults()
     deciding = next(field for field in BUDGETS if (getattr(stage.config, field, None) or 0) > 0)
-    key, figures = f"{stage.name}.{deciding}", record["figures"] or {}
+    key, metrics = f"{stage.name}.{deciding}", record["figures"] or {}
     was = before.get(key, defaults[deciding]) or 0
     if before | {key: 0} != settings | {key: 0} or not 0 < was < getattr(stage.config, deciding):
         return False
     needs_checkpoint = engine_of(stage.config) or getattr(stage.config, "odin", False)
-    if figures.get("kept_step", figures.get("steps")) != figures.get("steps"):
-        obstacle = f"it kept the model of step {figures['kept_step']}, which was not its last"
-    elif figures and needs_checkpoint and not _has_last_checkpoint(folder, stage.name):
+    if metrics.get("kept_step", metrics.get("steps")) != metrics.get("steps"):
+        obstacle = f"it kept the model of step {metrics['kept_step']}, which was not its last"
+    elif metrics and needs_checkpoint and not _has_last_checkpoint(folder, stage.name):
         obstacle = "DeepSpeed, FSDP and ODIN need the last checkpoint, which only `keep_checkpoints` keeps"
     else:
         return True
@@ -48,12 +48,12 @@ def has_raised_budget(stage: StageSpec, folder: RunFolder, settings: dict[str, A
 
 def copy_checkpoints(folder: RunFolder, name: str, draft: Path) -> None:
     """Give a draft the stage's checkpoints to resume from. A finished stage without its last one gives its model."""
-    path, figures = folder.path / name, folder.figures(name)
+    path, metrics = folder.path / name, folder.metrics(name)
     for _, checkpoint in reversed(list(complete_checkpoints(path))):
         shutil.copytree(checkpoint, draft / checkpoint.name, copy_function=_link_or_copy)
     if (path / ROLLOUTS_FOLDER).is_dir():
         shutil.copytree(path / ROLLOUTS_FOLDER, draft / ROLLOUTS_FOLDER, copy_function=_link_or_copy)
-    if figures is not None and not (last := draft / f"checkpoint-{figures['steps']}").is_dir():
+    if metrics is not None and not (last := draft / f"checkpoint-{metrics['steps']}").is_dir():
         shutil.copytree(path, last, ignore=NOT_THE_MODEL, copy_function=_link_or_copy)
         last.touch()  # `Trainer` deletes the checkpoints with the oldest times
 
@@ -66,7 +66,7 @@ def _link_or_copy(source: str, target: str) -> None:
 
 
 def _has_last_checkpoint(folder: RunFolder, name: str) -> bool:
-    return (folder.figures(name) or {})["steps"] in dict(complete_checkpoints(folder.path / name))
+    return (folder.metrics(name) or {})["steps"] in dict(complete_checkpoints(folder.path / name))
 
 
 class Continuity(TrainerCallback):

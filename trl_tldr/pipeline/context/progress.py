@@ -49,14 +49,14 @@ class StageProgress(TrainerCallback):
         self.bar.update()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if figures := _watched(logs):
-            self.bar.set_postfix(figures)
+        if metrics := _watched(logs):
+            self.bar.set_postfix(metrics)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **_: Any) -> None:
         logs = {name.removeprefix("eval_"): value for name, value in metrics.items()}
-        figures = (f"{short} {value:.3g}" for short, value in _watched(logs).items())
+        shown = (f"{short} {value:.3g}" for short, value in _watched(logs).items())
         if state.is_world_process_zero:
-            tqdm.write(f"{self.title} validation at step {state.global_step}: {', '.join(figures)}")
+            tqdm.write(f"{self.title} validation at step {state.global_step}: {', '.join(shown)}")
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.bar.close()

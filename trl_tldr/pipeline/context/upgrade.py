@@ -24,9 +24,9 @@ from trl_tldr.audits.metrics import prompt_groups
 from trl_tldr.evaluation.judges.settings import listed
 from trl_tldr.kinds import DEFAULT_START, RECIPE_FILE, REFERENCES, kinds_in
 from trl_tldr.llm.ledger import Ledger
+from trl_tldr.pipeline.context.circularity import why_circular, why_gold_is_circular
+from trl_tldr.pipeline.context.saved_rewards import Saved, judge_needs_end, scoring_of, uses_of_rewards
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
-from trl_tldr.pipeline.running.circularity import why_circular, why_gold_is_circular
-from trl_tldr.pipeline.running.saved_rewards import Saved, judge_needs_end, scoring_of, uses_of_rewards
 from trl_tldr.records import Metrics, Row
 from trl_tldr.rollouts.scoring import Scoring, decided_by_ending
 from trl_tldr.runs.folder import CALLS_FILE, RunFolder
@@ -69,36 +69,36 @@ def _recounted(
 
     asked = len(set(prompt_groups(next(iter(samples.values())))))
     samples, _ = counted_samples(samples, scoring)
-    figures = stored | sample_metrics(samples, baseline, scoring)
-    figures["unscored_posts"] = stored.get("unscored_posts", 0) + asked - figures["posts"]
+    metrics = stored | sample_metrics(samples, baseline, scoring)
+    metrics["unscored_posts"] = stored.get("unscored_posts", 0) + asked - metrics["posts"]
     files |= {f"samples-{name}": rows for name, rows in samples.items()}
     for name in policies:
         if f"attempts-{name}" in files:
             attempts = _without_repeats(files[f"attempts-{name}"])
-            if rates := pass_metrics(attempts, figures):
-                figures["policies"][name]["pass_at"] = rates
-                figures["attempts"] = stored["attempts"] | {"posts": len({row["post"] for row in attempts})}
-    if not any("pass_at" in policy for policy in figures["policies"].values()):
-        figures.pop("attempts", None)
+            if rates := pass_metrics(attempts, metrics):
+                metrics["policies"][name]["pass_at"] = rates
+                metrics["attempts"] = stored["attempts"] | {"posts": len({row["post"] for row in attempts})}
+    if not any("pass_at" in policy for policy in metrics["policies"].values()):
+        metrics.pop("attempts", None)
 
     if "judge" in stored:
         if judge_needs_end(recipe, models, stored["judge"]["judges"]):
             files |= _decided_by_ending(files, stored["judge"].get("against", REFERENCES))
         circular = why_circular(stored["judge"]["judges"], run, recipe, policies)
-        figures["judge"] = _judge_figures(stored["judge"] | {"circular": circular}, files, samples, baseline)
+        metrics["judge"] = _judge_metrics(stored["judge"] | {"circular": circular}, files, samples, baseline)
 
-    curves = figures.pop("overoptimization", {})
+    curves = metrics.pop("overoptimization", {})
     drawn = _without_repeats([*files.pop("pool", ()), *files.pop("checkpoints", ())])
-    if drawn := counted_pool(drawn, samples, scoring)[0] if figures["scored_by"] else []:
+    if drawn := counted_pool(drawn, samples, scoring)[0] if metrics["scored_by"] else []:
         gold, summed = curves.get("gold"), [entry for entry in entries if weights.get(entry.name)]
         circular = gold and why_gold_is_circular(gold, summed, run, recipe, policies)
         drawn = _with_gold(drawn, None if circular else gold, scoring, judge_needs_end(recipe, models, listed(gold)))
         files["pool"], files["checkpoints"] = (
             [row for row in drawn if ("step" in row) == has] for has in (False, True)
         )
-        figures["overoptimization"] = curves | overoptimization(files["pool"], files["checkpoints"])
-        figures["overoptimization"]["circular"] = circular
-    return figures, files
+        metrics["overoptimization"] = curves | overoptimization(files["pool"], files["checkpoints"])
+        metrics["overoptimization"]["circular"] = circular
+    return metrics, files
 
 
 def _with_rewards(rows: list[Row], weights: dict[str, float]) -> list[Row]:
@@ -145,13 +145,13 @@ def _decided_by_ending(files: Files, against: str) -> Files:
     }
 
 
-def _judge_figures(stored: Metrics, files: Files, samples: ByPolicy, baseline: str | None) -> Metrics:
-    figures = {"card": None} | {key: own for key, own in stored.items() if key not in (*VERDICT_METRICS, "withheld")}
+def _judge_metrics(stored: Metrics, files: Files, samples: ByPolicy, baseline: str | None) -> Metrics:
+    metrics = {"card": None} | {key: own for key, own in stored.items() if key not in (*VERDICT_METRICS, "withheld")}
     verdicts = {name: files[f"verdicts-{name}"] for name in samples if f"verdicts-{name}" in files}
-    figures |= verdict_metrics(verdicts, samples, baseline, stored.get("against", REFERENCES))
+    metrics |= verdict_metrics(verdicts, samples, baseline, stored.get("against", REFERENCES))
     if longest := files.get("verdicts-longest"):
-        figures["longest_of_n"] = win_rate(longest)
-    return withheld_if_unfit(figures)
+        metrics["longest_of_n"] = win_rate(longest)
+    return withheld_if_unfit(metrics)
 
 
 def _with_gold(rows: list[Row], gold: str | None, scoring: Scoring, needs_end: bool) -> list[Row]:

@@ -14,13 +14,13 @@ from datasets import Dataset, concatenate_datasets
 from trl_tldr.data import DataConfig, DataReport
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT
-from trl_tldr.data.loading import KEYS, POST, load_with_keys, turn_keys
+from trl_tldr.data.loading import KEYS, PROMPT_ID, load_with_keys, turn_keys
 from trl_tldr.data.prompts import PromptEncoder
 from trl_tldr.data.report import with_distinct
 from trl_tldr.data.sources import NEWS_SPLIT
 from trl_tldr.errors import UserError
+from trl_tldr.pipeline.context.seen_prompts import OutsideModels, write_seen
 from trl_tldr.pipeline.recipe.stage import StageSpec, lineage
-from trl_tldr.pipeline.running.seen_prompts import OutsideModels, write_seen
 from trl_tldr.runs.folder import VERDICTS, RunFolder
 from trl_tldr.trainers.offline import row_lengths
 from trl_tldr.trainers.pairs import rows_by_prompt
@@ -123,7 +123,7 @@ class RunData:
             data_stats.setdefault("labels", {})[name] = report.to_dict() | counts
             parts.append(pairs)
         train = parts[0] if len(parts) == 1 else concatenate_datasets(parts)
-        return train.remove_columns(POST), validation and validation.remove_columns(POST), data_stats
+        return train.remove_columns(PROMPT_ID), validation and validation.remove_columns(PROMPT_ID), data_stats
 
     def _config(self, stage: StageSpec, split: str) -> DataConfig:
         data = stage.recipe.data
@@ -135,7 +135,7 @@ class RunData:
     def _load(self, source: str, split: str, config: DataConfig) -> tuple[Dataset, DataReport]:
         if (key := (source, split, repr(config))) not in self._loaded:
             dataset, report = load_with_keys(source, config, self.tokenizer, split)
-            for prompt, keys in zip(dataset[POST], dataset[KEYS], strict=True):
+            for prompt, keys in zip(dataset[PROMPT_ID], dataset[KEYS], strict=True):
                 self._keys.setdefault(prompt, set()).update(keys.split())
             self._loaded[key] = dataset.remove_columns(KEYS), report
             logger.debug("%s", report)
@@ -148,7 +148,7 @@ class RunData:
         self, stage: StageSpec, source: str, dataset: Dataset, report: DataReport, unseen_by: list[str] | None
     ) -> tuple[Dataset, int]:
         """The rows whose prompts no model has seen, and the number of distinct prompts that are left out."""
-        prompts, names = list(dataset[POST]), unseen_by or [stage.name]
+        prompts, names = list(dataset[PROMPT_ID]), unseen_by or [stage.name]
         known = self._among(prompts, self._known(stage, names))
         presumed = self._among(prompts, self._presumed(stage, names, source))
         if known.issuperset(prompts):
@@ -179,7 +179,7 @@ class RunData:
         keys: set[str] = set()
         for source in filter(data.sources, {source for stage in stages for source in stage.learns_from}):
             rows = self._load(source, "train", data)[0]
-            keys.update(key for prompt in rows[POST] for key in self._keys[prompt])
+            keys.update(key for prompt in rows[PROMPT_ID] for key in self._keys[prompt])
             if source == "summaries" and CHAT in rows.column_names:
                 keys.update(key for chat in rows[CHAT] for key in turn_keys(chat))
         for stage in (*stages, reader):
@@ -208,10 +208,10 @@ class RunData:
         if over:
             logger.warning("%s leaves out %d %s that do not fit in %s.", stage.name, over, title, bound)
         logger.debug("%s uses %s %s.", stage.name, f"{len(used):,} of {len(dataset):,}", title)
-        prompts = len(set(used[POST]))
+        prompts = len(set(used[PROMPT_ID]))
         if len(used) < len(fitting):
             part = f"{len(used):,} of {len(fitting):,} {title}{with_distinct(prompts, len(used))}"
-            if as_prompts and (distinct := len(set(fitting[POST]))) < len(fitting):
+            if as_prompts and (distinct := len(set(fitting[PROMPT_ID]))) < len(fitting):
                 part = f"{prompts:,} of {distinct:,} {title}, in {len(used):,} of {len(fitting):,} rows"
             self.subsets.setdefault(stage.name, []).append(part)
         return used, {"over_max_length": over, "used": len(used), "used_prompts": prompts}
@@ -224,9 +224,9 @@ class RunData:
 def _distinct_prompts(pairs: Dataset) -> Dataset:
     """The first row of each, without its completions."""
     first_rows: dict[str, int] = {}
-    for row, prompt in enumerate(pairs[POST]):
+    for row, prompt in enumerate(pairs[PROMPT_ID]):
         first_rows.setdefault(prompt, row)
-    columns = [name for name in ("prompt", "prompt_ids", CHAT, POST) if name in pairs.column_names]
+    columns = [name for name in ("prompt", "prompt_ids", CHAT, PROMPT_ID) if name in pairs.column_names]
     return pairs.select_columns(columns).select(list(first_rows.values()))
 
 

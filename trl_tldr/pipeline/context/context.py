@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, set_seed
 
 from trl_tldr.data.chat.template import borrow_template
 from trl_tldr.data.pairs import write_rows
+from trl_tldr.data.prompts import PromptEncoder
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import SamplingConfig
 from trl_tldr.evaluation.generation import Answers, sample_episodes
@@ -23,7 +24,7 @@ from trl_tldr.kinds import DEFAULT_START, ORIGINAL, Product
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.inspection import positions_in, require_positions, unwrap_model
-from trl_tldr.models.sequences import Tokens
+from trl_tldr.models.sharding import loading_unsharded
 from trl_tldr.models.weights.adapters import Backbone, base_of
 from trl_tldr.models.weights.loading import (
     config_of,
@@ -37,10 +38,9 @@ from trl_tldr.models.weights.loading import (
     tokenizer_beside,
 )
 from trl_tldr.models.weights.score_heads import scorer_over
-from trl_tldr.models.weights.sharding import loading_unsharded
+from trl_tldr.pipeline.context.rows import RunData
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
 from trl_tldr.pipeline.recipe.stage import StageSpec
-from trl_tldr.pipeline.running.rows import RunData
 from trl_tldr.records import Row
 from trl_tldr.rewards.scorers import ModelReward
 from trl_tldr.rewards.sources import model_reward, reads_same_ids
@@ -62,10 +62,6 @@ def base_model(recipe: Recipe, stages: Mapping[str, StageSpec]) -> Location:
     if not given:
         raise UserError(NO_MODEL)
     return str(given[0].source), given[0].revision
-
-
-def _prompt_ids(example: Example) -> Tokens:
-    return tuple(example["prompt_ids"])
 
 
 @dataclass
@@ -139,7 +135,7 @@ class Context(Generic[AnyStage]):
 
     def has_result(self, name: str) -> bool:
         """Or will have, by the time of the evaluation."""
-        return bool(self.stages[name].source) or name in self.pending or self.folder.figures(name) is not None
+        return bool(self.stages[name].source) or name in self.pending or self.folder.metrics(name) is not None
 
     def models(self, *products: Product) -> list[str]:
         """The stages with such a result. By default, those with any that can be evaluated."""
@@ -203,7 +199,7 @@ class Context(Generic[AnyStage]):
 
     def reward(self, name: str, beside_policy: bool = False) -> ModelReward:
         """A reward stage's model, with how it reads."""
-        stage, figures = self.stages[name], self.folder.figures(name) or {}
+        stage, metrics = self.stages[name], self.folder.metrics(name) or {}
         tokenizer = (stage.source and tokenizer_beside(*self.location(name))) or self.tokenizer
         can_share = beside_policy and reads_same_ids(self.tokenizer, tokenizer)
         if self.recipe.lora is not None and (can_share or not stage.source):
@@ -214,8 +210,8 @@ class Context(Generic[AnyStage]):
         config = unwrap_model(model).config
         if stage.source and stage.config.score_at_eos and not hasattr(config, SCORE_SKIPS):
             setattr(config, SCORE_SKIPS, None)
-        if SCORE_OFFSET in figures and not hasattr(config, SCORE_OFFSET):
-            setattr(config, SCORE_OFFSET, figures[SCORE_OFFSET])
+        if SCORE_OFFSET in metrics and not hasattr(config, SCORE_OFFSET):
+            setattr(config, SCORE_OFFSET, metrics[SCORE_OFFSET])
         return model_reward(name, 1.0, model, tokenizer, self.tokenizer)
 
     def critic(self, name: str) -> Any:
@@ -228,7 +224,7 @@ class Context(Generic[AnyStage]):
 
     def task(self, config: SamplingConfig) -> Task:
         """As in training. Its episodes are scored afterwards, by one reward at a time, so as to hold one model."""
-        return Task(self.tokenizer, _prompt_ids, self.stop_tokens, config.response_length)
+        return Task(self.tokenizer, PromptEncoder(self.tokenizer), self.stop_tokens, config.response_length)
 
     def answers(
         self,
