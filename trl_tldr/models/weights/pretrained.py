@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from trl_tldr.errors import UserError
-from trl_tldr.models.weights.sharding import loading_unsharded
+from trl_tldr.models.sharding import loading_unsharded
 
 
 @contextmanager

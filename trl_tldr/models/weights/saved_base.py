@@ -14,11 +14,11 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 
+from trl_tldr.models.sharding import loading_unsharded
 from trl_tldr.models.weights.methods import trains_base_biases
 from trl_tldr.models.weights.older_names import add_older_names, edit_json
 from trl_tldr.models.weights.pretrained import loading_quietly
 from trl_tldr.models.weights.quantization import is_quantized
-from trl_tldr.models.weights.sharding import loading_unsharded
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,9 @@ from accelerate.utils import release_memory
 
 from trl_tldr.errors import UserError, Waiting
 from trl_tldr.kinds import DEFAULT_EVALUATION, RECIPE_FILE
-from trl_tldr.pipeline.running.dependencies import dependencies
-from trl_tldr.pipeline.running.reporting import REPORT_FILE, TABLE_FILE, current_figures, write_report
+from trl_tldr.pipeline.context.dependencies import dependencies
+from trl_tldr.pipeline.context.inputs import Inputs, changed_inputs, inputs_of
+from trl_tldr.pipeline.running.reporting import REPORT_FILE, TABLE_FILE, current_metrics, write_report
 from trl_tldr.pipeline.running.runner import run_stages
 from trl_tldr.pipeline.running.schedule import is_unfinished
 from trl_tldr.pipeline.stages.base import check_stages
@@ -34,10 +35,12 @@ FAILURE_FILE = "failure.txt"
 # Keys that change what a stage's folder holds, though not its model.
 RECORDED = ("guard", "keep_checkpoints", "save_", "record_margins")
 
+Plan = tuple[dict[str, Any], Inputs]  # a stage's settings, and the fingerprints of what it reads
+
 
 def run_sweep(runs: list[Run], path: Path, with_length: bool = False) -> dict[str, Any]:
     """Do what is left of each run, and return the table. A run that fails is noted, and the others go on."""
-    settings = check_runs(runs)
+    plans = check_runs(runs)
     folder, is_main = RunFolder(path), PartialState().is_main_process
     ordered = sorted(runs, key=lambda run: (_folder(run).path / FAILURE_FILE).is_file())
     with folder.locked() if is_main else nullcontext():
@@ -46,7 +49,7 @@ def run_sweep(runs: list[Run], path: Path, with_length: bool = False) -> dict[st
             PartialState().wait_for_everyone()
             if is_main:
                 (_folder(run).path / FAILURE_FILE).unlink(missing_ok=True)
-                _reuse_stages(run, runs, settings[run.recipe.output_dir])
+                _reuse_stages(run, runs, plans[run.recipe.output_dir])
             PartialState().wait_for_everyone()
             try:
                 _attempt(run)
@@ -66,9 +69,9 @@ def run_sweep(runs: list[Run], path: Path, with_length: bool = False) -> dict[st
     return table
 
 
-def check_runs(runs: list[Run]) -> dict[str, dict[str, Any]]:
-    """So that a mistake in the last run shows before the first trains. Gives the settings of its stages."""
-    settings = {}
+def check_runs(runs: list[Run]) -> dict[str, dict[str, Plan]]:
+    """So that a mistake in the last run shows before the first trains. Gives its stages' settings and inputs."""
+    plans = {}
     for run in runs:
         try:
             stages = check_stages(run.recipe)
@@ -79,8 +82,10 @@ def check_runs(runs: list[Run]) -> dict[str, dict[str, Any]]:
         for name in run.recipe.stages:
             is_unfinished(stages, name, _folder(run))
         shared = (name for name in run.recipe.stages if stages[name].kind.makes != "figures")
-        settings[run.recipe.output_dir] = {name: dependencies(name, stages) for name in shared}
-    return settings
+        plans[run.recipe.output_dir] = {
+            name: (dependencies(name, stages), inputs_of(name, stages, _folder(run))) for name in shared
+        }
+    return plans
 
 
 def _folder(run: Run) -> RunFolder:
@@ -101,12 +106,12 @@ def _attempt(run: Run) -> None:
         )
 
 
-def _reuse_stages(run: Run, runs: list[Run], settings: dict[str, dict[str, Any]]) -> None:
-    """Link in each stage that another run has finished with the same settings."""
-    for stage in settings:
+def _reuse_stages(run: Run, runs: list[Run], planned: dict[str, Plan]) -> None:
+    """Link in each stage that another run has finished with the same settings and inputs."""
+    for stage, plan in planned.items():
         if (_folder(run).path / stage).exists():
             continue
-        donor = next((other for other in runs if _has_finished_alike(other, run, stage, settings[stage])), None)
+        donor = next((other for other in runs if _has_finished_alike(other, run, stage, plan)), None)
         if donor is not None:
             draft = _folder(run).path / f".{stage}.part"
             shutil.rmtree(draft, ignore_errors=True)
@@ -115,11 +120,11 @@ def _reuse_stages(run: Run, runs: list[Run], settings: dict[str, dict[str, Any]]
             logger.info("%s is taken from %s.", stage, _folder(donor).path)
 
 
-def _has_finished_alike(other: Run, run: Run, stage: str, settings: dict[str, Any]) -> bool:
+def _has_finished_alike(other: Run, run: Run, stage: str, plan: Plan) -> bool:
     if stage not in other.recipe.sections or _recorded(other, stage) != _recorded(run, stage):
         return False
-    record = _folder(other).record(stage)
-    return bool(record and record["figures"] and record["settings"] == settings)
+    record, (settings, inputs) = _folder(other).record(stage), plan
+    return bool(record and record["figures"] and record["settings"] == settings and not changed_inputs(record, inputs))
 
 
 def _recorded(run: Run, stage: str) -> dict[str, Any]:
@@ -157,10 +162,10 @@ def _outcome(run: Run) -> dict[str, Any]:
     folder, outcome = _folder(run), {"seed": run.recipe.seed, "folder": run.recipe.output_dir}
     if (folder.path / FAILURE_FILE).is_file():
         return outcome | {"status": "failed", "error": (folder.path / FAILURE_FILE).read_text(encoding="utf-8").strip()}
-    if any(folder.figures(stage) is None for stage in run.recipe.stages):
+    if any(folder.metrics(stage) is None for stage in run.recipe.stages):
         return outcome | {"status": "unfinished"}
     evaluation = next(iter(folder.evaluations()), DEFAULT_EVALUATION)
-    metrics = headlines(stages := current_figures(folder), evaluation)
+    metrics = headlines(stages := current_metrics(folder), evaluation)
     return outcome | {"status": "finished", "figures": metrics, "subjects": subjects_of(stages.get(evaluation, {}))}
 
 
