@@ -1,6 +1,9 @@
 """Each of peft's methods and options, in each trainer: it exports with the trained outputs, or is refused at once."""
 
 import copy
+import dataclasses
+import importlib
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +14,7 @@ import torch
 from tiny import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from trl_tldr import Backbone
 from trl_tldr.cli import main
 from trl_tldr.errors import UserError
 
@@ -139,6 +143,10 @@ for base in ("plain", "tied"):
 OPTIONS["kept tied, saved"] = lora("tied", modules_to_save=["embed_tokens"], ensure_weight_tying=True)
 OPTIONS["kept tied, adapted"] = lora("tied", target_modules=["embed_tokens"], ensure_weight_tying=True)
 CASES = METHODS | OPTIONS
+ADAPTING_THE_HEAD = {"tied TRAINABLE_TOKENS", "kept tied, adapted"} | {
+    name for name, case in CASES.items() if "lm_head" in case.options.get("target_modules", ())
+}
+CHANGING_THE_OUTPUTS = {"FOURIERFT", "init=False", "init=loftq", "kasa"}  # before the first step
 QUICK = {("tied head", "ppo"), ("init=pissa_niter_2", "dpo"), ("bias=all", "dpo"), ("PROMPT_TUNING", "sft")}
 
 
@@ -159,9 +167,13 @@ def build(case, stage, model):
         options[f"{init}_config"] = peft_class(f"{init.title()}Config")()
     if init == "lora_ga":
         options["lora_ga_config"] = peft_class("LoraGAConfig")()
+    if case.config == "AdamssConfig":
+        pytest.importorskip("sklearn")
     if init == "loftq":
         pytest.importorskip("scipy")
         options["loftq_config"] = peft.LoftQConfig()
+    if unknown := options.keys() - {spec.name for spec in dataclasses.fields(peft_class(case.config))}:
+        pytest.skip(f"This peft has no {unknown}.")
     config = peft_class(case.config)(**options)
 
     def run():
@@ -173,7 +185,7 @@ def build(case, stage, model):
 
     if init in ("corda", "astra", "lora_ga"):
         name = init.replace("_", "")
-        getattr(getattr(peft.tuners.lora, name), f"preprocess_{name}")(model, config, run)
+        getattr(importlib.import_module(f"peft.tuners.lora.{name}"), f"preprocess_{name}")(model, config, run)
         model.zero_grad()
     return config
 
@@ -215,8 +227,8 @@ def make_trainer(stage, model, **arguments):
     return tiny.trainer(stage, model, settings=settings | arguments.pop("settings", {}), **arguments)
 
 
-def check(stage, model, **arguments):
-    trainer = make_trainer(stage, model, **arguments)
+def check(stage, trainer):
+    """Train, and compare the export with the end and the reference with the start. Returns the start's outputs."""
     trained = trainer.policy_model if stage == "ppo" else trainer.model
     start = outputs(trained)
 
@@ -240,18 +252,114 @@ def marked(name, stage):
     return pytest.param(name, stage, marks=() if (name, stage) in QUICK else pytest.mark.slow)
 
 
-def adapts_head(case):
-    """TRL refuses that for SFT and DPO, in its later releases."""
-    return "lm_head" in case.options.get("target_modules", ())
+def test_every_method_of_peft_has_a_case():
+    assert {method.value for method in peft.PeftType} <= METHODS.keys()
 
 
 @pytest.mark.parametrize(("name", "stage"), [marked(name, stage) for name in CASES for stage in STAGES])
 def test_an_adapter_exports_as_trained_against_its_starting_model_or_is_refused(name, stage):
     case = CASES[name]
     model = load(case, stage)
-    config = build(case, stage, model)
-    if case.refused:
-        with pytest.raises(UserError, match="cannot be merged"):
+    given, config = outputs(model), build(case, stage, model)
+    if case.refused or (name, stage) == ("OSF", "ppo"):
+        with pytest.raises(UserError, match=r"cannot be (merged|copied)"):
             make_trainer(stage, model, peft_config=config)
         return
-    check(stage, model, peft_config=config)
+    try:
+        trainer = make_trainer(stage, model, peft_config=config)
+    except ValueError as error:  # the later releases of TRL refuse these
+        assert name in ADAPTING_THE_HEAD and stage in ("sft", "dpo") and "lm_head" in str(error)
+        return
+
+    start = check(stage, trainer)
+
+    if name not in CHANGING_THE_OUTPUTS:
+        assert_close(start, given, atol=2e-3, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["dpo", "ppo"])
+@pytest.mark.parametrize(
+    "name",
+    ["LORA", "IA3", "VERA", "dora", "bias=all", "init=pissa", "tied embeddings", "tied trainable tokens", "saved norm"],
+)
+def test_an_adapter_that_was_trained_before_is_its_own_reference(name, stage):
+    case = CASES[name]
+    base = load(case, stage)
+    model = peft.get_peft_model(base, build(case, stage, base))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.1 * torch.randn_like(weight)
+    given = outputs(model)
+
+    assert_close(check(stage, make_trainer(stage, model)), given)
+
+
+@pytest.mark.parametrize("stage", [pytest.param(stage, marks=pytest.mark.slow) for stage in STAGES[1:]] + ["sft"])
+def test_a_base_that_was_changed_in_memory_is_saved_and_moves_with_its_adapter(stage):
+    model = tiny.adapted(load(lora(), stage)).merge_and_unload()
+    check(stage, make_trainer(stage, model, peft_config=build(lora(), stage, model)))
+    expected = outputs(auto_class(stage).from_pretrained("plain"))
+    for folder in ("base", "plain"):
+        shutil.rmtree(folder)
+    shutil.move("out", "moved")
+
+    assert_close(outputs(exported(stage, "moved")), expected)
+
+
+def test_an_adapter_over_its_own_files_saves_no_base_and_removes_an_earlier_one():
+    for init, is_saved in (("pissa", True), (True, False)):
+        model = load(lora(), "sft").bfloat16()
+        make_trainer("sft", model, peft_config=build(lora(init_lora_weights=init), "sft", model)).save_model()
+
+        assert Path("out/adapter_base").is_dir() == is_saved
+
+
+def test_a_whole_model_that_was_changed_in_memory_is_dpos_reference():
+    model = tiny.adapted(load(lora(), "dpo")).merge_and_unload().requires_grad_(True)
+    given = outputs(model)
+
+    assert_close(check("dpo", make_trainer("dpo", model)), given)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"precompute_ref_log_probs": True}, {"loss_type": "robust"}])
+def test_dpo_of_a_named_model_starts_from_no_margin(settings):
+    model = load(lora(), "dpo")
+    config = build(lora(init_lora_weights="olora"), "dpo", model)
+    trainer = make_trainer("dpo", "base", peft_config=config, settings=settings)
+
+    check("dpo", trainer)
+
+    assert tiny.logged(trainer, "rewards/margins")[0] == pytest.approx(0, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_weights_that_are_unfrozen_under_an_adapter_are_exported_and_resumed():
+    def trainer():
+        model = tiny.adapted(load(lora(), "sft"))
+        model.get_base_model().model.norm.requires_grad_(True)
+        return make_trainer("sft", model, settings={"save_strategy": "steps", "save_steps": 1})
+
+    check("sft", unbroken := trainer())
+    (resumed := trainer()).train("out/checkpoint-1")
+
+    assert_close(outputs(resumed.model), outputs(unbroken.model))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["sft", "dpo", "ppo"])
+def test_the_active_adapter_is_exported_whatever_its_name(stage):
+    model = tiny.adapted(load(lora(), stage))
+    model.add_adapter("mine", build(lora(), stage, model))
+    model.set_adapter("mine")
+
+    check(stage, make_trainer(stage, model))
+
+
+@pytest.mark.parametrize("options", [{"init_lora_weights": "pissa"}, {"bias": "all"}])
+def test_a_shared_backbone_refuses_an_adapter_that_would_change_it(options):
+    tiny.policy().save_pretrained("base")
+
+    with pytest.raises(UserError, match="for every role"):
+        Backbone("base", lora=peft.LoraConfig(**options))

@@ -17,7 +17,7 @@ from trl_tldr.models.weights.loading import adapter_config, attach_adapter, expl
 from trl_tldr.models.weights.methods import changes_base, trains_base_biases
 from trl_tldr.models.weights.quantization import Quantization
 from trl_tldr.models.weights.roles import copy_sharing
-from trl_tldr.models.weights.saved_base import LOADED_VOCABULARY
+from trl_tldr.models.weights.saved_base import has_unchanged_base, note_unchanged_base
 from trl_tldr.models.weights.score_heads import scorer_over
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class Backbone:
             _require_base_unchanged(adapter)
             with explained(str(source)):
                 saved = load_peft_weights(str(source), device="cpu", revision=revision)
-            return _under_policy_adapter(scorer, adapter, saved)
+            return note_unchanged_base(_under_policy_adapter(scorer, adapter, saved))
         return self._adapted(scorer, "SEQ_CLS", source, revision)
 
     def _tree(self) -> Any:
@@ -88,8 +88,8 @@ class Backbone:
     def _adapted(self, model: Any, task: str, source: str | None, revision: str | None) -> Any:
         if source is not None and (adapter := adapter_config(source, revision)) is not None:
             _require_base_unchanged(adapter)
-            return attach_adapter(model, source, revision, trainable=True)
-        return _with_new_adapter(model, self.lora, task)
+            return note_unchanged_base(attach_adapter(model, source, revision, trainable=True))
+        return note_unchanged_base(_with_new_adapter(model, self.lora, task))
 
     def _carries(self, source: str, revision: str | None) -> bool:
         """Whether `source` is this backbone, or an adapter of it."""
@@ -105,11 +105,14 @@ class Backbone:
 
 def critic_under_adapter(policy: Any) -> Any:
     """A copy of the policy's adapter, over the same frozen backbone and under a head that starts at zero."""
+    if policy.active_peft_config.peft_type.value == "OSF":
+        raise UserError("An OSF adapter cannot be copied for a critic. Give a `value_model`, or use RLOO or GRPO.")
     frozen = [weight for weight in policy.parameters() if not weight.requires_grad]
     scorer = scorer_over(copy_sharing(policy, frozen).unload())
     torch.nn.init.zeros_(scorer.score.weight)
     saved = get_peft_model_state_dict(policy, adapter_name=policy.active_adapter, save_embedding_layers=False)
-    return _under_policy_adapter(scorer, policy.active_peft_config, saved)
+    critic = _under_policy_adapter(scorer, policy.active_peft_config, saved)
+    return note_unchanged_base(critic) if has_unchanged_base(policy) else critic
 
 
 def base_of(source: str, revision: str | None) -> tuple[str, str | None]:
@@ -120,15 +123,14 @@ def base_of(source: str, revision: str | None) -> tuple[str, str | None]:
 
 
 def _require_base_unchanged(adapter: Any) -> None:
-    if changes_base(adapter) or trains_base_biases(adapter):
+    if changes_base(adapter) or trains_base_biases(adapter) or getattr(adapter, "kasa_config", None):
         raise UserError(
-            "A `Backbone`'s weights are shared, and an adapter with this `init_lora_weights` or `bias` would change "
-            "them for every role. Give it to a trainer as `peft_config`, or start from its export."
+            "A `Backbone`'s weights are shared, and an adapter with this `init_lora_weights`, `bias` or `kasa_config` "
+            "would change them for every role. Give it to a trainer as `peft_config`, or start from its export."
         )
 
 
 def _frozen(model: Any) -> Any:
-    setattr(model, LOADED_VOCABULARY, model.config.get_text_config().vocab_size)
     return to_device(model.requires_grad_(False), PartialState().device)
 
 

@@ -45,8 +45,8 @@ from trl_tldr.models.weights.saved_base import (
     ADAPTER_CONFIG_FILE,
     BASE_FOLDER,
     adapter_folder,
-    plain_name,
     save_base_if_changed,
+    unfrozen_weights,
 )
 from trl_tldr.models.weights.score_heads import OWN_HEAD, needs_own_head, saved_class, scorer_over
 
@@ -282,8 +282,7 @@ def load_weights(model: nn.Module, folder: Path) -> None:
 @torch.no_grad()
 def _load_trained_base_weights(model: PeftModel, base: Path) -> None:
     """Those that the user has unfrozen under the adapter, which peft does not save."""
-    trained = {plain_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
-    unfrozen = {name: weight for name, weight in trained.items() if model.active_adapter not in name.split(".")}
+    unfrozen = unfrozen_weights(model)
     if unfrozen and base.is_dir():
         with loading_quietly():
             saved = type(unwrap_model(model)).from_pretrained(base, dtype=torch.float32).state_dict()

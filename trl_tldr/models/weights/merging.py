@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
 
@@ -13,6 +14,9 @@ def merged(model: Any) -> Any:
         return model
     was_tied = _untie_head(model.get_base_model())
     plain = model.merge_and_unload()
+    for name, layer in list(plain.named_modules()):
+        if isinstance(layer, ModulesToSaveWrapper):  # LN tuning leaves these in
+            plain.set_submodule(name, layer.modules_to_save[layer.active_adapters[0]])
     if was_tied:
         _tie_head_if_equal(plain)
     return plain.requires_grad_(True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -116,6 +117,9 @@ def copy_sharing(model: nn.Module, shared: list[Any], replaced: dict[int, Any] |
             memo[id(module.state)] = module.state
         if (scales := vars(module).get("quant_state")) is not None:
             memo[id(scales)] = scales
+        # With `ensure_weight_tying`, peft keeps views of the embeddings' adapter, which torch refuses to copy.
+        if isinstance(module, BaseTunerLayer) and (views := getattr(module, "kwargs", {}).get("tied_adapter")):
+            memo[id(views)] = views
     clone = copy.deepcopy(model, memo)
     for module in clone.modules():
         # TRL's trainers and accelerate replace `forward` with closures, which would go on calling the original.

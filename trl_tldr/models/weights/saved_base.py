@@ -18,20 +18,36 @@ from trl_tldr.models.sharding import loading_unsharded
 from trl_tldr.models.weights.methods import trains_base_biases
 from trl_tldr.models.weights.older_names import add_older_names, edit_json
 from trl_tldr.models.weights.pretrained import loading_quietly
-from trl_tldr.models.weights.quantization import is_quantized
+from trl_tldr.models.weights.quantization import is_quantized, quantization_of
 
 logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 BASE_FOLDER = "adapter_base"
-# A note on a model whose weights nothing can have changed since loading, unless its vocabulary is no longer this.
-LOADED_VOCABULARY = "loaded_vocabulary"
 PEFT_WRAPPERS = (".base_layer", ".token_adapter", ".original_module")
 
 
 def adapter_folder(model: PeftModel, folder: Path) -> Path:
     """Where peft puts the active adapter of a model that is saved in `folder`."""
     return folder if model.active_adapter == "default" else folder / model.active_adapter
+
+
+def note_unchanged_base(model: Any) -> Any:
+    """For an adapter over weights that were just loaded, so that no save has to read them again."""
+    model.loaded_vocabulary = model.config.get_text_config().vocab_size
+    return model
+
+
+def has_unchanged_base(model: Any) -> bool:
+    """Whether that was noted, and no token was added or weight unfrozen since."""
+    is_noted = getattr(model, "loaded_vocabulary", None) == model.config.get_text_config().vocab_size
+    return is_noted and not unfrozen_weights(model)
+
+
+def unfrozen_weights(model: PeftModel) -> dict[str, Tensor]:
+    """Those that train under the adapter, by their plain names."""
+    trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
+    return {plain_name(name): weight for name, weight in trained if model.active_adapter not in name.split(".")}
 
 
 def save_base_if_changed(model: PeftModel, folder: Path, gathered: Mapping[str, Tensor] | None = None) -> None:
@@ -51,15 +67,14 @@ def save_base_if_changed(model: PeftModel, folder: Path, gathered: Mapping[str, 
 
 def _changed_base(model: PeftModel, state: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
     """The weights under the adapter by their plain names, or None if loading its base gives them."""
-    inner = model.get_base_model()
-    if getattr(inner, LOADED_VOCABULARY, None) == inner.config.get_text_config().vocab_size:
+    if has_unchanged_base(model):
         return None
     packed = {name for name, weight in model.named_parameters() if is_quantized(weight)}
     live = {name: weight for name, weight in state.items() if weight.is_floating_point() and name not in packed}
     own = {plain_name(name): weight for name, weight in live.items() if not weight.is_meta}
     original = _original_weights(model)
     if original is None:
-        return None if getattr(inner, "is_quantized", False) else own
+        return None if quantization_of(model) else own
 
     # The adapter's own file has the layers that it replaces, and the biases that it trains.
     replaced = {plain_name(name) for name in live if ".original_module" in name and ".token_adapter" not in name}

@@ -16,7 +16,7 @@ from trl_tldr.models.sharding import loading_unsharded
 OWN_HEAD = "has_generic_score_head"  # a key in the config.json of a scorer that only this package can load
 # What transformers, peft and accelerate read to learn how a model was loaded.
 LOADING_NOTES = (
-    *("name_or_path", "loaded_revision", "loaded_vocabulary", "hf_device_map", "hf_quantizer", "quantization_method"),
+    *("name_or_path", "loaded_revision", "hf_device_map", "hf_quantizer", "quantization_method"),
     *("is_quantized", "is_loaded_in_8bit", "is_loaded_in_4bit"),
 )
 

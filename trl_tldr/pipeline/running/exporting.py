@@ -9,9 +9,9 @@ from trl_tldr.data.chat.defaults import build_in_defaults
 from trl_tldr.data.chat.template import borrow_template
 from trl_tldr.kinds import RECIPE_FILE
 from trl_tldr.models.weights.export import PlainModel, require_empty
+from trl_tldr.pipeline.context.inputs import require_intact
 from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.running.hub import stage_card
-from trl_tldr.pipeline.running.inputs import require_intact
 from trl_tldr.publish.card_files import CARD_FILE, owners_card
 from trl_tldr.publish.cards import Card, saved_card
 from trl_tldr.rollouts.task import stop_tokens
