@@ -77,6 +77,7 @@ def _attend_to_blocks(
             grouped = k.shape[1] < q.shape[1]
             output = scaled_dot_product_attention(q, k, v, mask, 0.0, mask is None, scale=scale, enable_gqa=grouped)
         else:
+            assert mask is not None  # with a cap, every block has one
             output = by_matrices(q, k, v, mask, params)[0]
         outputs.append(output.squeeze(0).transpose(0, 1))
     return torch.cat(outputs)
