@@ -17,7 +17,6 @@ ppo: &online
   kl_coef: 0.0
   response_length: 1
   temperature: 1.0
-  missing_eos_score: null  # the answer is one token, with no end after it
   num_sample_generations: 0
   guard: null  # it would take a sure one-token answer for a collapse
 

@@ -52,8 +52,7 @@ ppo:
   num_mini_batches: 1
   response_length: 53
   temperature: 0.7
-  stop_token: eos
-  missing_eos_score: -1.0
+  stop_token: eos  # under a reward model, a response without one gets `missing_eos_score`, the paper's -1
   value_init: reward
   kl_coef: 0.05
   gamma: 1.0

@@ -35,9 +35,11 @@ def test_score_lands_one_slot_after_the_last_token_or_on_it_in_a_full_row():
     ("penalty", "replacement", "expected"), [(None, None, 3), (1.0, None, 2), (None, -1.0, -1), (None, 0.0, 0)]
 )
 def test_only_an_unfinished_response_is_penalised_or_replaced(penalty, replacement, expected):
-    scoring = Scoring({}, missing_eos_penalty=penalty, missing_eos_score=replacement, is_centred=True)
+    scoring = Scoring(
+        {"r": 1}, needs_end=["r"], missing_eos_penalty=penalty, missing_eos_score=replacement, is_centred=True
+    )
 
-    assert scoring.for_training(np.array([3.0, 3.0]), np.array([T, F])).tolist() == [3, expected]
+    assert scoring.for_training([{"r": 3.0}] * 2, np.array([T, F])).tolist() == [3, expected]
 
 
 def test_kl_estimators():

@@ -84,3 +84,26 @@ def test_a_stop_token_is_left_out_of_the_text_unless_it_is_text():
         ("w5 w7", True),
         ("w5 w8", False),
     ]
+
+
+@pytest.mark.parametrize("stated", [{}, {"missing_eos_score": -1}])
+def test_a_function_teaches_where_no_response_ends(recipe, stated):
+    Path("mine.py").write_text(LENGTH)
+    section = {"advantage_estimator": "grpo", "max_steps": 6, "learning_rate": 0.02, "kl_coef": 0} | stated
+
+    run = trl_tldr.run("tiny.yaml", {"stages": ["ppo", "eval"], "rewards": ["mine.py:length"], "ppo": section})
+
+    episodes = run.episodes("ppo")
+    assert not any(episode["ended"] for episode in episodes)
+    assert all(episode["score"] == episode["rewards"]["length"] for episode in episodes) == (not stated)
+    lengths = [episode["rewards"]["length"] for episode in episodes]
+    assert sum(lengths[-8:]) > sum(lengths[:8])
+    assert (run.summary["stages"]["eval"]["policies"]["ppo"]["score_gain"] > 0) == (not stated)
+
+
+def test_a_score_for_not_ending_that_was_stated_and_is_dropped_is_a_change(recipe, capsys):
+    Path("mine.py").write_text(LENGTH)
+    command = ["run", "tiny.yaml", "--stages=ppo", "--rewards=mine.py:length", "--ppo.max_steps=1"]
+
+    assert [main([*command, "--ppo.missing_eos_score=-1"]), main(command)] == [0, 2]
+    assert "`ppo.missing_eos_score` was -1" in capsys.readouterr().err

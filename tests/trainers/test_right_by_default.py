@@ -103,17 +103,17 @@ def test_label_smoothing_is_refused_where_the_loss_does_not_read_it():
     ],
 )
 def test_not_ending_is_never_the_better_answer(ended, is_centred, expected):
-    scoring = Scoring({}, missing_eos_score=-1.0, is_centred=is_centred)
+    scoring = Scoring({"r": 1}, needs_end=["r"], missing_eos_score=-1.0, is_centred=is_centred)
 
-    treated = scoring.for_training(np.array([-5.0, 2, 9]), np.array(ended))
+    treated = scoring.for_training([{"r": r} for r in (-5, 2, 9)], np.array(ended))
 
     assert treated.tolist() == expected
 
 
 def test_not_ending_does_not_pay_under_a_centred_reward_that_is_mostly_below_its_score():
-    scoring = Scoring({}, missing_eos_score=-1.0, is_centred=True)
+    scoring = Scoring({"r": 1}, needs_end=["r"], missing_eos_score=-1.0, is_centred=True)
 
-    treated = scoring.for_training(np.array([-5.0, -3, 2, 9]), np.array([True, True, True, False]))
+    treated = scoring.for_training([{"r": r} for r in (-5, -3, 2, 9)], np.array([True, True, True, False]))
 
     assert treated.tolist() == [-5, -3, 2, -6]
 

@@ -35,11 +35,13 @@ class Rewards:
 
     @property
     def scoring(self) -> Scoring:
+        models: list[Reward] = [reward for reward in self.members if not isinstance(reward, FunctionReward)]
         return Scoring(
             weights={reward.name: reward.weight for reward in self.members},
+            needs_end=[reward.name for reward in models],
             missing_eos_penalty=self.missing_eos_penalty,
             missing_eos_score=self.missing_eos_score,
-            is_centred=is_centred(self.members),
+            is_centred=is_centred(models),
         )
 
     def score(self, episodes: Sequence[Episode]) -> list[Episode]:

@@ -1,11 +1,12 @@
 """From a response's rewards to its score, and what a response that did not end is worth. Loads no torch.
 
 A reward model was trained on whole responses, so its output on one that was cut off means nothing. Such a response is
-not left out either, or a policy would gain by cutting off its bad ones. It must not come out above those that ended:
+not left out either, or a policy would gain by cutting off its bad ones. A *floor* stands in for that output:
+`missing_eos_score` in training, and in an evaluation the worst score of any response that ended.
 
-- Training replaces or lowers its score, as `missing_eos_score` and `missing_eos_penalty` say.
-- A choice among responses ranks it last.
-- An evaluation *floors* it: it gets the worst score that the reward gave to any response that ended.
+Functions and judges read any text, so their scores stand. But where they are all the rewards, `missing_eos_score` says
+that the task itself needs an end. Training then moves the responses without one below the others, in their own order,
+and an evaluation gives them the floor.
 """
 
 import math
@@ -27,48 +28,64 @@ class Scoring:
         weights: Of the rewards whose sum is a response's score.
         directions: For every reward, 1 if more of it is better, -1 if less is, and 0 if the recipe does not say.
         needs_end: The rewards that can read only a response that ended.
-        is_centred: The score is one reward model's, by which the references average 0.
+        task_needs_end: Rewards that could read any response, in a task that counts only those that ended.
+        is_centred: `needs_end` is one reward model, by which the references average 0.
     """
 
     weights: dict[str, float]
     directions: dict[str, int] = field(default_factory=dict)
     needs_end: list[str] = field(default_factory=list)
+    task_needs_end: list[str] = field(default_factory=list)
     missing_eos_penalty: float | None = None
     missing_eos_score: float | None = None
     is_centred: bool = False
 
     def totals(self, responses: Sequence[ByName], dtype: type = np.float64) -> np.ndarray:
         """The weighted sums. A reward that does not apply adds nothing; if none does, the sum is NaN."""
-        parts = []
-        for name, weight in self.weights.items():
-            if weight:
-                parts.append(weight * np.array([rewards[name] for rewards in responses], dtype=dtype))
-        return np.where(np.isnan(parts).all(0), np.nan, np.nansum(parts, 0)).astype(dtype)
+        return _weighted_sums(self.weights, responses, dtype)
 
-    def for_training(self, totals: np.ndarray, ended: np.ndarray) -> np.ndarray:
-        """A whole rollout's totals, with those of the responses that did not end replaced or lowered.
-
-        A replacement means something only beside centred scores, and only while most that end do better. Otherwise it
-        stays below every response that ends.
-        """
-        replacement = self.missing_eos_score
-        if replacement is None:
+    def for_training(self, responses: Sequence[ByName], ended: np.ndarray) -> np.ndarray:
+        """A whole rollout's scores, in fp32."""
+        totals = self.totals(responses, np.float32)
+        if self.missing_eos_score is None or ended.all():
             return np.where(ended, totals, totals - (self.missing_eos_penalty or 0.0))
-        others = np.nan_to_num(totals[ended] if ended.any() else totals, nan=np.inf)
-        lowest, is_low = float(others.min()), 2 * int((others < replacement).sum()) <= len(others)
-        if not (self.is_centred and is_low) and replacement >= lowest:
-            replacement = lowest - 1
-        return np.where(ended, totals, replacement).astype(totals.dtype)
+        blind = {name: weight for name, weight in self.weights.items() if weight and name in self.needs_end}
+        others = {name: weight for name, weight in self.weights.items() if name not in blind}
+        read = np.nan_to_num(_weighted_sums(others, responses, np.float32))
+        if blind:
+            unended = self._training_floor(_weighted_sums(blind, responses, np.float32), ended) + read
+        else:
+            unended = self._training_floor(totals, ended) + (read - read[~ended].max())
+        return np.where(ended, totals, unended).astype(np.float32)
 
-    def ranks(self, responses: Sequence[ByName], ended: Sequence[bool]) -> list[tuple[bool, float]]:
-        """What sorts responses from worst to best. Those that do not end, or have no score, are the worst."""
+    def _training_floor(self, scores: np.ndarray, ended: np.ndarray) -> float:
+        """`missing_eos_score` means something only beside centred scores, and only while most that end do better.
+
+        Otherwise the floor stays below every response that ends.
+        """
+        floor = self.missing_eos_score or 0.0
+        others = np.nan_to_num(scores[ended] if ended.any() else scores, nan=np.inf)
+        lowest, is_low = float(others.min()), 2 * int((others < floor).sum()) <= len(others)
+        return floor if (self.is_centred and is_low) or floor < lowest else lowest - 1
+
+    def ranks(self, responses: Sequence[ByName], ended: Sequence[bool]) -> list[tuple[bool, float, bool]]:
+        """What sorts responses from worst to best. Where an end is needed, those without one are the worst."""
+        is_needed = any(self.weights.get(name) for name in (*self.needs_end, *self.task_needs_end))
         totals = [-math.inf if math.isnan(total) else total for total in self.totals(responses).tolist()]
-        return list(zip(ended, totals, strict=True))
+        return [(has_ended or not is_needed, total, has_ended) for has_ended, total in zip(ended, totals, strict=True)]
 
     def floors(self, rows: Sequence[Row]) -> dict[str, float | None]:
-        """What a response that did not end gets from each reward in `needs_end`. If none ended, it gets nothing."""
-        rewards = [row.get("rewards", {}) for row in rows if row["ended"]]
-        return {name: worst((own.get(name) for own in rewards), self.directions[name]) for name in self.needs_end}
+        """What a response that did not end gets from these rewards. If none ended, a reward model gives nothing."""
+        whole, every = (
+            [row.get("rewards", {}) for row in rows if row["ended"]],
+            [row.get("rewards", {}) for row in rows],
+        )
+        floors = {name: worst((own.get(name) for own in whole), self.directions[name]) for name in self.needs_end}
+        if whole:
+            floors |= {
+                name: worst((own.get(name) for own in every), self.directions[name]) for name in self.task_needs_end
+            }
+        return floors
 
     def counted(self, rows: Sequence[Row], floors: Mapping[str, float | None]) -> list[Row]:
         """Rows with `rewards`, as they count and with their `score`. What a floor replaces stays in `raw_rewards`."""
@@ -87,6 +104,14 @@ class Scoring:
         [total] = self.totals([rewards]).tolist()
         is_floored = any(name in summed for name in unread)
         return row | {"score": None if math.isnan(total) else total} | ({"floored": True} if is_floored else {})
+
+
+def _weighted_sums(weights: Mapping[str, float], responses: Sequence[ByName], dtype: type) -> np.ndarray:
+    parts = [np.full(len(responses), np.nan, dtype)]
+    for name, weight in weights.items():
+        if weight:
+            parts.append(weight * np.array([rewards[name] for rewards in responses], dtype=dtype))
+    return np.where(np.isnan(parts).all(0), np.nan, np.nansum(parts, 0)).astype(dtype)
 
 
 def worst(values: Iterable[float | None], direction: int = 1) -> float | None:

@@ -53,7 +53,19 @@ def scoring_of(
             signs = {1}
         directions[entry.name] = signs.pop() if len(signs) == 1 else 0
     whole = [entry.name for entry in entries if entry.is_model and needs_end(recipe, models, entry.source)]
-    return Scoring(weights, directions, whole)
+    counted_if_ended = _counted_only_if_ended(recipe, models)
+    by_task = [entry.name for entry in entries if any(map(entry.scores_like, counted_if_ended))]
+    return Scoring(weights, directions, whole, by_task)
+
+
+def _counted_only_if_ended(recipe: Saved, models: Sequence[str]) -> list[RewardEntry]:
+    """The functions and judges of the stages that set `missing_eos_score` without a reward model."""
+    found = []
+    for stage in models:
+        entries = [entry for entry, weight in weighted_rewards(recipe, stage) if weight]
+        if recipe[stage].get("missing_eos_score") is not None and not any(entry.is_model for entry in entries):
+            found += entries
+    return found
 
 
 def needs_end(recipe: Saved, models: Sequence[str], model: str) -> bool:

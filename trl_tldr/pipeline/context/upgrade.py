@@ -184,3 +184,11 @@ def _judges_of(stage: str, recipe: dict[str, Any]) -> Iterator[tuple[str, str | 
     for section in (own, recipe, *(keys for keys in recipe.values() if isinstance(keys, dict))):
         for entry in map(RewardEntry.read, section.get("rewards") or ()):
             yield entry.source, entry.args.get("base_url")
+
+
+def earlier_default(folder: RunFolder, stage: str, key: str) -> Any:
+    """For a key whose default is None now: what it was when the stage's saved work was done, which goes on with it."""
+    record = folder.record(stage)
+    if record is None or key in record.get("stated", ()) or not folder.has_saved_work(stage):
+        return None
+    return record["settings"].get(f"{stage}.{key}")

@@ -199,7 +199,8 @@ def _starting_record(context: Context, stage: Stage, planned: dict[str, Any]) ->
     inputs: dict[str, Any] = inputs_of(stage.name, stages, folder)
     for name in lineage(stages, [stage.name]):  # what is waived for a stage is so for those that build on it
         inputs |= {key: None for key, was in (folder.record(name) or {}).get("inputs", {}).items() if was is None}
-    return {"settings": dependencies(stage.name, stages) | data, "inputs": inputs, "figures": None}
+    settings, stated = dependencies(stage.name, stages) | data, sorted(context.recipe.sections[stage.name])
+    return {"settings": settings, "stated": stated, "inputs": inputs, "figures": None}
 
 
 def _require_no_worse(stage: Stage, metrics: Metrics, folder: RunFolder) -> None:

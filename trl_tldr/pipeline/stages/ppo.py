@@ -14,6 +14,7 @@ from trl_tldr.models.generation.vllm import require_vllm
 from trl_tldr.objectives.algorithms import algorithm_of
 from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.context.rewarding import build_reward, fingerprints_of
+from trl_tldr.pipeline.context.upgrade import earlier_default
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import ENTRIES, RewardEntry
 from trl_tldr.pipeline.recipe.stage import StageSpec
@@ -23,6 +24,7 @@ from trl_tldr.pipeline.stages.scored import ScoredStage
 from trl_tldr.pipeline.stages.trained import TrainedStage
 from trl_tldr.records import Metrics
 from trl_tldr.rewards.sources import GUARD_REWARD
+from trl_tldr.runs.folder import RunFolder
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.guard import Guard, GuardLimits, alarms_of, stopping_alarm
 from trl_tldr.trainers.ppo.roles import require_room_for_adapters
@@ -35,6 +37,14 @@ class OnlineStage(ScoredStage, TrainedStage):
     CONFIG, DATA = PPOConfig, "prompts"
     METRICS = ("loss", "objective/scores", "objective/rlhf_reward", "objective/kl", "response/eos_rate")
     KEYS: ClassVar = TrainedStage.KEYS | {"rewards": ENTRIES, "reference": str | None}
+
+    def own_defaults(self) -> dict[str, Any]:
+        """The paper's score for a response that does not end stands in for a reward model's. Functions need none."""
+        counted = [entry for entry in self.rewards if self.weight_of.get(entry.name)]
+        if not counted or any(entry.is_model for entry in counted):
+            return {}
+        folder = RunFolder(Path(self.recipe.output_dir).expanduser())
+        return {"missing_eos_score": earlier_default(folder, self.name, "missing_eos_score")}
 
     def check_config(self) -> None:
         super().check_config()

@@ -14,13 +14,14 @@ from trl_tldr.kinds import DEFAULT_REWARD
 from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.context.inputs import judge_fingerprint
 from trl_tldr.pipeline.context.rewarding import check_reward, fingerprints_of, identity_of, score
+from trl_tldr.pipeline.context.saved_rewards import scoring_of
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
+from trl_tldr.pipeline.recipe.stage import resolved_recipe
 from trl_tldr.pipeline.sizing.shapes import parameters_of
 from trl_tldr.pipeline.stages.base import Need, Stage
 from trl_tldr.rewards.sources import distinct
 from trl_tldr.rollouts.episode import Episode
-from trl_tldr.rollouts.scoring import Scoring
 
 
 def named_apart(entries: Sequence[RewardEntry]) -> list[RewardEntry]:
@@ -103,7 +104,10 @@ class ScoredStage(Stage):
         for entry in (*self.rewards, *further):
             check_reward(context, self, entry, rows)
 
-    def ranks(self, context: Context, episodes: Sequence[Episode], cap: int | None) -> list[tuple[bool, float]]:
+    def ranks(self, context: Context, episodes: Sequence[Episode], cap: int | None) -> list[tuple[bool, float, bool]]:
         """What sorts episodes from worst to best, by the stage's rewards."""
         scored = score(context, self, self.rewards, episodes, cap)
-        return Scoring(self.weight_of).ranks([one.rewards for one in scored], [one.ended for one in scored])
+        scoring = scoring_of(
+            resolved_recipe(self.recipe, context.stages), context.models(), self.rewards, self.weight_of
+        )
+        return scoring.ranks([one.rewards for one in scored], [one.ended for one in scored])

@@ -104,7 +104,8 @@ class TrainedStage(Stage):
         }
         if "response_length" in types and not any("response_length" in keys for keys in recipe.online_sections()):
             defaults |= {"response_length": recipe.response_length} if recipe.response_length else {}
-        values = overlay(defaults | cls.DEFAULTS | {"seed": recipe.seed}, checked(section, types, name))
+        stated = checked(section, types, name)
+        values = overlay(defaults | cls(name, recipe, stated).own_defaults() | {"seed": recipe.seed}, stated)
         for key in ("max_train_rows", "max_eval_rows"):
             require_above_zero(f"{name}.{key}", values.get(key))
         if values.get("revision") and not values.get("from"):
@@ -113,6 +114,10 @@ class TrainedStage(Stage):
             if key in values and values.get("from") and values[key] != field_defaults(cls.CONFIG).get(key):
                 raise UserError(f"`{name}.{key}` acts in training, which `{name}.from` skips. Set only one of the two.")
         return values
+
+    def own_defaults(self) -> dict[str, Any]:
+        """Beside `STAGE_DEFAULTS`. It is asked before the stage has a config, when `values` are only those stated."""
+        return self.DEFAULTS
 
     @property
     def best_model_metrics(self) -> tuple[str, ...]:

@@ -105,7 +105,9 @@ def join(parts: Sequence[Batch], rewards: Rewards, positive_score: float) -> Bat
     for name, value in vars(parts[0]).items():
         if isinstance(value, Tensor):
             joined[name] = torch.cat([getattr(part, name) for part in parts])
-    scores = torch.from_numpy(rewards.scoring.for_training(joined["scores"].numpy(), joined["ended"].numpy()))
+    log = RewardLog.join([part.log for part in parts])
+    by_name = [dict(zip(log.scores, values, strict=True)) for values in zip(*log.scores.values(), strict=True)]
+    scores = torch.from_numpy(rewards.scoring.for_training(by_name, joined["ended"].numpy()))
     return Batch(
         sequences=sum((part.sequences for part in parts), Sequences([], [])),
         mask=joined["mask"],
@@ -116,7 +118,7 @@ def join(parts: Sequence[Batch], rewards: Rewards, positive_score: float) -> Bat
         ended=joined["ended"],
         sampler_logprobs=joined.get("sampler_logprobs"),
         is_correct=scores >= positive_score,
-        log=RewardLog.join([part.log for part in parts]),
+        log=log,
     )
 
 

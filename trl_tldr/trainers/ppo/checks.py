@@ -6,14 +6,18 @@ from typing import Any
 
 import torch
 
+from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.errors import UserError
+from trl_tldr.objectives.algorithms import algorithm_of
 from trl_tldr.objectives.length import length_only_reward
 from trl_tldr.rewards.scorers import FunctionReward, Reward
 from trl_tldr.rewards.sources import GUARD_REWARD, read_reward, read_rewards
+from trl_tldr.rollouts.task import stop_tokens
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.guard import Guard
 from trl_tldr.trainers.ppo.guard_limits import GuardLimits
-from trl_tldr.trainers.ppo.prompts import as_row, is_streamed
+from trl_tldr.trainers.ppo.prompts import as_row, first_row, is_streamed
 from trl_tldr.trainers.ppo.watch import RolloutWatch
 
 logger = logging.getLogger(__name__)
@@ -51,6 +55,18 @@ def rewards(
             raise UserError("`guard_reward` stands in for `guard_reward_model`, which is not set.")
         return trained
     return [*trained, read_reward(GUARD_REWARD, 0.0, guard_reward or args.guard_reward_model, None, tokenizer)]
+
+
+def stop_tokens_of(args: PPOConfig, tokenizer: Any, model: Any, dataset: Any, rewards: list[Reward]) -> frozenset[int]:
+    """TRL 1.12 sampled past EOS by default. So does a call that it took: PPO on token ids, with one reward model."""
+    if args.stop_token == "never":
+        return frozenset()
+    row, stated = first_row(dataset), [args.stop_token_id, *(args.stop_token_ids or ())]
+    has_one_model = [isinstance(reward, FunctionReward) for reward in rewards if reward.weight] == [False]
+    is_trls = args.algorithm == algorithm_of({}) and "input_ids" in row and has_one_model
+    at_eos = args.stop_token == "eos" or not (is_trls or args.stop_token_id is not None)
+    models_eos = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    return stop_tokens(tokenizer, models_eos, stated, at_eos, is_chat=isinstance(prompt_of(row), Chat))
 
 
 def check_examples(rewards: list[Reward], train_dataset: Any, eval_dataset: Any) -> None:

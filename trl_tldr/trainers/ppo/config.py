@@ -68,8 +68,10 @@ class PPOConfig(VLLMConfig, _BaseConfig):
     num_generations: int = option(1, "Responses sampled for each prompt. They share its forward passes.")
     response_length: int = option(53, "Most tokens in a response.")
     temperature: float = option(0.7, "Divides the logits of policy and reference, in sampling and in training.")
-    stop_token: Literal["eos", None] = option(
-        None, "'eos' ends a response at the tokenizer's EOS and at the model's own end tokens."
+    stop_token: Literal["eos", "never", None] = option(
+        None,
+        "'eos' ends a response at the tokenizer's EOS and the model's own end tokens, and 'never' samples on past "
+        "them. Default: 'eos', unless `stop_token_id` is set or the call is one that TRL 1.12 took.",
     )
     stop_token_id: int | None = option(None, "A token that ends a response.")
     stop_token_ids: list[int] | None = option(None, "Further tokens that end a response.")
@@ -88,7 +90,9 @@ class PPOConfig(VLLMConfig, _BaseConfig):
     # Rewards and advantages
     reward_weights: list[float] | None = option(None, "One weight for each reward. Default: 1 each.")
     missing_eos_penalty: float | None = option(None, "Subtracted from the score of a response that did not end.")
-    missing_eos_score: float | None = option(None, "Replaces the score of a response that did not end.")
+    missing_eos_score: float | None = option(
+        None, "For a response that did not end, stands in for the reward models' score or, without one, for all."
+    )
     kl_coef: float = option(0.05, "Weight of the per-token KL penalty. At 0, no reference is made.")
     kl_in: Literal["reward", "loss", None] = option(None, "Where KL is charged. Default: the loss for GRPO.")
     kl_estimator: Literal["k1", "k3"] = option("k1", "With d = log ref − log policy: −d, or e^d − 1 − d.")
@@ -108,7 +112,9 @@ class PPOConfig(VLLMConfig, _BaseConfig):
         None, "Add (1 − length / this) times the recent standard deviation of the scores to each score."
     )
     reward_scaling: bool = option(False, "Shift and scale scores by their recent mean and standard deviation.")
-    omit_longer_than: int | None = option(None, "Responses of more tokens than this give no update.")
+    omit_longer_than: int | None = option(
+        None, "Responses of more tokens than this give no update, except that of a penalty for not ending."
+    )
     kl_target: float | None = option(None, "Adapt `kl_coef`, so that a response's KL comes near this many nats.")
     kl_horizon: int | None = option(
         None, f"Episodes in which `kl_coef` can change by about a fifth. Default: {DEFAULT_KL_HORIZON}."
@@ -201,6 +207,8 @@ class PPOConfig(VLLMConfig, _BaseConfig):
         self.require_between(0, math.inf, "critic_learning_rate", "critic_warmup_steps", "num_sample_generations")
         self.require_between(0, math.inf, "max_rollouts_mb")
         self._check_exclusive("stop_token", "stop_token_id")
+        if self.stop_token == "never" and self.stop_token_ids:
+            raise UserError("`stop_token` is 'never', but `stop_token_ids` would end a response. Set only one of them.")
         self._check_exclusive("missing_eos_penalty", "missing_eos_score")
         self._check_algorithm()
         self._check_controls()

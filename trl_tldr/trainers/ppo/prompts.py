@@ -9,8 +9,6 @@ from datasets import Dataset
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from trl_tldr.data.chat.conversation import Chat
-from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.prompts import ID_COLUMNS, TEXT_COLUMNS, PromptEncoder, given_ids
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Tokens, pad_right, unpad
@@ -44,9 +42,9 @@ class PromptCollator:
         return ids[start : text[-1] + 1]
 
 
-def holds_chats(dataset: Any) -> bool:
+def first_row(dataset: Any) -> Example:
     [first] = _first_rows(dataset)
-    return isinstance(prompt_of(as_row(first)), Chat)
+    return as_row(first)
 
 
 @dataclass

@@ -32,7 +32,10 @@ class RewardShaper:
         if scored.any():
             scores[scored] = self._shaped(scores[scored], lengths[scored])
         if self.args.omit_longer_than is not None:
-            mask = mask & (lengths <= self.args.omit_longer_than)[:, None]
+            is_kept = lengths <= self.args.omit_longer_than
+            if self.args.missing_eos_score is not None or self.args.missing_eos_penalty:
+                is_kept |= ~rollout.ended  # or else running on would be the one way to escape every penalty
+            mask = mask & is_kept[:, None]
             if not mask.any():
                 logger.warning("Every response is longer than `omit_longer_than`, so this rollout teaches nothing.")
         return replace(rollout, scores=scores, mask=mask)

@@ -27,7 +27,7 @@ from trl_tldr.rewards.inputs import COLLATED
 from trl_tldr.rewards.scorers import ModelReward
 from trl_tldr.rewards.weighted import Rewards
 from trl_tldr.rollouts.rollout import Sampling, rollout
-from trl_tldr.rollouts.task import Task, stop_tokens
+from trl_tldr.rollouts.task import Task
 from trl_tldr.trainers.common import CommonTrainer, as_config, memory_of
 from trl_tldr.trainers.ppo import checks, roles
 from trl_tldr.trainers.ppo.batch import Batch, collate, join
@@ -39,7 +39,6 @@ from trl_tldr.trainers.ppo.prompts import (
     KeepingRows,
     PromptCollator,
     examples_of,
-    holds_chats,
     is_streamed,
     require_prompts,
 )
@@ -129,17 +128,11 @@ class PPOTrainer(CommonTrainer):
         require_prompts(train_dataset, "train_dataset", collator)
         episodes_per_epoch = checks.derive_sizes(args, train_dataset)
         self.stop_token_id = processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id
-        self.stop_tokens = stop_tokens(
-            processing_class,
-            getattr(getattr(model, "generation_config", None), "eos_token_id", None),
-            stated=[args.stop_token_id, *(args.stop_token_ids or ())],
-            at_eos=args.stop_token == "eos",
-            is_chat=holds_chats(train_dataset),
-        )
         self.router_aux_loss_coef = router_coefficient(model, args.router_aux_loss_coef)
         self.rewards = checks.rewards(
             reward_model, reward_funcs, reward_processing_classes, guard_reward, args, processing_class
         )
+        self.stop_tokens = checks.stop_tokens_of(args, processing_class, model, train_dataset, self.rewards)
         checks.check_examples(self.rewards, train_dataset, eval_dataset)
         checks.check_critic(args, optimizers[0], value_model, self.reward_model)
         callbacks = checks.with_watch(callbacks or [], args, self.rewards)
