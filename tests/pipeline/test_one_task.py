@@ -9,6 +9,8 @@ from tiny_runs import rows
 
 import trl_tldr
 from trl_tldr.cli import main
+from trl_tldr.evaluation.config import SamplingConfig
+from trl_tldr.evaluation.generation import sample_episodes
 from trl_tldr.rollouts.task import Task, stop_tokens
 
 LENGTH = "def length(completions):\n    return [len(text) for text in completions]\n"
@@ -107,3 +109,12 @@ def test_a_score_for_not_ending_that_was_stated_and_is_dropped_is_a_change(recip
 
     assert [main([*command, "--ppo.missing_eos_score=-1"]), main(command)] == [0, 2]
     assert "`ppo.missing_eos_score` was -1" in capsys.readouterr().err
+
+
+def test_the_evaluation_samples_no_id_that_is_no_token():
+    tokenizer, config = tiny.tokenizer(), SamplingConfig(temperature=3.0, response_length=20)
+    task, policy = Task(tokenizer, tuple, frozenset(), 20), tiny.policy(vocab_size=len(tokenizer) + 40)
+
+    episodes = sample_episodes(task, policy.to(tiny.DEVICE), [(2, 3)] * 20, config, 0, None)
+
+    assert max(token for episode in episodes for token in episode.completion_ids) == len(tokenizer) - 1

@@ -1,5 +1,7 @@
 """Where a response ends, and what one that does not is worth."""
 
+import copy
+
 import numpy as np
 import pytest
 import tiny
@@ -79,3 +81,23 @@ def test_omitting_long_responses_leaves_the_penalty_for_not_ending(answer_with, 
 
     assert seen.seen[0].advantages.ne(0).any(1).tolist() == kept
     assert tiny.logged(trainer, "response/omitted_rate") == pytest.approx([1 - np.mean(kept)])
+
+
+@pytest.mark.parametrize("architecture", ["gpt_neox", "phi", "gemma2"])  # a plain head, one with a bias, a capped one
+def test_a_padded_embedding_table_trains_as_the_same_model_without_its_padding(layout, architecture):
+    size = len(tiny.tokenizer())
+    padded = tiny.policy(architecture, vocab_size=size + 40)
+    exact = copy.deepcopy(padded)
+    exact.resize_token_embeddings(size)
+    settings = GRPO | {"max_steps": 2, "num_ppo_epochs": 2, "temperature": 2.0, "adam_epsilon": 1e-3}
+
+    runs = []
+    for model in (padded, exact):
+        seen = tiny.Rollouts()
+        ppo(settings, model=model, reward_model=lambda completion_ids: list(map(sum, completion_ids)), callbacks=[seen])
+        runs.append(seen.seen)
+
+    for ours, theirs in zip(*runs, strict=True):
+        assert ours.sequences == theirs.sequences
+        tiny.assert_close((ours.logprobs, ours.ref_logprobs), (theirs.logprobs, theirs.ref_logprobs), atol=1e-4, rtol=0)
+    assert runs[0][1].kl.any()

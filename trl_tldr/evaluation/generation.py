@@ -9,6 +9,7 @@ from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.loading import PROMPT_ID
 from trl_tldr.evaluation.config import SamplingConfig
 from trl_tldr.models.generation.native import NativeSampler
+from trl_tldr.models.generation.sampler import vocabulary_size_of
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.scoring import progress_bar
 from trl_tldr.records import Row
@@ -26,7 +27,8 @@ def sample_episodes(
     task: Task, policy: nn.Module, examples: Sequence[Example], config: SamplingConfig, seed: int, title: str | None
 ) -> list[Episode]:
     """One for each example. With one seed, every policy draws the same random numbers, which sharpens a comparison."""
-    sampler = NativeSampler(policy, config.batch_size, config.max_tokens_per_pass, config.max_cache_tokens)
+    limits = config.batch_size, config.max_tokens_per_pass, config.max_cache_tokens
+    sampler = NativeSampler(policy, *limits, vocabulary_size_of(task.tokenizer))
 
     def sample(share: range) -> list[Episode]:
         with progress_bar(title, len(share)) as bar:

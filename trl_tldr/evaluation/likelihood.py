@@ -37,13 +37,15 @@ def kl_to_reference(
     temperature: float,
     max_tokens: int | None,
     title: str | None,
+    vocabulary_size: int | None = None,
 ) -> list[float]:
     """For each completion, the sum over its positions of KL(policy ‖ reference), exact over the vocabulary."""
 
     def divergence(part: Sequences) -> Tensor:
         mask = part.mask()
         ours, theirs = (
-            (completion_logits(model, part, mask) / temperature).log_softmax(1) for model in (policy, reference)
+            (completion_logits(model, part, mask)[:, :vocabulary_size] / temperature).log_softmax(1)
+            for model in (policy, reference)
         )
         shared = min(ours.shape[1], theirs.shape[1])  # models of one tokenizer may pad their vocabularies differently
         per_token = (ours[:, :shared].exp() * (ours[:, :shared] - theirs[:, :shared])).nansum(1)

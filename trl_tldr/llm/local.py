@@ -22,7 +22,7 @@ from trl_tldr.llm.settings import ModelSettings
 from trl_tldr.models.compute.forward import in_passes, token_stats
 from trl_tldr.models.devices import has_native_bf16, to_device
 from trl_tldr.models.generation.native import NativeSampler
-from trl_tldr.models.generation.sampler import draw_noise
+from trl_tldr.models.generation.sampler import draw_noise, vocabulary_size_of
 from trl_tldr.models.inspection import evaluation_mode, positions_of
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 from trl_tldr.models.weights.loading import load_policy, load_tokenizer
@@ -136,7 +136,8 @@ class LocalModel(Loaded, LanguageModel):
                 answers = [self._too_long if at in members else answer for at, answer in enumerate(answers)]
                 continue
             noise = torch.cat([draw_noise(1, limit, prompt) for prompt in members.values()])
-            responses = NativeSampler(self.model, BATCH).sample([*members.values()], noise, temperature, stops)
+            sampler = NativeSampler(self.model, BATCH, vocabulary_size=vocabulary_size_of(self.tokenizer))
+            responses = sampler.sample([*members.values()], noise, temperature, stops)
             for at, (tokens, _) in zip(members, responses, strict=True):
                 has_ended = tokens[-1] in stops
                 text = self._decode(prompts[at], tokens[:-1] if has_ended else tokens)

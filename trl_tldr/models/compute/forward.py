@@ -62,6 +62,7 @@ def token_stats(
     temperature: float = 1.0,
     multiple_of: int | None = None,
     labels: Tensor | None = None,
+    vocabulary_size: int | None = None,
 ) -> TokenStats:
     """Log-probabilities and logged figures of completion tokens: each (entries, time), and zero off the mask.
 
@@ -69,6 +70,7 @@ def token_stats(
         mask: (entries, time) on the CPU. The LM head runs only where it is True.
         multiple_of: Pad the pass's width to a multiple of this.
         labels: (entries, time) tokens to score in place of the completions' own.
+        vocabulary_size: Give the ids from this one on no probability, as the sampler does.
     """
     layout = layout_for(model, sequences, multiple_of)
     targets = (pad_right(sequences.completions, mask.shape[1]) if labels is None else labels)[mask]
@@ -79,12 +81,11 @@ def token_stats(
 
     if can_bypass_head(model) and is_head_verified(model):
         states = _run_language_model(model, layout, token_indices, with_logits=False)
-        stats = stats_from_states(
-            unwrap_model(model).get_output_embeddings(), states, send(targets, states.device), temperature
-        )
+        head = unwrap_model(model).get_output_embeddings()
+        stats = stats_from_states(head, states, send(targets, states.device), temperature, vocabulary_size)
     else:
         logits = _run_language_model(model, layout, token_indices, with_logits=True)
-        stats = stats_from_logits(logits, send(targets, logits.device), temperature)
+        stats = stats_from_logits(logits[:, :vocabulary_size], send(targets, logits.device), temperature)
     # Slots off the mask read a zero. Scattering by the mask would make the host wait for the device.
     slots = send(torch.full(mask.shape, len(reads)).masked_scatter(mask, repeats), stats.logprobs.device)
     return TokenStats(*(nn.functional.pad(values, (0, 1))[slots] for values in stats))

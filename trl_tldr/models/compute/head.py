@@ -46,14 +46,17 @@ def stats_from_logits(logits: Tensor, targets: Tensor, temperature: float) -> To
         return TokenStats(logprobs, entropy, is_top1.float(), logits.mean(1))
 
 
-def stats_from_states(head: nn.Linear, states: Tensor, targets: Tensor, temperature: float) -> TokenStats:
-    """What `stats_from_logits(head(states), ...)` gives, for (tokens, width) states."""
+def stats_from_states(
+    head: nn.Linear, states: Tensor, targets: Tensor, temperature: float, vocabulary_size: int | None = None
+) -> TokenStats:
+    """What `stats_from_logits(head(states)[:, :vocabulary_size], ...)` gives, for (tokens, width) states."""
     device = states.device.type
     dtype = torch.promote_types(states.dtype, head.weight.dtype)
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
     bias = None if head.bias is None else head.bias.to(dtype)
     keep = KEPT_ELEMENTS if torch.is_grad_enabled() else 0
-    return TokenStats(*_BlockwiseHead.apply(states.to(dtype), head.weight.to(dtype), bias, targets, temperature, keep))
+    inputs = states.to(dtype), head.weight.to(dtype), bias, targets
+    return TokenStats(*_BlockwiseHead.apply(*inputs, temperature, keep, vocabulary_size))
 
 
 def check_head(head: nn.Linear, device: torch.device, dtype: torch.dtype) -> None:
@@ -92,8 +95,17 @@ class _BlockwiseHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, keep: int
+        ctx: Any,
+        states: Tensor,
+        table: Tensor,
+        biases: Tensor | None,
+        targets: Tensor,
+        temperature: float,
+        keep: int,
+        size: int | None,
     ) -> tuple[Tensor, ...]:
+        # Cut in here, because autograd would copy the gradient of a slice into a fresh table.
+        weight, bias = table[:size], None if biases is None else biases[:size]
         rows = max((BLOCK_ELEMENTS if states.is_cpu else GPU_BLOCK_ELEMENTS) // len(weight), 1)
         ctx.blocks = [slice(start, start + rows) for start in range(0, max(len(states), 1), rows)]
         block_stats, kept = [], []
@@ -102,19 +114,20 @@ class _BlockwiseHead(torch.autograd.Function):
             block_stats.append(stats)
             if block.stop * len(weight) <= keep:
                 kept.append(errors)
-        ctx.save_for_backward(states, weight, bias, targets, *kept)
-        ctx.temperature = temperature
+        ctx.save_for_backward(states, table, biases, targets, *kept)
+        ctx.temperature, ctx.size = temperature, size
         joined = tuple(torch.cat(parts) for parts in zip(*block_stats, strict=True))
         ctx.mark_non_differentiable(*joined[1:])
         return joined
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, bias, targets, *kept = ctx.saved_tensors
+        states, table, biases, targets, *kept = ctx.saved_tensors
+        weight, bias = table[: ctx.size], None if biases is None else biases[: ctx.size]
         needs_states, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         to_states = torch.zeros_like(states) if needs_states else None
-        weight_sum, to_weight = _weight_gradient(weight) if needs_weight else (None, None)
-        to_bias = torch.zeros_like(bias, dtype=torch.float32) if needs_bias else None
+        weight_sum, to_weight = _weight_gradient(table) if needs_weight else (None, None)
+        to_bias = torch.zeros_like(biases, dtype=torch.float32) if needs_bias else None
         for number, block in enumerate(ctx.blocks):
             if number < len(kept):
                 errors = kept[number]
@@ -124,12 +137,12 @@ class _BlockwiseHead(torch.autograd.Function):
             if to_states is not None:
                 to_states[block] = scale * (errors @ weight)
             if weight_sum is not None and errors.dtype == weight_sum.dtype:
-                weight_sum.addmm_(errors.T, scale * states[block])
+                weight_sum[: ctx.size].addmm_(errors.T, scale * states[block])
             elif weight_sum is not None:  # half precision multiplies fast, but would round the running sum
-                weight_sum += errors.T @ (scale * states[block]).to(errors.dtype)
+                weight_sum[: ctx.size] += errors.T @ (scale * states[block]).to(errors.dtype)
             if to_bias is not None:
-                to_bias += (scale * errors).sum(0)
-        return to_states, to_weight, to_bias, None, None, None
+                to_bias[: ctx.size] += (scale * errors).sum(0)
+        return to_states, to_weight, to_bias, None, None, None, None
 
 
 def _block(

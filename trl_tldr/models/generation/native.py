@@ -51,13 +51,20 @@ class NativeSampler:
         batch_size: The most responses that grow at once.
         max_tokens: The most prompt tokens that are read in one pass.
         max_cache_tokens: The most tokens in the KV cache, though one response always fits.
+        vocabulary_size: The tokenizer's. An embedding table is often padded past it, with ids that are no tokens.
 
     Within these limits, the free memory decides.
     """
 
     def __init__(
-        self, model: nn.Module, batch_size: int, max_tokens: int | None = None, max_cache_tokens: int | None = None
+        self,
+        model: nn.Module,
+        batch_size: int,
+        max_tokens: int | None = None,
+        max_cache_tokens: int | None = None,
+        vocabulary_size: int | None = None,
     ) -> None:
+        self.vocabulary_size = vocabulary_size
         self.model, self.batch_size = unwrap_model(model), batch_size
         self.max_tokens, self.max_cache_tokens = max_tokens, max_cache_tokens
 
@@ -76,7 +83,7 @@ class NativeSampler:
         require_positions(self.model, one_response)
 
         def sample_within(cache_tokens: int) -> list[Response]:
-            state = GenerationState(noise, temperature, stop_tokens, computes_in(self.model)[0])
+            state = GenerationState(noise, temperature, stop_tokens, computes_in(self.model)[0], self.vocabulary_size)
             with self.decoder(backend, prompts, state, cache_tokens) as decoder, ready_for_steps(self.model):
                 decoder.run(progress)
             return state.responses()

@@ -1,7 +1,7 @@
 """What training and evaluation ask of a sampler."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -46,3 +46,7 @@ def draw_noise(count: int, length: int, seed: Sequence[int]) -> Tensor:
     Drawing them beforehand makes a response independent of how prompts are batched or spread over devices.
     """
     return torch.from_numpy(np.random.default_rng(seed).random((count, length), dtype=np.float32))
+
+
+def vocabulary_size_of(tokenizer: Any) -> int:
+    return max(tokenizer.get_vocab().values()) + 1  # `len` would be less where its ids have gaps

@@ -24,7 +24,15 @@ def pick_tokens(logits: Tensor, noise: Tensor, temperature: float) -> tuple[Tens
 class GenerationState:
     """One row for each entry, and a last one that has always ended, for slots with nothing to do."""
 
-    def __init__(self, noise: Tensor, temperature: float, stop_tokens: Collection[int], device: torch.device) -> None:
+    def __init__(
+        self,
+        noise: Tensor,
+        temperature: float,
+        stop_tokens: Collection[int],
+        device: torch.device,
+        vocabulary_size: int | None = None,
+    ) -> None:
+        self.vocabulary_size = vocabulary_size
         (self.idle, self.limit), self.temperature = noise.shape, temperature
         self.noise = send(torch.nn.functional.pad(noise, (0, 1, 0, 1)), device)
         self.stop_tokens = send(torch.tensor([*stop_tokens], dtype=torch.long), device)
@@ -38,7 +46,8 @@ class GenerationState:
     def draw(self, entries: Tensor, logits: Tensor) -> None:
         """Add a token to each of these responses. One that has ended writes past its end, where nothing reads."""
         at, had_ended = self.lengths[entries], self.ended[entries]
-        tokens, logprobs = pick_tokens(logits.to(at.device), self.noise[entries, at], self.temperature)
+        logits = logits[:, : self.vocabulary_size].to(at.device)
+        tokens, logprobs = pick_tokens(logits, self.noise[entries, at], self.temperature)
         self.tokens[entries, at], self.logprobs[entries, at] = tokens, logprobs
         self.lengths[entries] = at + ~had_ended
         self.ended[entries] = had_ended | (tokens[:, None] == self.stop_tokens).any(1) | (at + 1 == self.limit)

@@ -23,6 +23,7 @@ from trl_tldr.evaluation.likelihood import kl_to_reference
 from trl_tldr.kinds import DEFAULT_START, ORIGINAL, Product
 from trl_tldr.models.compute.forward import SCORE_OFFSET, SCORE_SKIPS
 from trl_tldr.models.devices import to_device
+from trl_tldr.models.generation.sampler import vocabulary_size_of
 from trl_tldr.models.inspection import positions_in, require_positions, unwrap_model
 from trl_tldr.models.sharding import loading_unsharded
 from trl_tldr.models.weights.adapters import Backbone, base_of
@@ -247,8 +248,8 @@ class Context(Generic[AnyStage]):
             return None
         if baseline is policy:
             return [0.0] * len(episodes)
-        sequences, cap = sequences_of(episodes), config.max_tokens_per_pass
-        return kl_to_reference(policy, baseline, sequences, config.kl_temperature, cap, f"KL of {title}")
+        sequences, cap, size = sequences_of(episodes), config.max_tokens_per_pass, vocabulary_size_of(self.tokenizer)
+        return kl_to_reference(policy, baseline, sequences, config.kl_temperature, cap, f"KL of {title}", size)
 
     def output_of(self, stage: StageSpec) -> Path:
         """Where the stage at work writes its results. They replace any earlier ones when it has finished."""

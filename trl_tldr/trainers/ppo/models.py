@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_tldr.models.compute.experts import router_losses
-from trl_tldr.models.compute.forward import scores, token_logprobs, token_stats, token_values
+from trl_tldr.models.compute.forward import scores, token_stats, token_values
 from trl_tldr.models.devices import onloaded
 from trl_tldr.models.generation.sampler import Response, Sampler
 from trl_tldr.models.sequences import Sequences, Tokens
@@ -27,6 +27,7 @@ class Models:
     critic: Any
     learner: Learner
     args: PPOConfig
+    vocabulary_size: int | None  # the ids from this one on are never sampled
 
     def logprobs(self, policy: nn.Module, sequences: Sequences, mask: Tensor) -> Tensor:
         """(episodes, time) under the unsharded policy, and zero where the mask is False."""
@@ -44,9 +45,8 @@ class Models:
         return self._infer_frozen(scores, reward_model, sequences).tolist()
 
     def _token_logprobs(self, model: nn.Module, sequences: Sequences) -> Tensor:
-        return token_logprobs(
-            model, sequences, sequences.mask(self.args.response_length), self.args.effective_temperature
-        )
+        mask, temperature = sequences.mask(self.args.response_length), self.args.effective_temperature
+        return token_stats(model, sequences, mask, temperature, vocabulary_size=self.vocabulary_size).logprobs
 
     def _infer(self, function: Callable[[Any, Sequences], Tensor], model: nn.Module, sequences: Sequences) -> Tensor:
         return self.learner.infer(function, model, sequences, self.args.local_rollout_forward_batch_size).cpu()
@@ -87,12 +87,21 @@ class PolicyAndCritic(nn.Module):
         self._no_split_modules = sorted(set().union(*layers))  # what FSDP shards by
         self.syncs_once = True  # as DDP does, in a step's last backward pass. An engine syncs in each
 
-    def forward(self, role: Literal["policy", "critic"], sequences: Sequences, width: int, divisor: float = 1.0) -> Any:
+    def forward(
+        self,
+        role: Literal["policy", "critic"],
+        sequences: Sequences,
+        width: int,
+        temperature: float = 1.0,
+        vocabulary_size: int | None = None,
+    ) -> Any:
         """The policy's `TokenStats` and router losses, or the critic's values. DDP would move a tensor argument."""
         if role == "critic":
             return response_values(self.value_model, sequences, width)
         with router_losses(self.policy) as losses:
-            stats = token_stats(self.policy, sequences, sequences.mask(width), divisor)
+            stats = token_stats(
+                self.policy, sequences, sequences.mask(width), temperature, vocabulary_size=vocabulary_size
+            )
         if self.value_model is not None and self.syncs_once:
             stats = stats._replace(logprobs=_AlsoReaching.apply(stats.logprobs, *self.value_model.parameters()))
         return stats, losses

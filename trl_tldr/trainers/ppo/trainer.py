@@ -19,7 +19,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.compute.experts import router_coefficient
 from trl_tldr.models.compute.support import require_supported
 from trl_tldr.models.generation.native import NativeSampler
-from trl_tldr.models.generation.sampler import Sampler
+from trl_tldr.models.generation.sampler import Sampler, vocabulary_size_of
 from trl_tldr.models.generation.vllm import VLLMSampler, require_vllm
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.weights.loading import load_policy, load_reward_model, save_weights
@@ -160,7 +160,10 @@ class PPOTrainer(CommonTrainer):
         for trained in self._trained_models:
             require_supported(trained)
 
-        self._make_sampler = sampler or partial(_native_sampler, args)
+        # Another sampler draws from the whole embedding table, and the log-probabilities must be of what it draws from.
+        is_native = sampler is None and not args.use_vllm
+        self._vocabulary_size = vocabulary_size_of(processing_class) if is_native else None
+        self._make_sampler = sampler or partial(_native_sampler, args, self._vocabulary_size)
         self._samplers: dict[nn.Module, Sampler] = {}
         self._pending = PendingMetrics()
         self.state.episode = 0
@@ -219,7 +222,9 @@ class PPOTrainer(CommonTrainer):
 
     @property
     def _models(self) -> Models:
-        return Models(self.policy_model, self.ref_model, self.value_model, self.learner, self.args)
+        return Models(
+            self.policy_model, self.ref_model, self.value_model, self.learner, self.args, self._vocabulary_size
+        )
 
     def _sampler_of(self, policy: nn.Module) -> Sampler:
         if policy not in self._samplers:
@@ -423,5 +428,6 @@ class PPOTrainer(CommonTrainer):
         return True
 
 
-def _native_sampler(args: PPOConfig, policy: nn.Module) -> Sampler:
-    return NativeSampler(policy, args.local_rollout_forward_batch_size, args.max_tokens_per_pass, args.max_cache_tokens)
+def _native_sampler(args: PPOConfig, vocabulary_size: int | None, policy: nn.Module) -> Sampler:
+    limits = args.local_rollout_forward_batch_size, args.max_tokens_per_pass, args.max_cache_tokens
+    return NativeSampler(policy, *limits, vocabulary_size)

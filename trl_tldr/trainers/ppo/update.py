@@ -180,7 +180,8 @@ class Update:
     def _token_stats(self, part: PackedBatch) -> tuple[TokenStats, list[Tensor]]:
         """With the router's auxiliary loss, if there is one."""
         with torch.set_grad_enabled(self._trains_policy):
-            return self.wrapped("policy", part.sequences, self.args.response_length, self.args.effective_temperature)
+            width, temperature = self.args.response_length, self.args.effective_temperature
+            return self.wrapped("policy", part.sequences, width, temperature, self.models.vocabulary_size)
 
     def _values(self, part: PackedBatch) -> Tensor:
         return self.wrapped("critic", part.sequences, self.args.response_length)
