@@ -19,7 +19,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.compute.experts import router_coefficient
 from trl_tldr.models.compute.support import require_supported
 from trl_tldr.models.generation.native import NativeSampler
-from trl_tldr.models.generation.sampler import Sampler
+from trl_tldr.models.generation.sampler import Sampler, vocabulary_size_of
 from trl_tldr.models.generation.vllm import VLLMSampler, require_vllm
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.weights.loading import load_policy, load_reward_model, save_weights
@@ -27,7 +27,7 @@ from trl_tldr.rewards.inputs import COLLATED
 from trl_tldr.rewards.scorers import ModelReward
 from trl_tldr.rewards.weighted import Rewards
 from trl_tldr.rollouts.rollout import Sampling, rollout
-from trl_tldr.rollouts.task import Task, stop_tokens
+from trl_tldr.rollouts.task import Task
 from trl_tldr.trainers.common import CommonTrainer, as_config, memory_of
 from trl_tldr.trainers.ppo import checks, roles
 from trl_tldr.trainers.ppo.batch import Batch, collate, join
@@ -39,7 +39,6 @@ from trl_tldr.trainers.ppo.prompts import (
     KeepingRows,
     PromptCollator,
     examples_of,
-    holds_chats,
     is_streamed,
     require_prompts,
 )
@@ -129,17 +128,11 @@ class PPOTrainer(CommonTrainer):
         require_prompts(train_dataset, "train_dataset", collator)
         episodes_per_epoch = checks.derive_sizes(args, train_dataset)
         self.stop_token_id = processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id
-        self.stop_tokens = stop_tokens(
-            processing_class,
-            getattr(getattr(model, "generation_config", None), "eos_token_id", None),
-            stated=[args.stop_token_id, *(args.stop_token_ids or ())],
-            at_eos=args.stop_token == "eos",
-            is_chat=holds_chats(train_dataset),
-        )
         self.router_aux_loss_coef = router_coefficient(model, args.router_aux_loss_coef)
         self.rewards = checks.rewards(
             reward_model, reward_funcs, reward_processing_classes, guard_reward, args, processing_class
         )
+        self.stop_tokens = checks.stop_tokens_of(args, processing_class, model, train_dataset, self.rewards)
         checks.check_examples(self.rewards, train_dataset, eval_dataset)
         checks.check_critic(args, optimizers[0], value_model, self.reward_model)
         callbacks = checks.with_watch(callbacks or [], args, self.rewards)
@@ -167,7 +160,10 @@ class PPOTrainer(CommonTrainer):
         for trained in self._trained_models:
             require_supported(trained)
 
-        self._make_sampler = sampler or partial(_native_sampler, args)
+        # Another sampler draws from the whole embedding table, and the log-probabilities must be of what it draws from.
+        is_native = sampler is None and not args.use_vllm
+        self._vocabulary_size = vocabulary_size_of(processing_class) if is_native else None
+        self._make_sampler = sampler or partial(_native_sampler, args, self._vocabulary_size)
         self._samplers: dict[nn.Module, Sampler] = {}
         self._pending = PendingMetrics()
         self.state.episode = 0
@@ -226,7 +222,9 @@ class PPOTrainer(CommonTrainer):
 
     @property
     def _models(self) -> Models:
-        return Models(self.policy_model, self.ref_model, self.value_model, self.learner, self.args)
+        return Models(
+            self.policy_model, self.ref_model, self.value_model, self.learner, self.args, self._vocabulary_size
+        )
 
     def _sampler_of(self, policy: nn.Module) -> Sampler:
         if policy not in self._samplers:
@@ -430,5 +428,6 @@ class PPOTrainer(CommonTrainer):
         return True
 
 
-def _native_sampler(args: PPOConfig, policy: nn.Module) -> Sampler:
-    return NativeSampler(policy, args.local_rollout_forward_batch_size, args.max_tokens_per_pass, args.max_cache_tokens)
+def _native_sampler(args: PPOConfig, vocabulary_size: int | None, policy: nn.Module) -> Sampler:
+    limits = args.local_rollout_forward_batch_size, args.max_tokens_per_pass, args.max_cache_tokens
+    return NativeSampler(policy, *limits, vocabulary_size)
