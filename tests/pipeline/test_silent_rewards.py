@@ -45,3 +45,13 @@ def test_an_unclear_gold_answer_in_a_file_is_refused_before_any_stage(recipe, ca
     assert main([*ONLINE, *words, "--rewards=trl_tldr.rewards:correct_number", "--stages=sft,ppo,eval"]) == 2
 
     assert "What is 5 and 1?" in capsys.readouterr().err and not Path("run/sft").exists()
+
+
+@pytest.mark.parametrize("args", [{"api_key": "s3"}, {"OPENAI_API_KEY": "s3"}, {"headers": {"Authorization": "s3"}}])
+def test_a_secret_among_a_rewards_arguments_is_refused_and_reaches_no_file(recipe, capsys, args):
+    rewards = json.dumps([{"from": "mine.py:paid", "args": args}])
+
+    assert main([*ONLINE, f"--ppo.rewards={rewards}", "--stages=sft"]) == 2
+
+    printed = capsys.readouterr().err
+    assert "environment variable" in printed and "s3" not in printed and not Path("run").exists()

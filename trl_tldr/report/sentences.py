@@ -36,14 +36,14 @@ def prompts_text(evaluation: Metrics, noun: str = "prompt") -> str:
 
 
 def floor_notes(evaluation: Metrics) -> list[str]:
-    """For each reward model, what the responses that did not end count as."""
+    """For each reward that needs an end, what the responses that did not end count as."""
     notes = []
     for reward, floor in evaluation.get("floors", {}).items():
         count = sum(policy["by_reward"][reward].get("floored", 0) for policy in evaluation["policies"].values())
         if count and floor is not None:
             notes.append(
-                f"{counted(count, 'response')} did not end, and a reward model reads only whole ones. By {reward} each "
-                f"counts as {floor:.2f}, the worst score of any that ended."
+                f"{counted(count, 'response')} did not end, and {reward} counts only whole ones. Each "
+                f"counts as {floor:.2f}, its worst score."
             )
     return notes
 

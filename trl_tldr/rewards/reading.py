@@ -49,7 +49,7 @@ class Reader:
         if any(cut) and not self._has_reported:
             self._has_reported = True
             logger.warning(
-                "%s reads %d tokens at most, so %d of %d texts lost their start.",
+                "%s reads %d tokens at most, so longer texts lose their start: so far, %d of %d texts.",
                 subject,
                 self.limit,
                 sum(cut),

@@ -41,17 +41,20 @@ class RewardJudge(_Scorer):
         return Reader(self.model, self.tokenizer)
 
     def verdict(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
-        rewards = [self._reward(ledger, prompt, answer) for answer in (first, second)]
-        if rewards[0] is None or rewards[1] is None:
+        (one, one_is_cut), (two, two_is_cut) = (self._reward(ledger, prompt, answer) for answer in (first, second))
+        if one is None or two is None:
             return Verdict(None, UNREAD)
-        return Verdict(by_score(rewards[0], rewards[1]), f"{rewards[0]:.4f} against {rewards[1]:.4f}")
+        note = " [without the start of the text]" if one_is_cut or two_is_cut else ""
+        return Verdict(by_score(one, two), f"{one:.4f} against {two:.4f}{note}")
 
-    def _reward(self, ledger: Ledger, prompt: str, answer: str) -> float | None:
+    def _reward(self, ledger: Ledger, prompt: str, answer: str) -> tuple[float | None, bool]:
+        """And whether the text was too long."""
         with self._lock:
             sequences, [is_cut] = self.reader.encode([prompt], [self.reader.spaced(prompt, answer)])
+            self.reader.report([is_cut], f"The judge {self.name}")
         row = sequences.prompts[0], sequences.completions[0]
         question, size = ["reward", self.identity, row[0] + row[1]], lambda: (sequences.longest(), 0)
-        return None if is_cut else ledger.together(question, self._score, row, size).get("score")
+        return ledger.together(question, self._score, row, size).get("score"), is_cut
 
     def _score(self, rows: Sequence[tuple[Tokens, Tokens]]) -> list[dict[str, Any]]:
         return [{"score": score} for score in self._outputs(scores, rows)]

@@ -1,5 +1,6 @@
 """What every kind of stage has, and building a recipe's stages."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
@@ -19,6 +20,11 @@ from trl_tldr.rollouts.episode import Example
 from trl_tldr.runs.folder import RunFolder
 
 __all__ = ["Need", "Stage", "check_stage", "check_stages"]
+
+SECRET_ARGUMENT = re.compile(
+    r"rewards\.args\.(.*[._-])?(api[_-]?key|secret([_-]?key)?|password|authorization|(access|api|auth|hf)[_-]?token)$",
+    re.I,
+)
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ def check_stage(name: str, recipe: Recipe) -> Stage:
 
 def check_stages(recipe: Recipe) -> dict[str, Stage]:
     """Build every stage's config, so that a mistake in the last stage shows before the first has trained."""
-    _require_plain_addresses(recipe.sections | {"rewards": recipe.rewards})
+    _require_no_secrets(recipe.sections | {"rewards": recipe.rewards})
     stages = {name: check_stage(name, recipe) for name in recipe.sections}
     for name, stage in stages.items():
         for need in stage.needs:
@@ -104,14 +110,19 @@ def check_stages(recipe: Recipe) -> dict[str, Stage]:
     return stages
 
 
-def _require_plain_addresses(keys: Any, path: str = "") -> None:
+def _require_no_secrets(keys: Any, path: str = "") -> None:
     """A recipe is saved with its run, also the sections of stages that do not run."""
     if isinstance(keys, dict):
         for key, value in keys.items():
-            _require_plain_addresses(value, f"{path}.{key}" if path else key)
+            _require_no_secrets(value, f"{path}.{key}" if path else key)
     elif isinstance(keys, list):
         for value in keys:
-            _require_plain_addresses(value, path)
+            _require_no_secrets(value, path)
+    elif isinstance(keys, str) and keys and SECRET_ARGUMENT.search(path):
+        raise UserError(
+            f"`{path}` looks like a secret, and a recipe is saved with its run. Have the function read it from an "
+            "environment variable."
+        )
     elif isinstance(keys, str) and path.endswith(("base_url", "server_host")) and ("@" in keys or "?" in keys):
         raise UserError(
             f"`{path}` must be without a password or query, because a recipe is saved with its run. Put a judge's key "

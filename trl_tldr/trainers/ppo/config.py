@@ -126,7 +126,9 @@ class PPOConfig(VLLMConfig, _BaseConfig):
         None, "On a sign of reward hacking, warn, or stop and go back to the last healthy checkpoint."
     )
     guard_limits: dict[str, float] | str | None = option(None, "Changes to the guard's limits, as a mapping or JSON.")
-    guard_reward_model: str | None = option(None, "A second reward model, which the guard watches and PPO ignores.")
+    guard_reward_model: str | None = option(
+        None, "A second reward model, which the guard watches and PPO ignores. In a recipe, any entry of `rewards`."
+    )
 
     # Updates
     num_ppo_epochs: int = option(4, "Passes over each rollout.")
