@@ -7,6 +7,7 @@ import pytest
 import tiny
 import tiny_chat
 import torch
+import trl
 import yaml
 from datasets import Dataset
 from peft import LoraConfig
@@ -48,9 +49,7 @@ def test_a_chat_model_stops_at_the_end_of_its_turn_and_its_cards_show_a_chat(sta
     tokenizer = AutoTokenizer.from_pretrained(tiny_chat.save_model("base"))
     arguments = {"sft": {}, "dpo": {"ref_model": None}, "ppo": {"reward_model": lambda completions: [1.0] * 8}}[stage]
     arguments |= {"peft_config": lora()} if is_adapted else {}
-    trainer = tiny.trainer(
-        stage, load_policy("base"), chats(stage), None, STEP, processing_class=tokenizer, **arguments
-    )
+    trainer = tiny.trainer(stage, load_policy("base"), chats(stage), processing_class=tokenizer, **arguments)
     trainer.save_model()
     trainer.create_model_card()
 
@@ -77,8 +76,15 @@ def test_lora_with_a_borrowed_template_exports_its_new_tokens(is_tied, quantizat
     own.save_pretrained("base")
     tiny.policy("llama", vocab_size=len(own), pad_token_id=None, tie_word_embeddings=is_tied).save_pretrained("base")
     tiny_chat.tokenizer(eos=tiny_chat.END).save_pretrained("lender")
-    base, settings = load_policy("base", quantization=quantization), STEP | {"chat_template_path": "lender"}
-    trainer = tiny.trained("sft", base, chats("sft"), None, settings, processing_class=own, peft_config=lora())
+    base, adapter = load_policy("base", quantization=quantization), lora()
+    settings = STEP | {"chat_template_path": "lender"}
+    if is_tied:  # as the refusal advises
+        with pytest.raises(UserError, match="clone_chat_template"):
+            tiny.trainer("sft", base, chats("sft"), settings=settings, processing_class=own, peft_config=adapter)
+        base, own = load_policy("base", quantization=quantization), AutoTokenizer.from_pretrained("base")
+        base, own, added = trl.clone_chat_template(base, own, "lender")
+        adapter, settings = LoraConfig(r=2, task_type="CAUSAL_LM", trainable_token_indices=added), STEP
+    trainer = tiny.trained("sft", base, chats("sft"), settings=settings, processing_class=own, peft_config=adapter)
     trainer.save_model()
 
     model, tokenizer = export()

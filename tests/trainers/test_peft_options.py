@@ -146,7 +146,7 @@ CASES = METHODS | OPTIONS
 ADAPTING_THE_HEAD = {"tied TRAINABLE_TOKENS", "kept tied, adapted"} | {
     name for name, case in CASES.items() if "lm_head" in case.options.get("target_modules", ())
 }
-CHANGING_THE_OUTPUTS = {"FOURIERFT", "init=False", "init=loftq", "kasa"}  # before the first step
+CHANGING_THE_OUTPUTS = {"C3A", "FOURIERFT", "VBLORA", "init=False", "init=loftq", "kasa"}  # before the first step
 QUICK = {("tied head", "ppo"), ("init=pissa_niter_2", "dpo"), ("bias=all", "dpo"), ("PROMPT_TUNING", "sft")}
 
 

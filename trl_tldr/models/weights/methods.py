@@ -5,6 +5,7 @@ from typing import Any
 
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 
 from trl_tldr.errors import UserError
@@ -13,10 +14,10 @@ from trl_tldr.models.weights.quantization import quantization_of
 # test_peft_options.py trains and exports each. A method that peft adds later is refused until it is listed here.
 MERGING_METHODS = frozenset(
     {
-        *("ADAMSS", "BEFT", "BOFT", "C3A", "DEFT", "DELORA", "FOURIERFT", "FROD", "GLORA", "GRALORA", "HIRA", "HRA"),
-        *("IA3", "LN_TUNING", "LOHA", "LOKR", "LORA", "MISS", "OFT", "OSF", "PACA", "PEANUT", "PSOFT", "PVERA"),
-        *("RANDLORA", "ROAD", "SHIRA", "SUPERTUNING", "TINYLORA", "TRAINABLE_TOKENS", "UNILORA", "VBLORA", "VERA"),
-        *("WAVEFT", "ADALORA"),
+        *("ADALORA", "ADAMSS", "BEFT", "BOFT", "C3A", "DEFT", "DELORA", "FOURIERFT", "FROD", "GLORA", "GRALORA"),
+        *("HIRA", "HRA", "IA3", "LN_TUNING", "LOHA", "LOKR", "LORA", "MISS", "OFT", "OSF", "PACA", "PEANUT", "PSOFT"),
+        *("PVERA", "RANDLORA", "ROAD", "SHIRA", "SUPERTUNING", "TINYLORA", "TRAINABLE_TOKENS", "UNILORA", "VBLORA"),
+        *("VERA", "WAVEFT"),
     }
 )
 REFUSED_OPTIONS = {
@@ -34,7 +35,7 @@ def require_mergeable_config(config: Any) -> None:
     if (method := config.peft_type.value) not in MERGING_METHODS:
         raise UserError(
             f"{type(config).__name__} ({method}) cannot be merged into a plain model with the trained outputs. Use "
-            "LoRA, or another of the methods in the manual's page on adapters."
+            "LoRA, or another of the methods in docs/models.md."
         )
     for option, reason in REFUSED_OPTIONS.items():
         if getattr(config, option, None):
@@ -59,6 +60,12 @@ def require_mergeable(model: nn.Module) -> None:
 def accept_adapter(model: nn.Module) -> None:
     """Before training: refuse what could not be exported, and see that no initialisation is done twice."""
     require_mergeable(model)
+    if isinstance(model, PeftModel) and _is_wrapped_twice(model.get_base_model().get_output_embeddings()):
+        raise UserError(
+            "peft cannot both save a tied `lm_head` and train some of its tokens, which `chat_template_path` asks for "
+            "when it adds tokens. Add them first with `trl.clone_chat_template`, and name them in "
+            "`trainable_token_indices`, without `modules_to_save`."
+        )
     if isinstance(model, PeftModel) and changes_base(config := model.active_peft_config):
         if quantization_of(model):
             raise UserError(
@@ -85,6 +92,10 @@ def is_plain_lora(config: Any) -> bool:
         return False
     variants = ("kasa_config", "monteclora_config", "trainable_token_indices")
     return not any(getattr(config, option, None) for option in variants)
+
+
+def _is_wrapped_twice(head: nn.Module | None) -> bool:
+    return head is not None and sum(isinstance(part, AuxiliaryTrainingWrapper) for part in head.modules()) > 1
 
 
 def _adds_bias(config: Any) -> bool:

@@ -22,7 +22,7 @@ def export_model(source: str, destination: Path, revision: str | None, dtype: to
     require_empty(destination)
     place = Path(source).resolve()
     run = RunFolder(place.parent)
-    is_stage = (run.path / RECIPE_FILE).is_file() and "steps" in (run.figures(place.name) or {})
+    is_stage = (run.path / RECIPE_FILE).is_file() and "steps" in (run.metrics(place.name) or {})
     if is_stage:
         require_intact(run, place.name, with_critic=False)
     plain = PlainModel.load(source, revision, dtype)
