@@ -146,7 +146,9 @@ CASES = METHODS | OPTIONS
 ADAPTING_THE_HEAD = {"tied TRAINABLE_TOKENS", "kept tied, adapted"} | {
     name for name, case in CASES.items() if "lm_head" in case.options.get("target_modules", ())
 }
-CHANGING_THE_OUTPUTS = {"C3A", "FOURIERFT", "VBLORA", "init=False", "init=loftq", "kasa"}  # before the first step
+# These change the outputs before the first step.
+STARTING_ELSEWHERE = {"C3A", "FOURIERFT", "VBLORA", "init=False"}
+ROUNDING_THE_BASE = {"init=loftq", "kasa"}
 QUICK = {("tied head", "ppo"), ("init=pissa_niter_2", "dpo"), ("bias=all", "dpo"), ("PROMPT_TUNING", "sft")}
 
 
@@ -227,8 +229,10 @@ def make_trainer(stage, model, **arguments):
     return tiny.trainer(stage, model, settings=settings | arguments.pop("settings", {}), **arguments)
 
 
-def check(stage, trainer):
-    """Train, and compare the export with the end and the reference with the start. Returns the start's outputs."""
+def check(stage, trainer, reference=None):
+    """Train, and compare the export with the end and the reference with the start's or these outputs.
+
+    Returns the start's outputs."""
     trained = trainer.policy_model if stage == "ppo" else trainer.model
     start = outputs(trained)
 
@@ -239,7 +243,7 @@ def check(stage, trainer):
     assert (end - start).abs().max() > 1e-3
     assert_close(outputs(exported(stage)), end, atol=2e-4, rtol=1e-4)
     if stage in ("dpo", "ppo"):
-        assert_close(reference_outputs(trainer, stage), start, atol=1e-4, rtol=1e-4)
+        assert_close(reference_outputs(trainer, stage), start if reference is None else reference, atol=1e-4, rtol=1e-4)
     return start
 
 
@@ -271,9 +275,10 @@ def test_an_adapter_exports_as_trained_against_its_starting_model_or_is_refused(
         assert name in ADAPTING_THE_HEAD and stage in ("sft", "dpo") and "lm_head" in str(error)
         return
 
-    start = check(stage, trainer)
+    is_switched_off = stage == "dpo" and name in STARTING_ELSEWHERE  # as in TRL, for the model that was given
+    start = check(stage, trainer, given if is_switched_off else None)
 
-    if name not in CHANGING_THE_OUTPUTS:
+    if name not in STARTING_ELSEWHERE | ROUNDING_THE_BASE:
         assert_close(start, given, atol=2e-3, rtol=0)
 
 
@@ -281,7 +286,19 @@ def test_an_adapter_exports_as_trained_against_its_starting_model_or_is_refused(
 @pytest.mark.parametrize("stage", ["dpo", "ppo"])
 @pytest.mark.parametrize(
     "name",
-    ["LORA", "IA3", "VERA", "dora", "bias=all", "init=pissa", "tied embeddings", "tied trainable tokens", "saved norm"],
+    [
+        "LORA",
+        "IA3",
+        "VERA",
+        "dora",
+        "monteclora",
+        "velora",
+        "bias=all",
+        "init=pissa",
+        "tied embeddings",
+        "tied trainable tokens",
+        "saved norm",
+    ],
 )
 def test_an_adapter_that_was_trained_before_is_its_own_reference(name, stage):
     case = CASES[name]

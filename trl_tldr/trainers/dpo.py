@@ -25,6 +25,7 @@ from trl_tldr.models.devices import send
 from trl_tldr.models.inspection import disable_dropout, evaluation_mode
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.weights.methods import leaves_base_as_it_is
 from trl_tldr.models.weights.precision import computing_in_fp32, widen_trained
 from trl_tldr.models.weights.roles import held_for_autocast
 from trl_tldr.objectives.length import length_margin
@@ -32,7 +33,7 @@ from trl_tldr.objectives.preferences import implicit_rewards, preference_loss
 from trl_tldr.trainers.batches import Batch, UnpaddedBatch
 from trl_tldr.trainers.common import as_config
 from trl_tldr.trainers.config import option
-from trl_tldr.trainers.dpo_reference import starting_copy, starts_as_its_base, with_adapter
+from trl_tldr.trainers.dpo_reference import starting_copy, with_adapter
 from trl_tldr.trainers.engines import engine_of, half_precision
 from trl_tldr.trainers.offline import OfflineTrainer, row_lengths, without_limit
 from trl_tldr.trainers.pairs import PairConfig, by_side, prepare_pairs, require_groupable, rows_by_prompt
@@ -85,7 +86,7 @@ class DPOTrainer(OfflineTrainer, trl.DPOTrainer):
         self.pair_counts: dict[str, int] = {}  # what the controls on the data did
         args = as_config(DPOConfig, args, model, "DPO")
         named = dict(zip(LATER_ARGUMENTS, others, strict=False)) | named
-        if ref_model is None and (peft_config := named.get("peft_config")) and not starts_as_its_base(peft_config):
+        if ref_model is None and (peft_config := named.get("peft_config")) and not leaves_base_as_it_is(peft_config):
             model = with_adapter(model, named.pop("peft_config"), named.pop("quantization_config", None), args)
         is_adapted = named.get("peft_config") is not None
         if (

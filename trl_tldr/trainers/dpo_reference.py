@@ -12,14 +12,9 @@ from trl.trainer.utils import create_model_from_path
 
 from trl_tldr.errors import UserError
 from trl_tldr.models.inspection import has_experts, unwrap_model
-from trl_tldr.models.weights.methods import accept_adapter, is_plain_lora, require_mergeable_config
+from trl_tldr.models.weights.methods import accept_adapter, leaves_base_as_it_is, require_mergeable_config
 from trl_tldr.models.weights.roles import frozen_reference
 from trl_tldr.trainers.engines import engine_of
-
-
-def starts_as_its_base(peft_config: Any) -> bool:
-    """Whether switching this new adapter off gives the starting model, at every step."""
-    return is_plain_lora(peft_config) and peft_config.init_lora_weights in (True, "gaussian")
 
 
 def with_adapter(model: Any, peft_config: Any, quantization_config: Any, args: Any) -> PeftModel:
@@ -48,8 +43,9 @@ def starting_copy(model: Any, args: Any) -> nn.Module | None:
     is_divided = engine is not None and engine.shards_weights
     if not isinstance(model, PeftModel):  # it may have changed since it was loaded, as by merging an adapter
         return None if is_divided or args.precompute_ref_log_probs else frozen_reference(model, share=False)
+    is_copied = _is_copied_whole_by_trl(model)
     accept_adapter(model)
-    if _is_copied_whole_by_trl(model):
+    if is_copied:
         return None
     if is_divided and not has_experts(model):
         raise UserError(f"Under {engine.name}, DPO with this adapter needs the starting model as `ref_model`.")
@@ -57,6 +53,9 @@ def starting_copy(model: Any, args: Any) -> nn.Module | None:
 
 
 def _is_copied_whole_by_trl(model: PeftModel) -> bool:
-    if not is_plain_lora(model.active_peft_config) or has_experts(model):  # peft would put the copy on other layers
+    config = model.active_peft_config
+    if config.peft_type.value != "LORA" or not leaves_base_as_it_is(config):  # others may keep more than weights
+        return False
+    if has_experts(model):  # peft would put the copy on other layers
         return False
     return all(".default." in name for name, weight in model.named_parameters() if weight.requires_grad)

@@ -14,7 +14,7 @@ from trl_tldr.models.allocator import return_freed_memory
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.inspection import backbone_of, has_experts
 from trl_tldr.models.weights.loading import adapter_config, attach_adapter, explained, load_policy, load_reward_model
-from trl_tldr.models.weights.methods import changes_base, trains_base_biases
+from trl_tldr.models.weights.methods import leaves_base_as_it_is
 from trl_tldr.models.weights.quantization import Quantization
 from trl_tldr.models.weights.roles import copy_sharing
 from trl_tldr.models.weights.saved_base import has_unchanged_base, note_unchanged_base
@@ -123,7 +123,7 @@ def base_of(source: str, revision: str | None) -> tuple[str, str | None]:
 
 
 def _require_base_unchanged(adapter: Any) -> None:
-    if changes_base(adapter) or trains_base_biases(adapter) or getattr(adapter, "kasa_config", None):
+    if not leaves_base_as_it_is(adapter):
         raise UserError(
             "A `Backbone`'s weights are shared, and an adapter with this `init_lora_weights`, `bias` or `kasa_config` "
             "would change them for every role. Give it to a trainer as `peft_config`, or start from its export."

@@ -86,12 +86,9 @@ def trains_base_biases(config: Any) -> bool:
     return getattr(config, "bias", "none") != "none"
 
 
-def is_plain_lora(config: Any) -> bool:
-    """Whether it only adds a product of two matrices to a layer, or replaces whole layers."""
-    if config.peft_type.value != "LORA" or trains_base_biases(config) or changes_base(config):
-        return False
-    variants = ("kasa_config", "monteclora_config", "trainable_token_indices")
-    return not any(getattr(config, option, None) for option in variants)
+def leaves_base_as_it_is(config: Any) -> bool:
+    """Whether the weights under this adapter stay those that it was put on."""
+    return not (changes_base(config) or trains_base_biases(config) or getattr(config, "kasa_config", None))
 
 
 def _is_wrapped_twice(head: nn.Module | None) -> bool:
