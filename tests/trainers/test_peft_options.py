@@ -147,7 +147,7 @@ ADAPTING_THE_HEAD = {"tied TRAINABLE_TOKENS", "kept tied, adapted"} | {
     name for name, case in CASES.items() if "lm_head" in case.options.get("target_modules", ())
 }
 # These change the outputs before the first step.
-STARTING_ELSEWHERE = {"C3A", "FOURIERFT", "VBLORA", "init=False"}
+STARTING_ELSEWHERE = {"C3A", "FOURIERFT", "UNILORA", "VBLORA", "init=False"}
 ROUNDING_THE_BASE = {"init=loftq", "kasa"}
 QUICK = {("tied head", "ppo"), ("init=pissa_niter_2", "dpo"), ("bias=all", "dpo"), ("PROMPT_TUNING", "sft")}
 

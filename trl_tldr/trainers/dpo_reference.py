@@ -48,7 +48,7 @@ def starting_copy(model: Any, args: Any) -> nn.Module | None:
     if is_copied:
         return None
     if is_divided and not has_experts(model):
-        raise UserError(f"Under {engine.name}, DPO with this adapter needs the starting model as `ref_model`.")
+        raise UserError("Under ZeRO-3 or FSDP, DPO with this adapter needs the starting model as `ref_model`.")
     return unwrap_model(frozen_reference(model))
 
 

@@ -20,7 +20,7 @@ from trl_tldr.llm.ledger import Ledger
 from trl_tldr.llm.local import LocalModel
 from trl_tldr.llm.settings import ModelSettings
 from trl_tldr.models.weights.adapters import Backbone
-from trl_tldr.models.weights.loading import merged
+from trl_tldr.models.weights.merging import merged
 from trl_tldr.records import Row
 from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
 
