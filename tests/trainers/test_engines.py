@@ -9,7 +9,8 @@ from scripts.all_trainers import build, run
 from scripts.engines import CASES, RESUMED
 from tiny import assert_close
 
-from trl_tldr.models.weights.loading import load_weights
+from trl_tldr.cli import main
+from trl_tldr.models.weights.loading import load_policy, load_weights
 
 needs_deepspeed = pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs the deepspeed extra")
 ENGINES = [pytest.param("zero2", marks=needs_deepspeed), pytest.param("zero3", marks=needs_deepspeed), "fsdp2"]
@@ -91,3 +92,15 @@ def test_in_bf16_with_offloaded_frozen_models_kl_starts_at_zero_and_grows(launch
 def test_a_checkpoint_of_another_engine_is_refused(launched):
     with pytest.raises(ValueError, match="Launch it as before"):
         build("ppo-grouped").train(str(launched[0] / "resumed-ppo-grouped/checkpoint-1"))
+
+
+@pytest.mark.slow
+def test_an_adapter_that_an_engine_saves_exports_with_its_base(launched, tmp_path):
+    folder, first, _ = launched
+    trained = build("dpo-lora").model
+    trained.load_state_dict(first["dpo-lora"]["weights"])
+
+    assert main(["export", str(folder / "dpo-lora"), str(tmp_path / "plain")]) == 0
+
+    ids = torch.tensor([[2, 3, 4, 5]])
+    assert_close(load_policy(str(tmp_path / "plain"))(ids).logits, trained(ids).logits, atol=1e-4, rtol=1e-4)

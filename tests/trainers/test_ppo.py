@@ -407,7 +407,7 @@ def test_saved_policy_and_critic_load_in_plain_transformers():
 
     assert tiny.distance(tiny.weights(policy), tiny.weights(trainer.policy_model)) == 0
     assert tiny.distance(tiny.weights(critic), tiny.weights(trainer.value_model)) == 0
-    assert policy.generation_config.eos_token_id == tiny.EOS and policy.config.use_cache
+    assert policy.generation_config.eos_token_id == [tiny.EOS, 7] and policy.config.use_cache
 
 
 def trained_adapter(model, task="CAUSAL_LM"):
