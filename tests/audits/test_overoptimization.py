@@ -67,7 +67,9 @@ def test_checkpoints_are_centred_post_by_post_and_missing_gold_is_counted():
 
     pool = [row(0, 0, 1), row(0, 2, 3), row(1, 10, None), row(1, 14, 7)]
 
-    found = overoptimization(pool, [row(0, 4, 1, step=8, kl=3), row(1, 13, 9, step=8, kl=5)])
+    found = overoptimization(
+        pool, [row(0, 4, 1, policy="ppo", step=8, kl=3), row(1, 13, 9, policy="ppo", step=8, kl=5)]
+    )
 
     [best], [trained] = (found["curves"][method]["points"] for method in ("best_of_n", "ppo"))
     assert (best["proxy"]["gain"], best["gold"]["gain"], found["unscored"]) == (1.5, 1, 1)

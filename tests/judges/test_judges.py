@@ -14,6 +14,7 @@ from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.judges import Judge, JudgeSettings, Ledger, Panel, judge_pairs, make_judge
 from trl_tldr.evaluation.judges.llm import MODES
+from trl_tldr.evaluation.rescoring import rescored
 from trl_tldr.llm.replies import read_grade, read_letter, read_preferred
 
 PAIRS = [{"prompt": "post", "a": a, "b": b} for a, b in (("good", "bad"), ("bad", "good"), ("bad", "worse"))]
@@ -254,6 +255,20 @@ def test_a_reward_model_judges_by_its_scores_at_eos(local):
         for pair in pairs
     ]
     assert [row["winner"] for row in rows("v.jsonl")] == ["tie" if a == b else "a" if a > b else "b" for a, b in plain]
+
+
+def test_a_reward_model_reads_the_end_of_a_long_text_as_a_judge_and_when_it_rescores(local, caplog):
+    tokenizer, scorer = local[0], tiny.scorer(vocab_size=608, pad_token_id=None, max_position_embeddings=32)
+    for part in (tokenizer, scorer):
+        part.save_pretrained("reward")
+    prompt, judge = "a long post " * 40 + "ends", make_judge("reward:reward")
+    plain = [scorer(torch.tensor([tokenizer.encode(f"{prompt} {side}<eos>")[-32:]])).logits.item() for side in "xy"]
+
+    [verdict] = judge_pairs(judge, [{"prompt": prompt, "a": "x", "b": "y"}])
+    again = rescored(judge.model, judge.reader, [{"prompt": prompt, "summary": side} for side in "xy"], None, "Scoring")
+
+    assert verdict["winner"] == ("a" if plain[0] > plain[1] else "b") and again == pytest.approx(plain, abs=1e-4)
+    assert "without the start" in str(verdict["replies"]) and "lose their start" in caplog.text
 
 
 @pytest.mark.slow

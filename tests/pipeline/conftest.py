@@ -1,5 +1,5 @@
 import shutil
-from contextlib import nullcontext
+from contextlib import contextmanager
 from unittest.mock import MagicMock
 
 import pytest
@@ -36,8 +36,15 @@ def all_end(monkeypatch):
     alter_responses(monkeypatch, lambda ids: (*ids[:-1], tiny.EOS))
 
 
+@contextmanager
+def blank_chart(charts, title, *_, **__):
+    yield (axes := MagicMock())
+    if axes.method_calls:
+        charts.append({"title": title, "source": "data:,"})
+
+
 @pytest.fixture(autouse=True)
 def without_charts(request, monkeypatch):
     """Drawing them would take longer than a tiny run. Their figures and the rest of the page are still worked out."""
     if request.module.__name__ != "test_report" and not request.node.get_closest_marker("slow"):
-        monkeypatch.setattr("trl_tldr.report.charts._drawing", lambda *_, **__: nullcontext(MagicMock()))
+        monkeypatch.setattr("trl_tldr.report.charts._drawing", blank_chart)

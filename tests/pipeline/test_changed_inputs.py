@@ -216,7 +216,7 @@ def test_a_stage_that_is_redone_must_give_the_weights_that_later_ones_read(finis
 
 def test_a_run_is_planned_under_its_lock(finished, monkeypatch, capsys):
     """Else another command could finish a stage between this one's plan and its start."""
-    monkeypatch.setattr("trl_tldr.pipeline.running.runner.is_unfinished", lambda *_: pytest.fail("It planned."))
+    monkeypatch.setattr("trl_tldr.pipeline.running.schedule.is_unfinished", lambda *_: pytest.fail("It planned."))
 
     with FileLock("run/.lock"):
         assert main(["run", "tiny.yaml"]) == 2

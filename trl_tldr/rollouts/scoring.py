@@ -107,7 +107,7 @@ class Scoring:
 
 
 def _weighted_sums(weights: Mapping[str, float], responses: Sequence[ByName], dtype: type) -> np.ndarray:
-    parts = [np.full(len(responses), np.nan, dtype)]
+    parts: list[np.ndarray] = [np.full(len(responses), np.nan, dtype)]
     for name, weight in weights.items():
         if weight:
             parts.append(weight * np.array([rewards[name] for rewards in responses], dtype=dtype))
