@@ -85,8 +85,21 @@ RESPONSES = [
     ("<think>Perhaps \\boxed{17}.</think>It is 18.", 18, 17),
     ("#### 18 dollars\nThat took 2 steps.", 18, 2),
     ("１８", 18, 8),
+    (r"\boxed{- \frac{1}{2}}", -0.5, 0.5),
+    (r"\boxed{-\,18}", -18, 18),
+    (r"So $- 18$, or x = - 18.", -18, 18),
+    ("It is negative 10.", -10, 10),
+    ("That is 2**3", 8, 23),
+    ("It rose from 10 to 18.", 18, 10),
+    ("It costs US$18.", 18, 0),
+    ("__18__", 18, 0),
+    ("#### (a) Eggs\nShe has 18.", 18, 0),
+    (r"\boxed{18 \text{ eggs a day}}", 18, 0),
+    ("analysisMaybe 17.assistantfinal18", 18, 17),
 ]
 NO_ONE_NUMBER = [
+    *(r"\boxed{x - 18}", r"\boxed{x<18}", r"\boxed{x >= 18}", r"\boxed{18!}", r"\boxed{2a+b}", r"\boxed{(17,0)}"),
+    *("So x - 18", "So x >= 18", "20 minus 2", "It costs $18K", "analysisWe need 9*2. Maybe 18"),
     *(
         r"\boxed{17, 18, 19}",
         r"\boxed{17} or \boxed{18}",
@@ -147,6 +160,7 @@ def test_a_gold_answer_is_read_whole(answer, response):
             ("(3.25)", "minus sign"),
             ("($40)", "minus sign"),
         ),
+        *((text, "not one number") for text in ("18k", "3 pi", "2a", "x >= 3")),
         *((text, "not one number") for text in ("#DIV/0!", r"3\sqrt{2}", "unknown", "3-Jan", "1/2/2024", "12:30")),
         *((text, "not one number") for text in ("1.000,5", "3, 4", "5-", "<5", r"\boxed{2\pi}", "2 cats and 3 dogs")),
         *(

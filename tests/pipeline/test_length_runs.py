@@ -130,7 +130,7 @@ def test_truncation_trains_a_first_model_for_the_confidences(before_ppo):
     assert main(["reward", "tiny.yaml", "--reward.max_confidence=0.1"]) == 0
 
     confidences = [fmean(map(fmean, row["margins"][1:])) for row in rows(*Path("run/reward").glob("scout-*/*.jsonl"))]
-    assert 0 < stages()["reward"]["pair_counts"]["used"] == sum(margin < 0.1 for margin in confidences) < 8
+    assert 0 < stages()["reward"]["pair_counts"]["used"] == sum(abs(margin) < 0.1 for margin in confidences) < 8
 
 
 def test_a_stopped_run_evaluates_the_kept_checkpoint_and_its_report_says_so(before_ppo):

@@ -100,6 +100,16 @@ def test_a_larger_budget_adds_to_the_saved_episodes(finished):
     "source",
     [
         "def reward(completions): return [{}]",
+        "import torch\n@torch.no_grad()\ndef reward(completions): return [{}]",
+        "class Base:\n  def __call__(self, completions): return [{}]\nclass Own(Base): pass\nreward = Own()",
+        "class Own:\n  @classmethod\n  def score(cls, completions): return [{}]\nreward = Own.score",
+        "class Own:\n  n = property(lambda self: {})\nown = Own()\nreward = lambda completions: [own.n]",
+        "import numpy as np\nMOST = np.int64({})\nreward = lambda completions: [MOST]",
+        "import numpy as np\nALL = np.full(3, {}, np.float32)\nreward = lambda completions: ALL",
+        "import pandas as pd\nALL = pd.DataFrame([{}])\nreward = lambda completions: ALL[0]",
+        "MOST = {}\nRULES = [lambda text: MOST]\nreward = lambda completions: [RULES[0](0)]",
+        "from scipy.special import expit\nreward = lambda completions, key=str.lower: [expit({})]",
+        "from dataclasses import *\n@dataclass\nclass Own: n: int\nOWN = Own({})\nreward = lambda completions: [OWN.n]",
         "LIMIT = {}\nreward = lambda completions: [len(text) < LIMIT for text in completions]",
         "def helper(text): return {}\ndef reward(completions): return [helper(text) for text in completions]",
         "@cache\ndef helper(text): return {}\ndef reward(completions): return list(map(helper, completions))",
@@ -120,6 +130,23 @@ def test_a_change_in_what_a_function_reads_shows_and_its_place_does_not(source):
     assert (
         fingerprint(source.format(1)) == fingerprint("\n# moved\n" + source.format(1)) != fingerprint(source.format(2))
     )
+
+
+def test_a_variable_that_only_shares_a_methods_name_is_not_read():
+    reward = defined("count = 1\nreward = lambda completions: [text.count('e') for text in completions]")
+
+    assert "count" not in GivenFunction("python:reward", reward).variables()
+
+
+def test_a_log_that_only_the_evaluation_writes_to_outdates_no_stage(recipe):
+    reward = defined(
+        "seen = []\ndef reward(completions):\n    seen.extend(completions[8:])\n    return [1] * len(completions)"
+    )
+    settings = ONLINE | {"rewards": [reward], "stages": ["ppo", "eval"], "ppo.max_steps": 1, "eval.pool_size": None}
+
+    run = trl_tldr.run("tiny.yaml", settings)
+
+    assert reward.__globals__["seen"] and trl_tldr.run("tiny.yaml", settings) == run
 
 
 def test_overrides_by_key_give_what_the_command_lines_do(recipe):
@@ -151,6 +178,8 @@ def test_two_functions_of_one_name_stay_apart(recipe):
         (lambda: trl_tldr.run("tiny.yaml", {"rewards": [tiny.policy()]}), "folder or Hub id"),
         (lambda: trl_tldr.run("tiny.yaml", callbacks=[lambda: None]), "one dict"),
         (lambda: trl_tldr.run("tiny.yaml", only="pop"), "The stages are|Did you mean"),
+        (lambda: trl_tldr.run("tiny.yaml", {"data.prompts": np.ones(2)}), "`data.prompts` is of the type ndarray"),
+        (lambda: trl_tldr.run("tiny.yaml", {"rewards": [{"from": letters, "args": {"of": {1}}}]}), "args.of.*partial"),
         (lambda: trl_tldr.run(3), "A recipe is"),
         (lambda: Run.open("nowhere"), "not a run's folder"),
         (lambda: Run.open("run").episodes("sft"), "no episodes"),

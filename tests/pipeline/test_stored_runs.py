@@ -28,6 +28,13 @@ STORED = Path(__file__).parents[1] / "stored"
 MODELS = ("sft", "reward", "ppo", "dpo")
 
 
+@pytest.fixture(autouse=True)
+def whole_table(monkeypatch):
+    """Those releases sampled the ids that pad an embedding table too, so only then can a run end as theirs did."""
+    for module in ("trainers.ppo.trainer", "evaluation.generation"):
+        monkeypatch.setattr(f"trl_tldr.{module}.vocabulary_size_of", lambda tokenizer: None)
+
+
 @pytest.fixture
 def stored():
     shutil.unpack_archive(STORED / "format-1.tar.xz", ".")

@@ -167,7 +167,7 @@ def test_ppo_and_the_judge_score_a_chat_where_the_reward_model_was_trained(packa
     ppo(ONE, model=policy(), dataset=[prompt], reward_model="reward", processing_class=tokenizer, callbacks=[rollouts])
 
     assert rollouts.seen[0].scores.item() == pytest.approx(expected, abs=1e-5)
-    assert make_judge("reward:reward")._reward(Ledger(), "Is 1 small?", "Yes.") == pytest.approx(expected, abs=1e-5)
+    assert make_judge("reward:reward")._reward(Ledger(), "Is 1 small?", "Yes.")[0] == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_model_that_trained_on_plain_text_reads_plain_text_whatever_its_tokenizer_has(tokenizer):
@@ -176,7 +176,7 @@ def test_a_model_that_trained_on_plain_text_reads_plain_text_whatever_its_tokeni
     trainer.save_model("reward")
 
     expected = model(torch.tensor([tokenizer.encode(f"a b{END}")], device=tiny.DEVICE)).logits.item()
-    assert make_judge("reward:reward")._reward(Ledger(), "a", "b") == pytest.approx(expected, abs=1e-5)
+    assert make_judge("reward:reward")._reward(Ledger(), "a", "b")[0] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("extra", [{"tools": TOOLS}, {"chat_template_kwargs": {"enable_thinking": False}}])

@@ -154,6 +154,7 @@ def test_after_balancing_the_longer_wins_half_and_no_row_repeats(seed):
 
 def test_truncation_keeps_what_lies_strictly_between_the_cuts():
     assert unconfident_rows([-1.0, -0.5, 0.9, 1.0, None], -1.0, 1.0) == [1, 2, 4]
+    assert unconfident_rows([-1.5, -0.5, 0.9, 1.5], None, 1.0) == [1, 2]
 
 
 @pytest.mark.parametrize("count", [3, 20])

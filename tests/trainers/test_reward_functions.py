@@ -1,6 +1,7 @@
 """What a reward function is given, what it may return, and TRL's own rewards run for real."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -116,3 +117,24 @@ def test_two_rewards_that_log_the_same_column_each_get_their_own():
 
     [row] = map(json.loads, Path(f"out/samples/step-{trainer.state.global_step}.jsonl").read_text().splitlines())
     assert row["note"] == row["noting_2/note"]
+
+
+def test_a_bound_argument_wins_over_a_column_and_a_misspelt_one_is_refused():
+    def limited(completions, limit=0):
+        return [limit] * len(completions)
+
+    assert scored({"limited": partial(limited, limit=50)}, ["a"], limit=[3])[0] == {"limited": [50]}
+    with pytest.raises(UserError, match="no argument `limti`"):
+        FunctionReward("limited", 1.0, limited, {"limti": "limit"}).names_taken(["completions", "limti"])
+
+
+def test_reasoning_that_the_template_opened_is_no_answer_until_it_is_closed():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<think>"])
+    prompts = [[2, len(tokenizer) - 1]] * 2 + [[2]]
+    texts = ["Perhaps 18", "Hm.</think>18", "Perhaps 18"]
+    episodes = episodes_from_data([{"answer": 18}] * 3, Sequences.of(prompts, [[5]] * 3), texts)
+
+    episodes = Rewards([FunctionReward("right", 1.0, correct_number)], tokenizer, None).score(episodes)
+
+    assert [episode.rewards["right"] for episode in episodes] == [0, 1, 1]

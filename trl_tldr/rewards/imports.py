@@ -116,10 +116,18 @@ def imported_files(module: ModuleType) -> dict[str, Path]:
     return dict(sorted(found.items()))
 
 
+def is_users_module(name: str | None) -> bool:
+    """A script's, a notebook's, or one that is not installed."""
+    if name == "__main__" or name not in sys.modules:
+        return True
+    file = _file_of(sys.modules[name])
+    return file is not None and not _is_installed(file) and name.partition(".")[0] not in LIBRARIES
+
+
 def user_files(module: ModuleType) -> dict[str, Path]:
     """The same, with the module's own. A library has none."""
     file = _file_of(module)
-    if file is None or not file.is_file() or _is_installed(file) or module.__name__.partition(".")[0] in LIBRARIES:
+    if file is None or not file.is_file() or not is_users_module(module.__name__):
         return {}
     return {module.__name__: file} | imported_files(module)
 

@@ -68,5 +68,10 @@ class RewardInputs:
         whole, length = self._text(episode.prompt_ids + episode.completion_ids), len(self._text(episode.prompt_ids))
         return whole[:length], whole[length:]
 
+    def starts_in_reasoning(self) -> list[bool]:
+        """Whether each prompt ends with an open `<think>`, as some templates' do. Its response then has no such tag."""
+        endings = (self.tokenizer.decode(list(episode.prompt_ids[-8:])) for episode in self.episodes)
+        return [ending.rstrip().endswith("<think>") for ending in endings]
+
     def _text(self, tokens: Tokens) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True)

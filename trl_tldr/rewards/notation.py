@@ -18,12 +18,15 @@ _REWRITES = [
     (r"\\(?:text\w*|math\w\w|mbox)\s*\{([^{}]*)\}", r" \1 "),
     (r"\{,\s*\}|,\\!|(?<=\d)['’](?=\d{3}(?!\d))", ","),
     (r"\\[,;: ]|~", " "),
-    (r"\\(?:left|right|displaystyle)\b|\\[!()\[\]]|\\?\$|[€£¥₹°]|\*\*|\^\{?\\circ\}?", ""),
+    (r"[−–]", "-"),
+    (r"(?<![\w}%])(\$|\\[(\[]|\bis |=) *- +", r"\1 -"),
+    (r"\b(?i:negative|minus) +(?=[$\d\\])", "-"),
+    (r"(?<=\d)\*\*(?=\d)", "^"),
+    (r"\\(?:left|right|displaystyle)\b|\\[!()\[\]]|(?:\b[A-Z]{1,2})?\\?\$|[€£¥₹°]|\*\*|__|\^\{?\\circ\}?", ""),
     (r"\\%|\b(?:per ?cent(?:age)?|pct)\b", "%"),
     (r"\\(?:times|cdot)(?![a-z])|[×·]", "*"),
     (r"\\div(?![a-z])|[÷⁄]", "/"),
     (r"\\approx|≈", "="),
-    (r"[−–]", "-"),
     (r"\^\{\s*(-?\d+)\s*\}", r"^\1"),
     (rf"(?<![A-Za-z])({_LENGTHS}) ?\^[23]\b", r"\1"),
     (r"[ \t]+", " "),
@@ -42,11 +45,11 @@ _NUMBER = re.compile(
 )
 # What makes a number a part of something else: an expression, a word, a time, a range or a choice.
 _JOINED_BEFORE = re.compile(
-    r"(?:[A-Za-z^_{√/≤≥±.-]|sqrt ?\(?|\\[a-z]+ ?|\d[:,]|[\w)}] ?\+ ?\(?|[\d)}] ?[-*/x] ?\(?|[/^√≤≥±] ?\(?| [<>] "
-    r"|\d%?,? (?:or|to) |between \S+ and |\d, \S*\d,(?: and)? )\Z"
+    r"(?:[A-Za-z^_{√/≤≥±.-]|sqrt ?\(?|\\[a-z]+ ?|\d[:,]|[\w)}] ?\+ ?\(?|[\d)}] ?[-*/x] ?\(?|[/^√≤≥±] ?\(?"
+    r"|[<>≠!]= ?|[<>≠] ?|\b[a-z] - |\d%?,? or |between \S+ and |\d, \S*\d,(?: and)? )\Z"
 )
 _JOINED_AFTER = re.compile(
-    r" ?(?:\\pi|π|\\sqrt|√|\^|[+*/-] ?(?:[\\(π]|[a-z]\b(?<![hsmg])))|[xyzni]\b|[.,]\d| ?\\[cdt]?frac"
+    r" ?(?:\\pi|pi\b|π|\\sqrt|√|\^|[+*/-] ?(?:[\\(π]|[a-z]\b(?<![hsmg])))|[xyzniabkK]\b|[.,]\d| ?\\[cdt]?frac"
 )
 
 
@@ -85,7 +88,11 @@ def value_of(found: re.Match[str]) -> Number | None:
     """None if it does not stand alone, or is no finite number of a sane size."""
     before, after = found.string[max(found.start() - 60, 0) : found.start()], found.string[found.end() :]
     ends_a_list = re.search(r"\d(?:,| and|, and) \Z", before) and not after.lstrip(" ")[:1].isalpha()
-    if len(found[0]) > LONGEST_NUMBER or _JOINED_BEFORE.search(before) or _JOINED_AFTER.match(after) or ends_a_list:
+    ends_a_range = re.search(r"\d%? to \Z", before) and not re.search(r"\bfrom \S+ to \Z", before)
+    is_subtracted = found["minus"] and re.search(r"[\d)}] \Z", before)
+    if _JOINED_BEFORE.search(before) or _JOINED_AFTER.match(after) or ends_a_list or ends_a_range or is_subtracted:
+        return None
+    if len(found[0]) > LONGEST_NUMBER:
         return None
     if max(abs(int(found["exponent"] or 0)), abs(int(found["power"] or 0))) > LARGEST_EXPONENT:
         return None

@@ -8,32 +8,41 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from trl_tldr.errors import UserError
+from trl_tldr.llm.replies import without_reasoning
 from trl_tldr.rewards.notation import Number, numbers_in, plain, value_of
 
 LONGEST_MARKED = 200  # characters
 
 # GSM8K's last line, which a numbered Markdown heading is not.
-_HASHES = re.compile(r"####[ \t*]*(?!\d+[.):][ \t]+[*A-Za-z])([-−($€£\\.\d][^\n]*)")
+_HASHES = re.compile(r"####[ \t*]*(?!\d+[.):][ \t]+[*A-Za-z])((?:[-−($€£. ]*\d|-? ?\\)[^\n]*)")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BETWEEN_CHOICES = re.compile(r"(?:[ ,;]|\bor\b|\band\b)+")
-_WORDS_BEFORE, _WORDS_AFTER = re.compile(r"(?:[^\W\d]|[ :])*\+?"), re.compile(r"(?:[^\W\d]|[ /])*\.?")
+_EQUALS = re.compile("(?<![<>!])=")
+# Beside a number that is all of an answer. A single letter would be a variable, unless it is a usual unit.
+_WORD = r"(?:[^\W\d]{2,}(?![^\W\d])|\b[ACFLVWghlms]\b|(?<=\d)[CFLghlms]\b)"
+_WORDS_BEFORE, _WORDS_AFTER = re.compile(rf"(?:{_WORD}|[ :])*\+?"), re.compile(rf"(?:{_WORD}|[ /]|\ba )*\.?")
 
 
-def correct_number(completions: Sequence[Any], answer: Sequence[Any]) -> list[float | None]:
+def correct_number(
+    completions: Sequence[Any], answer: Sequence[Any], starts_in_reasoning: Sequence[bool] = ()
+) -> list[float | None]:
     """1 if a response's whole final answer is the number in the column `answer`, and else 0.
 
     It reads GSM8K as published. None where the answer is empty.
     """
     scores: list[float | None] = []
-    for reply, given in zip(completions, answer, strict=True):
-        expected, found = gold_number(given), final_number(reply if isinstance(reply, str) else reply[-1]["content"])
+    for reply, given, is_thinking in zip(
+        completions, answer, starts_in_reasoning or [False] * len(answer), strict=True
+    ):
+        text = reply if isinstance(reply, str) else reply[-1]["content"]
+        expected, found = gold_number(given), final_number(f"<think>{text}" if is_thinking else text)
         scores.append(None if expected is None else float(found is not None and found.equals(expected)))
     return scores
 
 
 def final_number(text: str) -> Number | None:
     """That of the last `#### 18` or `\\boxed{18}`, or else the last of all. Reasoning is no answer."""
-    text = text.rpartition("</think>")[2].partition("<think>")[0]
+    text = without_reasoning(text)
     if marks := _marks(text):
         return _marked_number(text, marks)
     found = numbers_in(plain(text))
@@ -49,7 +58,7 @@ def gold_number(answer: Any) -> Number | None:
     if not isinstance(answer, str):
         raise UserError(f"`correct_number` needs a number or a worked solution as the `answer`, not {answer!r:.60}.")
     marks = _marks(answer)
-    text = plain(marks[-1].content if marks else answer).rpartition("=")[2].strip()
+    text = _last_step(plain(marks[-1].content if marks else answer))
     found = numbers_in(text)
     if len(found) == 1 and found[0]["comma"]:
         reason = "has a comma that may be a decimal point, or may separate two numbers. Write it with a point"
@@ -108,7 +117,15 @@ def _marked_number(text: str, marks: list[_Mark]) -> Number | None:
 
 
 def _only_number(content: str) -> Number | None:
-    *steps, text = plain(content).split("=")
+    content = plain(content)
+    text = _last_step(content)
+    if text.startswith("(") and text.endswith(")") and "," not in text:
+        text = text[1:-1].strip()
     found = numbers_in(text)
-    is_choice = any(re.search(r"\d ?(?:, |,[a-z]|or\b|and\b)", step) for step in steps)  # as in x = 2 or x = 3
-    return value_of(found[0]) if len(found) == 1 and "\\" not in text and not is_choice else None
+    is_choice = re.search(r"\d ?(?:, |,[a-z]|or\b|and\b).*=", content)  # as in x = 2 or x = 3
+    return value_of(found[0]) if len(found) == 1 and _is_among_words(found[0]) and not is_choice else None
+
+
+def _last_step(text: str) -> str:
+    """What follows the last equals sign."""
+    return re.sub("^- ", "-", _EQUALS.split(text)[-1].strip())

@@ -128,6 +128,8 @@ class FunctionReward:
             "log_extra": self._column_logger(inputs.log),
         }
         offered |= {name: offered[column] for name, column in self.renamed.items() if column in offered}
+        if "starts_in_reasoning" in inspect.signature(self.function).parameters:
+            offered["starts_in_reasoning"] = inputs.starts_in_reasoning()
         if is_trls and "solution" in offered:
             offered["solution"] = [_as_text(solution) for solution in offered["solution"]]
         return {name: _copied(offered[name]) for name in self.names_taken(list(offered))}
@@ -140,7 +142,11 @@ class FunctionReward:
     def names_taken(self, offered: list[str]) -> list[str]:
         signature = inspect.signature(self.function)
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-        taken = [name for name in offered if takes_all or name in signature.parameters]
+        for name in self.renamed:
+            if not takes_all and name not in signature.parameters:
+                raise UserError(f"The reward `{self.name}` has no argument `{name}`, which its `columns` names.")
+        bound = self.function.keywords if isinstance(self.function, partial) else {}  # its `args` win over a column
+        taken = [name for name in offered if name not in bound and (takes_all or name in signature.parameters)]
         try:
             signature.bind(**dict.fromkeys(taken))
         except TypeError as error:

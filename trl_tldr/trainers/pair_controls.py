@@ -25,7 +25,12 @@ def balanced_rows(differences: Sequence[int], bin_width: int, seed: int) -> list
 
 
 def unconfident_rows(confidences: Sequence[float | None], low: float | None, high: float | None) -> list[int]:
-    """Rows with low < confidence < high. One without a confidence stays."""
+    """Rows with low < confidence < high. One without a confidence stays.
+
+    Without `low`, it mirrors `high`. A cut from above alone would leave mostly the pairs that the model gets wrong.
+    """
+    if low is None and high is not None and high > 0:
+        low = -high
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     return [row for row, confidence in enumerate(confidences) if confidence is None or low < confidence < high]
 

@@ -29,7 +29,9 @@ class PairConfig(CommonConfig):
     balance_lengths: bool = option(False, "Drop pairs until the longer answer wins as often as it loses, bin by bin.")
     balance_bin_width: int = option(10, "Tokens of length difference in one bin of `balance_lengths`.")
     max_confidence: float | None = option(None, "Drop the easy pairs: those whose mean margin is this or more.")
-    min_confidence: float | None = option(None, "Drop the pairs whose mean margin is this or less.")
+    min_confidence: float | None = option(
+        None, "Drop the pairs whose mean margin is this or less. Default: minus `max_confidence`."
+    )
     confidence_from: str | None = option(None, "The folder of a reward model that trained with `record_margins`.")
     random_pair_share: float = option(0.0, "Add this share of pairs in which an answer to another prompt loses.")
 

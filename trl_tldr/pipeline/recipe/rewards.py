@@ -89,4 +89,25 @@ def with_functions_named(layer: dict[str, Any], functions: dict[str, Callable[..
             return keys
         return keys | {"rewards": [named(entry) for entry in ([given] if callable(given) else given)]}
 
-    return {name: in_section(keys) for name, keys in in_section(layer).items()}
+    named_layer = {name: in_section(keys) for name, keys in in_section(layer).items()}
+    _require_plain(named_layer, "")
+    return named_layer
+
+
+def _require_plain(value: Any, key: str) -> None:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            _require_plain(item, f"{key}.{name}" if key else name)
+    elif isinstance(value, list):
+        for item in value:
+            _require_plain(item, key)
+    elif not isinstance(value, str | int | float | None):
+        advice = (
+            "Bind it to the function with `functools.partial`"
+            if ".args." in key
+            else "Save data to a file, and name that"
+        )
+        raise UserError(
+            f"`{key}` is of the type {type(value).__name__}, but a recipe is saved with its run, so it holds only "
+            f"text, numbers, lists and mappings. {advice}."
+        )

@@ -163,7 +163,9 @@ def _run_stage(context: Context, name: str, planned: dict[str, Any], standing: s
             metrics = stage.run(context)
     except BaseException:
         if state.is_main_process:
-            _waive_what_rewards_wrote(context, name, record, workspace)
+            with suppress(UserError, OSError):  # as on a full disk. What cut the stage short matters more
+                if written := _waive_what_rewards_wrote(context, name, record):
+                    workspace.write_record(name, record | {"inputs": record["inputs"] | written})
         raise
     metrics["seconds"] = round(metrics.get("seconds", 0) + time.monotonic() - started, 1)
     metrics["peak_gib"] = round(max(gather_object([peak_bytes(state.device)])) / GIB, 2)
@@ -173,7 +175,7 @@ def _run_stage(context: Context, name: str, planned: dict[str, Any], standing: s
         outputs = dict.fromkeys(context.saved_files) | (outputs_in(workspace.path / name) if stage.trains else {})
         if not stage.values.get("keep_checkpoints"):
             (workspace.path / name / DISCARD_FILE).touch()
-        record["inputs"] |= written_by_rewards(record["inputs"], inputs_of(name, context.stages, folder))
+        record["inputs"] |= _waive_what_rewards_wrote(context, name, record)
         record |= {"figures": metrics, "outputs": outputs}
         finish(stage, folder, workspace, record, folder.recipe_text(recipe, standing - {name}))
         folder.write_summary()
@@ -183,11 +185,16 @@ def _run_stage(context: Context, name: str, planned: dict[str, Any], standing: s
     state.wait_for_everyone()
 
 
-def _waive_what_rewards_wrote(context: Context, name: str, record: dict[str, Any], workspace: RunFolder) -> None:
-    """For a stage that is cut short, so that its resume does not take a reward's own log for a changed input."""
-    with suppress(UserError, OSError):  # as on a full disk. What cut the stage short matters more
-        if written := written_by_rewards(record["inputs"], inputs_of(name, context.stages, context.folder)):
-            workspace.write_record(name, record | {"inputs": record["inputs"] | written})
+def _waive_what_rewards_wrote(context: Context, name: str, record: dict[str, Any]) -> dict[str, None]:
+    """The inputs of this stage that are a reward's log or cache. Other stages with that reward stop comparing them."""
+    folder = context.folder
+    written = written_by_rewards(record["inputs"], inputs_of(name, context.stages, folder))
+    parts = tuple(key.partition(".")[2] for key in written)  # without the stage's name
+    for other in folder.finished() if written else ():
+        saved = folder.record(other) or {}
+        if other != name and (same := [key for key in saved.get("inputs", ()) if key.partition(".")[2] in parts]):
+            folder.write_record(other, saved | {"inputs": saved["inputs"] | dict.fromkeys(same)})
+    return written
 
 
 def _starting_record(context: Context, stage: Stage, planned: dict[str, Any]) -> dict[str, Any]:
