@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -33,6 +34,7 @@ def cached(build: Callable[[], Tokenised], files: list[Path], tokenizer: Any, se
     if not (datasets.is_caching_enabled() and (rules := _tokenizer_rules(tokenizer)) and (content := _content(files))):
         return build()
     versions = [sys.version, *(library.__version__ for library in (datasets, pa, tokenizers, transformers))]
+    versions.append(version("trl"))  # for its chat templates
     key = hashlib.sha256(repr((content, rules, settings, versions)).encode()).hexdigest()
     path = Path(datasets.config.HF_DATASETS_CACHE).expanduser() / "trl_tldr_tokens" / key
     if found := _read(path):

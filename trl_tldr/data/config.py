@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from trl_tldr.data.tables import column_key
-from trl_tldr.data.templates import template_fields
+from trl_tldr.data.templates import Draft, template_fields
 from trl_tldr.errors import UserError
 
 Truncation = Literal["paragraph", "token", "drop"]
 
+PAPER_QUERY_LENGTH = 512
 PROMPT_ROLES = ("prompt", "subreddit", "title", "post", "article")
 SOURCES = ("prompts", "summaries", "comparisons")
 COMPLETION_ROLES = ("completion", "chosen", "rejected")
@@ -25,10 +26,12 @@ class DataConfig:
         comparisons: Preference pairs, likewise, or `bundled:comparisons`, or a judge's verdicts. A list joins several.
         template: Prompt text with `{column}` placeholders. By default, the paper's template for each row's schema.
         columns: Maps a role (`prompt`, `completion`, `chosen`, `rejected` or a template field) to your column.
-        truncate_column: The template field that gets cut. By default the post or article, or in your own template
-            the row's longest field.
-        max_query_length: Most tokens in a prompt.
-        truncation: What a longer prompt loses: trailing paragraphs, trailing tokens, or its row (`drop`).
+        truncate_column: The field that may be cut to fit `max_query_length`, or `prompt` for a whole prompt or a
+            conversation. By default, only the post or article in the paper's templates is.
+        max_query_length: Most tokens in a prompt. By default 512 for a prompt with a field to cut, and else the
+            model's limit. A longer prompt without such a field is dropped.
+        truncation: What that field loses: trailing paragraphs, trailing tokens, or nothing, so that its row is dropped
+            (`drop`).
         leading_space: Put a space between a prompt and a completion that have no whitespace between them.
         append_eos: End each completion with the EOS token.
         max_summary_length: Most tokens in a summary, EOS included. Longer rows are dropped, never cut.
@@ -48,7 +51,7 @@ class DataConfig:
     template: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
     truncate_column: str | None = None
-    max_query_length: int = 512
+    max_query_length: int | None = None
     truncation: Truncation = "paragraph"
     leading_space: bool = True
     append_eos: bool = True
@@ -70,8 +73,8 @@ class DataConfig:
     @classmethod
     def paper(cls, **overrides: Any) -> "DataConfig":
         """The paper's settings. Its completion limits are the longest in its data under Pythia's tokenizer."""
-        settings: dict[str, Any] = {"max_summary_length": 53, "max_comparison_length": 169}
-        return cls(**settings | overrides)
+        limits = {"max_query_length": PAPER_QUERY_LENGTH, "max_summary_length": 53, "max_comparison_length": 169}
+        return cls(**limits | overrides)
 
     def sources(self, name: str) -> list[str]:
         """Those of one of `SOURCES`."""
@@ -102,10 +105,14 @@ class DataConfig:
         name = column_key(self.truncate_column or "")
         return next((role for role in self.prompt_fields() if name in (role, self.column(role))), None)
 
+    def query_limit(self, draft: Draft) -> int | None:
+        """Most tokens in this prompt. None leaves that to the model."""
+        return self.max_query_length or (PAPER_QUERY_LENGTH if draft.may_cut else None)
+
     def _check_ranges(self) -> None:
         for name in ("max_query_length", "max_summary_length", "max_comparison_length"):
             value = getattr(self, name)
-            if (type(value) is not int or value < 1) and (value is not None or name == "max_query_length"):
+            if value is not None and (type(value) is not int or value < 1):
                 raise UserError(f"`{name}` is {value!r}. Give a whole number of tokens, 1 or more.")
         if len(set(sources := self.sources("comparisons"))) < len(sources) or self.comparisons == []:
             raise UserError(f"`comparisons` is {sources}. List one source or more, each once.")

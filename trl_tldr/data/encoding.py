@@ -2,15 +2,17 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from trl_tldr.data.chat.conversation import Chat
-from trl_tldr.data.chat.layouts import CHAT
-from trl_tldr.data.chat.template import RefusedChatError
+from trl_tldr.data.chat.conversation import REASONING_KEYS, Chat
+from trl_tldr.data.chat.layouts import CHAT, REPLY
+from trl_tldr.data.chat.spellings import Spelling, has_more_than_text
+from trl_tldr.data.chat.template import ChatEncoder, ErasedContentError, RefusedChatError
 from trl_tldr.data.config import DataConfig
 from trl_tldr.data.prompts import PromptEncoder
-from trl_tldr.data.report import DataReport
+from trl_tldr.data.report import EARLIER_TEXT_ERASED, DataReport
 from trl_tldr.data.schemas import Example
 from trl_tldr.data.templates import Draft
 from trl_tldr.data.truncation import Prompt, fit_prompt, fit_texts
@@ -53,6 +55,7 @@ class RowEncoder:
             raise UserError("The tokenizer has no EOS token. Use one that has, or set `append_eos: false`.")
         self._config, self._roles, self._limit_name, self._report = config, roles, limit_name, report
         self._tokenizer, self._encoder = tokenizer, prompt_encoder(config, tokenizer)
+        self._is_imitated = limit_name == "max_summary_length"  # the rows are for SFT
         self._eos_ids = [tokenizer.eos_token_id] if config.append_eos else []
         self._prompts: dict[Draft, Prompt | None] = {}
 
@@ -85,7 +88,8 @@ class RowEncoder:
                 if example.draft not in self._prompts:
                     self._remember(example.draft, fit_prompt(example.draft, self._config, self._encoder))
                 if self._prompts[example.draft] is None:
-                    example.drop_reason = "prompt over max_query_length"
+                    is_models = self._config.query_limit(example.draft) is None
+                    example.drop_reason = "prompt over " + ("the model's limit" if is_models else "max_query_length")
             except RefusedChatError as refusal:
                 example.drop_reason = str(refusal)
 
@@ -103,24 +107,50 @@ class RowEncoder:
         row[CHAT] = chat.packed()
         if not example.completions:
             return
-        template = self._encoder.template
+        template = self._template
         try:
-            row["prompt_ids"], replies = template.split(chat, example.completions)
+            spelling = template.spelling_of(chat, example.completions)
+            row["prompt_ids"], replies = template.split(chat, example.completions, spelling)
+        except ErasedContentError:
+            if self._limit_name is None:  # nothing trains on the reference beside a prompt
+                return
+            raise
         except RefusedChatError as refusal:
             example.drop_reason = str(refusal)
             return
-        if len(replies) == 1 and template.stop_tokens.isdisjoint(replies[0]):  # or SFT would not teach to stop
-            replies[0] += [template.end_of_turn or self._tokenizer.eos_token_id]
+        if len(replies) == 1:
+            replies[0] += self._missing_end(chat.answered(example.completions[0]), replies[0])
+        if self._is_imitated:
+            self._add_whole_reply(row, example, chat, spelling)
         for role, text, ids in zip(self._roles, example.completions, replies, strict=True):
             row |= {role: self._as_written(text, ids), f"{role}_ids": ids}
+
+    @cached_property
+    def _template(self) -> ChatEncoder:
+        return ChatEncoder(self._tokenizer, imitates=self._is_imitated)
+
+    def _missing_end(self, whole: Chat, reply: list[int]) -> list[int]:
+        """Where only the next message would end the turn, SFT would not teach the model to stop."""
+        turns, eos = self._template.turns, self._tokenizer.eos_token_id
+        if turns.closes_last_turn and not {*turns.ends, eos}.isdisjoint(reply):
+            return []
+        end = turns.end_of_call if whole.messages[-1].get("tool_calls") else turns.end_of_turn
+        return [eos if end is None else end]
+
+    def _add_whole_reply(self, row: dict[str, Any], example: Example, chat: Chat, spelling: Spelling) -> None:
+        [reply] = example.completions
+        if isinstance(reply, Chat) and (len(reply.messages) > 1 or has_more_than_text(reply.messages)):
+            row[REPLY] = reply.packed()
+        if has_more_than_text(chat.messages) and self._template.erased(chat.answered(reply), spelling):
+            example.notes.add(EARLIER_TEXT_ERASED)
 
     def _as_written(self, reply: str, ids: list[int]) -> str:
         """Tool calls and reasoning in the template's own spelling, so that the text leads back to these ids."""
         [message, *others] = reply.messages if isinstance(reply, Chat) else [{}]
-        if others or not any(message.get(key) for key in ("tool_calls", "reasoning_content", "thinking")):
+        if others or not any(map(message.get, ("tool_calls", *REASONING_KEYS))):
             return reply
-        stop_tokens = self._encoder.template.stop_tokens
-        return self._tokenizer.decode(list(takewhile(lambda token: token not in stop_tokens, ids)))
+        ends = {*self._template.turns.ends, self._tokenizer.eos_token_id}
+        return self._tokenizer.decode(list(takewhile(lambda token: token not in ends, ids)))
 
     def _spaced(self, prompt: str, completion: str) -> str:
         touching = prompt[-1:].strip() and completion[:1].strip()
@@ -138,7 +168,8 @@ class RowEncoder:
             example.drop_reason = f"completion over {self._limit_name}"
         if example.drop_reason:
             return False
-        if any(self._encoder.text.find_special(row[name]) for name in ("prompt", *roles)):
+        texts = roles if self._encoder.is_rendered(row["prompt"]) else ["prompt", *roles]
+        if any(self._encoder.text.find_special(row[name]) for name in texts):
             example.notes.add("special token as text")
         if prompt.lost_turns:
             example.notes.add("oldest turns removed")

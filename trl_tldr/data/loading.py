@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from trl_tldr.data.chat.conversation import Chat
-from trl_tldr.data.chat.layouts import CHAT
+from trl_tldr.data.chat.layouts import CHAT, REPLY
 from trl_tldr.data.chat.template import borrow_template
 from trl_tldr.data.config import SOURCES, DataConfig
 from trl_tldr.data.encoding import RowEncoder, prompt_encoder
@@ -24,7 +24,7 @@ from trl_tldr.data.schemas import TEXT_LABELS, Example, RowParser, wanted_column
 from trl_tldr.data.sources import NEWS_SPLIT, Reader, open_source
 from trl_tldr.data.tables import LeftOut
 from trl_tldr.data.templates import Draft
-from trl_tldr.data.truncation import Prompt, fit_prompt
+from trl_tldr.data.truncation import Prompt, fit_prompt, limit_of
 from trl_tldr.errors import UserError
 
 if TYPE_CHECKING:
@@ -149,11 +149,15 @@ def build_prompt(config: DataConfig, tokenizer: "PreTrainedTokenizerBase", row: 
     example = RowParser(config, tokenizer.eos_token).prompt(row)
     if example.drop_reason:
         raise UserError(f"The prompt cannot be used ({example.drop_reason}). Give some text.")
-    prompt = fit_prompt(example.draft, config, prompt_encoder(config, tokenizer))
+    encoder = prompt_encoder(config, tokenizer)
+    prompt = fit_prompt(example.draft, config, encoder)
     if prompt is None:
+        limit = limit_of(example.draft, config, encoder)
+        subject = "the model's limit" if config.query_limit(example.draft) is None else "`max_query_length`"
+        cutting = f"with `truncation: {config.truncation}`" if example.draft.may_cut else "and has no field to cut"
         raise UserError(
-            f"The prompt does not fit `max_query_length` ({config.max_query_length}) with "
-            f"`truncation: {config.truncation}`. Raise the limit or shorten the text."
+            f"The prompt does not fit {subject} ({limit}) {cutting}. Raise the limit, shorten the text, or name a "
+            "`truncate_column`."
         )
     return prompt
 
@@ -210,7 +214,7 @@ def _tokenise(
     if 0 < unanswered < len(table):
         report.notes["no reference, so none is used"] = unanswered
     table = table.drop_columns(["completion", "completion_ids"] if unanswered else [])
-    table = table.drop_columns([CHAT] if table[CHAT].null_count == len(table) else [])
+    table = table.drop_columns([name for name in (CHAT, REPLY) if table[name].null_count == len(table)])
     for name in ("prompt", *kind.roles):
         if name in table.column_names:
             chunks = table[f"{name}_ids"].chunks
@@ -297,7 +301,7 @@ def _schema(kind: _Kind, config: DataConfig) -> "pa.Schema":
         types |= dict.fromkeys(TEXT_LABELS, pa.string()) | {"confidence": pa.int32()}
     else:
         types |= dict.fromkeys([COLUMNS] if kind is _PROMPTS else config.reward_keys, pa.string())
-    return pa.schema(types | dict.fromkeys([PROMPT_ID, KEYS, CHAT], pa.string()))
+    return pa.schema(types | dict.fromkeys([PROMPT_ID, KEYS, CHAT, REPLY], pa.string()))
 
 
 def _why_empty(config: DataConfig, report: DataReport) -> str:

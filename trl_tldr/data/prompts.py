@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import ChatEncoder
-from trl_tldr.data.tokens import TextEncoder, Tokens
+from trl_tldr.data.tokens import TextEncoder, Tokens, adds_bos
 from trl_tldr.errors import UserError
 
 if TYPE_CHECKING:
@@ -50,10 +50,25 @@ class PromptEncoder:
         return self.encode_texts([prompt])[0]
 
     def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
-        """Plain texts, in one batch."""
-        if self._as_trl:
-            return [self.tokenizer(text)["input_ids"] for text in texts]
-        return self.text.prompts(texts)
+        """Plain texts, in one batch. One that `is_rendered` keeps its control tokens, and gains none."""
+        plain = [text for text in texts if not self.is_rendered(text)]
+        found = iter(
+            [self.tokenizer(text)["input_ids"] for text in plain] if self._as_trl else self.text.prompts(plain)
+        )
+        options = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
+        return [self.tokenizer.encode(text, **options) if self.is_rendered(text) else next(found) for text in texts]
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether it has been through a chat template, as its opening with the model's BOS shows."""
+        return self._bos is not None and not isinstance(text, Chat) and text.startswith(self._bos)
+
+    @cached_property
+    def _bos(self) -> str | None:
+        """None if neither the tokenizer nor its template opens a text with one, as in Pythia, whose BOS is its EOS."""
+        bos = self.tokenizer.bos_token
+        if not bos or adds_bos(self.tokenizer):
+            return bos or None
+        return bos if self.tokenizer.chat_template and self.template.turns.two_turns.startswith(bos) else None
 
     @cached_property
     def text(self) -> TextEncoder:

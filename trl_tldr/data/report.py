@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+EARLIER_TEXT_ERASED = "reasoning of earlier turns erased by the chat template"  # among the `notes`
+
 
 @dataclass(frozen=True)
 class LengthStats:

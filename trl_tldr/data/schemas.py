@@ -1,6 +1,6 @@
 """From a row of any supported schema to one `Example`. Messages here leave naming the row to the caller."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import multimode
 from typing import Any
@@ -14,6 +14,7 @@ from trl_tldr.data.tables import column_key
 from trl_tldr.data.templates import PAPER_TEMPLATES, Draft, fill_template, split_ready_made, template_fields
 from trl_tldr.errors import UserError
 
+LABEL = "label"
 TEXT_LABELS = ("batch", "split", "chosen_policy", "rejected_policy")
 # In order of preference: the authors' preprocessed rows hold the raw columns as well as their own.
 _PROMPT_COLUMNS = layouts.TEXT_PROMPTS
@@ -37,16 +38,30 @@ class Example:
 
 
 def wanted_columns(config: DataConfig) -> frozenset[str]:
+    known = (PROMPT_ROLES, layouts.COLUMNS, _SUMMARY_COLUMNS, _OPENAI_COLUMNS, _VERDICT_COLUMNS, TEXT_LABELS)
+    return _named_columns(config).union(*known, ["votes", LABEL])
+
+
+def _named_columns(config: DataConfig) -> frozenset[str]:
     mapped = [config.column(role) for role in (*config.prompt_fields(), *COMPLETION_ROLES)]
-    return frozenset([*mapped, *config.reward_keys]).union(
-        PROMPT_ROLES, layouts.COLUMNS, _SUMMARY_COLUMNS, _OPENAI_COLUMNS, _VERDICT_COLUMNS, TEXT_LABELS, ["votes"]
-    )
+    return frozenset([*mapped, *config.reward_keys])
+
+
+def require_desirable(row: Mapping[str, Any]) -> None:
+    """Unpaired preferences, as for KTO, mark a bad response with a false `label`. Elsewhere a 0 may name a class."""
+    label = str(row.get(LABEL)).strip().lower()
+    if label == "false" or (label in ("0", "0.0") and row.keys() & {"completion", *layouts.WHOLE_COLUMNS}):
+        raise UserError(
+            f"the column `{LABEL}` is {row[LABEL]}, which marks a response to avoid, but SFT would imitate it. Keep "
+            f"only the rows whose `{LABEL}` is true, or remove that column if it means something else."
+        )
 
 
 class RowParser:
     def __init__(self, config: DataConfig, eos_token: str | None) -> None:
         self._config = config
         self._wanted = wanted_columns(config)
+        self._named = _named_columns(config)
         self._eos_token = eos_token or _PAPER_EOS
 
     def prompt(self, raw: Any) -> Example:
@@ -64,6 +79,8 @@ class RowParser:
 
     def summary(self, raw: Any) -> Example:
         row = self._flatten(raw)
+        if LABEL not in self._named:
+            require_desirable(row)
         if (example := self._dialogue(row, [self._response_cell(row, _SUMMARY_COLUMNS)])) is None:
             example = self._example(row)
             column = _first_filled(row, self._response_columns(_SUMMARY_COLUMNS), "completion")
@@ -123,6 +140,8 @@ class RowParser:
             example = self._in_chat(layouts.chat_in(row, messages))
         else:
             example = self._as_configured(_plain(_text(row["prompt"], "prompt")), row)
+        if self._config.cut_field() == "prompt":
+            example = self._cut_if_asked(example)
         if winner not in ("a", "b"):
             example.drop_reason = example.drop_reason or ("tie" if winner else "no verdict")
         example.labels, example.winner = dict.fromkeys((*TEXT_LABELS, "confidence")), winner
@@ -155,8 +174,7 @@ class RowParser:
             row = row | {"prompt": row[_first_filled(row, [config.column("prompt")], "prompt")]}
         if (dialogue := layouts.read_dialogue(row, answers, config.chat)) is None:
             return None
-        self._cut_field(["prompt"])
-        example = self._in_chat(dialogue.prompt)
+        example = self._cut_if_asked(self._in_chat(dialogue.prompt))
         example.completions = [_text(response, "completion") for response in dialogue.responses]
         example.drop_reason = dialogue.drop_reason or example.drop_reason
         return example
@@ -205,21 +223,25 @@ class RowParser:
         return self._templated(PAPER_TEMPLATES[role], values, role)
 
     def _templated(self, template: str, values: dict[str, str], main_field: str) -> Example:
-        example = Example(fill_template(template, values, main_field))
+        example = Example(fill_template(template, values, main_field, may_cut=template in PAPER_TEMPLATES.values()))
         example.given = " | ".join(values[name] for name in sorted(values))
         if not values[main_field].strip():
             example.drop_reason = "empty prompt"
         elif cut_field := self._cut_field(list(values)):
-            example.draft = fill_template(template, values, cut_field)
+            example.draft = fill_template(template, values, cut_field, may_cut=True)
         example.notes = {f"empty {name}" for name, value in values.items() if not value.strip()}
         return example
 
     def _ready_made(self, prompt: str, is_preprocessed: bool) -> Example:
         if is_preprocessed:
             prompt = prompt.replace(_PAPER_PAD, "").strip()
-        if prompt.strip():
-            self._cut_field(["prompt"])
-        return _plain(prompt)
+        return self._cut_if_asked(_plain(prompt)) if prompt.strip() else _plain(prompt)
+
+    def _cut_if_asked(self, example: Example) -> Example:
+        """For a prompt that came whole."""
+        if self._cut_field(["prompt"]):
+            example.draft = replace(example.draft, may_cut=True)
+        return example
 
     def _cut_field(self, fields: list[str]) -> str | None:
         name = self._config.cut_field()

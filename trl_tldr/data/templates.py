@@ -27,12 +27,14 @@ _CUE_WINDOW = 200
 class Draft:
     """A prompt before truncation: `text` stands between each two pieces of `frame`.
 
-    With a `chat`, which is packed, they make the user's last message in it.
+    With a `chat`, which is packed, they make the user's last message in it. Only a format or the user knows whether
+    `text` can lose its end and still ask the same, which `may_cut` says.
     """
 
     frame: tuple[str, ...]
     text: str
     chat: str | None = None
+    may_cut: bool = False
 
     def render(self, end: int | None = None) -> str:
         text = self.text[:end].join(self.frame)
@@ -63,7 +65,7 @@ def template_fields(template: str) -> list[str]:
     return list(dict.fromkeys(name for _, name in parse_template(template) if name))
 
 
-def fill_template(template: str, values: dict[str, str], cut_field: str) -> Draft:
+def fill_template(template: str, values: dict[str, str], cut_field: str, may_cut: bool) -> Draft:
     frame = [""]
     for literal, name in parse_template(template):
         frame[-1] += literal
@@ -71,7 +73,7 @@ def fill_template(template: str, values: dict[str, str], cut_field: str) -> Draf
             frame.append("")
         elif name:
             frame[-1] += values[name]
-    return Draft(tuple(frame), values[cut_field])
+    return Draft(tuple(frame), values[cut_field], may_cut=may_cut)
 
 
 def field_of_prompt(prompt: str) -> str:
@@ -86,4 +88,5 @@ def split_ready_made(prompt: str) -> Draft:
     end = cue.start() if cue else len(prompt)
     head = _HEAD.match(prompt, 0, end)
     start = head.end() if head else 0
-    return Draft((prompt[:start], prompt[end:]), prompt[start:end])
+    is_papers = field_of_prompt(prompt) != "prompt" and prompt.rstrip().endswith("TL;DR:")
+    return Draft((prompt[:start], prompt[end:]), prompt[start:end], may_cut=is_papers)

@@ -21,6 +21,10 @@ def common_prefix(first: Sequence[Item], *others: Sequence[Item]) -> Sequence[It
     return first[: next(differences, min(map(len, others)))]
 
 
+def adds_bos(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    return tokenizer(["a"])["input_ids"][0][0] == tokenizer.bos_token_id
+
+
 class TextEncoder:
     """Tokenises users' text as text: a string such as `<|endoftext|>` never becomes the special id."""
 

@@ -27,26 +27,31 @@ class Prompt(NamedTuple):
     lost_turns: bool = False
 
 
+def limit_of(draft: Draft, config: DataConfig, encoder: PromptEncoder) -> int:
+    """A tokenizer that knows no limit states a huge one. A run then goes by its model's positions."""
+    return config.query_limit(draft) or int(encoder.tokenizer.model_max_length)
+
+
 def fit_texts(drafts: Sequence[Draft], config: DataConfig, encoder: PromptEncoder) -> list[Prompt | None]:
     """As `fit_prompt`, for drafts of plain text, of which the short ones are tokenised in one batch."""
-    limit = config.max_query_length
-    short = {draft: draft.render() for draft in drafts if len(draft.text) <= _CHARACTERS_PER_TOKEN * limit}
+    limits = {draft: limit_of(draft, config, encoder) for draft in drafts}
+    short = {draft: draft.render() for draft in drafts if len(draft.text) <= _CHARACTERS_PER_TOKEN * limits[draft]}
     encoded = zip(short.items(), encoder.encode_texts(list(short.values())), strict=True)
-    uncut = {draft: Prompt(text, ids, False) for (draft, text), ids in encoded if len(ids) <= limit}
+    uncut = {draft: Prompt(text, ids, False) for (draft, text), ids in encoded if len(ids) <= limits[draft]}
     return [uncut.get(draft) or _cut_text(draft, config, encoder) for draft in drafts]
 
 
 def fit_prompt(draft: Draft, config: DataConfig, encoder: PromptEncoder) -> Prompt | None:
-    """Tokenise a draft, and shorten it if it is over the limit. `None` marks one that cannot fit.
+    """Tokenise a draft, and shorten it if it is over the limit and may be cut. `None` marks one that cannot fit.
 
     A conversation's oldest turns go first, but never the system prompt. Only then is the user's last message cut.
     """
     if draft.chat is None:
         return _cut_text(draft, config, encoder)
-    chat, limit = Chat.unpack(draft.chat), config.max_query_length
+    chat, limit = Chat.unpack(draft.chat), limit_of(draft, config, encoder)
     if len(draft.text) <= _CHARACTERS_PER_TOKEN * limit and len(ids := encoder.encode(chat)) <= limit:
         return Prompt(chat, ids, False)
-    earlier = range(0 if config.truncation == "drop" else len(chat.turns_of("user")) - 1)
+    earlier = range(len(chat.turns_of("user")) - 1 if _is_cut(draft, config) else 0)
     lost = bisect_left(earlier, True, key=lambda number: len(encoder.encode(chat.from_turn(number))) <= limit)
     prompt = _cut_text(replace(draft, chat=chat.from_turn(lost).packed()), config, encoder)
     if prompt is None or lost == 0:
@@ -54,8 +59,12 @@ def fit_prompt(draft: Draft, config: DataConfig, encoder: PromptEncoder) -> Prom
     return prompt._replace(shortened=True, lost_turns=True)
 
 
+def _is_cut(draft: Draft, config: DataConfig) -> bool:
+    return draft.may_cut and config.truncation != "drop"
+
+
 def _cut_text(draft: Draft, config: DataConfig, encoder: PromptEncoder) -> Prompt | None:
-    limit, size = config.max_query_length, len(draft.text)
+    limit, size = limit_of(draft, config, encoder), len(draft.text)
 
     @cache
     def ids_up_to(end: int) -> list[int]:
@@ -70,7 +79,7 @@ def _cut_text(draft: Draft, config: DataConfig, encoder: PromptEncoder) -> Promp
         horizon = min(size, 2 * horizon)
     if horizon == size and excess(size) <= 0:
         return Prompt(draft.render(), ids_up_to(size), False)
-    if config.truncation == "drop" or excess(0) > _SLACK:
+    if not _is_cut(draft, config) or excess(0) > _SLACK:
         return None
     if config.truncation == "token":
         end = _last_fitting([0, *encoder.text.token_ends(draft.text[:horizon])], excess)

@@ -1,7 +1,9 @@
 """The sentences that a report leads with: what improved, how surely, and what looks wrong."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from operator import gt, lt
+from pathlib import PurePath
 from statistics import fmean
 
 from scipy.stats import trim_mean
@@ -10,6 +12,7 @@ from trl_tldr.audits.alarms import alarm_text
 from trl_tldr.audits.intervals import around_difference, difference, sign_of
 from trl_tldr.audits.metrics import differences, prompt_groups
 from trl_tldr.audits.reward_model import is_right
+from trl_tldr.data.report import EARLIER_TEXT_ERASED, format_counts
 from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, baseline_title, title_of
 from trl_tldr.records import Metrics
 from trl_tldr.report.comparison import change
@@ -19,7 +22,7 @@ from trl_tldr.report.sentences import card_verdict, circular_text, direction_of,
 
 FEW_END, LARGE_KL, MANY_INVALID = 0.9, 45, 0.05  # the paper's healthy runs reached a KL of 40, its collapsed ones 50
 
-LOW_COVERAGE = 0.5
+LOW_COVERAGE, MANY_DROPPED = 0.5, 0.05
 TRIMMED = 0.05  # of the prompts at either end, to see whether a few decide a mean
 
 Finding = tuple[bool, str]  # whether it is a doubt, and the sentence
@@ -36,6 +39,7 @@ def findings(run: Results) -> tuple[list[str], list[str]]:
         *_rewards(run),
         *_policies(run),
         *_leader(run),
+        *_lost_rows(run),
         *_left_out(run),
     ]
     found += [*_guard(run), *_second_opinion(run)]
@@ -93,6 +97,31 @@ def _flat_rewards(run: Results) -> Iterator[Finding]:
                 True,
                 f"In the last rollouts {reward} set no response above another, so it taught {title_of(name)} nothing.",
             )
+
+
+def _lost_rows(run: Results) -> Iterator[Finding]:
+    """Stages that read the same split and lose the same rows share a sentence."""
+    readers: dict[Finding, list[str]] = defaultdict(list)
+    for name, stage in run.stages.items():
+        splits = dict(stage.get("data", {}))
+        for stats in (*splits.pop("labels", {}).values(), *splits.values()):
+            for finding in _losses(stats):
+                readers[finding].append(name)
+    for (is_doubt, sentence), names in readers.items():
+        yield is_doubt, f"In {', '.join(dict.fromkeys(names))}: {sentence}"
+
+
+def _losses(stats: Metrics) -> Iterator[Finding]:
+    if not stats.get("read"):
+        return
+    rows = f"of the {stats['read']:,} {stats['split']} rows of {PurePath(stats['source']).name}"
+    dropped = dict(stats["dropped"])
+    if stats.get("over_max_length"):
+        dropped["too long for the stage or the model"] = stats["over_max_length"]
+    if count := sum(dropped.values()):
+        yield count > MANY_DROPPED * stats["read"], f"{count:,} {rows} are dropped, for {format_counts(dropped)}."
+    if count := stats["notes"].get(EARLIER_TEXT_ERASED):
+        yield True, f"{count:,} {rows} have {EARLIER_TEXT_ERASED}."
 
 
 def _left_out(run: Results) -> Iterator[Finding]:

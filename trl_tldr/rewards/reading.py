@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from trl_tldr.data.chat.conversation import Chat, answered
-from trl_tldr.data.chat.template import ChatEncoder
+from trl_tldr.data.chat.spellings import AS_GIVEN, Spelling
+from trl_tldr.data.chat.template import ChatEncoder, ErasedContentError
+from trl_tldr.data.prompts import PromptEncoder
 from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
 from trl_tldr.models.classifier import JUDGE_FORMAT
@@ -30,6 +33,7 @@ class Reader:
         self.trained_on_chats: bool | None = getattr(getattr(unwrap_model(model), "config", None), READS_CHATS, None)
         has_template = tokenizer.chat_template is not None and self.trained_on_chats is not False
         self.template = ChatEncoder(tokenizer) if has_template else None
+        self._prompts = PromptEncoder(tokenizer)
         self.limit = int(min(tokenizer.model_max_length, positions_of(model) - first_position(model)))
         self._closing = [tokenizer.eos_token_id] if tokenizer.eos_token and reads_last_token(model) else []
         self._opening = len(common_prefix(self._plain("a"), self._plain("")[:1]))  # such as BOS or [CLS]
@@ -74,11 +78,21 @@ class Reader:
 
     def _split(self, prompt: str, response: str) -> Split:
         if self.template is not None:
-            shared, [rest] = self.template.split(Chat.of(prompt), [response])
+            shared, [rest] = self.template.split(Chat.of(prompt), [response], self._spelling(prompt, response))
             return shared, rest
+        if self._prompts.is_rendered(prompt):
+            [rest] = self._prompts.text.continuations([prompt], [response])
+            return self._prompts.encode(prompt), rest + self._closing
         ids = self._plain(answered(prompt, response) if isinstance(prompt, Chat) else prompt + response) + self._closing
         length = len(common_prefix(self._plain(prompt), ids[:-1]))
         return ids[:length], ids[length:]
+
+    def _spelling(self, prompt: str, response: str) -> Spelling:
+        """That of training. A model from elsewhere has read what its template leaves of a conversation."""
+        if self.template is not None and self.trained_on_chats:
+            with suppress(ErasedContentError):
+                return self.template.spelling_of(Chat.of(prompt), [response])
+        return AS_GIVEN
 
     def _plain(self, text: str) -> list[int]:
         return self.tokenizer.encode(str(text), split_special_tokens=True, verbose=False)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from trl_tldr.data.chat.template import ChatEncoder
+from trl_tldr.data.chat.turns import TurnFrame
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Tokens
 from trl_tldr.rollouts.episode import Episode, Example
@@ -38,7 +39,7 @@ class Task:
         return Episode(
             prompt_ids=prompt_ids,
             completion_ids=completion_ids,
-            completion=self.text_of(completion_ids),
+            completion=self._response_text(completion_ids),
             loss_mask=(True,) * len(completion_ids),
             sampler_logprobs=logprobs,
             stop_reason="stop" if self.has_ended(completion_ids) else "length",
@@ -50,9 +51,17 @@ class Task:
         return not self.stop_token_ids.isdisjoint(completion_ids) or self.tokenizer.eos_token_id in completion_ids
 
     def text_of(self, ids: Tokens) -> str:
-        if ids and ids[-1] in self._end_markers:
-            ids = ids[:-1]
-        return self.tokenizer.decode(list(ids), skip_special_tokens=True)
+        return self.tokenizer.decode(list(self._unclosed(ids)), skip_special_tokens=True)
+
+    def _response_text(self, ids: Tokens) -> str:
+        return self.text_of(ids) if self._turns is None else self._turns.readable(self._unclosed(ids))
+
+    def _unclosed(self, ids: Tokens) -> Tokens:
+        return ids[:-1] if ids and ids[-1] in self._end_markers else ids
+
+    @cached_property
+    def _turns(self) -> TurnFrame | None:
+        return None if self.tokenizer.chat_template is None else ChatEncoder(self.tokenizer).turns
 
     @cached_property
     def _end_markers(self) -> frozenset[int]:
@@ -81,11 +90,11 @@ def stop_tokens(
     own: list[int | None] = []
     if at_eos or (is_chat and not tokens):
         listed = models_eos if isinstance(models_eos, Sequence) else [models_eos]
-        own = [tokenizer.eos_token_id, _end_of_turn(tokenizer), *listed]
+        own = [tokenizer.eos_token_id, *_ends_of_turns(tokenizer), *listed]
     elif is_chat:
-        own = [_end_of_turn(tokenizer)]
+        own = [*_ends_of_turns(tokenizer)]
     return frozenset(tokens | {token for token in own if token is not None})
 
 
-def _end_of_turn(tokenizer: Any) -> int | None:
-    return None if tokenizer.chat_template is None else ChatEncoder(tokenizer).end_of_turn
+def _ends_of_turns(tokenizer: Any) -> frozenset[int]:
+    return frozenset() if tokenizer.chat_template is None else ChatEncoder(tokenizer).turns.ends

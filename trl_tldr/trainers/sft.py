@@ -12,8 +12,9 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.for_trl import COMPLETION, as_trl_reads, keeping_text
-from trl_tldr.data.chat.layouts import prompt_of
+from trl_tldr.data.chat.layouts import REPLY, prompt_of
 from trl_tldr.data.chat.template import ChatEncoder
+from trl_tldr.data.schemas import LABEL, require_desirable
 from trl_tldr.data.streams import column_names
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.forward import token_stats
@@ -88,16 +89,18 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
     ) -> Any:
+        if formatting_func is None and LABEL in column_names(dataset):
+            dataset = dataset.filter(_is_desirable)
         if formatting_func is None and (read := as_trl_reads(dataset, COMPLETION)) is not dataset:
             dataset, has_prompts = read, "completion" in next(iter(read))
             self.completion_only_loss = has_prompts and args.completion_only_loss is not False
         if {"prompt_ids", "completion_ids"} <= (columns := set(column_names(dataset))):
-            template = ChatEncoder(processing_class) if self._masks_turns else None
+            template = ChatEncoder(processing_class, imitates=True) if self._masks_turns else None
             join = partial(_join_tokens, template)
             dataset = dataset.map(join, remove_columns=column_names(dataset))
             by_default = "messages" not in columns or "completion" in columns  # as in TRL
             self.completion_only_loss = self._masks_turns or (by_default and args.completion_only_loss is not False)
-        prepare, processing_class = super()._prepare_dataset, keeping_text(processing_class)
+        prepare, processing_class = super()._prepare_dataset, keeping_text(processing_class, imitates=True)
         if packing or args.max_length is None:
             return prepare(dataset, processing_class, args, packing, formatting_func, dataset_name)
         # Tokenise first and cut afterwards, to see what the cut does.
@@ -172,15 +175,25 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
         return Sequences.cut(batch.input_ids, map(_first_label, batch.tokens["labels"]))
 
 
+def _is_desirable(row: dict[str, Any]) -> bool:
+    """A filter that drops nothing, so that a stream is checked as it is read."""
+    try:
+        require_desirable(row)
+    except UserError as error:
+        raise UserError(f"In the dataset, {error}") from None
+    return True
+
+
 def _join_tokens(template: ChatEncoder | None, row: dict[str, Any]) -> dict[str, list[int]]:
-    """With a `template`, the loss covers the assistant's earlier turns too."""
+    """With a `template`, the loss covers all the assistant's turns, and no tool's output within the completion."""
     prompt, completion = row["prompt_ids"], row["completion_ids"]
-    mask = [0] * len(prompt)
-    if template is not None:
-        if not isinstance(chat := prompt_of(row), Chat):
-            raise UserError("`assistant_only_loss` needs conversations. For plain text, use `completion_only_loss`.")
-        mask = template.assistant_mask(chat, prompt)
-    return {"input_ids": prompt + completion, "completion_mask": mask + [1] * len(completion)}
+    if template is None:
+        return {"input_ids": prompt + completion, "completion_mask": [0] * len(prompt) + [1] * len(completion)}
+    if not isinstance(chat := prompt_of(row), Chat):
+        raise UserError("`assistant_only_loss` needs conversations. For plain text, use `completion_only_loss`.")
+    reply = Chat.unpack(row[REPLY]) if row.get(REPLY) else row.get("completion") or ""
+    mask = template.response_mask(chat, reply, prompt + completion)
+    return {"input_ids": prompt + completion, "completion_mask": mask}
 
 
 def _first_label(labels: Tokens) -> int:

@@ -10,6 +10,7 @@ from trl_tldr.errors import UserError
 Messages = list[dict[str, Any]]
 
 TOOLS, OPTIONS = "tools", "chat_template_kwargs"  # columns beside the messages
+REASONING_KEYS, THINK_END = ("reasoning_content", "thinking", "reasoning"), "</think>"  # beside a text, or within it
 ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 ROLES |= {"model": "assistant", "observation": "tool"}
 _SPELLED_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)

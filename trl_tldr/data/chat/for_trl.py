@@ -8,12 +8,15 @@ from functools import partial
 from typing import Any
 
 from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
 
 from trl_tldr.data.chat.conversation import Chat, Messages, messages_in
 from trl_tldr.data.chat.layouts import CHAT, WHOLE_COLUMNS, Dialogue, read_dialogue
+from trl_tldr.data.chat.spellings import AS_GIVEN, has_more_than_text
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.report import format_counts
 from trl_tldr.data.streams import counted
+from trl_tldr.data.tokens import adds_bos
 from trl_tldr.errors import UserError
 from trl_tldr.records import Row
 
@@ -42,37 +45,67 @@ def as_trl_reads(dataset: Any, roles: Sequence[str]) -> Any:
     return _without_unfit(dataset, roles).map(partial(_in_trls_layout, roles), remove_columns=replaced)
 
 
-def keeping_text(processing_class: Any) -> Any:
-    """A copy for TRL to tokenise with, in which a control token that a message spells out stays text.
+def keeping_text(processing_class: Any, imitates: bool = False) -> Any:
+    """A copy for TRL to tokenise with, which gives a conversation the ids of `ChatEncoder`, and a text one BOS.
 
     It decides row by row, so it serves a stream too, and every other row gets exactly TRL's ids.
     """
-    if getattr(processing_class, "chat_template", None) is None:
+    has_template = getattr(processing_class, "chat_template", None) is not None
+    doubles_bos = isinstance(processing_class, PreTrainedTokenizerBase) and adds_bos(processing_class)
+    if not (has_template or doubles_bos):
         return processing_class
     guarded = copy.copy(processing_class)
-    guarded.apply_chat_template = partial(_apply_template, processing_class, _encoder_of(processing_class))
+    if has_template:
+        guarded.apply_chat_template = _TemplateGuard(processing_class, imitates)
+    if doubles_bos:  # Python looks for `__call__` in the class alone
+        guarded.__class__ = type(type(guarded).__name__, (_OneBos, type(guarded)), {})
     return guarded
 
 
-def _encoder_of(processing_class: Any, template: str | None = None) -> ChatEncoder:
-    tokenizer = copy.copy(getattr(processing_class, "tokenizer", processing_class))
-    tokenizer.chat_template = template or processing_class.chat_template
-    return ChatEncoder(tokenizer)
+class _OneBos:
+    def __call__(self: Any, text: Any = None, *others: Any, **options: Any) -> Any:
+        if isinstance(text, str) and text.startswith(self.bos_token):
+            options["add_special_tokens"] = False
+        return super().__call__(text, *others, **options)  # type: ignore[misc]
 
 
-def _apply_template(processing_class: Any, encoder: ChatEncoder, conversation: Messages, **options: Any) -> Any:
-    variables = {name: value for name, value in options.items() if name not in _TEMPLATE_ARGUMENTS}
-    given = repr([conversation, options.get("tools"), variables])
-    if not (options.get("tokenize", True) and encoder.spells_control_token(given)):
-        return processing_class.apply_chat_template(conversation, **options)
-    encoder = _encoder_of(processing_class, options.get("chat_template"))  # TRL may have a template of its own
-    chat = Chat(messages_in(conversation) or [], options.get("tools"), variables)
-    ids = encoder.ids(chat, **{name: options[name] for name in _ENDINGS if name in options})
-    encoded = {"input_ids": ids}
-    if options.get("return_assistant_tokens_mask"):
-        encoded["assistant_masks"] = encoder.assistant_mask(chat, ids)
-    is_processor = hasattr(processing_class, "tokenizer")  # which gives a batch of one
-    return {name: [values] for name, values in encoded.items()} if is_processor else encoded
+class _TemplateGuard:
+    """Stands in for `apply_chat_template`."""
+
+    def __init__(self, processing_class: Any, imitates: bool) -> None:
+        self._processing_class, self._imitates = processing_class, imitates
+        self._encoders: dict[str | None, ChatEncoder] = {}
+
+    def __call__(self, conversation: Messages, **options: Any) -> Any:
+        variables = {name: value for name, value in options.items() if name not in _TEMPLATE_ARGUMENTS}
+        as_trl = partial(self._processing_class.apply_chat_template, conversation, **options)
+        encoder = self._encoder(options.get("chat_template"))  # TRL may have a template of its own
+        is_spelled = encoder.spells_control_token(repr([conversation, options.get("tools"), variables]))
+        if not (options.get("tokenize", True) and (is_spelled or _may_lose_content(conversation))):
+            return as_trl()
+        chat = Chat(messages_in(conversation) or [], options.get("tools"), variables)
+        endings = {name: options[name] for name in _ENDINGS if name in options}
+        spelling = encoder.spelling([chat], len(chat.messages) - chat.is_begun, **endings)
+        if spelling == AS_GIVEN and not is_spelled:
+            return as_trl()
+        encoded = {"input_ids": encoder.ids(chat, spelling, **endings)}
+        if options.get("return_assistant_tokens_mask"):
+            encoded["assistant_masks"] = encoder.assistant_mask(chat, encoded["input_ids"], spelling)
+        is_processor = hasattr(self._processing_class, "tokenizer")  # which gives a batch of one
+        return {name: [values] for name, values in encoded.items()} if is_processor else encoded
+
+    def _encoder(self, template: str | None) -> ChatEncoder:
+        if template not in self._encoders:
+            tokenizer = copy.copy(getattr(self._processing_class, "tokenizer", self._processing_class))
+            tokenizer.chat_template = template or self._processing_class.chat_template
+            self._encoders[template] = ChatEncoder(tokenizer, self._imitates)
+        return self._encoders[template]
+
+
+def _may_lose_content(conversation: Messages) -> bool:
+    """A processor's messages, which have lists of parts, are left to it."""
+    is_text = all(isinstance(message.get("content"), str | None) for message in conversation)
+    return is_text and has_more_than_text(conversation)
 
 
 def _is_trls(row: Row, roles: Sequence[str]) -> bool:

@@ -9,6 +9,7 @@ from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
 
 CHAT = "_chat"  # a column of the loaders' rows: the prompt's `Chat`, packed
+REPLY = "_reply"  # beside it, the packed response if that is more than one message of text
 
 WHOLE_COLUMNS = ("messages", "conversations", "conversation")
 TEXT_PROMPTS = ("prompt", "post", "article", "query", "question", "problem")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_tldr.data import DataConfig
-from trl_tldr.data.config import SOURCES
+from trl_tldr.data.config import PAPER_QUERY_LENGTH, SOURCES
 from trl_tldr.data.sources import source_files
 from trl_tldr.fingerprints import content_name, model_identity
 from trl_tldr.pipeline.recipe.fields import field_defaults
@@ -54,6 +54,8 @@ def dependencies(name: str, stages: Mapping[str, StageSpec]) -> dict[str, Any]:
     if sources := SOURCES if stage.evaluates else stage.datasets:
         data = dataclasses.asdict(recipe.data)
         del data["reward_columns"]  # a function's own code says which it reads
+        if data["max_query_length"] == PAPER_QUERY_LENGTH:  # once the default, so it is among the stage's inputs
+            del data["max_query_length"]
         for source in SOURCES:
             names = [_data_identity(one, source) for one in recipe.data.sources(source) if source in sources]
             data[source] = names if len(names) > 1 else next(iter(names), None)

@@ -13,7 +13,8 @@ from datasets import Dataset, concatenate_datasets
 
 from trl_tldr.data import DataConfig, DataReport
 from trl_tldr.data.chat.conversation import Chat
-from trl_tldr.data.chat.layouts import CHAT
+from trl_tldr.data.chat.layouts import CHAT, REPLY
+from trl_tldr.data.config import PAPER_QUERY_LENGTH
 from trl_tldr.data.loading import KEYS, PROMPT_ID, load_with_keys, turn_keys
 from trl_tldr.data.prompts import PromptEncoder
 from trl_tldr.data.report import with_distinct
@@ -97,7 +98,8 @@ class RunData:
         encoder = PromptEncoder(self.tokenizer)
         chats_and_ids = zip(rows[CHAT], rows["prompt_ids"], strict=True)
         opened = [encoder.encode(Chat.unpack(chat)) if chat else ids for chat, ids in chats_and_ids]
-        return rows.remove_columns("prompt_ids").flatten_indices(keep_in_memory=True).add_column("prompt_ids", opened)
+        replaced = [name for name in ("prompt_ids", REPLY) if name in rows.column_names]
+        return rows.remove_columns(replaced).flatten_indices(keep_in_memory=True).add_column("prompt_ids", opened)
 
     def for_training(
         self, stage: StageSpec, source: str, as_prompts: bool
@@ -115,8 +117,9 @@ class RunData:
             parts.append(train)
         for name in stage.values.get("labels") or ():
             file = str(self.folder.path / name / f"{VERDICTS}.jsonl")
+            cut = stage.recipe.data.truncate_column and "prompt"  # a verdict has its prompt in one piece
             config = replace(
-                stage.recipe.data, comparisons=file, prompts=None, columns={}, template=None, truncate_column=None
+                stage.recipe.data, comparisons=file, prompts=None, columns={}, template=None, truncate_column=cut
             )
             pairs, report = self._load(source, "train", replace(config, validation_fraction=0))
             pairs, counts = self._choose(stage, pairs, None, f"pairs of {name}")
@@ -130,7 +133,8 @@ class RunData:
         if split != NEWS_SPLIT:
             return data
         room = self.tokenizer.model_max_length - (data.max_comparison_length or LONGEST_NEWS_SUMMARY)
-        return replace(data, max_query_length=min(stage.config.cnndm_query_length, max(room, data.max_query_length)))
+        usual = data.max_query_length or PAPER_QUERY_LENGTH
+        return replace(data, max_query_length=min(stage.config.cnndm_query_length, max(room, usual)))
 
     def _load(self, source: str, split: str, config: DataConfig) -> tuple[Dataset, DataReport]:
         if (key := (source, split, repr(config))) not in self._loaded:
@@ -202,7 +206,10 @@ class RunData:
         most, bound = stage.values.get("max_length") or math.inf, f"`{stage.name}.max_length`"
         if self.positions < most and not as_prompts:
             most, bound = self.positions, f"the model, which has only {self.positions} positions"
-        if len(fitting := _within_length(dataset, most)) == 0:
+        fitting = _within_length(dataset, most)
+        if as_prompts and stage.recipe.data.max_query_length is None:
+            fitting, bound = self._leaving_room(stage, fitting)
+        if len(fitting) == 0:
             raise UserError(f"No row of the {title} fits in {bound}. Allow more, or lower `data.max_query_length`.")
         used, over = _subset(fitting, limit, stage.recipe.seed + stream), len(dataset) - len(fitting)
         if over:
@@ -215,6 +222,13 @@ class RunData:
                 part = f"{prompts:,} of {distinct:,} {title}, in {len(used):,} of {len(fitting):,} rows"
             self.subsets.setdefault(stage.name, []).append(part)
         return used, {"over_max_length": over, "used": len(used), "used_prompts": prompts}
+
+    def _leaving_room(self, stage: StageSpec, rows: Dataset) -> tuple[Dataset, str]:
+        """The prompts after which the model has positions left for a whole response, and the name of that limit."""
+        response = getattr(stage.config, "response_length", None) or stage.recipe.response_length or 0
+        fits = row_lengths(rows.select_columns("prompt_ids")) + response <= self.positions
+        bound = f"the model's {self.positions} positions with a response of {response} tokens"
+        return rows if fits.all() else rows.select(fits.nonzero()[0]), bound
 
     def loaded(self) -> dict[tuple[str, str], tuple[Dataset, DataReport]]:
         """By source and split."""

@@ -11,6 +11,7 @@ from accelerate import PartialState
 
 from trl_tldr.data import DataConfig
 from trl_tldr.data.chat.template import borrow_template
+from trl_tldr.data.config import PAPER_QUERY_LENGTH
 from trl_tldr.data.files import read_text, rows_in
 from trl_tldr.data.loading import build_prompt
 from trl_tldr.data.prompts import PromptEncoder
@@ -98,7 +99,8 @@ class Generator:
         length = (recipe and recipe.response_length) or usual if length is None else length
         config = SamplingConfig(temperature=temperature, response_length=length)
         if shortened := sum(prompt.shortened for prompt in prompts):
-            logger.warning("%s shortened to fit %d tokens.", _counted(shortened, "prompt"), self.data.max_query_length)
+            limit = self.data.max_query_length or PAPER_QUERY_LENGTH
+            logger.warning("%s shortened to fit %d tokens.", _counted(shortened, "prompt"), limit)
         in_bf16 = recipe and recipe.lora and recipe.sections[DEFAULT_START].get("bf16") and has_native_bf16()
         options = {
             "quantization": recipe and recipe.quantization,

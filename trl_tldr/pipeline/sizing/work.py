@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from trl_tldr.data.config import PAPER_QUERY_LENGTH
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_START
 from trl_tldr.models.compute.costs import product_operations
@@ -85,7 +86,7 @@ def load_of(
         shape,
         workload.trained,
         workload.frozen,
-        *_tokens(workload, workload.limits or config, stage.recipe.data.max_query_length, hardware),
+        *_tokens(workload, workload.limits or config, longest_prompt(stage.recipe), hardware),
         adapter=adapter,
         quantization=stage.recipe.quantization,
         separate=shapes[1:] if any(workload.sampled) else (),
@@ -126,6 +127,11 @@ def examples(stage: StageSpec, rows: int, hardware: Hardware, per_row: int = 1, 
     if config.max_steps > 0:
         return config.max_steps * step_size(config, hardware) * hardware.processes
     return total or min(rows, stage.values.get("max_train_rows") or rows) * config.num_train_epochs * per_row
+
+
+def longest_prompt(recipe: Recipe) -> int:
+    """A plan reads no data, and few prompts come near a model's own limit. So without another it takes the paper's."""
+    return recipe.data.max_query_length or PAPER_QUERY_LENGTH
 
 
 def longest_pair(recipe: Recipe) -> int:

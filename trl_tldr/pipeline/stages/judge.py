@@ -58,7 +58,7 @@ class JudgeStage(TrainedStage):
         train, validation, data = self._votes()
         model = context.new_reward_model(self.start if self.needs else None)
         tokenizer, limit = copy.deepcopy(context.tokenizer), min(positions_of(model), self.config.max_length or 1e9)
-        layout = PairFormat(tokenizer, self.recipe.data.max_query_length, any(v["winner"] == "tie" for v in train))
+        layout = PairFormat(tokenizer, work.longest_prompt(self.recipe), any(v["winner"] == "tie" for v in train))
         labelled = [vote for vote in validation if layout.has_ties or vote["winner"] != "tie"]
         inputs = {"args": self.config, "processing_class": tokenizer, "callbacks": self.callbacks(context)}
         for key, split, votes in (("train_dataset", "train", train), ("eval_dataset", "validation", labelled)):

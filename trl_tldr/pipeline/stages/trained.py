@@ -193,6 +193,8 @@ class TrainedStage(Stage):
         most = [{name: stats["max"] for name, stats in account["lengths"].items()} for account in accounts]
         response = getattr(self.config, "response_length", None)
         longest = max((own.pop("prompt") + (response or max(own.values())) for own in most), default=0)
+        if response and self.recipe.data.max_query_length is None:  # longer prompts have been dropped
+            return int(min(longest, context.data.positions))
         return longest if response else int(min(longest, self.config.max_length or longest, context.data.positions))
 
     def run(self, context: Context) -> Metrics:
