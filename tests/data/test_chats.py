@@ -131,17 +131,17 @@ def test_the_end_of_turn_and_whole_conversations_under_real_templates(name, mark
 
     shared, [rest] = template.split(Chat(messages[:3]), ["d"])
 
-    assert template.end_of_turn == tokenizer.convert_tokens_to_ids(markers[0])
+    assert template.turns.end_of_turn == tokenizer.convert_tokens_to_ids(markers[0])
     assert shared + rest == ids(tokenizer, messages)
 
 
-def test_a_long_dialogue_loses_its_oldest_turns_and_then_the_end_of_its_last(tokenizer, tmp_path):
+def test_a_long_dialogue_that_may_be_cut_loses_its_oldest_turns_and_then_the_end_of_its_last(tokenizer, tmp_path):
     system, turns = [{"role": "system", "content": "S"}], said("old " * 9, "a", "newer", "b", "last")
     kept = ids(tokenizer, system + turns[2:], add_generation_prompt=True)
     rows = [{"prompt": system + turns}, {"prompt": system + said("old", "a", "keep\n" + "cut " * 60)}]
     file = write_jsonl(tmp_path / "rows.jsonl", [*rows, {"prompt": said("short")}])
 
-    dataset, report = prompts(file, tokenizer, max_query_length=len(kept))
+    dataset, report = prompts(file, tokenizer, max_query_length=len(kept), truncate_column="prompt")
 
     assert dataset[0]["prompt_ids"] == kept
     assert dataset[1]["prompt"].startswith("System: S\n\nUser: keep\ncut") and len(dataset[1]["prompt_ids"]) <= len(

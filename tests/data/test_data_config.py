@@ -26,7 +26,6 @@ from trl_tldr.errors import UserError
         ({"truncate_column": "post", "truncation": "drop"}, "cuts nothing"),
         ({"truncation": "left"}, "paragraph, token, drop"),
         ({"max_query_length": 0}, "max_query_length"),
-        ({"max_query_length": None}, "max_query_length"),
         ({"max_summary_length": -1}, "max_summary_length"),
         ({"max_comparison_length": 1.5}, "max_comparison_length"),
         ({"validation_fraction": 1}, "validation_fraction"),

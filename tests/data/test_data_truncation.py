@@ -65,6 +65,7 @@ def test_paragraph_truncation_equals_the_papers_loop_on_real_posts():
 )
 def test_each_rule_keeps_what_it_says(truncation, limit, kept):
     settings = {"template": "{text} A", "truncation": truncation, "max_query_length": limit}
+    settings |= {} if truncation == "drop" else {"truncate_column": "text"}
 
     assert prompt_text({"text": LONG}, **settings) == kept + " A"
 
@@ -84,10 +85,12 @@ def test_encode_prompt_refuses_what_the_loaders_drop():
         prompt_text(PROMPT_ID, max_query_length=5)
 
 
-def test_the_longest_field_is_cut_unless_another_is_named():
+def test_only_the_field_that_is_named_is_cut():
     fields, settings = {"a": "Red.\nBlue.", "b": LONG}, {"template": "{a} | {b}", "max_query_length": 17}
 
-    assert prompt_text(fields, **settings) == "Red.\nBlue. | One two three.\nFour five six."
+    with pytest.raises(UserError, match="no field to cut"):
+        prompt_text(fields, **settings)
+    assert prompt_text(fields, **settings, truncate_column="b") == "Red.\nBlue. | One two three.\nFour five six."
     assert prompt_text(fields, **settings, truncate_column="a") == "Red. | " + LONG
 
 
@@ -97,7 +100,9 @@ def test_a_truncate_column_that_the_rows_template_lacks_is_refused():
 
 
 def test_a_field_used_twice_is_cut_in_both_places():
-    assert prompt_text({"a": LONG}, template="{a} | {a}", max_query_length=12) == "One two three. | One two three."
+    text = prompt_text({"a": LONG}, template="{a} | {a}", truncate_column="a", max_query_length=12)
+
+    assert text == "One two three. | One two three."
 
 
 @pytest.mark.parametrize("post", [LONG * 9, "word " * 200])
@@ -113,7 +118,10 @@ def test_a_ready_made_prompt_in_the_papers_layout_is_cut_like_its_raw_row(post):
 @pytest.mark.parametrize("truncation", ["paragraph", "token"])
 def test_a_ready_made_prompt_keeps_its_instruction_some_text_and_its_cue(cue, truncation):
     text = prompt_text(
-        {"prompt": "Be brief.\n\nText:\nword" + " word" * 99 + cue}, max_query_length=30, truncation=truncation
+        {"prompt": "Be brief.\n\nText:\nword" + " word" * 99 + cue},
+        max_query_length=30,
+        truncation=truncation,
+        truncate_column="prompt",
     )
 
     assert text.startswith("Be brief.\n\nText:\nword word word")

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 from functools import cache
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -34,7 +35,13 @@ CASES = {
     ],
 }
 SAMPLE = ("gptoss", "glm4moe", "deepseek_r1_distill", "smollm2")
-REFUSAL = re.compile(r"chat template erases (`tool_calls`|reasoning|text)|refused by the chat template: \w")
+REFUSAL = re.compile(r"erases (`tool_calls`|reasoning|text)|refused by the chat template: .|no token of its own")
+# Here TRL's marks disagree with the template's own prompt about where the assistant starts to write.
+MARKED_OTHERWISE = {
+    ("diffusion_gemma", "A call, its result and more turns"),  # no header follows a result, so the model writes it
+    ("gemma4_v10", "Reasoning in a field"),  # the prompt opens the reasoning
+    *product(("laguna", "laguna_v2", "qwen3_5_nothink"), [case for case in CASES if "Reasoning" in case]),  # unmarked
+}
 EVERY = [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.slow) for name in NAMES]
 tokenizer_of = cache(real_templates.tokenizer)
 
@@ -99,15 +106,14 @@ def test_the_mask_is_that_of_trls_marks(name):
     frame = re.compile("|".join([r"\s", "</?think>", *map(re.escape, stops)]))
     for case, (prompt, completion, mask) in accepted(name).items():
         text = rendered(tokenizer, CASES[case], chat_template=template)
+        if (name.removesuffix("_training"), case) in MARKED_OTHERWISE:
+            continue
         if "endgeneration" in template and text and tokenizer.decode(prompt + completion).startswith(text):
             marked = tokenizer.apply_chat_template(
                 CASES[case], chat_template=template, return_dict=True, return_assistant_tokens_mask=True
             )
-            ours, theirs = kept(tokenizer, prompt + completion, mask), kept(tokenizer, *map(marked.get, COLUMNS))
-            assert frame.sub("", ours) == frame.sub("", theirs), case
-
-
-COLUMNS = ("input_ids", "assistant_masks")
+            theirs = kept(tokenizer, marked["input_ids"], marked["assistant_masks"])
+            assert frame.sub("", kept(tokenizer, prompt + completion, mask)) == frame.sub("", theirs), case
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -120,9 +126,10 @@ def test_a_response_stops_where_its_turn_ends_and_no_sooner(name):
 
         assert words(text, "OWN") == words(CASES[case][-1], "OWN"), case
         assert mask[len(prompt) + end], case
-        after = tokenizer.decode([token for token in completion[end:] if token not in stops]).strip()
-        opened = rendered(tokenizer, CASES[case][:1], add_generation_prompt=True).strip()
-        assert opened.endswith(after), case  # nothing, or the next turn's header
+        after = tokenizer.decode([token for token in completion[end + 1 :] if token != tokenizer.eos_token_id])
+        opened = rendered(tokenizer, CASES[case][:1], add_generation_prompt=True)
+        assert opened.strip().endswith(after.strip()), case  # nothing, or the next turn's header
+        assert not tokenizer.decode(completion[end]).startswith(("</tool", "</function", "</arg")), case
 
 
 @pytest.mark.slow
@@ -133,6 +140,5 @@ def test_the_manual_has_the_counts():
     right = Counter(case for name in NAMES for case in accepted(name))
 
     assert f"ships {len(NAMES)} templates" in manual
-    assert [
-        row for case in CASES if (row := f"| {case} | {right[case]} | {len(NAMES) - right[case]} |") not in manual
-    ] == []
+    rows = [f"| {case} | {right[case]} | {len(NAMES) - right[case]} |" for case in CASES]
+    assert "\n".join(rows) in manual

@@ -1,6 +1,7 @@
 """The trainers on conversations, and on mixtures of experts."""
 
 import pytest
+import real_templates
 import tiny
 import tiny_chat
 import torch
@@ -188,6 +189,30 @@ def test_a_ppo_row_gets_the_ids_of_its_template_and_stops_at_the_end_of_turn(ext
 
     assert list(rollouts[0].sequences.prompts[0]) == ids(tokenizer, said("Hi"), add_generation_prompt=True, **options)
     assert trainer.stop_tokens == {tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(END)}
+
+
+def test_grpo_under_gpt_oss_samples_the_whole_turn_and_rewards_can_tell_its_parts(monkeypatch):
+    tokenizer, read = real_templates.tokenizer("gptoss"), []
+    turn = "<|channel|>analysis<|message|>6 by 7<|end|><|start|>assistant<|channel|>final<|message|>42<|return|>"
+    script = tokenizer.encode(turn)
+
+    class UntilStopped(tiny.Scripted):
+        def sample(self, prompts, noise, temperature, stop_tokens, *_):
+            end = next(at for at, token in enumerate(script) if token in stop_tokens)
+            return tiny.Scripted(lambda _: [script[: end + 1]] * len(prompts)).sample(prompts)
+
+    def reward(completions, **_):
+        read.extend(completion[0]["content"] for completion in completions)
+        return [0.0] * len(completions)
+
+    monkeypatch.setitem(tiny.ONLINE, "sampler", UntilStopped(None))
+    model = tiny.policy("llama", vocab_size=len(tokenizer), pad_token_id=None, eos_token_id=None)
+    settings = {"advantage_estimator": "grpo", "num_generations": 2, "per_device_train_batch_size": 2}
+    models = {"model": model, "reward_model": reward, "processing_class": tokenizer}
+
+    ppo(settings | {"response_length": len(script)}, dataset=[{"prompt": said("Hi")}] * 2, **models)
+
+    assert set(read) == {"<think>6 by 7</think>42"}
 
 
 @pytest.mark.parametrize("generations", [1, 2])

@@ -95,7 +95,8 @@ def _tokenizer_rules(tokenizer: Any) -> object | None:
         rules = backend.to_str()
     except Exception:  # a component written in Python; `tokenizers` has no narrower class
         return None
-    return rules, tokenizer.eos_token, sorted(tokenizer.all_special_tokens), tokenizer.chat_template
+    special = tokenizer.bos_token, tokenizer.eos_token, sorted(tokenizer.all_special_tokens)
+    return rules, special, tokenizer.chat_template, tokenizer.model_max_length
 
 
 def _digest(path: Path) -> bytes:

@@ -52,9 +52,8 @@ class PromptEncoder:
     def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
         """Plain texts, in one batch. One that `is_rendered` keeps its control tokens, and gains none."""
         plain = [text for text in texts if not self.is_rendered(text)]
-        found = iter(
-            [self.tokenizer(text)["input_ids"] for text in plain] if self._as_trl else self.text.prompts(plain)
-        )
+        ids = [self.tokenizer(text)["input_ids"] for text in plain] if self._as_trl else self.text.prompts(plain)
+        found = iter(ids)
         options = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
         return [self.tokenizer.encode(text, **options) if self.is_rendered(text) else next(found) for text in texts]
 

@@ -59,7 +59,8 @@ def _encode_whole(row: Row, encoder: PromptEncoder) -> list[int]:
     """In one piece and closed, as TRL's `RewardTrainer` tokenises a row."""
     dialogue = None if isinstance(row["prompt"], str) else read_dialogue(row, [row["completion"]])
     if dialogue is not None:
-        return encoder.template.ids(dialogue.prompt.answered(dialogue.responses[0]))
+        prompt, [completion] = encoder.template.split(dialogue.prompt, dialogue.responses)
+        return prompt + completion
     eos = encoder.tokenizer.eos_token
     return encoder.encode((row["prompt"] + row["completion"]).removesuffix(eos) + eos)
 

@@ -14,7 +14,7 @@ from trl_tldr.data.chat.conversation import Chat, Messages, messages_in
 from trl_tldr.data.chat.layouts import CHAT, WHOLE_COLUMNS, Dialogue, read_dialogue
 from trl_tldr.data.chat.spellings import AS_GIVEN, has_more_than_text
 from trl_tldr.data.chat.template import ChatEncoder
-from trl_tldr.data.report import format_counts
+from trl_tldr.data.report import EARLIER_TEXT_ERASED, format_counts
 from trl_tldr.data.streams import counted
 from trl_tldr.data.tokens import adds_bos
 from trl_tldr.errors import UserError
@@ -73,7 +73,7 @@ class _TemplateGuard:
     """Stands in for `apply_chat_template`."""
 
     def __init__(self, processing_class: Any, imitates: bool) -> None:
-        self._processing_class, self._imitates = processing_class, imitates
+        self._processing_class, self._imitates, self._has_warned = processing_class, imitates, False
         self._encoders: dict[str | None, ChatEncoder] = {}
 
     def __call__(self, conversation: Messages, **options: Any) -> Any:
@@ -86,6 +86,9 @@ class _TemplateGuard:
         chat = Chat(messages_in(conversation) or [], options.get("tools"), variables)
         endings = {name: options[name] for name in _ENDINGS if name in options}
         spelling = encoder.spelling([chat], len(chat.messages) - chat.is_begun, **endings)
+        if self._imitates and not self._has_warned and encoder.erased(chat, spelling, **endings):
+            self._has_warned = True
+            logger.warning("Rows such as %.80r have %s.", str(chat), EARLIER_TEXT_ERASED)
         if spelling == AS_GIVEN and not is_spelled:
             return as_trl()
         encoded = {"input_ids": encoder.ids(chat, spelling, **endings)}

@@ -90,9 +90,12 @@ class TurnFrame:
 
     @cached_property
     def _call_ends(self) -> list[int]:
+        """Empty where calls end as an answer does."""
         for as_text in (False, True):
             one, two = _calling([REPLY], as_text), _calling([_THOUGHT, REPLY], as_text)
             if REPLY in (final := self._render([_ASKED, one], False)):
+                if not set(self._answer_ends).isdisjoint(self._markers(final.partition(REPLY)[2])):
+                    return []
                 inside = _between(self._render([_ASKED, two], False), _THOUGHT, REPLY)
                 return self._ends_of(final, self._render([_ASKED, one, _RESULT], False), inside)
         return []

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from safetensors import SafetensorError, safe_open
 
+from trl_tldr.data.config import PAPER_QUERY_LENGTH
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.settings import split_name
 from trl_tldr.fingerprints import (
@@ -44,6 +45,9 @@ def inputs_of(name: str, stages: Mapping[str, StageSpec], folder: RunFolder) -> 
             found["tokenizer"] = fingerprint(base_model(recipe, stages)[0], TOKENIZER_FILES)
         if recipe.data.chat_template:
             found["data.chat_template"] = fingerprint(recipe.data.chat_template, TOKENIZER_FILES)
+        if (stage.datasets or stage.evaluates) and recipe.data.max_query_length in (None, PAPER_QUERY_LENGTH):
+            # The settings cannot tell these two apart, because a folder may be from when the second was the default.
+            found["data.max_query_length"] = {"the limit": str(recipe.data.max_query_length)}
     for need in (need.stage for need in stage.needs):
         found |= inputs_of(need, stages, folder)
         if stage.kind.makes not in ("samples", "figures") and folder.metrics(need) is not None:
