@@ -66,11 +66,12 @@ def test_a_run_drops_prompts_that_leave_no_room_for_a_response_and_its_report_sa
         "model": tiny_chat.save_model("model", model),
         "output_dir": "run",
         "stages": ["ppo", "eval"],
-        "rewards": ["correct_number"],
-        "data": {"prompts": tiny_chat.write("asked", train=rows[:4] + long, validation=rows[4:] + long[:1])},
-        "ppo": {"max_steps": 1, "response_length": 4, "global_batch_size": 4, "advantage_estimator": "grpo"},
+        "rewards": ["trl_tldr.rewards:correct_number"],
+        "data": {"prompts": tiny_chat.write("asked", train=rows[:4] + long, validation=rows[4:])},
+        "trainer": {"global_batch_size": 4},
+        "ppo": {"max_steps": 1, "response_length": 4, "advantage_estimator": "grpo", "num_generations": 2},
     }
-    Path("recipe.yaml").write_text(json.dumps(recipe | {"ppo": recipe["ppo"] | {"num_generations": 2}}))
+    Path("recipe.yaml").write_text(json.dumps(recipe))
 
     assert main(["run", "recipe.yaml"]) == 0
 

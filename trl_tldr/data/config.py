@@ -73,8 +73,8 @@ class DataConfig:
     @classmethod
     def paper(cls, **overrides: Any) -> "DataConfig":
         """The paper's settings. Its completion limits are the longest in its data under Pythia's tokenizer."""
-        limits = {"max_query_length": PAPER_QUERY_LENGTH, "max_summary_length": 53, "max_comparison_length": 169}
-        return cls(**limits | overrides)
+        settings: dict[str, Any] = {"max_summary_length": 53, "max_comparison_length": 169}
+        return cls(**{"max_query_length": PAPER_QUERY_LENGTH, **settings, **overrides})
 
     def sources(self, name: str) -> list[str]:
         """Those of one of `SOURCES`."""
