@@ -14,8 +14,10 @@ from trl_tldr.models.allocator import return_freed_memory
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.inspection import backbone_of, has_experts
 from trl_tldr.models.weights.loading import adapter_config, attach_adapter, explained, load_policy, load_reward_model
+from trl_tldr.models.weights.methods import leaves_base_as_it_is
 from trl_tldr.models.weights.quantization import Quantization
 from trl_tldr.models.weights.roles import copy_sharing
+from trl_tldr.models.weights.saved_base import has_unchanged_base, note_unchanged_base
 from trl_tldr.models.weights.score_heads import scorer_over
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,7 @@ class Backbone:
     ) -> None:
         self.source, self.revision = base_of(str(source), revision)
         self.lora = lora or LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+        _require_base_unchanged(self.lora)
         self._options: dict[str, Any] = {"quantization": quantization, "dtype": dtype}
         if PartialState().device.type == "cpu":
             return_freed_memory()
@@ -73,18 +76,20 @@ class Backbone:
             scorer = _frozen(load_reward_model(*base_of(source, revision), new_head=brings_head, **self._options))
         scorer.score.float()
         if adapter and new_head and adapter.task_type != "SEQ_CLS":
+            _require_base_unchanged(adapter)
             with explained(str(source)):
                 saved = load_peft_weights(str(source), device="cpu", revision=revision)
-            return _under_policy_adapter(scorer, adapter, saved)
+            return note_unchanged_base(_under_policy_adapter(scorer, adapter, saved))
         return self._adapted(scorer, "SEQ_CLS", source, revision)
 
     def _tree(self) -> Any:
         return copy_sharing(self._model, list(self._model.parameters()))
 
     def _adapted(self, model: Any, task: str, source: str | None, revision: str | None) -> Any:
-        if source is not None and adapter_config(source, revision) is not None:
-            return attach_adapter(model, source, revision, trainable=True)
-        return _with_new_adapter(model, self.lora, task)
+        if source is not None and (adapter := adapter_config(source, revision)) is not None:
+            _require_base_unchanged(adapter)
+            return note_unchanged_base(attach_adapter(model, source, revision, trainable=True))
+        return note_unchanged_base(_with_new_adapter(model, self.lora, task))
 
     def _carries(self, source: str, revision: str | None) -> bool:
         """Whether `source` is this backbone, or an adapter of it."""
@@ -100,11 +105,14 @@ class Backbone:
 
 def critic_under_adapter(policy: Any) -> Any:
     """A copy of the policy's adapter, over the same frozen backbone and under a head that starts at zero."""
+    if policy.active_peft_config.peft_type.value == "OSF":
+        raise UserError("An OSF adapter cannot be copied for a critic. Give a `value_model`, or use RLOO or GRPO.")
     frozen = [weight for weight in policy.parameters() if not weight.requires_grad]
     scorer = scorer_over(copy_sharing(policy, frozen).unload())
     torch.nn.init.zeros_(scorer.score.weight)
     saved = get_peft_model_state_dict(policy, adapter_name=policy.active_adapter, save_embedding_layers=False)
-    return _under_policy_adapter(scorer, policy.active_peft_config, saved)
+    critic = _under_policy_adapter(scorer, policy.active_peft_config, saved)
+    return note_unchanged_base(critic) if has_unchanged_base(policy) else critic
 
 
 def base_of(source: str, revision: str | None) -> tuple[str, str | None]:
@@ -112,6 +120,14 @@ def base_of(source: str, revision: str | None) -> tuple[str, str | None]:
     if (adapter := adapter_config(source, revision)) is not None:
         source, revision = adapter.base_model_name_or_path, adapter.revision
     return (str(Path(source).resolve()), None) if Path(source).is_dir() else (source, revision)
+
+
+def _require_base_unchanged(adapter: Any) -> None:
+    if not leaves_base_as_it_is(adapter):
+        raise UserError(
+            "A `Backbone`'s weights are shared, and an adapter with this `init_lora_weights`, `bias` or `kasa_config` "
+            "would change them for every role. Give it to a trainer as `peft_config`, or start from its export."
+        )
 
 
 def _frozen(model: Any) -> Any:

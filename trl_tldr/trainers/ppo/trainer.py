@@ -15,6 +15,8 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.errors import UserError
 from trl_tldr.models.compute.experts import router_coefficient
 from trl_tldr.models.compute.support import require_supported
@@ -39,6 +41,7 @@ from trl_tldr.trainers.ppo.prompts import (
     KeepingRows,
     PromptCollator,
     examples_of,
+    first_row,
     is_streamed,
     require_prompts,
 )
@@ -127,6 +130,7 @@ class PPOTrainer(CommonTrainer):
         collator = data_collator or PromptCollator(processing_class)
         require_prompts(train_dataset, "train_dataset", collator)
         episodes_per_epoch = checks.derive_sizes(args, train_dataset)
+        self._trains_on_chats = isinstance(prompt_of(first_row(train_dataset)), Chat)
         self.stop_token_id = processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id
         self.router_aux_loss_coef = router_coefficient(model, args.router_aux_loss_coef)
         self.rewards = checks.rewards(
@@ -295,6 +299,10 @@ class PPOTrainer(CommonTrainer):
     @property
     def _published_model(self) -> nn.Module:
         return self.policy_model
+
+    @property
+    def _taught_stops(self) -> frozenset[int]:
+        return self.stop_tokens
 
     def _place_models(self) -> None:
         has_engine = self.learner.engine is not None
