@@ -233,10 +233,10 @@ def test_another_process_hits_until_the_data_code_is_edited(source, folder, tmp_
     package = shutil.copytree(Path(trl_tldr.__file__).parent, tmp_path / "trl_tldr")  # first on a script's path
     summaries_from(source)
     [entry] = entries(folder)
-    written = entry.stat().st_mtime_ns
+    written = entry.stat().st_ino  # a hit changes the time, and writing again would make a new file
 
     tiny.run_python("-c", script, first_on_path=Path(__file__).parent)
-    assert entries(folder) == [entry] and entry.stat().st_mtime_ns == written
+    assert entries(folder) == [entry] and entry.stat().st_ino == written
 
     with (package / "data" / "truncation.py").open("a") as file:
         file.write("_SLACK = 5\n")
