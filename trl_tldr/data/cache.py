@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -33,6 +34,7 @@ def cached(build: Callable[[], Tokenised], files: list[Path], tokenizer: Any, se
     if not (datasets.is_caching_enabled() and (rules := _tokenizer_rules(tokenizer)) and (content := _content(files))):
         return build()
     versions = [sys.version, *(library.__version__ for library in (datasets, pa, tokenizers, transformers))]
+    versions.append(version("trl"))  # for its chat templates
     key = hashlib.sha256(repr((content, rules, settings, versions)).encode()).hexdigest()
     path = Path(datasets.config.HF_DATASETS_CACHE).expanduser() / "trl_tldr_tokens" / key
     if found := _read(path):
@@ -93,7 +95,8 @@ def _tokenizer_rules(tokenizer: Any) -> object | None:
         rules = backend.to_str()
     except Exception:  # a component written in Python; `tokenizers` has no narrower class
         return None
-    return rules, tokenizer.eos_token, sorted(tokenizer.all_special_tokens), tokenizer.chat_template
+    special = tokenizer.bos_token, tokenizer.eos_token, sorted(tokenizer.all_special_tokens)
+    return rules, special, tokenizer.chat_template, tokenizer.model_max_length
 
 
 def _digest(path: Path) -> bytes:
