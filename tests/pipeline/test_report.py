@@ -215,7 +215,7 @@ def test_a_gain_is_doubted_if_ending_and_scoring_higher_tell_two_stories(origina
         for number, row in enumerate(run.rows[f"samples-{name}"]):
             score = (-5 if number == 1 else 0) + gain * (name == "ppo")
             row |= {"ended": name != cut_off or number % 6 > 0, "rewards": {"reward": score}}
-            row.pop("floored"), row.pop("raw_rewards")
+            row.pop("floored", None), row.pop("raw_rewards", None)
 
     _, doubts = recounted(run, Scoring({"reward": 1}, {"reward": 1}, ["reward"]))
 

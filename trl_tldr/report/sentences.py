@@ -42,8 +42,8 @@ def floor_notes(evaluation: Metrics) -> list[str]:
         count = sum(policy["by_reward"][reward].get("floored", 0) for policy in evaluation["policies"].values())
         if count and floor is not None:
             notes.append(
-                f"{counted(count, 'response')} did not end, and {reward} counts only whole ones. Each "
-                f"counts as {floor:.2f}, its worst score."
+                f"{counted(count, 'response')} did not end. By {reward}, which scores only whole ones, each counts as "
+                f"{floor:.2f}, the worst score in the evaluation."
             )
     return notes
 
