@@ -39,7 +39,7 @@ def all_end(monkeypatch):
 @contextmanager
 def blank_chart(charts, title, *_, **__):
     yield (axes := MagicMock())
-    if axes.method_calls:
+    if any(name in ("plot", "errorbar", "scatter", "hist", "bar") for name, *_ in axes.method_calls):
         charts.append({"title": title, "source": "data:,"})
 
 

@@ -94,6 +94,7 @@ def check_stages(recipe: Recipe) -> dict[str, Stage]:
     """Build every stage's config, so that a mistake in the last stage shows before the first has trained."""
     _require_no_secrets(recipe.sections | {"rewards": recipe.rewards})
     stages = {name: check_stage(name, recipe) for name in recipe.sections}
+    _require_no_secrets({name: stage.values for name, stage in stages.items()})  # the command line's are parsed by now
     for name, stage in stages.items():
         for need in stage.needs:
             fitting = [other for other in stages if other != name and stages[other].kind.makes in need.products]
