@@ -63,7 +63,7 @@ def test_kept_checkpoints_are_scored_by_the_reward_model_and_by_gold(before_ppo,
     curves, judge = stages()["eval"]["overoptimization"]["curves"], make_judge("reward:gold")
     assert len(pool) == 12 and [row["step"] for row in trained] == [1, 1, 1, 2, 2, 2, 3, 3, 3]
     assert [row["proxy"] for row in pool] == [row["rewards"]["reward"] for row in pool]
-    alone = [judge._reward(Ledger(), row["prompt"], row["summary"]) for row in trained]
+    alone = [judge._reward(Ledger(), row["prompt"], row["summary"])[0] for row in trained]
     assert [row["gold"] for row in trained] == pytest.approx(alone, abs=1e-4)
     assert 0 < curves["ppo"]["points"][0]["kl"] < curves["ppo"]["points"][2]["kl"] and curves["ppo"]["fit"]
     write_report([Path("run")], Path("page.html"))
