@@ -181,7 +181,8 @@ class PPOTrainer(CommonTrainer):
         if args.num_sample_generations and step % max(args.num_total_batches // args.num_sample_generations, 1) == 0:
             self.generate_completions(sampling=True)
 
-        # Sample a response to each prompt, and score it.
+        # Sample a response to each prompt, and score it. `collate` adds the policy's and the reference's
+        # log-probabilities, and `join` lowers the scores of the responses that did not end.
         rewards = self._weighted_rewards()
         sampling = Sampling(
             args.effective_temperature, seed=(args.seed, step, 0), first=args.process_index * len(examples)
@@ -193,7 +194,7 @@ class PPOTrainer(CommonTrainer):
                 own = collate(episodes, rewards, policy, self._models, off_policy=args.use_vllm)
         batch = join(gather_object([own]), rewards, args.positive_score)
 
-        # Work out the advantages, and train on them.
+        # Work out the advantages, and train on them. The shaper applies any controls on length and KL first.
         shaper = RewardShaper(args, memory_of(self.state, "controls"))
         update = Update(
             args=args,

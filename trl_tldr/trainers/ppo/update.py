@@ -74,7 +74,7 @@ class Update:
         passes = pack(batch, indices, weights, self.learner, max_tokens)
         if self.models.critic is not None:
             batch = self._train_critic(batch, passes, metrics)
-        if batch.advantages is None:
+        if batch.advantages is None:  # in PPO: `token_rewards`, then `generalized_advantages`, then `whiten`
             batch = with_advantages(batch, self.kl_coef, self.args)
         return self._train_policy(batch, passes, on_policy, metrics), metrics
 
