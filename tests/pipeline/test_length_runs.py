@@ -156,7 +156,7 @@ def test_the_length_study_scores_every_variant_with_the_first_ones_reward_model(
     [first], [last] = (Path("study/tiny", name).glob("seed-*") for name in ("ppo", "random-pairs"))
     judge, samples = make_judge(f"reward:{first / 'reward'}"), rows(last / "eval/samples-ppo.jsonl")
     ours, theirs = (
-        [judge._reward(Ledger(), row["prompt"], row["summary"]) for row in own]
+        [judge._reward(Ledger(), row["prompt"], row["summary"])[0] for row in own]
         for own in (samples, rows(first / "eval/samples-sft.jsonl"))
     )
     assert found["random-pairs"]["reward"] == pytest.approx(fmean(ours), abs=1e-4)
