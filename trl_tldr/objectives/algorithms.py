@@ -13,7 +13,6 @@ from trl_tldr.objectives.losses import LOSSES, GroupInputs, GroupLoss, LossInput
 Entry = TypeVar("Entry")
 
 DEFAULT_ESTIMATOR, DEFAULT_LOSS = "gae", "clipped"
-CHOOSING_FIELDS = ("advantage_estimator", "loss_type")
 ESTIMATOR_DEFAULTS = {"kl_in": "reward", "loss_average": "minibatch", "whiten_advantages": False}
 
 # Fields of the config that only some algorithms read.

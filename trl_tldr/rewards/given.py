@@ -31,11 +31,15 @@ class GivenFunction:
 
     def fingerprint(self) -> Fingerprint:
         """Of its code, of the user's code that it uses, and of the user's modules that any of that names."""
-        return _Reader(self.function).code
+        return self._reader.code
 
     def variables(self) -> dict[str, str]:
         """The checksum of each default, attribute and outer variable that this code reads."""
-        return _Reader(self.function).variables
+        return self._reader.variables
+
+    @cached_property
+    def _reader(self) -> "_Reader":
+        return _Reader(self.function)
 
 
 class _Reader:

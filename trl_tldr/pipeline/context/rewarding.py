@@ -146,15 +146,17 @@ def score(
     context: Context, stage: StageSpec, entries: Sequence[RewardEntry], episodes: Sequence[Episode], cap: int | None
 ) -> list[Episode]:
     """The episodes with these rewards. One model is loaded at a time."""
-    scored = list(episodes)
+    scored, state = list(episodes), _last_state(context)
     for entry in entries:
-        scored = _score_by(context, build_reward(context, stage, entry), scored, cap)
+        scored = _score_by(context, build_reward(context, stage, entry), scored, state, cap)
     return scored
 
 
-def _score_by(context: Context, reward: Reward, episodes: list[Episode], cap: int | None) -> list[Episode]:
+def _score_by(
+    context: Context, reward: Reward, episodes: list[Episode], state: TrainerState, cap: int | None
+) -> list[Episode]:
     run_model = partial(score_all, max_tokens=cap, title=f"Scoring by {reward.name}")
-    rewards = Rewards([reward], context.tokenizer, run_model, trainer_state=_last_state(context))
+    rewards = Rewards([reward], context.tokenizer, run_model, trainer_state=state)
     if isinstance(reward, ModelReward):
         reward.model = to_device(reward.model, PartialState().device)
         return rewards.score(episodes)  # `score_all` shares the passes out among the processes

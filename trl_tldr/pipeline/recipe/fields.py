@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -41,6 +41,18 @@ def require_known(names: Iterable[Any], known: Iterable[str], prefix: str = "", 
     for name in names:
         if name not in known:
             raise UserError(f"Unknown key `{prefix}{name}`.{suggestion(str(name), known) or hint}")
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each single value in nested mappings and lists, with its dotted key. A list's items share the list's."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from leaves(item, f"{key}.{name}" if key else name)
+    elif isinstance(value, list):
+        for item in value:
+            yield from leaves(item, key)
+    else:
+        yield key, value
 
 
 def _convert(value: Any, annotation: Any, key: str) -> Any:

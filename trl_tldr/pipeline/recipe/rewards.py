@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from trl_tldr.errors import UserError
-from trl_tldr.pipeline.recipe.fields import checked
+from trl_tldr.pipeline.recipe.fields import checked, leaves
 
 ENTRIES = list[str | dict[str, Any]] | None
 JUDGES = ("openai:", "hf:")
@@ -90,18 +90,13 @@ def with_functions_named(layer: dict[str, Any], functions: dict[str, Callable[..
         return keys | {"rewards": [named(entry) for entry in ([given] if callable(given) else given)]}
 
     named_layer = {name: in_section(keys) for name, keys in in_section(layer).items()}
-    _require_plain(named_layer, "")
+    for key, value in leaves(named_layer):
+        _require_plain(key, value)
     return named_layer
 
 
-def _require_plain(value: Any, key: str) -> None:
-    if isinstance(value, dict):
-        for name, item in value.items():
-            _require_plain(item, f"{key}.{name}" if key else name)
-    elif isinstance(value, list):
-        for item in value:
-            _require_plain(item, key)
-    elif not isinstance(value, str | int | float | None):
+def _require_plain(key: str, value: Any) -> None:
+    if not isinstance(value, str | int | float | None):
         advice = (
             "Bind it to the function with `functools.partial`"
             if ".args." in key

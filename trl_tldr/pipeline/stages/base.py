@@ -10,7 +10,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import SamplingConfig
 from trl_tldr.evaluation.generation import Answers
 from trl_tldr.pipeline.context.context import Context
-from trl_tldr.pipeline.recipe.fields import checked, field_types
+from trl_tldr.pipeline.recipe.fields import checked, field_types, leaves
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.stage import Need, StageSpec, class_of
 from trl_tldr.pipeline.sizing.work import Costs, Hardware, Workload
@@ -111,21 +111,18 @@ def check_stages(recipe: Recipe) -> dict[str, Stage]:
     return stages
 
 
-def _require_no_secrets(keys: Any, path: str = "") -> None:
+def _require_no_secrets(sections: dict[str, Any]) -> None:
     """A recipe is saved with its run, also the sections of stages that do not run."""
-    if isinstance(keys, dict):
-        for key, value in keys.items():
-            _require_no_secrets(value, f"{path}.{key}" if path else key)
-    elif isinstance(keys, list):
-        for value in keys:
-            _require_no_secrets(value, path)
-    elif isinstance(keys, str) and keys and SECRET_ARGUMENT.search(path):
-        raise UserError(
-            f"`{path}` looks like a secret, and a recipe is saved with its run. Have the function read it from an "
-            "environment variable."
-        )
-    elif isinstance(keys, str) and path.endswith(("base_url", "server_host")) and ("@" in keys or "?" in keys):
-        raise UserError(
-            f"`{path}` must be without a password or query, because a recipe is saved with its run. Put a judge's key "
-            "in OPENAI_API_KEY, and a vLLM server's password in ~/.netrc."
-        )
+    for key, value in leaves(sections):
+        if not isinstance(value, str):
+            continue
+        if value and SECRET_ARGUMENT.search(key):
+            raise UserError(
+                f"`{key}` looks like a secret, and a recipe is saved with its run. Have the function read it from an "
+                "environment variable."
+            )
+        if key.endswith(("base_url", "server_host")) and ("@" in value or "?" in value):
+            raise UserError(
+                f"`{key}` must be without a password or query, because a recipe is saved with its run. Put a judge's "
+                "key in OPENAI_API_KEY, and a vLLM server's password in ~/.netrc."
+            )
