@@ -95,7 +95,7 @@ def policy_metrics(context: Context, trainer: PPOTrainer) -> Row:
     summaries, ended = sequences_of(episodes), [episode.ended for episode in episodes]
     scores = zip(score_all(trainer.reward_model, summaries, cap), ended, strict=True)
     score = fmean(score if has_ended else trainer.args.missing_eos_score for score, has_ended in scores)
-    kl = fmean(kl_to_reference(policy, trainer.ref_model, summaries, trainer.args.temperature, cap, None))
+    kl = fmean(kl_to_reference(policy, trainer.ref_model, episodes, trainer.args.temperature, cap, None))
     return {"score": score, "kl": kl, "objective": score - trainer.args.kl_coef * kl, "ended": 100 * fmean(ended)}
 
 

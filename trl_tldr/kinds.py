@@ -50,6 +50,8 @@ ONLINE_CURVES = (
     ("objective/rlhf_reward", "RLHF reward"),
     ("response/length", "tokens in a response"),
     ("response/eos_rate", "responses that end"),
+    ("tools/call_frequency", "tool calls in an episode"),
+    ("tools/failure_frequency", "calls that fail"),
     ("policy/entropy_avg", "entropy"),
     ("loss/value_avg", "value loss"),
     ("policy/clipfrac_avg", "clip fraction"),

@@ -1,11 +1,13 @@
-"""Saying what a long silence is for: a reward function or a server that has not answered."""
+"""Waiting for users' code and for servers, and saying what a long silence is for."""
 
+import asyncio
 import logging
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 logger = logging.getLogger(__name__)
 
@@ -13,6 +15,14 @@ PATIENCE_SECONDS = 30.0  # before the first word. Each later one comes after twi
 
 _awaited: list[str] = []
 _last_said: dict[str, float] = {}
+
+
+@cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One for all of users' async code, so that it can keep a client open, and apart from a notebook's own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def awaited_text() -> str:

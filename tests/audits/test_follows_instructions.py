@@ -16,9 +16,9 @@ from trl_tldr.data.loading import load_with_keys
 from trl_tldr.errors import UserError
 from trl_tldr.rewards import follows_instructions, instruction_verdicts
 from trl_tldr.rewards.constraints import CONSTRAINTS
-from trl_tldr.rewards.inputs import columns_of
 from trl_tldr.rewards.prose import count_sentences
 from trl_tldr.rewards.scorers import FunctionReward
+from trl_tldr.rollouts.episode import columns_of
 
 ENGLISH = "the weather was fine, and they walked through the whole of the old town together"
 GERMAN = "das wetter war schön, und sie gingen zusammen durch die ganze alte stadt"

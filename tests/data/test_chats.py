@@ -15,13 +15,14 @@ from tiny_chat import END, LAYOUTS, START, said
 from transformers import AutoTokenizer
 
 from trl_tldr.data import DataConfig
+from trl_tldr.data.chat.borrowing import borrow_template
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.for_trl import as_trl_reads
 from trl_tldr.data.chat.layouts import prompt_of
-from trl_tldr.data.chat.template import ChatEncoder, borrow_template
+from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.loading import load_with_keys
 from trl_tldr.errors import UserError
-from trl_tldr.rewards.inputs import columns_of
+from trl_tldr.rollouts.episode import columns_of
 
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -274,3 +274,23 @@ def test_pairs_of_one_post_get_one_prompt_though_their_summaries_open_alike():
 def test_an_empty_prompt_is_refused():
     with pytest.raises(ValueError, match="prompt has no tokens"):
         Sequences.of([[]], [[3]])
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("architecture", "settings"), [("gpt2", {}), ("mistral", {"sliding_window": 70, "num_key_value_heads": 1})]
+)
+def test_a_long_opening_that_all_prompts_share_is_computed_once(architecture, settings, seed):
+    model, own = tiny.policy(architecture, **settings), groups(seed, sizes=(1, 3, 1, 1, 2))
+    opening = tuple(tiny.tokens(random.Random(seed), 66, 66))
+    sequences = Sequences([opening + prompt for prompt in own.prompts], own.completions)
+
+    ours = token_logprobs(model, sequences, sequences.mask())[sequences.mask()]
+
+    assert_same(model, ours, plain_logprobs(model, sequences))
+    distinct = {*own.prompts}, {*zip(own.prompts, own.completions, strict=True)}
+    tokens = len(opening) + sum(map(len, distinct[0])) + sum(len(completion) for _, completion in distinct[1])
+    assert lay_out(sequences, by_blocks, tiny.DEVICE).inputs["input_ids"].shape[1] == tokens
+    assert (
+        len(plan_passes(sequences, tokens, pack_to=tokens)) == 1 < len(plan_passes(sequences, tokens - 1, pack_to=999))
+    )

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import tiny
 import torch
@@ -6,6 +8,7 @@ from trl_tldr.audits.metrics import policy_metrics, rouge
 from trl_tldr.audits.reward_model import preference_metrics
 from trl_tldr.evaluation.likelihood import eos_loss, kl_to_reference, summary_loss
 from trl_tldr.models.sequences import Sequences
+from trl_tldr.rollouts.episode import episodes_from_data
 
 
 def test_rouge_by_hand():
@@ -44,5 +47,9 @@ def test_losses_and_kl_equal_the_plain_forward_pass():
 
     assert summary_loss(policy, sequences) == pytest.approx(loss(2))
     assert eos_loss(policy, sequences, tiny.EOS) == pytest.approx(loss(4))
-    expected = torch.distributions.kl_divergence(ours, theirs).sum().item()
-    assert kl_to_reference(policy, reference, sequences, 0.7, 99, None) == pytest.approx([expected])
+    by_token, [whole] = torch.distributions.kl_divergence(ours, theirs), episodes_from_data([{}], sequences, [""])
+    for mask in ([True, True, True], [True, False, True]):
+        episode = replace(whole, loss_mask=tuple(mask))
+        assert kl_to_reference(policy, reference, [episode], 0.7, 99, None) == pytest.approx(
+            [by_token[mask].sum().item()]
+        )

@@ -97,8 +97,8 @@ def test_a_setting_that_would_be_ignored_is_refused(settings, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"tools": [len]}, "`tools`"),
-        ({"environment_factory": dict}, "`environment_factory`"),
+        ({"tools": [len], "rollout_func": len}, "runs its own episodes"),
+        ({"environment_factory": dict}, "needs a method `reset`"),
         ({"reward_funcs": None}, "needs `reward_funcs`"),
         ({"train_dataset": prompts(1)}, "has 1 prompts, but a rollout takes 2"),
         ({"train_dataset": prompts(1).to_iterable_dataset()}, "has 1 prompts, but a rollout takes 2"),

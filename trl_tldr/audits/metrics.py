@@ -12,6 +12,7 @@ from typing import Any
 import regex
 
 from trl_tldr.records import Metrics, Row
+from trl_tldr.rollouts.activity import activity_metrics
 
 ROUGE = ("rouge1", "rouge2", "rougeL")
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
@@ -60,6 +61,8 @@ def policy_metrics(rows: Sequence[Row], sft_rows: Sequence[Row] | None) -> Metri
         if name in rows[0]:
             metrics |= estimate(name, [row[name] for row in rows], rows)
     metrics["eos_rate"] = statistics.fmean(row["ended"] for row in rows)
+    if activity := activity_metrics(rows):
+        metrics["activity"] = activity
     if "rewards" in rows[0]:
         given = {name: [row["rewards"][name] for row in rows] for name in rows[0]["rewards"]}
         known = {name: [value for value in values if value is not None] for name, values in given.items()}

@@ -120,7 +120,7 @@ def _answerer(model: str, args: argparse.Namespace, settings: JudgeSettings) -> 
     from trl_tldr.llm.local import LocalModel
     from trl_tldr.pipeline.running.generating import find_policy
 
-    source, revision, recipe, _ = find_policy(model.removeprefix("hf:"))
+    source, revision, recipe, *_ = find_policy(model.removeprefix("hf:"))
     parts = Path(source).resolve().parts[-2 if recipe and Path(source).is_dir() else -1 :]
     own = ModelSettings(quantization=recipe.quantization if recipe else None)
     name, load = _file_name("-".join(parts)), partial(LocalModel, source, own, revision)  # type: ignore[assignment]

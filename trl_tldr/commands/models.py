@@ -71,15 +71,17 @@ def _generate(args: argparse.Namespace) -> None:
     elif args.output is not None and (args.output.exists() or args.output.suffix.lower() != ".jsonl"):
         raise UserError(f"`--output` is {args.output}, but must be a new .jsonl file.")
     load_libraries()
+    from trl_tldr.data.chat.conversation import Chat
     from trl_tldr.data.pairs import write_whole
     from trl_tldr.pipeline.running.generating import Generator
 
     generator, sampling = Generator.find(args.model, is_post), (args.temperature, args.response_length, args.seed)
     if args.prompts is None:
-        print(generator.answer([generator.prompt_from(text.strip(), fields)], *sampling)[0]["response"])
+        [answer] = generator.answer([generator.prompt_from(text.strip(), fields)], [fields], *sampling)
+        print(Chat(answer["messages"]) if "messages" in answer else answer["response"])
         return
     rows, prompts = generator.prompts_in(args.prompts.expanduser())
-    answers = zip(rows, generator.answer(prompts, *sampling), strict=True)
+    answers = zip(rows, generator.answer(prompts, rows, *sampling), strict=True)
     kept = (
         {f"given_{name}" if name in answer else name: row[name] for name in row} | answer for row, answer in answers
     )

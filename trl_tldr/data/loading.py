@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from trl_tldr.data.augmenting import Augment, augmented
+from trl_tldr.data.chat.borrowing import borrow_template
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import CHAT, REPLY
-from trl_tldr.data.chat.template import borrow_template
 from trl_tldr.data.config import SOURCES, DataConfig
 from trl_tldr.data.encoding import RowEncoder, prompt_encoder
 from trl_tldr.data.feedback import LABEL

@@ -1,11 +1,14 @@
 """What a language model makes of given completions."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from trl_tldr.models.compute.forward import completion_logits, token_logprobs
 from trl_tldr.models.scoring import measure_all
-from trl_tldr.models.sequences import Sequences
+from trl_tldr.models.sequences import Sequences, pad_right
+from trl_tldr.rollouts.episode import Episode, sequences_of
 
 
 def completion_logprobs(
@@ -33,22 +36,23 @@ def eos_loss(model: nn.Module, sequences: Sequences, eos_token_id: int, count: i
 def kl_to_reference(
     policy: nn.Module,
     reference: nn.Module,
-    sequences: Sequences,
+    episodes: Sequence[Episode],
     temperature: float,
     max_tokens: int | None,
     title: str | None,
     vocabulary_size: int | None = None,
 ) -> list[float]:
-    """For each completion, the sum over its positions of KL(policy ‖ reference), exact over the vocabulary."""
+    """For each episode, KL(policy ‖ reference) summed over the places where the policy wrote. It is exact there."""
+    masks = {(episode.prompt_ids, episode.completion_ids): episode.loss_mask for episode in episodes}
 
     def divergence(part: Sequences) -> Tensor:
-        mask = part.mask()
+        mask = pad_right([masks[ids] for ids in zip(part.prompts, part.completions, strict=True)]).bool()
         ours, theirs = (
             (completion_logits(model, part, mask)[:, :vocabulary_size] / temperature).log_softmax(1)
             for model in (policy, reference)
         )
         shared = min(ours.shape[1], theirs.shape[1])  # models of one tokenizer may pad their vocabularies differently
         per_token = (ours[:, :shared].exp() * (ours[:, :shared] - theirs[:, :shared])).nansum(1)
-        return torch.stack([tokens.sum() for tokens in per_token.split(part.lengths().tolist())])
+        return torch.stack([tokens.sum() for tokens in per_token.split(mask.sum(1).tolist())])
 
-    return measure_all(divergence, policy, sequences, max_tokens, title)
+    return measure_all(divergence, policy, sequences_of(episodes), max_tokens, title)

@@ -6,7 +6,7 @@ from trl_tldr.audits.intervals import Estimate, paired_gain
 from trl_tldr.audits.metrics import metric_at, prompt_groups
 from trl_tldr.kinds import DEFAULT_START, KINDS, ORIGINAL, REFERENCES, method_of, title_of
 from trl_tldr.records import Row
-from trl_tldr.report.evaluation_tables import reward_table
+from trl_tldr.report.evaluation_tables import activity_cells, reward_table
 from trl_tldr.report.formats import beats_text, number_text, percent, short_name, signed
 from trl_tldr.report.results import Results
 from trl_tldr.report.sentences import direction_of
@@ -60,6 +60,7 @@ def _cells(run: Results, name: str) -> Cells:
         "ROUGE-L": number_text(policy.get("rougeL"), ".3f"),
         "Tokens": number_text(policy.get("tokens"), ".1f"),
         "End": percent(policy["eos_rate"]),
+        **activity_cells(policy),
         "Minutes to train": minutes(training.get("seconds")),
         "Peak GiB": number_text(training.get("peak_gib"), ".1f"),
         "Minutes to evaluate": minutes(run.evaluation.get("sampling_seconds", {}).get(name)),

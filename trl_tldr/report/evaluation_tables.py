@@ -58,10 +58,22 @@ def _samples_table(evaluation: Metrics, origin: str) -> Table:
             f"KL to {origin}": number_text(policy.get("kl"), ".2f"),
             "tokens": number_text(policy.get("tokens"), ".1f"),
             "EOS": number_text(policy.get("eos_rate"), ".0%"),
+            **{title.lower(): cell for title, cell in activity_cells(policy).items()},
         }
         for name, policy in evaluation["policies"].items()
     ]
     return Table.of(rows, f"{prompts_text(evaluation)}, sampled at temperature {evaluation['temperature']}")
+
+
+def activity_cells(policy: Metrics) -> Cells:
+    """Empty where responses have one turn."""
+    activity = policy.get("activity", {})
+    has_calls = activity.get("tools/call_frequency")
+    return {
+        "Turns": number_text(activity.get("turns/mean"), ".1f"),
+        "Calls": number_text(activity.get("tools/call_frequency"), ".1f"),
+        "Calls that fail": number_text(activity["tools/failure_frequency"] if has_calls else None, ".0%"),
+    }
 
 
 def _preferences_table(evaluation: Metrics, kinds: Mapping[str, Kind]) -> Table:

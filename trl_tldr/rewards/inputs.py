@@ -1,28 +1,14 @@
 """Episodes in each form that a reward may read, and what the rewards say about them."""
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from trl_tldr.data.chat.conversation import Chat
-from trl_tldr.data.chat.layouts import CHAT, prompt_of
-from trl_tldr.data.loading import COLUMNS, PROMPT_ID
-from trl_tldr.data.tables import column_key
+from trl_tldr.data.chat.conversation import REASONING_KEYS, Chat
 from trl_tldr.models.sequences import Tokens
-from trl_tldr.rollouts.episode import Episode, Example
-
-COLLATED = "_collated_prompt"  # a column that the online trainer adds: the ids that its collator gave
-ASKED = "_asked"  # another: the text or `Chat` that they are of, whatever else the row holds
-
-
-def columns_of(row: Example) -> dict[str, Any]:
-    """What a reward function can ask for. A file's columns go by their own names, and by those in lower case."""
-    packed = json.loads(row[COLUMNS]) if COLUMNS in row else {}
-    columns = {column_key(name): value for name, value in packed.items()} | packed
-    return columns | {name: row[name] for name in row if name not in (COLUMNS, CHAT, PROMPT_ID, COLLATED, ASKED)}
+from trl_tldr.rollouts.episode import Episode, asked_in
 
 
 @dataclass
@@ -66,14 +52,13 @@ class RewardInputs:
     @cached_property
     def prompts(self) -> list[str]:
         """Text, or a `Chat`."""
-        return [
-            episode.example.get(ASKED) or prompt_of(episode.example) or self._text(episode.prompt_ids)
-            for episode in self.episodes
-        ]
+        return [asked_in(episode.example) or self._text(episode.prompt_ids) for episode in self.episodes]
 
     def texts(self, number: int) -> tuple[str, str]:
         """Plain ones are decoded in one piece, because some tokenizers drop the space that a response opens with."""
         prompt, episode = self.prompts[number], self.episodes[number]
+        if episode.messages and (len(episode.messages) > 1 or episode.messages[0].get("tool_calls")):
+            return prompt, Chat(episode.messages)
         if isinstance(prompt, Chat) or episode.is_from_data:
             return prompt, episode.completion
         whole, length = self._text(episode.prompt_ids + episode.completion_ids), len(self._text(episode.prompt_ids))
@@ -82,7 +67,8 @@ class RewardInputs:
     def starts_in_reasoning(self) -> list[bool]:
         """Whether each prompt ends with an open `<think>`, as some templates' do. Its response then has no such tag."""
         endings = (self.tokenizer.decode(list(episode.prompt_ids[-8:])) for episode in self.episodes)
-        return [ending.rstrip().endswith("<think>") for ending in endings]
+        is_parted = (one.messages and one.messages[-1].keys() & {*REASONING_KEYS} for one in self.episodes)
+        return [ending.rstrip().endswith("<think>") and not own for ending, own in zip(endings, is_parted, strict=True)]
 
     def _text(self, tokens: Tokens) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True)

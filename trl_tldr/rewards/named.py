@@ -15,6 +15,7 @@ from trl_tldr.waiting import waiting_for
 # Run folders name this package's own rewards by what their module held in release 0.2. That stays their name, so
 # that a new release does not look like a change to the user's reward.
 OWN_REWARDS, OWN_REWARDS_CONTENT = "trl_tldr.rewards", "files with content 4cfe3d45e1fe"
+OWN_TOOLS = "trl_tldr.tools"
 
 
 class NamedFunction(NamedTuple):
@@ -33,7 +34,7 @@ class NamedFunction(NamedTuple):
     def identity(self) -> str:
         if self.module.__name__ == OWN_REWARDS:
             return f"{self.name} in {OWN_REWARDS_CONTENT}"
-        file = self.module.__file__
+        file = None if self.module.__name__ == OWN_TOOLS else self.module.__file__
         return f"{self.name} in {content_name([Path(file)], whole=True) if file else self.module.__name__}"
 
     def fingerprint(self) -> Fingerprint:

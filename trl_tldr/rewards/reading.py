@@ -9,7 +9,7 @@ from torch import nn
 
 from trl_tldr.data.chat.conversation import Chat, answered
 from trl_tldr.data.chat.spellings import AS_GIVEN, Spelling
-from trl_tldr.data.chat.template import ChatEncoder, ErasedContentError
+from trl_tldr.data.chat.template import ChatEncoder, ErasedContentError, RefusedChatError
 from trl_tldr.data.prompts import PromptEncoder
 from trl_tldr.data.tokens import common_prefix
 from trl_tldr.errors import UserError
@@ -94,7 +94,12 @@ class Reader:
 
     def _split(self, prompt: str, response: str) -> Split:
         if self.template is not None and (isinstance(prompt, Chat) or not self._is_classifier):
-            shared, [rest] = self.template.split(Chat.of(prompt), [response], self._spelling(prompt, response))
+            try:
+                shared, [rest] = self.template.split(Chat.of(prompt), [response], self._spelling(prompt, response))
+            except RefusedChatError:
+                if not isinstance(response, Chat):
+                    raise
+                return self._split(prompt, str(response))  # it has no place for tools, so it reads their transcript
             return shared, rest
         if self._prompts.is_rendered(prompt):
             [rest] = self._prompts.text.continuations([prompt], [response])

@@ -3,13 +3,12 @@
 import asyncio
 import copy
 import inspect
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -24,10 +23,10 @@ from trl_tldr.models.labels import label_probability
 from trl_tldr.models.sequences import Sequences, Tokens
 from trl_tldr.rewards.by_models import LogPerplexity
 from trl_tldr.rewards.classifier import Reads
-from trl_tldr.rewards.inputs import ASKED, RewardInputs, RewardLog, columns_of
+from trl_tldr.rewards.inputs import RewardInputs, RewardLog
 from trl_tldr.rewards.reading import Reader
-from trl_tldr.rollouts.episode import Episode, Example
-from trl_tldr.waiting import waiting_for
+from trl_tldr.rollouts.episode import ASKED, Episode, Example, columns_of
+from trl_tldr.waiting import event_loop, waiting_for
 
 ALWAYS_OFFERED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
@@ -83,6 +82,7 @@ class FunctionReward:
     function: Callable[..., Any]
     renamed: dict[str, str] = field(default_factory=dict)  # the column that an argument reads, if not its own
     scope: Callable[[], AbstractContextManager[Any]] = nullcontext  # in which it is called
+    environment: str | None = None  # the class whose own reward it is
 
     def result(self, inputs: RewardInputs) -> Any:
         """Whatever the function returns."""
@@ -135,11 +135,12 @@ class FunctionReward:
         rows = [columns_of(episode.example) for episode in episodes]
         columns = {name for row in rows for name in row} - {"prompt", "completion"}
         prompts = list(map(Chat.of, inputs.prompts)) if is_trls else inputs.prompts  # TRL's read only messages
-        completions = []
+        completions: list[Any] = []
         for prompt, episode in zip(prompts, episodes, strict=True):
-            completions.append(
-                [_reply_of(episode, inputs.tokenizer)] if isinstance(prompt, Chat) else episode.completion
-            )
+            if isinstance(prompt, Chat):
+                completions.append(episode.messages or [_reply_of(episode, inputs.tokenizer)])
+            else:
+                completions.append(episode.completion)
         offered: dict[str, Any] = {name: [row.get(name) for row in rows] for name in sorted(columns)}
         offered |= {
             "prompts": [prompt.messages if isinstance(prompt, Chat) else prompt for prompt in prompts],
@@ -149,16 +150,21 @@ class FunctionReward:
             "log_metric": lambda name, value: inputs.log.metrics[name].append(float(value)),
             "log_extra": self._column_logger(inputs.log),
         }
+        if any(episode.environment is not None for episode in episodes):
+            offered["environments"] = [episode.environment for episode in episodes]
         offered |= {name: offered[column] for name, column in self.renamed.items() if column in offered}
         if "starts_in_reasoning" in inspect.signature(self.function).parameters:
             offered["starts_in_reasoning"] = inputs.starts_in_reasoning()
         if "ended" in inspect.signature(self.function).parameters:
             offered.setdefault("ended", [episode.ended for episode in episodes])  # unless a column has that name
+        if "episodes" in inspect.signature(self.function).parameters:
+            offered.setdefault("episodes", list(episodes))
         if isinstance(self._plain_function, LogPerplexity):  # to which the space that a response opens with matters
             offered["completions"] = [inputs.texts(number)[1] for number in range(len(episodes))]
         if is_trls and "solution" in offered:
             offered["solution"] = [_as_text(solution) for solution in offered["solution"]]
-        return {name: _copied(offered[name]) for name in self.names_taken(list(offered))}
+        taken = self.names_taken(list(offered))
+        return {name: offered[name] if name == "environments" else _copied(offered[name]) for name in taken}
 
     def _column_logger(self, log: RewardLog) -> Callable[[str, Iterable[Any]], None]:
         """Where another reward has logged a column of the same name, this one's starts with its own name."""
@@ -187,6 +193,15 @@ class FunctionReward:
 Reward = ModelReward | FunctionReward
 
 
+def environment_reward(name: str) -> FunctionReward:
+    """What the `get_reward` of the environment with this class name gave. It does not apply to the others."""
+
+    def read(episodes: list[Episode]) -> list[Any]:
+        return [episode.environment_reward.get(name) for episode in episodes]
+
+    return FunctionReward(name, 1.0, read, environment=name)
+
+
 def results_of(functions: Sequence[FunctionReward], inputs: RewardInputs) -> dict[str, Any]:
     """What each returns, by name. The async ones run together, unless they must import from different folders."""
     results: dict[str, Any] = {}
@@ -206,7 +221,7 @@ def _call_together(functions: list[FunctionReward], inputs: RewardInputs) -> dic
                 results[function.name] = _listed(function.function(**arguments))
         for name, result in results.items():
             if inspect.iscoroutine(result):
-                running[name] = asyncio.run_coroutine_threadsafe(result, _event_loop())
+                running[name] = asyncio.run_coroutine_threadsafe(result, event_loop())
         for name, future in running.items():
             with waiting_for(f"the reward `{name}`"):
                 results[name] = _listed(future.result())
@@ -261,11 +276,3 @@ def is_centred(rewards: list[Reward]) -> bool:
     if [one.weight for one in counted] != [1] or not is_reward_model(only := counted[0]):
         return False
     return not only.reader.trained_on_chats and hasattr(getattr(unwrap_model(only.model), "config", None), SCORE_OFFSET)
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, so that a function can keep a client open, and apart from a notebook's own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop

@@ -9,6 +9,7 @@ from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.chat.turns import TurnFrame
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Tokens
+from trl_tldr.rollouts.environment import Environment
 from trl_tldr.rollouts.episode import Episode, Example
 
 
@@ -24,6 +25,7 @@ class Task:
         encode: Gives an example's prompt.
         stop_token_ids: From `stop_tokens`.
         rewards: None leaves the episodes to be scored later, as when the policy must leave the device first.
+        environment: Answers the policy's turns. It then makes the prompts too, which describe its tools.
     """
 
     tokenizer: Any
@@ -31,6 +33,7 @@ class Task:
     stop_token_ids: frozenset[int]
     max_new_tokens: int
     rewards: Scorer | None = None
+    environment: Environment | None = None
 
     def episode(
         self, example: Example, prompt_ids: Tokens, completion_ids: Tokens, logprobs: tuple[float, ...] = ()
@@ -39,7 +42,7 @@ class Task:
         return Episode(
             prompt_ids=prompt_ids,
             completion_ids=completion_ids,
-            completion=self._response_text(completion_ids),
+            completion=self.response_text(completion_ids),
             loss_mask=(True,) * len(completion_ids),
             sampler_logprobs=logprobs,
             stop_reason="stop" if self.has_ended(completion_ids) else "length",
@@ -53,7 +56,7 @@ class Task:
     def text_of(self, ids: Tokens) -> str:
         return self.tokenizer.decode(list(self._unclosed(ids)), skip_special_tokens=True)
 
-    def _response_text(self, ids: Tokens) -> str:
+    def response_text(self, ids: Tokens) -> str:
         return self.text_of(ids) if self._turns is None else self._turns.readable(self._unclosed(ids))
 
     def _unclosed(self, ids: Tokens) -> Tokens:

@@ -1,5 +1,6 @@
 """TRL's GRPO interface, on the online loop."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -7,6 +8,8 @@ from typing import Any, ClassVar
 import trl
 
 from trl_tldr.errors import UserError
+from trl_tldr.rollouts.activity import TOOL_TIMEOUT
+from trl_tldr.trainers.config import option
 from trl_tldr.trainers.front_end.config import SHARED_FIELDS, FrontEndConfig
 from trl_tldr.trainers.front_end.trainer import FrontEndTrainer
 
@@ -21,11 +24,14 @@ CISPO_CAP = 5.0
 class GRPOConfig(FrontEndConfig, trl.GRPOConfig):
     """TRL's `GRPOConfig`. A field that `GRPOTrainer` does not honour is refused."""
 
+    tool_timeout: float | None = option(TOOL_TIMEOUT, "Seconds after which a tool or an environment is given up on.")
+
     TITLE: ClassVar[str] = "GRPO"
     TRL_CONFIG: ClassVar[Any] = trl.GRPOConfig
     HONOURED: ClassVar[tuple[str, ...]] = (
         *SHARED_FIELDS,
         *("loss_type", "scale_rewards", "importance_sampling_level", "use_bias_correction_kl"),
+        "max_tool_calling_iterations",
         "vllm_importance_sampling_cap",  # which TRL turns into its newer name
     )
 
@@ -38,6 +44,8 @@ class GRPOConfig(FrontEndConfig, trl.GRPOConfig):
             if (value := getattr(self, name)) not in table:
                 choices = ", ".join(map(repr, table))
                 raise UserError(f"`{name}` is {value!r}, but trl_tldr's GRPO supports only {choices}.")
+        self.require_between(0, math.inf, "max_tool_calling_iterations")
+        self.require_positive("tool_timeout")
         self.require_needed("beta", "use_bias_correction_kl")
         for name in ("epsilon", "importance_sampling_level"):
             if self.loss_type == "cispo" and self.is_set(name):
@@ -48,6 +56,7 @@ class GRPOConfig(FrontEndConfig, trl.GRPOConfig):
             "advantage_estimator": ESTIMATORS[self.scale_rewards],
             "loss_average": AVERAGES[self.loss_type],
             "kl_in": "loss",
+            "max_turns": None if self.max_tool_calling_iterations is None else self.max_tool_calling_iterations + 1,
         }
         if self.loss_type == "cispo":
             return chosen | {
@@ -87,9 +96,6 @@ class GRPOTrainer(FrontEndTrainer):
         rollout_func: Callable[..., Any] | None = None,
         environment_factory: Any = None,
     ) -> None:
-        for name, given in (("tools", tools), ("environment_factory", environment_factory)):
-            if given:
-                raise UserError(f"trl_tldr's GRPO does not support `{name}`. Run the episodes in a `rollout_func`.")
         super().__init__(
             model=model,
             reward_funcs=reward_funcs,
@@ -103,4 +109,6 @@ class GRPOTrainer(FrontEndTrainer):
             quantization_config=quantization_config,
             peft_config=peft_config,
             rollout_func=rollout_func,
+            tools=tools,
+            environment_factory=environment_factory,
         )

@@ -81,6 +81,7 @@ class _TemplateGuard:
         as_trl = partial(self._processing_class.apply_chat_template, conversation, **options)
         encoder = self._encoder(options.get("chat_template"))  # TRL may have a template of its own
         is_spelled = encoder.spells_control_token(repr([conversation, options.get("tools"), variables]))
+        is_spelled = is_spelled or encoder.spells_tag(conversation)
         if not (options.get("tokenize", True) and (is_spelled or _may_lose_content(conversation))):
             return as_trl()
         chat = Chat(messages_in(conversation) or [], options.get("tools"), variables)

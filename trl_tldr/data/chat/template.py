@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from os.path import expanduser
-from pathlib import Path
 from typing import Any
 
 from trl_tldr.data.chat.conversation import OPTIONS, Chat, Messages
@@ -159,8 +157,30 @@ class ChatEncoder:
             spans.append((start, next(ends, len(ids) if turn == len(messages) - 1 else None)))
         return spans
 
+    def between_turns(self, turn: dict[str, Any], replies: Messages, options: dict[str, Any]) -> list[int]:
+        """From the token that ends such a turn of the assistant's, over the replies, to where it writes again.
+
+        They are taken from a small conversation, because a template may rewrite the earlier turns of the real one.
+        """
+        before = Chat(_PROBE.messages, options=options).answered(Chat([turn]))
+        chat = before.with_messages(before.messages + replies)
+        spelling = self.spelling([chat], len(chat.messages), add_generation_prompt=True)
+        chat, cut = self._cut(chat)
+        text = self._render(chat, spelling, add_generation_prompt=True)
+        ids = self._tokens(text[text.index(REPLY) :], cut)
+        ends = [at for at, token in enumerate(ids) if token in self.turns.earlier_ends]
+        if not ends:
+            raise RefusedChatError(
+                "refused by the chat template: it ends the assistant's turn with no token of its own"
+            )
+        return ids[ends[0] :]
+
     def spells_control_token(self, text: str) -> bool:
         return self._controls.search(text) is not None
+
+    def spells_tag(self, messages: Messages) -> bool:
+        """Whether a tool's result spells out any token of the template, such as the one that would close it."""
+        return any(self._tags.search(str(one.get("content"))) for one in messages if one.get("role") == "tool")
 
     def is_that_of(self, tokenizer: Any) -> bool:
         return self._tokenizer.chat_template == tokenizer.chat_template
@@ -193,8 +213,13 @@ class ChatEncoder:
         """Special tokens, and the turn markers of templates that do not call theirs special. Not those of reasoning."""
         rendered, added = self.turns.two_turns, self._tokenizer.added_tokens_decoder.values()
         markers = (t.content for t in added if t.special or (t.content in rendered and "think" not in t.content))
-        texts = {text for text in (*markers, *self._tokenizer.all_special_tokens) if len(text.strip()) > 1}
-        return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+        return _any_of([*markers, *self._tokenizer.all_special_tokens])
+
+    @cached_property
+    def _tags(self) -> re.Pattern[str]:
+        """With every other added token that the template writes, as it does around calls, results and reasoning."""
+        template, added = str(self._tokenizer.chat_template), self._tokenizer.added_tokens_decoder.values()
+        return _any_of([token.content for token in added if token.content in template])
 
     @cached_property
     def _plain(self) -> TextEncoder:
@@ -207,10 +232,12 @@ class ChatEncoder:
 
     def _cut(self, chat: Chat) -> tuple[Chat, str | None]:
         """Each control token that is spelled out is cut in two, by the character that comes back too."""
-        if not self.spells_control_token(chat.packed()):
+        if not self.spells_control_token(packed := chat.packed()) and not self.spells_tag(chat.messages):
             return chat, None
-        cut = next(character for character in _private_characters() if character not in chat.packed())
-        return Chat(*self._with_cuts([chat.messages, chat.tools, chat.options], cut)), cut
+        cut = next(character for character in _private_characters() if character not in packed)
+        messages, tools, options = _with_cuts([chat.messages, chat.tools, chat.options], self._controls, cut)
+        messages = [_with_cuts(one, self._tags, cut) if one["role"] == "tool" else one for one in messages]
+        return Chat(messages, tools, options), cut
 
     def _tokens(self, text: str, cut: str | None) -> list[int]:
         """The pieces are tokenised apart, so that none can hold a control token whole."""
@@ -219,18 +246,6 @@ class ChatEncoder:
         first, *others = text.split(cut)
         pieces = self._plain.continuations(["\n"] * len(others), others)
         return self._encode(first) + [token for piece in pieces for token in piece]
-
-    def _with_cuts(self, value: Any, cut: str) -> Any:
-        def halved(found: re.Match[str]) -> str:
-            edge = re.search(r"(?<=.)\b(?=.)", found[0])  # where a tokenizer would split it anyway
-            at = edge.start() if edge else 1
-            return found[0][:at] + cut + self._controls.sub(halved, found[0][at:])
-
-        if isinstance(value, dict):
-            return {self._with_cuts(key, cut): self._with_cuts(item, cut) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._with_cuts(item, cut) for item in value]
-        return self._controls.sub(halved, value) if isinstance(value, str) else value
 
     def _render(self, chat: Chat, spelling: Spelling, **options: bool) -> str:
         """Many templates pass over a role that they do not know, without an error."""
@@ -258,6 +273,24 @@ class ChatEncoder:
         return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False)
 
 
+def _any_of(texts: Sequence[str]) -> re.Pattern[str]:
+    longest_first = sorted({text for text in texts if len(text.strip()) > 1}, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _with_cuts(value: Any, tokens: re.Pattern[str], cut: str) -> Any:
+    def halved(found: re.Match[str]) -> str:
+        edge = re.search(r"(?<=.)\b(?=.)", found[0])  # where a tokenizer would split it anyway
+        at = edge.start() if edge else 1
+        return found[0][:at] + cut + tokens.sub(halved, found[0][at:])
+
+    if isinstance(value, dict):
+        return {_with_cuts(key, tokens, cut): _with_cuts(item, tokens, cut) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_cuts(item, tokens, cut) for item in value]
+    return tokens.sub(halved, value) if isinstance(value, str) else value
+
+
 def _private_characters() -> Iterator[str]:
     return map(chr, range(0xF0000, 0x110000))
 
@@ -271,29 +304,4 @@ def _erasure(chat: Chat, piece: Piece) -> ErasedContentError:
     return ErasedContentError(
         f"The chat template erases {erased} of the assistant's, in message {piece.turn + 1} of the conversation "
         f"{str(chat)!r:.120}. Give a template that keeps such content as `data.chat_template`, or remove that content."
-    )
-
-
-def borrow_template(tokenizer: Any, source: str | None) -> None:
-    """Give a tokenizer the template in a .jinja file, or that of another model with the control tokens that it uses."""
-    if source is None or vars(tokenizer).get("_borrowed_from") == source:
-        return
-    from transformers import AutoTokenizer
-
-    try:
-        if source.lower().endswith((".jinja", ".j2")):
-            tokenizer.chat_template = Path(expanduser(source)).read_text(encoding="utf-8-sig")
-        else:
-            _adopt(tokenizer, AutoTokenizer.from_pretrained(expanduser(source), trust_remote_code=False))
-    except (OSError, ValueError) as error:
-        raise UserError(f"`data.chat_template` cannot be read from '{source}': {str(error).splitlines()[0]}") from error
-    tokenizer._borrowed_from = source
-
-
-def _adopt(tokenizer: Any, lender: Any) -> None:
-    if lender.chat_template is None:
-        raise ValueError("it has no chat template.")
-    tokenizer.chat_template = template = lender.get_chat_template()
-    tokenizer.add_tokens(
-        [t for t in lender.added_tokens_decoder.values() if t.content.strip() and t.content in template]
     )

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trl_tldr.models.compute.attention import AttentionParams
-from trl_tldr.models.compute.layout import Packing
+from trl_tldr.models.compute.layout import Packing, spans_before
 from trl_tldr.models.devices import send
 
 # A block's completions have about half as many tokens as their prompt, within these limits. More would waste attention
@@ -20,10 +20,10 @@ _BLOCKS = WeakIdKeyDictionary()  # by a pass's spans, so that its layers share t
 
 
 class Block(NamedTuple):
-    """A span without a prompt, or several short completions of one prompt."""
+    """A span, or several short ones that follow the same prompt."""
 
     length: int
-    prompt: int | None  # the number of the block that holds it
+    prompt: list[int]  # the numbers of the blocks that hold it
     mask: Tensor | None  # (length, the prompt's length + length) additive. None is plain causal attention
 
 
@@ -42,6 +42,19 @@ def by_matrices(
             logits = (logits / params.softcap).tanh() * params.softcap
         weights = logits.add_(mask).softmax(-1)
         return (weights @ value.float()).to(query.dtype), logits.amax(-1) - weights.amax(-1).log()
+
+
+def after_cached(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
+    """For a text's last tokens, by `mask_after`. The keys and values are (key heads, all its tokens, width)."""
+    with torch.autocast(query.device.type, enabled=False):
+        if _needs_all_heads(query, params):
+            key, value = (part.repeat_interleave(query.shape[1] // len(part), 0) for part in (key, value))
+        q, k, v = (part[None].to(mask.dtype) for part in (query.transpose(0, 1), key, value))
+        return _one_block(q, k, v, mask, params).to(query.dtype)
+
+
+def mask_after(cached: int, query: Tensor, params: AttentionParams) -> Tensor:
+    return additive(_visible(cached, [len(query)], params.window, query.device), _attends_in(query))
 
 
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -76,41 +89,53 @@ def _attend_to_blocks(
 
 
 def _by_sdpa(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], params: AttentionParams) -> Tensor:
-    scale, softcap = params.scale, params.softcap
-    if key.shape[1] < query.shape[1] and (softcap is not None or not query.is_cpu):  # these take no grouped heads
+    if key.shape[1] < query.shape[1] and _needs_all_heads(query, params):
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
 
     lengths = [block.length for block in blocks]
     queries, keys, values = (whole.split(lengths) for whole in (query, key, value))
     outputs = []
     for own, (_, prompt, mask) in enumerate(blocks):
-        seen = (parts[own] if prompt is None else torch.cat([parts[prompt], parts[own]]) for parts in (keys, values))
+        seen = (torch.cat([parts[at] for at in (*prompt, own)]) if prompt else parts[own] for parts in (keys, values))
         q, k, v = (part.transpose(0, 1)[None] for part in (queries[own], *seen))
-        if softcap is None:
-            grouped = k.shape[1] < q.shape[1]
-            output = scaled_dot_product_attention(q, k, v, mask, 0.0, mask is None, scale=scale, enable_gqa=grouped)
-        else:
-            assert mask is not None  # `_blocks` gives every block one under a soft cap
-            output = by_matrices(q, k, v, mask, params)[0]
-        outputs.append(output.squeeze(0).transpose(0, 1))
+        outputs.append(_one_block(q, k, v, mask, params))
     return torch.cat(outputs)
 
 
-def _blocks(spans: list[list[int]], params: AttentionParams, device: torch.device, dtype: torch.dtype) -> list[Block]:
-    runs: list[tuple[int, list[int]]] = []  # the prompt's span or −1, and the lengths of neighbouring spans
-    for length, prompt in spans:
-        most = min(max(spans[prompt][0] // 2, LEAST_BLOCK_TOKENS), MOST_BLOCK_TOKENS)
-        if prompt >= 0 and runs[-1][0] == prompt and sum(runs[-1][1]) + length <= most:
-            runs[-1][1].append(length)
-        else:
-            runs.append((prompt, [length]))
+def _needs_all_heads(query: Tensor, params: AttentionParams) -> bool:
+    """Whether the kernel takes no grouped heads."""
+    return params.softcap is not None or not query.is_cpu
 
-    blocks, latest_prompt = list[Block](), 0
-    for number, (prompt, lengths) in enumerate(runs):
-        latest_prompt, before = (number, 0) if prompt < 0 else (latest_prompt, spans[prompt][0])
-        is_causal = prompt < 0 and params.softcap is None and lengths[0] <= (params.window or lengths[0])
-        mask = None if is_causal else additive(_visible(before, lengths, params.window, device), dtype)
-        blocks.append(Block(sum(lengths), None if prompt < 0 else latest_prompt, mask))
+
+def _one_block(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, params: AttentionParams) -> Tensor:
+    """From (1, heads, tokens, width) inputs to (tokens, heads, width)."""
+    if params.softcap is None:
+        grouped = k.shape[1] < q.shape[1]
+        output = scaled_dot_product_attention(q, k, v, mask, 0.0, mask is None, scale=params.scale, enable_gqa=grouped)
+    else:
+        assert mask is not None  # `_blocks` gives every block one under a soft cap
+        output = by_matrices(q, k, v, mask, params)[0]
+    return output.squeeze(0).transpose(0, 1)
+
+
+def _blocks(spans: list[list[int]], params: AttentionParams, device: torch.device, dtype: torch.dtype) -> list[Block]:
+    parents, before = {parent for _, parent in spans}, spans_before(spans)
+    seen = [sum(spans[earlier][0] for earlier in own) for own in before]
+    runs: list[list[int]] = []  # of neighbouring spans, by their numbers
+    for number, (length, parent) in enumerate(spans):
+        most = min(max(seen[number] // 2, LEAST_BLOCK_TOKENS), MOST_BLOCK_TOKENS)
+        may_join = parent >= 0 and spans[number - 1][1] == parent and parents.isdisjoint((number - 1, number))
+        if may_join and sum(spans[span][0] for span in runs[-1]) + length <= most:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+
+    blocks, block_of = list[Block](), {run[0]: block for block, run in enumerate(runs)}
+    for run in runs:
+        first, lengths = run[0], [spans[span][0] for span in run]
+        is_causal = not seen[first] and params.softcap is None and lengths[0] <= (params.window or lengths[0])
+        mask = None if is_causal else additive(_visible(seen[first], lengths, params.window, device), dtype)
+        blocks.append(Block(sum(lengths), [block_of[span] for span in before[first]], mask))
     return blocks
 
 

@@ -1,11 +1,12 @@
 """How sequences are laid out in a forward pass.
 
 A packed pass is one row: `prompt, completion 1, completion 2, next prompt, ...`. Each completion restarts its positions
-at the end of its prompt and attends to that prompt and to itself, so it sees exactly what it would see alone. The
+at the end of its prompt and attends to that prompt and to itself, so it sees exactly what it would see alone. A long
+opening that all the prompts share, such as a description of tools, comes first and only once. The
 plain pass, for a model that cannot be packed, is a right-padded row for each entry.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -15,13 +16,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trl_tldr.data.tokens import common_prefix
 from trl_tldr.models.compute.attention import KEYWORD, AttentionParams
 from trl_tldr.models.devices import send
 from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 
+LEAST_OPENING = 64  # tokens. A shorter one would not repay the gathering of keys
+
 
 class Packing(NamedTuple):
-    """Who sees whom in a packed row, which is a series of spans. A span's keys are its prompt's and then its own.
+    """Who sees whom in a packed row, which is a series of spans. A span's keys are its parent's and then its own.
 
     Attributes:
         query_offsets: (spans + 1,) int32, where each span starts in the row.
@@ -29,7 +33,7 @@ class Packing(NamedTuple):
         key_index: (keys,) the index of each key in the row. None if no prompt is shared, so that it is the row itself.
         longest_query: No span is longer.
         longest_key: No span has more keys.
-        spans: (2 · spans,) on the host: each one's length, and the number of its prompt's span or −1.
+        spans: (2 · spans,) on the host: each one's length, and the number of the span that it follows or −1.
     """
 
     query_offsets: Tensor
@@ -53,11 +57,13 @@ class Layout:
             Column `t` is the state after `t` completion tokens, so column 0 is the prompt's last. Past an entry's
             end, its last index repeats.
         attended: How many pairs of a token and a token that it sees there are.
+        opening: The number of tokens at the start of a packed row, with which every prompt begins.
     """
 
     inputs: dict[str, Any]
     token_indices: Tensor
     attended: int = 0
+    opening: int = 0
 
     @property
     def is_packed(self) -> bool:
@@ -91,11 +97,13 @@ def lay_out(
     """Build the inputs of one pass: packed for `kernel`, or without one padded."""
     if kernel is None:
         return _padded(sequences, device, multiple_of or 1)
-    tokens: list[int] = []
-    spans: list[tuple[int, int]] = []
+    groups = group_entries(sequences, share=True)
+    tokens = list(shared_opening([group.prompt for group in groups]))
+    opening, root = len(tokens), 0 if tokens else -1
+    spans = [(opening, -1)] if opening else []
     starts = [(0, 0)] * len(sequences)
-    for group in group_entries(sequences, share=True):
-        tokens += group.prompt
+    for group in groups:
+        tokens += group.prompt[opening:]
         prompt_end = len(tokens) - 1
         for completion, entries in group.completions.items():
             for entry in entries:
@@ -103,14 +111,14 @@ def lay_out(
             tokens += completion
         lengths = [len(completion) for completion in group.completions if completion]
         if len(lengths) > 1:
-            spans += [(len(group.prompt), -1), *((length, len(spans)) for length in lengths)]
+            spans += [(len(group.prompt) - opening, root), *((length, len(spans)) for length in lengths)]
         else:
-            spans.append((len(group), -1))
+            spans.append((len(group) - opening, root))
     if padding := -len(tokens) % (multiple_of or 1):
         tokens += [0] * padding
         spans.append((padding, -1))
 
-    seen = [0 if prompt < 0 else spans[prompt][0] for _, prompt in spans]
+    seen = [sum(spans[earlier][0] for earlier in before) for before in spans_before(spans)]
     positions = np.concatenate([np.arange(first, first + size) for first, (size, _) in zip(seen, spans, strict=True)])
     inputs = {
         "input_ids": send(torch.from_numpy(np.array([tokens], dtype=np.int64)), device),
@@ -118,14 +126,28 @@ def lay_out(
         "use_cache": False,
         KEYWORD: partial(kernel, packing_of(spans, device)),
     }
-    return Layout(inputs, _token_indices(sequences, starts), int(positions.sum()) + len(positions))
+    return Layout(inputs, _token_indices(sequences, starts), int(positions.sum()) + len(positions), opening)
+
+
+def shared_opening(prompts: list[Tokens]) -> Sequence[int]:
+    """What several prompts begin with, if it is long. Each keeps a token of its own."""
+    opening = common_prefix(min(prompts), max(prompts))[: min(map(len, prompts)) - 1]
+    return opening if len(prompts) > 1 and len(opening) >= LEAST_OPENING else ()
+
+
+def spans_before(spans: Sequence[Sequence[int]]) -> list[list[int]]:
+    """For each span, the numbers of the earlier ones that it sees, in order."""
+    before: list[list[int]] = []
+    for _, parent in spans:
+        before.append([] if parent < 0 else [*before[parent], parent])
+    return before
 
 
 def packing_of(spans: list[tuple[int, int]], device: torch.device) -> Packing:
-    """From each span's length, and the number of its prompt's span or −1."""
+    """From each span's length, and the number of the span that it follows or −1."""
     lengths = [length for length, _ in spans]
     starts = list(accumulate(lengths, initial=0))
-    seen = [[own] if prompt < 0 else [prompt, own] for own, (_, prompt) in enumerate(spans)]
+    seen = [[*before, own] for own, before in enumerate(spans_before(spans))]
     key_lengths = [sum(lengths[span] for span in parts) for parts in seen]
     key_index = None
     if key_lengths != lengths:

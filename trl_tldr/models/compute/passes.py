@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from trl_tldr.models.compute.layout import group_entries
+from trl_tldr.models.compute.layout import group_entries, shared_opening
 from trl_tldr.models.compute.routes import kernel_for
 from trl_tldr.models.inspection import computes_in
 from trl_tldr.models.sequences import Sequences
@@ -68,11 +68,13 @@ def plan_passes(
     """
     count, packed = len(sequences) // 2 if paired else len(sequences), pack_to is not None
 
+    opening = len(shared_opening(list(set(sequences.prompts)))) if packed and count else 0  # once in each pass
+
     def parts(entries: list[int]) -> Iterator[_Part]:
         rows = group_entries(sequences.select(both_sides(entries, count) if paired else entries), packed)
         width, height = (sum(map(len, rows)), 1) if packed else (max(map(len, rows)), len(rows))
         if len(entries) == 1 or (width * height <= max_tokens and len(entries) <= max_entries):
-            yield _Part(width, height, entries)
+            yield _Part(width - opening * len(rows), height, entries)
         else:
             yield from parts(entries[: len(entries) // 2])
             yield from parts(entries[len(entries) // 2 :])
@@ -82,7 +84,7 @@ def plan_passes(
         groups[sequences.prompts[entry]].append(entry)
     widest_first = sorted((part for group in groups.values() for part in parts(group)), key=lambda part: -part.width)
     if pack_to is not None:
-        return _fill_packed(widest_first, min(pack_to, max_tokens), max_entries)
+        return _fill_packed(widest_first, min(pack_to, max_tokens) - opening, max_entries)
     return _fill_padded(widest_first, max_tokens, max_padding, max_entries)
 
 

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from trl_tldr.models.compute.attention import Attention, AttentionParams
-from trl_tldr.models.compute.blocks import additive, by_matrices
+from trl_tldr.models.compute.blocks import additive, after_cached, by_matrices, mask_after
 from trl_tldr.models.compute.routes import AttentionSpec
+from trl_tldr.models.devices import send
+from trl_tldr.models.sequences import Tokens
 
 
 class CacheShape(NamedTuple):
@@ -68,14 +70,62 @@ def new_cache(
     return layers
 
 
-def storing_prompts(attention: Attention, layers: Iterator[LayerCache], rows: Tensor, times: Tensor) -> Attention:
-    """For one pass of prompts: also put each token's keys at its row and time."""
+def storing_prompts(attention: Attention, layers: Iterator[LayerCache], places: Tensor) -> Attention:
+    """For one pass of prompts: also store their keys.
+
+    Args:
+        places: (3, all prompts' tokens) the row and the time of each, and its index in the pass.
+    """
+    rows, times, indices = places
 
     def attend(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        next(layers).prompts.write(rows, times, key, value)
+        next(layers).prompts.write(rows, times, key[indices], value[indices])
         return attention(query, key, value, params)
 
     return attend
+
+
+class Continuation(NamedTuple):
+    """Further tokens of the response in a slot."""
+
+    slot: int
+    row: int
+    prompt_length: int
+    start: int  # the place of the first in its response
+    tokens: Tokens
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class ContinuationAttention:
+    """For one pass of continuations, side by side. Each is stored in its slot, and reads what that holds already."""
+
+    def __init__(self, layers: list[LayerCache], continuations: list[Continuation], device: torch.device) -> None:
+        self.layers, self.continuations = iter(layers), continuations
+        places = [
+            (part.slot, time, part.prompt_length + time)
+            for part in continuations
+            for time in range(part.start, part.end)
+        ]
+        self.slots, self.times, self.positions = send(torch.tensor(places), device).unbind(1)
+        self._masks: dict[tuple[int, int | None], Tensor] = {}
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        layer = next(self.layers)
+        layer.responses.write(self.slots, self.times, key, value)
+        outputs = []
+        queries = query.split([len(part.tokens) for part in self.continuations])
+        for part, own in zip(self.continuations, queries, strict=True):
+            keys, values = (
+                torch.cat([prompts[part.row, :, : part.prompt_length], responses[part.slot, :, : part.end]], 1)
+                for prompts, responses in zip(layer.prompts, layer.responses, strict=True)
+            )
+            if (kind := (part.slot, params.window)) not in self._masks:
+                self._masks[kind] = mask_after(part.prompt_length + part.start, own, params)
+            outputs.append(after_cached(own, keys, values, self._masks[kind], params))
+        return torch.cat(outputs)
 
 
 class StepAttention:

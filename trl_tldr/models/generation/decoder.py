@@ -39,15 +39,23 @@ class Decoder:
     def run(self, progress: Callable[[int], object] | None = None) -> None:
         while self.waiting or self.growing:
             self.admit()
-            lengths = self.state.growing_lengths(self.entries[: len(self.growing)])
+            lengths = self.growing_lengths()
             if all(lengths):
-                steps = CPU_STEPS_PER_LOOK if self.device.type == "cpu" else GPU_STEPS_PER_LOOK
-                for taken in range(min(steps, self.state.limit - min(lengths))):
-                    self.step(min(max(lengths) + taken, self.state.limit))
+                self.take_steps(lengths)
                 continue
             self.keep([length > 0 for length in lengths])
             if progress is not None:
                 progress(lengths.count(0))
+
+    def growing_lengths(self) -> list[int]:
+        """For each slot in use, and 0 where the response has ended. This waits for the device."""
+        return self.state.growing_lengths(self.entries[: len(self.growing)])
+
+    def take_steps(self, lengths: list[int]) -> None:
+        """Those until the next look, given the lengths of the responses that have not ended."""
+        steps = CPU_STEPS_PER_LOOK if self.device.type == "cpu" else GPU_STEPS_PER_LOOK
+        for taken in range(min(steps, self.state.limit - min(lengths))):
+            self.step(min(max(lengths) + taken, self.state.limit))
 
     def admit(self) -> None:
         """Give free slots to waiting entries, each with its first token drawn."""

@@ -1,5 +1,6 @@
 """The sampler that runs the policy itself, by the fastest decoder that passes its check."""
 
+import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,25 +23,30 @@ from trl_tldr.models.generation.cache import cache_dtype, new_cache
 from trl_tldr.models.generation.decoder import Decoder, PaddedDecoder, UncachedDecoder
 from trl_tldr.models.generation.filters import UNFILTERED, Filters
 from trl_tldr.models.generation.graphs import GraphCapture
+from trl_tldr.models.generation.pausing import PausingLoop
 from trl_tldr.models.generation.sampler import Response, draw_noise
 from trl_tldr.models.generation.slots import SlotDecoder, cache_shape_for
 from trl_tldr.models.generation.state import GenerationState
 from trl_tldr.models.generation.step_weights import ready_for_steps
+from trl_tldr.models.generation.turns import Replier, turn_by_turn
 from trl_tldr.models.inspection import (
     backbone_of,
     computes_in,
     evaluation_mode,
     overriding,
+    positions_of,
     require_positions,
     unwrap_model,
 )
 from trl_tldr.models.sequences import Sequences, Tokens
 
+logger = logging.getLogger(__name__)
+
 CPU_CACHE_TOKENS = 20_000  # about 35 posts with their responses; a larger cache would set PPO's peak memory
 CACHE_SHARE = 0.75  # of the usable memory. The rest is for reading prompts, and for a step's logits
 
 SLOTS, FLASH_SLOTS, GRAPH = "decoding in slots", "decoding by flash attention", "CUDA graph"
-OWN_CACHE = "decoding in the model's own cache"
+OWN_CACHE, REPLIES = "decoding in the model's own cache", "reading replies into the cache"
 
 
 class DecodeBackend(NamedTuple):
@@ -76,6 +82,7 @@ class NativeSampler:
         self.vocabulary_size, self.filters = vocabulary_size, filters
         self.model, self.batch_size = unwrap_model(model), batch_size
         self.max_tokens, self.max_cache_tokens = max_tokens, max_cache_tokens
+        self._has_explained = False
 
     @torch.no_grad()
     def sample(
@@ -85,7 +92,9 @@ class NativeSampler:
         temperature: float,
         stop_tokens: Collection[int],
         progress: Callable[[int], object] | None = None,
+        replier: Replier | None = None,
     ) -> list[Response]:
+        """With a `replier`, a response goes on after each reply. It holds those too, at a log-probability of 0."""
         if not prompts:
             return []
         one_response = max(map(len, prompts)) + noise.shape[1]
@@ -97,15 +106,24 @@ class NativeSampler:
                 noise, temperature, stop_tokens, device, self.vocabulary_size, self.filters, prompts
             )
             with self.decoder(backend, prompts, state, cache_tokens) as decoder, ready_for_steps(self.model):
-                decoder.run(progress)
+                if replier is None:
+                    decoder.run(progress)
+                else:
+                    assert isinstance(decoder, SlotDecoder)
+                    PausingLoop(decoder, replier).run(progress)
             return state.responses()
+
+        def may_retry() -> bool:
+            return replier is None or not replier.has_begun  # what a tool has done cannot be taken back
 
         # In training mode, checkpointing turns a KV cache off. accelerate's `forward` would choose its own precision.
         own_forward = vars(self.model).get("_original_forward", self.model.forward)
         with evaluation_mode(self.model), without_cudnn(), overriding(self.model, forward=own_forward):
             backend, wanted = self.backend(), cache_shape_for(prompts, noise.shape[1], self.batch_size, math.inf)
+            if replier is not None and not self._reads_replies(backend):
+                return self._turn_by_turn(prompts, noise, temperature, stop_tokens, replier)
             tokens = min(wanted.tokens if backend.slots else wanted.slots * one_response, self._cache_limit(backend))
-            return within_memory(self.model, "the KV cache", int(tokens), one_response, sample_within)
+            return within_memory(self.model, "the KV cache", int(tokens), one_response, sample_within, may_retry)
 
     def weights_changed(self) -> None:
         torch.clear_autocast_cache()  # its half-precision copies are what every step multiplies by
@@ -149,6 +167,19 @@ class NativeSampler:
         finally:
             decoder.close()
 
+    def _reads_replies(self, backend: DecodeBackend) -> bool:
+        check = partial(self._check_steps, backend, with_replies=True)
+        return backend.slots and is_verified(backbone_of(self.model), REPLIES, computes_in(self.model), check)
+
+    def _turn_by_turn(
+        self, prompts: Sequence[Tokens], noise: Tensor, temperature: float, stops: Collection[int], replier: Replier
+    ) -> list[Response]:
+        if not self._has_explained:
+            self._has_explained = True
+            logger.info("This model cannot keep its cache between turns, so each turn reads the earlier ones again.")
+        sample = partial(self.sample, temperature=temperature, stop_tokens=stops)
+        return turn_by_turn(sample, prompts, noise, stops, replier, positions_of(self.model))
+
     def _cache_limit(self, backend: DecodeBackend) -> float:
         (device, dtype), config = computes_in(self.model), self.model.config.get_text_config()
         if backend.slots:
@@ -165,15 +196,19 @@ class NativeSampler:
         for _ in range(2 if backend.graph else 1):  # every rollout but the first captures after a graph was destroyed
             self._check_steps(backend)
 
-    def _check_steps(self, backend: DecodeBackend) -> None:
-        """The logits of a third step, against those of a plain pass over the same tokens."""
+    def _check_steps(self, backend: DecodeBackend, with_replies: bool = False) -> None:
+        """The logits of a third step, which may follow replies, against those of a plain pass over the same tokens."""
         model, (device, dtype), words = self.model, computes_in(self.model), probe_tokens(self.model).tolist()
         prompts = [tuple(words[at] for at in prompt) for prompt in PROBE.prompts]
-        state = GenerationState(draw_noise(len(prompts), 4, [0]), 1.0, (), device)
+        state = GenerationState(draw_noise(len(prompts), 8 if with_replies else 4, [0]), 1.0, (), device)
         with NativeSampler(model, len(prompts)).decoder(backend, prompts, state, math.inf) as decoder:
             decoder.admit()
-            for length in (1, 2, 3):
-                decoder.step(length)
+            decoder.step(1)
+            decoder.step(2)
+            if with_replies:
+                assert isinstance(decoder, SlotDecoder)
+                decoder.read_replies({entry: tuple(words[: 1 + entry % 3]) for entry in decoder.growing})
+            decoder.step(state.limit - 1)
             decoded = _centred(decoder.logits)
         responses = [response.tokens[:-1] for response in state.responses()]
         layout = lay_out(Sequences(prompts, responses).select(decoder.growing), None, device)

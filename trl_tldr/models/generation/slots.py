@@ -1,7 +1,7 @@
 """The fast decoder: fixed slots over a fixed cache, where a waiting response takes a slot as soon as one ends."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -17,7 +17,15 @@ from trl_tldr.models.compute.layers import layer_options
 from trl_tldr.models.compute.layout import Layout
 from trl_tldr.models.compute.passes import passes_for
 from trl_tldr.models.devices import send
-from trl_tldr.models.generation.cache import CacheShape, LayerCache, StepAttention, Store, storing_prompts
+from trl_tldr.models.generation.cache import (
+    CacheShape,
+    Continuation,
+    ContinuationAttention,
+    LayerCache,
+    StepAttention,
+    Store,
+    storing_prompts,
+)
 from trl_tldr.models.generation.decoder import Decoder
 from trl_tldr.models.generation.graphs import GraphCapture
 from trl_tldr.models.generation.state import GenerationState
@@ -37,6 +45,14 @@ def cache_shape_for(prompts: Sequence[Tokens], response_length: int, most_slots:
 
     shapes = map(with_slots, range(min(most_slots, len(prompts)), 1, -1))
     return next((shape for shape in shapes if shape.tokens <= most_tokens), with_slots(1))
+
+
+def _places_of(prompts: Sequence[Tokens], rows: Tensor, layout: Layout) -> Tensor:
+    """For `storing_prompts`. An opening that the prompts share is in the pass once, and goes into each one's row."""
+    lengths = torch.tensor([*map(len, prompts)])
+    times = torch.cat([torch.arange(len(prompt)) for prompt in prompts])
+    offsets = (layout.token_indices[:, 0] + 1 - lengths).repeat_interleave(lengths)
+    return torch.stack([rows.repeat_interleave(lengths), times, times + offsets * (times >= layout.opening)])
 
 
 class SlotDecoder(Decoder):
@@ -98,6 +114,23 @@ class SlotDecoder(Decoder):
             DONE.tokens += len(self.growing)
             DONE.operations += len(self.growing) * operations_per_token(self.model)
 
+    def read_replies(self, replies: Mapping[int, Tokens]) -> None:
+        """Append each to its entry's response, which has ended, and draw the next token."""
+        passes: list[list[Continuation]] = []
+        room = 0
+        for entry, reply in replies.items():
+            prompt, so_far = self.prompts[entry], self.state.tokens_of(entry)
+            self.state.append(entry, len(so_far), reply)
+            unread = (so_far[-1], *reply)  # the model has yet to read the token that ended the turn
+            if len(unread) > room:
+                passes.append([])
+                room = self.pass_tokens
+            room -= len(unread)
+            slot, row = self.growing.index(entry), self.held.index(prompt)
+            passes[-1].append(Continuation(slot, row, len(prompt), len(so_far) - 1, unread))
+        for continuations in passes:
+            self._read_continuations(continuations)
+
     def close(self) -> None:
         if self.capture is not None:
             self.logits, self.replay = torch.empty(0), None  # the latest logits lie in the graph's memory
@@ -117,15 +150,27 @@ class SlotDecoder(Decoder):
         for numbers in passes_for([self.model], new, self.pass_tokens):
             part = new.select(numbers)
             layout = layout_for(self.model, part)
-            rows = (torch.tensor(numbers) + first_row).repeat_interleave(torch.tensor([*map(len, part.prompts)]))
-            times = layout.inputs["position_ids"][0]
-            attention = storing_prompts(layout.inputs[KEYWORD], iter(self.cache), send(rows, self.device), times)
+            places = _places_of(part.prompts, torch.tensor(numbers) + first_row, layout)
+            attention = storing_prompts(layout.inputs[KEYWORD], iter(self.cache), send(places, self.device))
             logits = self._logits(
                 replace(layout, inputs=layout.inputs | {KEYWORD: attention}), layout.token_indices[:, 0]
             )
             pairs = [(entry, line) for line, prompt in enumerate(part.prompts) for entry in self.groups[prompt]]
             for some in send(torch.tensor(pairs), self.device).split(self.size):
                 self.state.draw(some[:, 0], logits[some[:, 1]])
+
+    def _read_continuations(self, continuations: list[Continuation]) -> None:
+        attention = ContinuationAttention(self.cache, continuations, self.device)
+        tokens = send(torch.tensor([[token for part in continuations for token in part.tokens]]), self.device)
+        inputs = {
+            "input_ids": tokens,
+            "position_ids": attention.positions[None],
+            "use_cache": False,
+            KEYWORD: attention,
+        }
+        lasts = torch.tensor([len(part.tokens) for part in continuations]).cumsum(0) - 1
+        logits = self._logits(Layout(inputs, lasts), lasts)
+        self.state.draw(send(torch.tensor([self.growing[part.slot] for part in continuations]), self.device), logits)
 
     def _logits(self, layout: Layout, token_indices: Tensor | None) -> Tensor:
         with layer_options([self.model], compiler=None):  # this attention writes to the cache, a layer at a time

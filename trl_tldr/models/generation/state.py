@@ -75,6 +75,18 @@ class GenerationState:
         self.lengths[entries] = at + ~had_ended
         self.ended[entries] = had_ended | (tokens[:, None] == self.stop_tokens).any(1) | (at + 1 == self.limit)
 
+    def append(self, entry: int, start: int, reply: Tokens) -> None:
+        """Let a response of `start` tokens, which has ended, go on after tokens that were not drawn."""
+        end, tokens = start + len(reply), send(torch.tensor(reply), self.tokens.device)
+        self.tokens[entry, start:end], self.logprobs[entry, start:end] = tokens, 0.0
+        self.lengths[entry], self.ended[entry] = end, False
+        if self.seen is not None:
+            self.seen[entry, start:end] = tokens
+
+    def tokens_of(self, entry: int) -> Tokens:
+        """This waits for the device."""
+        return tuple(self.tokens[entry, : int(self.lengths[entry])].tolist())
+
     def growing_lengths(self, entries: Tensor) -> list[int]:
         """0 for a response that has ended. This waits for the device."""
         return torch.where(self.ended[entries], 0, self.lengths[entries]).tolist()

@@ -13,7 +13,7 @@ from accelerate import PartialState
 from accelerate.utils import release_memory
 from transformers import AutoModelForCausalLM, set_seed
 
-from trl_tldr.data.chat.template import borrow_template
+from trl_tldr.data.chat.borrowing import borrow_template
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.data.prompts import PromptEncoder
 from trl_tldr.errors import UserError
@@ -39,13 +39,15 @@ from trl_tldr.models.weights.loading import (
 )
 from trl_tldr.models.weights.merging import merged
 from trl_tldr.models.weights.score_heads import scorer_over
+from trl_tldr.pipeline.context.environments import environment_for
 from trl_tldr.pipeline.context.rows import RunData
 from trl_tldr.pipeline.recipe.loading import NO_MODEL, Recipe
 from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.records import Row
 from trl_tldr.rewards.scorers import ModelReward
 from trl_tldr.rewards.sources import model_reward, reads_same_ids
-from trl_tldr.rollouts.episode import Episode, Example, sequences_of
+from trl_tldr.rollouts.environment import Environment
+from trl_tldr.rollouts.episode import Episode, Example
 from trl_tldr.rollouts.task import Task, stop_tokens
 from trl_tldr.runs.folder import RunFolder
 from trl_tldr.trainers.engines import half_precision
@@ -224,9 +226,17 @@ class Context(Generic[AnyStage]):
             return self._shared.reward_model(str(folder))
         return merged(load_reward_model(str(folder)))
 
-    def task(self, config: SamplingConfig) -> Task:
-        """As in training. Its episodes are scored afterwards, by one reward at a time, so as to hold one model."""
-        return Task(self.tokenizer, PromptEncoder(self.tokenizer), self.stop_tokens, config.response_length)
+    def environment(self, stage: str) -> Environment | None:
+        """What answers the turns of this stage's policy."""
+        return environment_for(self.recipe, stage, self.tokenizer)
+
+    def task(self, config: SamplingConfig, stage: str | None = None) -> Task:
+        """As in this stage's training, or without one of a single turn.
+
+        Its episodes are scored afterwards, by one reward at a time, so as to hold one model.
+        """
+        encoder, environment = PromptEncoder(self.tokenizer), self.environment(stage) if stage else None
+        return Task(self.tokenizer, encoder, self.stop_tokens, config.response_length, environment=environment)
 
     def answers(
         self,
@@ -236,11 +246,17 @@ class Context(Generic[AnyStage]):
         baseline: Any,
         title: str,
         stream: int = 0,
+        stage: str | None = None,
     ) -> Answers:
-        """An episode for each example. Calls with the same `stream` draw the same random numbers."""
+        """An episode for each example. Calls with the same `stream` draw the same random numbers.
+
+        Args:
+            stage: The one whose tools the policy has, if that is not the `title`.
+        """
         policy, seed = to_device(policy, PartialState().device), self.recipe.seed + stream
+        task = self.task(config, stage or title)
         with self.in_precision_of(*self.models("policy")):
-            episodes = sample_episodes(self.task(config), policy, examples, config, seed, f"Sampling {title}")
+            episodes = sample_episodes(task, policy, examples, config, seed, f"Sampling {title}")
         return Answers(episodes, self.divergences(policy, baseline, episodes, config, title))
 
     def divergences(
@@ -250,9 +266,9 @@ class Context(Generic[AnyStage]):
             return None
         if baseline is policy:
             return [0.0] * len(episodes)
-        sequences, cap, size = sequences_of(episodes), config.max_tokens_per_pass, vocabulary_size_of(self.tokenizer)
+        cap, size = config.max_tokens_per_pass, vocabulary_size_of(self.tokenizer)
         with self.in_precision_of(*self.models("policy")):
-            return kl_to_reference(policy, baseline, sequences, config.kl_temperature, cap, f"KL of {title}", size)
+            return kl_to_reference(policy, baseline, episodes, config.kl_temperature, cap, f"KL of {title}", size)
 
     def in_precision_of(self, *names: str) -> AbstractContextManager[Any]:
         """bf16 if all of these stages that train do so in bf16."""

@@ -23,6 +23,7 @@ HARMLESS = (
     *("local_rollout_forward_batch_size", "max_tokens_per_pass", "batch_size"),
     *("max_cache_tokens", "offload_frozen_models", "record_margins", "max_rollouts_mb", "guard"),
     *("judge_base_url", "judge_workers", "judge_retries", "judge_timeout", "min_votes"),
+    "tools",  # which count by their content
     *("vllm_server_", "vllm_group_port", "vllm_gpu_memory_utilization", "vllm_enable_sleep_mode"),
 )
 

@@ -31,12 +31,12 @@ from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.records import Row
 from trl_tldr.rewards.classifier import Classifier
 from trl_tldr.rewards.given import GivenFunction
-from trl_tldr.rewards.inputs import RewardInputs, columns_of
+from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.rewards.named import NamedFunction, named_function
 from trl_tldr.rewards.scorers import ALWAYS_OFFERED, FunctionReward, ModelReward, Reward
 from trl_tldr.rewards.sources import read_reward
 from trl_tldr.rewards.weighted import Pass, Rewards
-from trl_tldr.rollouts.episode import Episode, episodes_from_data
+from trl_tldr.rollouts.episode import Episode, columns_of, episodes_from_data
 from trl_tldr.runs.folder import CALLS_FILE
 from trl_tldr.trainers.checkpoints import STATE_FILE
 from trl_tldr.waiting import waiting_for

@@ -69,6 +69,9 @@ class RunData:
                 data_stats["repeated_prompts"] = len(pairs) - len(dataset)
             if split != "train":
                 dataset, data_stats["posts_in_training"] = self._unseen(stage, source, dataset, report, unseen_by)
+            elif stage.kind.is_online and len(others := self._not_demonstrated(stage, dataset)) < len(dataset):
+                data_stats["demonstrated"], dataset = len(dataset) - len(others), others
+                logger.info("%s leaves out the %d rows that SFT demonstrates.", stage.name, data_stats["demonstrated"])
             limit = limit or stage.values.get("max_train_rows" if split == "train" else "max_eval_rows")
             title = f"{split} {'prompts' if as_prompts else source}"
             used, counts = self._choose(stage, dataset, limit, title, stream, as_prompts)
@@ -122,16 +125,40 @@ class RunData:
             validation, data_stats["validation"] = self.rows(stage, source, "validation", as_prompts=as_prompts)
             parts.append(train)
         for name in stage.values.get("labels") or ():
-            file = str(self.folder.path / name / f"{VERDICTS}.jsonl")
-            cut = stage.recipe.data.truncate_column and "prompt"  # a verdict has its prompt in one piece
-            own: dict[str, Any] = {source: file, "prompts": None, "columns": {}, "template": None, "reward_columns": []}
-            config = replace(stage.recipe.data, **own, truncate_column=cut, validation_fraction=0, augment=None)
-            pairs, report = self._load(source, "train", config)
-            pairs, counts = self._choose(stage, pairs, None, f"pairs of {name}")
-            data_stats.setdefault("labels", {})[name] = report.to_dict() | counts
+            pairs, account = self.from_file(
+                stage, source, self.folder.path / name / f"{VERDICTS}.jsonl", f"pairs of {name}"
+            )
+            data_stats.setdefault("labels", {})[name] = account
             parts.append(pairs)
         train = parts[0] if len(parts) == 1 else concatenate_datasets(parts)
         return train.remove_columns(PROMPT_ID), validation and validation.remove_columns(PROMPT_ID), data_stats
+
+    def from_file(self, stage: StageSpec, source: str, file: Path, title: str) -> tuple[Dataset, DataStats]:
+        """Rows that the run has made itself, which have their prompts in one piece."""
+        cut = stage.recipe.data.truncate_column and "prompt"
+        own: dict[str, Any] = {
+            source: str(file),
+            "prompts": None,
+            "columns": {},
+            "template": None,
+            "reward_columns": [],
+        }
+        config = replace(stage.recipe.data, **own, truncate_column=cut, validation_fraction=0, augment=None)
+        rows, report = self._load(source, "train", config)
+        rows, counts = self._choose(stage, rows, None, title)
+        return rows, report.to_dict() | counts
+
+    def _not_demonstrated(self, stage: StageSpec, prompts: Dataset) -> Dataset:
+        """Those whose responses SFT has not shown to the policy that this stage starts from, if there are any."""
+        earlier = (self.stages[name] for name in lineage(self.stages, [stage.start]))
+        shown = {
+            prompt
+            for one in earlier
+            if one.values.get("demonstrate")
+            for prompt in self.prompts(one, "train")[0][PROMPT_ID]
+        }
+        others = [row for row, prompt in enumerate(prompts[PROMPT_ID]) if prompt not in shown] if shown else []
+        return prompts.select(others) if others else prompts
 
     def _config(self, stage: StageSpec, split: str) -> DataConfig:
         data = stage.recipe.data

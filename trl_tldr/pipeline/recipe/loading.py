@@ -9,14 +9,16 @@ from typing import Any
 
 from trl_tldr.data import DataConfig
 from trl_tldr.data.loading import has_chats
-from trl_tldr.errors import UserError
+from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.kinds import DEFAULT_START, KINDS, RECIPE_FILE, STANDARD_STAGES, Kind
+from trl_tldr.pipeline.recipe.environment import TOOLS, gives_reward, with_own_reward
 from trl_tldr.pipeline.recipe.fields import Typed, checked, field_types, require_known
 from trl_tldr.pipeline.recipe.files import find_recipe, mapping_layers, nested, read_layers
 from trl_tldr.pipeline.recipe.lora import QUANTIZATION, LoraSettings, merged_lora, plain_quantization
 from trl_tldr.pipeline.recipe.rewards import ENTRIES, with_functions_named
 from trl_tldr.pipeline.recipe.sections import Sections
 from trl_tldr.presets import overlay
+from trl_tldr.rollouts.activity import TOOL_TIMEOUT
 
 NO_MODEL = "`model` is not set. Name the model that training starts from."
 CHAT_RESPONSE_LENGTH = 256  # tokens, where no stage sets one
@@ -31,6 +33,10 @@ TOP_LEVEL = {
     "rewards": ENTRIES,
     "reward_weights": list[float] | None,
     "measures": ENTRIES,
+    "tools": TOOLS,
+    "environment": str | None,
+    "max_turns": int | None,
+    "tool_timeout": float | None,
 }
 
 
@@ -50,8 +56,12 @@ class Recipe:
     rewards: ENTRIES = None
     reward_weights: list[float] | None = None
     measures: ENTRIES = None
+    tools: TOOLS = None
+    environment: str | None = None
+    max_turns: int | None = None
+    tool_timeout: float | None = TOOL_TIMEOUT
     start: str = DEFAULT_START  # of the stages that name none
-    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # the rewards that were given as objects
+    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # those that were given as objects
 
     def kind_of(self, stage: str) -> Kind:
         return KINDS[self.sections[stage].get("kind", stage)]
@@ -86,6 +96,7 @@ def load_recipe(
 ) -> Recipe:
     """Read a shipped recipe, a file or a mapping. Then apply overrides: values by key, or words as in `--a.b 1`."""
     stem, layers = _layers_of(recipe)
+    is_saved = isinstance(layers[-1][0], Path) and _is_of_a_run(layers[-1][0])
     if isinstance(overrides, Mapping):
         layers.append(("the overrides", nested(overrides)))
     else:
@@ -123,13 +134,26 @@ def load_recipe(
         raise UserError("`reward_weights` needs one entry for each of the top-level `rewards`.")
     if top["model"] is not None:
         top["start"] = sections.settle_start(top["stages"], Path(top["output_dir"]).expanduser())
+    finished = sections.finished()
+    _check_turns(top, finished)
+    # A run's own recipe lists the environment among its rewards already, and opening it runs none of the user's code.
+    if top.get("environment") and not is_saved and gives_reward(top["environment"], functions):
+        top, finished = with_own_reward(top, finished)
     return Recipe(
         **top,
         functions=functions,
         data=data,
-        sections=sections.finished(),
+        sections=finished,
         lora=LoraSettings(**lora or {}) if has_lora else None,
     )
+
+
+def _check_turns(top: dict[str, Any], sections: dict[str, dict[str, Any]]) -> None:
+    has_turns = top.get("environment") or any(keys.get("tools") for keys in (top, *sections.values()))
+    for key in ("max_turns", "tool_timeout"):
+        require_above_zero(key, top.get(key))
+        if top.get(key) is not None and not has_turns:
+            raise UserError(f"`{key}` has no effect without `tools` or an `environment`. Set it to null.")
 
 
 def _layers_of(recipe: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[str, list[tuple[Any, dict[str, Any]]]]:
@@ -140,9 +164,13 @@ def _layers_of(recipe: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[str,
         raise UserError(f"A recipe is a shipped one's name, a file or a mapping, not {recipe!r:.80}.")
     path = find_recipe(os.fspath(recipe))
     layers = read_layers(path)
-    if path.name == RECIPE_FILE and any(path.parent.glob("*/stage.json")):  # a run's own, wherever that is by now
+    if _is_of_a_run(path):  # wherever that is by now
         layers[-1][1]["output_dir"] = os.path.relpath(path.parent)
     return path.stem, layers
+
+
+def _is_of_a_run(path: Path) -> bool:
+    return path.name == RECIPE_FILE and any(path.parent.glob("*/stage.json"))
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:

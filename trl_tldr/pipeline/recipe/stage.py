@@ -130,7 +130,9 @@ def lineage(stages: Mapping[str, StageSpec], names: Iterable[str]) -> list[str]:
 def resolved_recipe(recipe: Recipe, stages: Mapping[str, StageSpec]) -> dict[str, Any]:
     """A recipe that extends nothing and gives this same run."""
     top = {name: getattr(recipe, name) for name in ("model", "revision", "output_dir", "seed", "stages")}
-    top |= {name: value for name in ("rewards", "reward_weights", "measures") if (value := getattr(recipe, name))}
+    optional = ("rewards", "reward_weights", "measures", "tools", "environment", "max_turns")
+    top |= {name: value for name in optional if (value := getattr(recipe, name))}
+    top |= {} if recipe.tool_timeout == Recipe.tool_timeout else {"tool_timeout": recipe.tool_timeout}
     if recipe.lora is not None:
         top |= {"lora": dataclasses.asdict(recipe.lora), "quantization": recipe.quantization}
     sections = {name: dict(stage.values) for name, stage in stages.items()}

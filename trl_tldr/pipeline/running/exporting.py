@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
+from trl_tldr.data.chat.borrowing import borrow_template
 from trl_tldr.data.chat.defaults import build_in_defaults
-from trl_tldr.data.chat.template import borrow_template
 from trl_tldr.kinds import RECIPE_FILE
 from trl_tldr.models.weights.export import PlainModel, require_empty
 from trl_tldr.pipeline.context.inputs import require_intact

@@ -58,6 +58,11 @@ class Stage(StageSpec):
             if context.stages[need.stage].source and need.products != ("reward model",):  # which can read text instead
                 context.require_runs_tokens(need.stage)
 
+    def check_environment(self, context: Context, example: Example) -> None:
+        """Refuse tools, a template or a prompt with which its policy could have no episode."""
+        if (environment := context.environment(self.name)) is not None:
+            environment.check(example)
+
     def longest_text(self, context: Context) -> int:
         """The most tokens that a prompt with its response can have in training."""
         return 0

@@ -39,9 +39,11 @@ def measure_optimization(measures: Measures, examples: Dataset, samples: ByPolic
     context, stage, config = measures.context, measures.stage, measures.stage.config
     checkpoints, sharded = _checkpoints(context)
     first = to_device(context.policy(str(context.baseline())), PartialState().device)
-    rows, episodes = _draw(measures, examples, first, config.pool_size, None, "the pool")
+    rows, episodes = _draw(measures, examples, first, config.pool_size, None, "the pool", str(context.baseline()))
     for (name, step), location in checkpoints.items():
-        more, further = _draw(measures, examples, context.policy_in(*location), 1, first, f"{name} at step {step}")
+        more, further = _draw(
+            measures, examples, context.policy_in(*location), 1, first, f"{name} at step {step}", name
+        )
         rows, episodes = rows + [row | {"policy": name, "step": step} for row in more], episodes + further
     del first
     measures.add_to(rows, episodes, [*measures.weights, *filter(None, [config.gold_stage])])
@@ -71,7 +73,7 @@ def draw_attempts(measures: Measures, examples: Dataset, pool: list[Row], reward
         rows = pool if policy == context.baseline() and pool and {*rewards} <= pool[0]["rewards"].keys() else []
         if not rows:
             rows, episodes = _draw(
-                measures, examples, context.policy(policy), measures.stage.config.pool_size, None, policy
+                measures, examples, context.policy(policy), measures.stage.config.pool_size, None, policy, policy
             )
             measures.add_to(rows, episodes, rewards)
             rows = measures.scoring.counted(rows, measures.scoring.floors(rows))
@@ -101,12 +103,12 @@ def _checkpoints(context: Context) -> tuple[Checkpoints, int]:
 
 
 def _draw(
-    measures: Measures, examples: Dataset, policy: Any, each: int, baseline: Any, title: str
+    measures: Measures, examples: Dataset, policy: Any, each: int, baseline: Any, title: str, stage: str
 ) -> tuple[list[Row], list[Episode]]:
     context, config = measures.context, measures.stage.config
     config = replace(config, temperature=config.kl_temperature)  # near-greedy samples would all be alike
     repeated = [example for example in examples for _ in range(each)]
-    episodes, kls = context.answers(policy, repeated, config, baseline, title, stream=1)
+    episodes, kls = context.answers(policy, repeated, config, baseline, title, stream=1, stage=stage)
     rows = [{"post": number // each} | saved_row(episode) for number, episode in enumerate(episodes)]
     if kls:
         rows = [row | {"kl": kl} for row, kl in zip(rows, kls, strict=True)]

@@ -21,12 +21,14 @@ from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import EvalConfig
 from trl_tldr.evaluation.generation import Answers, saved_row
 from trl_tldr.evaluation.judges.settings import NAMES, listed
+from trl_tldr.fingerprints import Fingerprint
 from trl_tldr.kinds import REFERENCES
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.context.dependencies import data_identity
+from trl_tldr.pipeline.context.environments import environment_inputs, environment_settings
 from trl_tldr.pipeline.sizing import work
 from trl_tldr.pipeline.stages.base import check_stage
 from trl_tldr.pipeline.stages.curves import draw_attempts, measure_optimization, pool_prompts
@@ -57,7 +59,11 @@ class EvalStage(ScoredStage):
         own = (
             {f"{self.name}.prompts": data_identity(source, TEST)} if (source := self.config.prompts) is not None else {}
         )
+        own |= environment_settings(self.recipe, self.name)
         return super().identities() | judge_identities(self) | own
+
+    def inputs(self) -> dict[str, Fingerprint]:
+        return super().inputs() | environment_inputs(self.recipe, self.name)
 
     def _rows(self, context: Context) -> dict[str, tuple[Dataset, Metrics]]:
         """The data on which the run's models can be evaluated, as far as the recipe names it."""
@@ -65,7 +71,11 @@ class EvalStage(ScoredStage):
         kinds = [context.stages[name].kind for name in models]
         if any(kind.answers for kind in kinds) and (self.config.prompts or data.sources(data.prompt_source)):
             split = TEST if self.config.prompts else "validation"
-            splits[self._prompts] = context.data.prompts(self, split, unseen_by=models)
+            prompts, account = context.data.prompts(self, split, unseen_by=models)
+            if self.recipe.environment and "completion" in prompts.column_names:  # which no environment has answered
+                prompts = prompts.remove_columns(["completion", "completion_ids"])
+                account = account | {"unused_references": len(prompts)}
+            splits[self._prompts] = prompts, account
         if (self.measures or any(kind.predictor for kind in kinds)) and data.comparisons:
             splits["comparisons"] = context.data.rows(self, "comparisons", "validation", unseen_by=models)
             if self.config.cnndm_query_length and has_news_split(data):
@@ -123,6 +133,8 @@ class EvalStage(ScoredStage):
             key = "measures" if self.measures else f"{self.name}.prompts"
             raise UserError(f"`{key}` is for a policy's responses, so the run needs a policy and prompts.")
         if first:
+            for name in context.models("policy", "samples"):
+                context.stages[name].check_environment(context, first)
             further = [entry for entry in measures.entries if entry not in self.rewards]
             self.check_rewards(context, splits[self._prompts][0], further)
 

@@ -29,9 +29,9 @@ from trl_tldr.pipeline.stages.base import Need, Stage
 from trl_tldr.pipeline.stages.judging import ask_judge, check_judge, unanswered_text
 from trl_tldr.pipeline.stages.scored import ScoredStage, judge_identities
 from trl_tldr.records import Metrics, Row
-from trl_tldr.rewards.inputs import RewardInputs, columns_of
+from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.rewards.scorers import FunctionReward
-from trl_tldr.rollouts.episode import Episode
+from trl_tldr.rollouts.episode import Episode, columns_of
 from trl_tldr.runs.folder import BALLOT_FILE, VERDICTS, RunFolder
 
 logger = logging.getLogger(__name__)
@@ -133,6 +133,11 @@ class LabelStage(ScoredStage):
 
     def check(self, context: Context) -> None:
         super().check(context)
+        if context.environment(self.name) is not None:
+            raise UserError(
+                f"`{self.name}` saves each response as one text, so it cannot label episodes with `tools` or an "
+                "`environment`. Train on those with an online stage, such as online DPO."
+            )
         examples = context.data.prompts(self, "train", self.config.pairs, self._stream)[0]
         if self.config.sample_from:
             self._asked(context, examples)

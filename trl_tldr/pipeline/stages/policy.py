@@ -1,7 +1,8 @@
 """A model from elsewhere, which is evaluated beside the run's own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, ClassVar
 
 from accelerate import PartialState
@@ -16,11 +17,15 @@ from trl_tldr.evaluation.generation import Answers, sample_episodes
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.weights.loading import has_same_tokens, load_policy, tokenizer_beside
 from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.context.environments import environment_for
+from trl_tldr.pipeline.recipe.environment import TOOLS
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.stages.base import Stage
 from trl_tldr.records import Metrics
 from trl_tldr.rollouts.episode import Episode, Example
 from trl_tldr.rollouts.task import Task, stop_tokens
+
+IDS = ("prompt_ids", "completion_ids", "loss_mask", "sampler_logprobs")  # the fields of an episode that go by token
 
 
 @dataclass
@@ -32,7 +37,7 @@ class PolicyStage(Stage):
     """One with a tokenizer of its own reads and writes text. It has no KL, and no stage can start from it."""
 
     CONFIG = NoConfig
-    KEYS: ClassVar = {"from": str, "revision": str | None}
+    KEYS: ClassVar = {"from": str, "revision": str | None, "tools": TOOLS}
 
     @classmethod
     def build(cls, name: str, recipe: Recipe) -> Stage:
@@ -53,6 +58,16 @@ class PolicyStage(Stage):
     def _load(self, context: Context) -> Any:
         return load_policy(*context.location(self.name), **context.frozen_options)
 
+    def check_environment(self, context: Context, example: Example) -> None:
+        try:
+            environment = environment_for(self.recipe, self.name, self._own_tokenizer(context) or context.tokenizer)
+        except UserError as error:
+            raise UserError(
+                f"In `{self.name}`: {error} To evaluate it without tools, set its `tools` to null."
+            ) from error
+        if environment is not None:
+            environment.check(example)
+
     def run(self, context: Context) -> Metrics:
         self._load(context)  # fails now, rather than after the stages in between
         return {"from": self.source, "has_own_tokenizer": self._own_tokenizer(context) is not None}
@@ -62,7 +77,8 @@ class PolicyStage(Stage):
             return context.answers(self._load(context), examples, config, baseline, self.name)
         policy = to_device(self._load(context), PartialState().device)
         stops = stop_tokens(tokenizer, policy.generation_config.eos_token_id)
-        own = Task(tokenizer, ForeignPromptEncoder(tokenizer), stops, config.response_length)
+        environment = environment_for(self.recipe, self.name, tokenizer)
+        own = Task(tokenizer, ForeignPromptEncoder(tokenizer), stops, config.response_length, environment=environment)
         episodes = sample_episodes(own, policy, examples, config, self.recipe.seed, f"Sampling {self.name}")
         return Answers(_translated(episodes, own, context.task(config)), None)
 
@@ -75,11 +91,14 @@ def _translated(episodes: list[Episode], own: Task, task: Task) -> list[Episode]
         prompts.append("\n" if isinstance(prompt, Chat) else prompt)
         # Decoded with the prompt, because some tokenizers drop the space that a text opens with.
         opening = own.tokenizer.decode(list(episode.prompt_ids), skip_special_tokens=True)
-        texts.append(own.text_of(episode.prompt_ids + episode.completion_ids)[len(opening) :])
+        written = tuple(compress(episode.completion_ids, episode.loss_mask))
+        texts.append(own.text_of(episode.prompt_ids + written)[len(opening) :])
     translated = []
     for episode, ids in zip(episodes, TextEncoder(task.tokenizer).continuations(prompts, texts), strict=True):
         closed = (*ids, task.tokenizer.eos_token_id) if episode.ended or not ids else tuple(ids)
-        translated.append(task.episode(episode.example, task.encode(episode.example), closed))
+        plain = task.episode(episode.example, task.encode(episode.example), closed)
+        in_our_ids = {name: getattr(plain, name) for name in IDS}
+        translated.append(plain if episode.messages is None else replace(episode, **in_our_ids))
     return translated
 
 

@@ -17,9 +17,11 @@ from trl_tldr.models.weights.adapters import base_of
 from trl_tldr.models.weights.loading import config_of, load_policy
 from trl_tldr.objectives.algorithms import algorithm_of
 from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.context.environments import environment_inputs, environment_settings
 from trl_tldr.pipeline.context.rewarding import build_reward, fingerprints_of
 from trl_tldr.pipeline.context.saved_rewards import needs_no_reward
 from trl_tldr.pipeline.context.upgrade import earlier_default
+from trl_tldr.pipeline.recipe.environment import TOOLS
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import ENTRIES, RewardEntry
 from trl_tldr.pipeline.recipe.stage import StageSpec
@@ -49,6 +51,7 @@ class OnlineStage(ScoredStage, TrainedStage):
     KEYS: ClassVar = TrainedStage.KEYS | {
         "rewards": ENTRIES,
         "reference": str | None,
+        "tools": TOOLS,
         GUARD_KEY: str | dict[str, Any] | None,
     }
 
@@ -146,13 +149,15 @@ class OnlineStage(ScoredStage, TrainedStage):
 
     def identities(self) -> dict[str, Any]:
         teacher = self.outside_teacher
-        return super().identities() | ({f"{self.name}.teacher": model_identity(teacher)} if teacher else {})
+        own = {f"{self.name}.teacher": model_identity(teacher)} if teacher else {}
+        return super().identities() | own | environment_settings(self.recipe, self.name)
 
     def inputs(self) -> dict[str, Fingerprint]:
         found = {} if self.outside_teacher is None else {"teacher": fingerprint(self.outside_teacher)}
         if self.guard_reward and self.config.guard == "stop":  # only then does it decide which step is kept
             found |= fingerprints_of(self.guard_reward, self.recipe)
-        return super().inputs() | {f"{self.name}.{key}": own for key, own in found.items()}
+        found = {f"{self.name}.{key}": own for key, own in found.items()}
+        return super().inputs() | found | environment_inputs(self.recipe, self.name)
 
     def check(self, context: Context) -> None:
         if self.trains and self.config.length_reward_target is not None and self.rewards:
@@ -167,7 +172,9 @@ class OnlineStage(ScoredStage, TrainedStage):
         super().check(context)
         if self.trains:
             watched = [self.guard_reward] if self.guard_reward else []
-            self.check_rewards(context, context.data.prompts(self, "train")[0], watched)
+            prompts = context.data.prompts(self, "train")[0]
+            self.check_environment(context, prompts[0])
+            self.check_rewards(context, prompts, watched)
             if self.config.use_vllm:
                 require_vllm()
 
@@ -188,7 +195,9 @@ class OnlineStage(ScoredStage, TrainedStage):
             "guard_reward": self.guard_reward and build_reward(context, self, self.guard_reward, beside_policy=True),
             "value_model": context.critic(self.start) if config.has_critic and config.value_init is None else None,
         }
-        with self.trainer(PPOTrainer, **models, **inputs) as trainer:
+        with self.trainer(
+            PPOTrainer, **models, **inputs, environment_factory=context.environment(self.name)
+        ) as trainer:
             metrics = self.fit(trainer, inputs)
         kept = Path(trainer.state.best_model_checkpoint).name if stopping_alarm(trainer.state) else None
         if kept:

@@ -1,26 +1,34 @@
-"""Supervised fine-tuning on the reference responses, and on the winners of label stages."""
+"""Supervised fine-tuning on the reference responses, on the winners of label stages, or on what a function writes."""
 
 import logging
 from typing import Any, ClassVar
 
+from accelerate import PartialState
+
 from trl_tldr.data.chat.layouts import CHAT
+from trl_tldr.data.loading import PROMPT_ID
 from trl_tldr.data.pairs import CUT_OFF
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.likelihood import eos_loss, summary_loss
+from trl_tldr.fingerprints import Fingerprint
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.models.weights.loading import adapter_config
 from trl_tldr.pipeline.context.context import Context
+from trl_tldr.pipeline.context.environments import environment_settings, tools_of
+from trl_tldr.pipeline.recipe.environment import TOOLS, Code, code_named
 from trl_tldr.pipeline.sizing import work
 from trl_tldr.pipeline.stages.base import Need, check_stage
+from trl_tldr.pipeline.stages.demonstrations import demonstrations
 from trl_tldr.pipeline.stages.trained import TrainedStage
-from trl_tldr.records import Metrics
+from trl_tldr.records import Metrics, Row
 from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
 
 logger = logging.getLogger(__name__)
 
 # Base models that learn to stop give EOS a loss of 6 to 19 nats; the deduplicated 70m and 160m Pythias, over 700.
 FORBIDDEN_EOS_NATS = 100
+SPLITS = {"train": "train_dataset", "validation": "eval_dataset"}
 
 
 class SFTStage(TrainedStage):
@@ -28,11 +36,13 @@ class SFTStage(TrainedStage):
 
     CONFIG, DATA, METRICS = SFTConfig, "summaries", ("loss", "entropy", "mean_token_accuracy")
     CHOICES: ClassVar = {"loss_type": ("nll", "chunked_nll", "dft"), "truncation_mode": ("keep_start", "keep_end")}
-    KEYS: ClassVar = TrainedStage.KEYS | {"labels": list[str] | None}
+    KEYS: ClassVar = TrainedStage.KEYS | {"labels": list[str] | None, "demonstrate": str | None, "tools": TOOLS}
 
     def check_config(self) -> None:
         super().check_config()
         config = self.config
+        if self.reads_prompts and self.values.get("labels"):
+            raise UserError("`demonstrate` and `labels` both give its responses. Use a stage for each.")
         if config.packing and config.max_length is None:
             raise UserError("`packing` needs a `max_length`.")
         trl_loss = config.packing or config.padding_free or config.label_smoothing_factor or config.loss_type == "dft"
@@ -40,7 +50,44 @@ class SFTStage(TrainedStage):
             raise UserError("packing, label smoothing and the dft loss average by token. Set `loss_average` to token.")
 
     def own_defaults(self) -> dict[str, Any]:
-        return {"completion_only_loss": True} if self.values.get("labels") else {}
+        if self.reads_prompts and (tools_of(self.recipe, self.name) or self.recipe.environment):
+            return {"completion_only_loss": True, "assistant_only_loss": True}  # a result is not the policy's to write
+        return {"completion_only_loss": True} if self.values.get("labels") or self.reads_prompts else {}
+
+    @property
+    def reads_prompts(self) -> bool:
+        return bool(self.values.get("demonstrate"))
+
+    @property
+    def _demonstrator(self) -> Code:
+        return code_named(self.values["demonstrate"], f"{self.name}.demonstrate", self.recipe.functions)
+
+    def identities(self) -> dict[str, Any]:
+        if not self.reads_prompts:
+            return super().identities()
+        own = {key: value for key, value in environment_settings(self.recipe, self.name).items() if key != "max_turns"}
+        return super().identities() | own | {f"{self.name}.demonstrate": self._demonstrator.identity}
+
+    def inputs(self) -> dict[str, Fingerprint]:
+        return super().inputs() | (
+            {f"{self.name}.demonstrate": self._demonstrator.fingerprint()} if self.reads_prompts else {}
+        )
+
+    def _demonstrations(self, context: Context, split: str) -> list[Row]:
+        examples, _ = context.data.prompts(self, split)
+        return demonstrations(examples, self._demonstrator, f"{self.name}.demonstrate", context.environment(self.name))
+
+    def trainer_inputs(self, context: Context) -> tuple[dict[str, Any], Metrics]:
+        inputs, data = super().trainer_inputs(context)
+        for split, argument in SPLITS.items() if self.reads_prompts else ():
+            name = f"demonstrations-{split}"
+            context.save_rows(self, name, self._demonstrations(context, split))
+            PartialState().wait_for_everyone()
+            rows, data[name] = context.data.from_file(
+                self, "summaries", context.output_of(self) / f"{name}.jsonl", name
+            )
+            inputs[argument] = rows.remove_columns(PROMPT_ID)
+        return inputs, data
 
     def training_needs(self) -> list[Need]:
         return super().training_needs() if self.values.get("start") or self.values.get("labels") else []
@@ -53,8 +100,11 @@ class SFTStage(TrainedStage):
                     f"An earlier release made `{name}`, and did not note which responses broke off. `{self.name}` "
                     "would learn to end there. Give it a new label stage."
                 )
+        if self.reads_prompts:
+            self._demonstrations(context, "train")
         if self.trains and self.config.assistant_only_loss:
-            rows = context.data.rows(self, self.DATA, "train") if self.datasets else context.data.prompts(self, "train")
+            has_summaries = self.DATA in self.datasets
+            rows = context.data.rows(self, self.DATA, "train") if has_summaries else context.data.prompts(self, "train")
             if not all(rows[0][:].get(CHAT, [None])):
                 raise UserError(
                     "`assistant_only_loss` needs conversations. For plain text, use `completion_only_loss`."

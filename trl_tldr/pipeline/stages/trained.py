@@ -43,7 +43,7 @@ STAGE_DEFAULTS |= {"guard": "warn", "record_margins": True}
 ONLY_IN_TRAINING = (
     *("length_penalty_limit", "reward_scaling", "omit_longer_than", "kl_target", "length_reward_target", "odin"),
     *("balance_lengths", "max_confidence", "min_confidence", "random_pair_share", "length_regularization", "start"),
-    *("teacher", "dynamic_sampling"),
+    *("teacher", "dynamic_sampling", "demonstrate"),
 )
 
 CONFIG_FILES = ("deepspeed", "fsdp_config", "accelerator_config")  # fields that may name a JSON file
@@ -53,6 +53,7 @@ NOT_IN_RECIPES = {
     "output_dir": "set the top-level `output_dir`",
     "hub_token": "a recipe is saved with its run; set the HF_TOKEN environment variable",
     "resume_from_checkpoint": "a stage resumes by itself",
+    **dict.fromkeys(("max_turns", "tool_timeout"), "set it at the top level"),
     "pad_token": "set `dedicated_pad_token`",
     "sft_model_path": "set `sft.from`",
     "reward_model_path": "set `reward.from`",
@@ -155,8 +156,12 @@ class TrainedStage(Stage):
         return [Need("start", self.start), *reference, *labels]
 
     @property
+    def reads_prompts(self) -> bool:
+        return self.DATA == "prompts"
+
+    @property
     def data_source(self) -> str:
-        return self.recipe.data.prompt_source if self.DATA == "prompts" else self.DATA
+        return self.recipe.data.prompt_source if self.reads_prompts else self.DATA
 
     @property
     def datasets(self) -> tuple[str, ...]:
@@ -195,7 +200,7 @@ class TrainedStage(Stage):
                 except UserError as error:
                     raise UserError(f"In `{self.name}`: {error}") from error
         if self.trains and self.data_source in self.datasets:
-            context.data.rows(self, self.data_source, "validation", as_prompts=self.DATA == "prompts")
+            context.data.rows(self, self.data_source, "validation", as_prompts=self.reads_prompts)
         elif self.trains and self.config.eval_strategy != "no":
             raise UserError(f"`{self.name}.eval_strategy` needs validation rows, and the stage has only `labels`.")
 
@@ -204,13 +209,13 @@ class TrainedStage(Stage):
         return None
 
     def _training_rows(self, context: Context, source: str) -> tuple[Any, Metrics]:
-        return context.data.rows(self, source, "train", self.row_limit(source), as_prompts=self.DATA == "prompts")
+        return context.data.rows(self, source, "train", self.row_limit(source), as_prompts=self.reads_prompts)
 
     def longest_text(self, context: Context) -> int:
         accounts = (self._training_rows(context, source)[1] for source in self.datasets)
         most = [{name: stats["max"] for name, stats in account["lengths"].items()} for account in accounts]
         response = getattr(self.config, "response_length", None)
-        longest = max((own.pop("prompt") + (response or max(own.values())) for own in most), default=0)
+        longest = max((own.pop("prompt") + (response or max(own.values(), default=0)) for own in most), default=0)
         if response and self.recipe.data.max_query_length is None:  # longer prompts have been dropped
             return int(min(longest, context.data.positions))
         return longest if response else int(min(longest, self.config.max_length or longest, context.data.positions))
@@ -227,7 +232,7 @@ class TrainedStage(Stage):
 
     def trainer_inputs(self, context: Context) -> tuple[dict[str, Any], Metrics]:
         """The arguments that every trainer takes, and the account of its data."""
-        train, validation, data = context.data.for_training(self, self.data_source, self.DATA == "prompts")
+        train, validation, data = context.data.for_training(self, self.data_source, self.reads_prompts)
         tokenizer = copy.deepcopy(context.tokenizer)  # trainers set its pad token
         inputs = {"args": self.config, "processing_class": tokenizer, "callbacks": self.callbacks(context)}
         return inputs | {"train_dataset": train, "eval_dataset": validation}, data

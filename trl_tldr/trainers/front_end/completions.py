@@ -9,8 +9,7 @@ from accelerate.utils import gather_object
 from trl.trainer import utils
 
 from trl_tldr.data.chat.conversation import Chat
-from trl_tldr.rewards.inputs import ASKED
-from trl_tldr.rollouts.episode import Episode
+from trl_tldr.rollouts.episode import ASKED, Episode
 from trl_tldr.trainers.front_end.config import FrontEndConfig
 from trl_tldr.trainers.ppo.batch import Batch
 from trl_tldr.trainers.ppo.reporting import track_completions
@@ -25,7 +24,7 @@ class CompletionsTable:
 
     def __init__(self, episodes: Sequence[Episode], learned: Batch) -> None:
         assert learned.advantages is not None
-        self.prompts = _redacted(gather_object([episode.example["prompt"] for episode in episodes]))
+        self.prompts = _redacted(gather_object([_prompt_of(episode) for episode in episodes]))
         self.completions = _redacted(gather_object([_completion_of(episode) for episode in episodes]))
         self.rewards = dict(learned.log.scores)
         self.extra = {name: _redacted(_filled(own, len(self.prompts))) for name, own in learned.log.columns.items()}
@@ -53,7 +52,15 @@ class CompletionsTable:
         track_completions(table, args, step, callbacks)
 
 
+def _prompt_of(episode: Episode) -> Any:
+    """With what an environment has added."""
+    return episode.example["prompt"] if episode.messages is None else episode.example[ASKED].messages
+
+
 def _completion_of(episode: Episode) -> Any:
+    """Calls are shown as text, since their arguments would not fit in one column of Parquet."""
+    if episode.messages is not None:
+        return [{"role": message["role"], "content": str(Chat([message]))} for message in episode.messages]
     is_chat = isinstance(episode.example[ASKED], Chat)
     return [{"role": "assistant", "content": episode.completion}] if is_chat else episode.completion
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from trl_tldr.objectives.losses import LossInputs
+from trl_tldr.rollouts.activity import activity_metrics
 from trl_tldr.trainers.ppo.batch import Batch
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.reporting import UpdateMetrics, equal_groups, reward_metrics
@@ -22,6 +23,7 @@ def rollout_metrics(rollout: Batch, learned: Batch, args: PPOConfig) -> dict[str
         "reward_std": scores.std().item() if len(scores) > 1 else 0.0,
         "frac_reward_zero_std": equal_groups(rollout.scores, args.num_generations).float().mean().item(),
     }
+    metrics |= activity_metrics(rollout.activity)
     if learned.kl is not None and not args.charges_kl_in_loss and args.kl_coef:
         metrics["kl"] = _reduced(learned.kl[learned.mask], "mean")
     if (gap := rollout.sampler_gap) is not None:

@@ -11,8 +11,8 @@ from torch.utils.data import IterableDataset, Sampler
 from trl_tldr.data.chat.conversation import Chat, messages_in
 from trl_tldr.data.prompts import PromptEncoder
 from trl_tldr.errors import UserError
-from trl_tldr.rewards.inputs import ASKED, COLLATED
-from trl_tldr.rollouts.episode import Example
+from trl_tldr.rollouts.environment import EMPTY_PROMPT, Environment
+from trl_tldr.rollouts.episode import ASKED, COLLATED, Example
 from trl_tldr.trainers.front_end.config import FrontEndConfig
 from trl_tldr.trainers.ppo.prompts import Rows, is_streamed
 from trl_tldr.trainers.samplers import data_seed_of
@@ -25,18 +25,19 @@ Item = TypeVar("Item")
 class ExampleMaker:
     """Gives a row its prompt's ids. As in TRL, only the column `prompt` decides them."""
 
-    def __init__(self, tokenizer: Any, template_options: Any) -> None:
+    def __init__(self, tokenizer: Any, template_options: Any, environment: Environment | None) -> None:
+        self._environment = environment
         self._encoder, self._options = PromptEncoder(tokenizer, as_trl=True), template_options
 
     def __call__(self, rows: Iterable[Example]) -> list[Example]:
         return [self._example(row) for row in rows]
 
     def _example(self, row: Example) -> Example:
-        if "prompt" not in row:
+        if "prompt" not in row and not (self._environment and self._environment.has_instances):
             raise UserError(f"Prompts are read from a column `prompt`, but the columns are {', '.join(row)}.")
         if any(row.get(name) for name in ("image", "images")):
             raise UserError("The rows have images, but trl_tldr trains on text only. Import this trainer from TRL.")
-        given = row["prompt"]
+        given = row.get("prompt", EMPTY_PROMPT)
         if isinstance(given, list) and (messages := messages_in(given)):
             prompt: str = Chat(messages, options=self._options)
         elif not isinstance(given, str) or not given:
@@ -45,7 +46,11 @@ class ExampleMaker:
             raise UserError("`chat_template_kwargs` has no effect on prompts that are plain text. Leave it out.")
         else:
             prompt = given
-        return {**row, ASKED: prompt, COLLATED: tuple(self._encoder.encode(prompt))}
+        example = {**row, ASKED: prompt}
+        if self._environment is None:
+            return example | {COLLATED: tuple(self._encoder.encode(prompt))}
+        self._environment.check(example)  # which encodes the prompt itself
+        return example
 
 
 def keep_rows(rows: list[Example]) -> dict[str, Rows]:

@@ -23,10 +23,9 @@ from trl_tldr.models.generation.filters import FILTER_FIELDS
 from trl_tldr.models.inspection import evaluation_mode, has_experts
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.weights.loading import load_weights, save_weights
-from trl_tldr.rewards.inputs import ASKED
 from trl_tldr.rewards.scorers import FunctionReward
 from trl_tldr.rewards.weighted import Rewards
-from trl_tldr.rollouts.episode import Episode, Example
+from trl_tldr.rollouts.episode import ASKED, Episode, Example
 from trl_tldr.rollouts.rollout import Sampling, rollout
 from trl_tldr.rollouts.task import stop_tokens
 from trl_tldr.trainers.common import as_config, as_policy
@@ -34,12 +33,20 @@ from trl_tldr.trainers.front_end.completions import CompletionsTable
 from trl_tldr.trainers.front_end.config import FrontEndConfig, LoopSettings
 from trl_tldr.trainers.front_end.loading import named_as_in_trl, reward_tokenizers, tokenizer_for
 from trl_tldr.trainers.front_end.metrics import loss_metrics, rollout_metrics, update_metrics
-from trl_tldr.trainers.front_end.prompts import ExampleMaker, RolloutSampler, RolloutStream, in_rollouts, keep_rows
+from trl_tldr.trainers.front_end.prompts import (
+    ExampleMaker,
+    RolloutSampler,
+    RolloutStream,
+    in_rollouts,
+    keep_rows,
+    prompts_per_rollout,
+)
 from trl_tldr.trainers.front_end.reference_sync import REFERENCE_FOLDER, ReferenceSync
 from trl_tldr.trainers.front_end.rollout_func import episodes_from
 from trl_tldr.trainers.ppo import checks, roles
 from trl_tldr.trainers.ppo.batch import Batch, collate, concatenate, join
 from trl_tldr.trainers.ppo.dynamic_sampling import Round
+from trl_tldr.trainers.ppo.environments import environment_of, prompts_for
 from trl_tldr.trainers.ppo.loop import OnlineTrainer
 from trl_tldr.trainers.ppo.prompts import first_row, is_streamed, require_prompts
 from trl_tldr.trainers.ppo.reporting import UpdateMetrics
@@ -73,14 +80,16 @@ class FrontEndTrainer(OnlineTrainer):
         quantization_config: Any,
         peft_config: Any,
         rollout_func: Callable[..., Any] | None = None,
+        tools: list[Callable[..., Any]] | None = None,
+        environment_factory: Any = None,
     ) -> None:
         self._refuse_overrides()
         args = as_config(self.CONFIG, args, model, self._name)
         args.check()
         settings = LoopSettings(args)
         checks.check_sampler(settings, None)
-        if not (sources := [named_as_in_trl(reward) for reward in checks.listed(reward_funcs)]):
-            raise UserError(f"{self._name} needs `reward_funcs`: a function or a reward model, or a list of these.")
+        if rollout_func is not None and (tools or environment_factory is not None):
+            raise UserError("A `rollout_func` runs its own episodes, so pass no `tools` or `environment_factory`.")
         if args.sync_ref_model and (peft_config is not None or isinstance(model, PeftModel)):
             raise UserError("With an adapter the reference stays as it starts. Turn `sync_ref_model` off.")
         if args.model_init_kwargs and isinstance(model, nn.Module):
@@ -89,7 +98,12 @@ class FrontEndTrainer(OnlineTrainer):
         set_seed(args.seed)  # before an adapter is drawn
         model = as_policy(model, quantization_config, args)
         tokenizer = tokenizer_for(model, processing_class, args)
-        self._examples_of = ExampleMaker(tokenizer, args.chat_template_kwargs)
+        self.environment = environment_of(tools, environment_factory, settings, tokenizer)
+        sources = [named_as_in_trl(reward) for reward in checks.listed(reward_funcs)]
+        if not sources and not (self.environment and self.environment.reward_names):
+            raise UserError(f"{self._name} needs `reward_funcs`: a function or a reward model, or a list of these.")
+        train_dataset = prompts_for(train_dataset, environment_factory, args.max_steps > 0, prompts_per_rollout(args))
+        self._examples_of = ExampleMaker(tokenizer, args.chat_template_kwargs, self.environment)
         require_prompts(train_dataset, "train_dataset", self._collate_once)
         self._trains_on_chats = isinstance(self._examples_of([first_row(train_dataset)])[0][ASKED], Chat)
         in_rollouts(train_dataset, args)  # which refuses too few rows
@@ -97,7 +111,7 @@ class FrontEndTrainer(OnlineTrainer):
         if args.is_set("router_aux_loss_coef") or has_experts(model):  # TRL 1.12 has a default for any model
             self.router_aux_loss_coef = router_coefficient(model, args.router_aux_loss_coef)
         tokenizers = reward_tokenizers(sources, checks.listed(reward_processing_classes), tokenizer)
-        self.rewards = checks.rewards(None, sources, tokenizers, None, settings, tokenizer)
+        self.rewards = checks.rewards(sources, tokenizers, None, settings, tokenizer, self.environment)
         self.reward_weights = torch.tensor([reward.weight for reward in self.rewards], dtype=torch.float64)
         checks.check_examples(self.rewards, train_dataset, eval_dataset)
         models_eos = getattr(getattr(model, "generation_config", None), "eos_token_id", None)

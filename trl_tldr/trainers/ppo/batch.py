@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from trl_tldr.models.sequences import Sequences, pad_right
+from trl_tldr.models.sequences import Sequences, Tokens, pad_right
 from trl_tldr.objectives.advantages import kl_estimate, value_mask
+from trl_tldr.records import Row
 from trl_tldr.rewards.checks import require_known_tokens
 from trl_tldr.rewards.inputs import RewardLog
 from trl_tldr.rewards.weighted import Rewards
@@ -33,6 +35,7 @@ class Batch:
     teacher_logprobs: Tensor | None = None  # (episodes, time)
     is_correct: Tensor | None = None  # (episodes,) for the positive-example loss
     log: RewardLog = field(default_factory=RewardLog)
+    activity: list[Row] = field(default_factory=list)  # each episode's turns and calls, if the task has several turns
     first_round: "Batch | None" = None  # of dynamic sampling, before any group was replaced
     unscored: Tensor | None = None  # (episodes,) those without a score that a teacher or KL still teaches
     weights: Tensor | None = None  # (episodes, time) in the policy's loss, if they are not each minibatch's average
@@ -61,6 +64,12 @@ class Batch:
     def lengths(self) -> Tensor:
         """(episodes,) the tokens that the policy wrote."""
         return self.mask.sum(1)
+
+    @property
+    def written(self) -> list[Tokens]:
+        """Those tokens themselves."""
+        rows = zip(self.sequences.completions, self.mask.tolist(), strict=True)
+        return [tuple(compress(completion, mask)) for completion, mask in rows]
 
     @property
     def sampler_gap(self) -> Tensor | None:
@@ -117,6 +126,7 @@ def collate(
         sampler_logprobs=sampled if off_policy else None,
         teacher_logprobs=teacher_logprobs,
         log=rewards.log,
+        activity=[episode.activity for episode in episodes],
     )
 
 
@@ -131,7 +141,8 @@ def concatenate(parts: Sequence[Batch]) -> Batch:
                 rows = [nn.functional.pad(own, (0, width - own.shape[1])) for own in rows]
             tensors[name] = torch.cat(rows)
     sequences = sum((part.sequences for part in parts), Sequences([], []))
-    return replace(parts[0], sequences=sequences, log=RewardLog.join([part.log for part in parts]), **tensors)
+    log, activity = RewardLog.join([part.log for part in parts]), [row for part in parts for row in part.activity]
+    return replace(parts[0], sequences=sequences, log=log, activity=activity, **tensors)
 
 
 def join(parts: Sequence[Batch], rewards: Rewards, positive_score: float) -> Batch:

@@ -13,8 +13,10 @@ from trl_tldr.models.generation.vllm import require_vllm
 from trl_tldr.objectives.algorithms import DEFAULT_ESTIMATOR, algorithm_of
 from trl_tldr.objectives.length import length_only_reward
 from trl_tldr.records import TEACHER_ALONE
-from trl_tldr.rewards.scorers import FunctionReward, Reward, is_reward_model
+from trl_tldr.rewards.scorers import FunctionReward, Reward, environment_reward, is_reward_model
 from trl_tldr.rewards.sources import GUARD_REWARD, read_reward, read_rewards
+from trl_tldr.rollouts.environment import Environment
+from trl_tldr.rollouts.episode import Episode
 from trl_tldr.rollouts.task import stop_tokens
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.guard import CollapseWatch, Guard
@@ -51,15 +53,25 @@ def check_sampler(args: PPOConfig, sampler: Any) -> None:
 
 
 def rewards(
-    reward_model: Any, reward_funcs: Any, tokenizers: Any, guard_reward: Any, args: PPOConfig, tokenizer: Any
+    sources: list[Any],
+    tokenizers: Any,
+    guard_reward: Any,
+    args: PPOConfig,
+    tokenizer: Any,
+    environment: Environment | None,
 ) -> list[Reward]:
-    """The rewards that train, in the order given, and then the guard's."""
-    sources = listed(reward_model) + listed(reward_funcs)
+    """The rewards that train, in the order given and then the environment's own, and last the guard's."""
+    given = {source.environment for source in sources if isinstance(source, FunctionReward)}
+    own = [environment_reward(name) for name in (environment.reward_names if environment else ()) if name not in given]
     if args.length_reward_target is not None:
-        if sources:
+        if sources or own:
             raise UserError("`length_reward_target` makes length the only reward, so pass no other.")
         sources = [partial(length_only, args.length_reward_target)]
-    trained = read_rewards(sources, tokenizer, args.reward_weights, listed(tokenizers)) if sources else []
+    weights, tokenizers = args.reward_weights, listed(tokenizers)
+    if weights and len(weights) == len(sources):
+        weights = [*weights, *[1.0] * len(own)]
+    tokenizers = tokenizers and tokenizers + [None] * len(own)
+    trained = read_rewards(sources + own, tokenizer, weights, tokenizers) if sources or own else []
     fit_algorithm(args, [reward.name for reward in trained])
     if args.guard_reward_model is None:
         if guard_reward is not None:
@@ -112,8 +124,8 @@ def check_examples(rewards: list[Reward], train_dataset: Any, eval_dataset: Any)
                 reward.check_examples(as_row(dataset[number]) for number in range(len(dataset)))
 
 
-def length_only(target: int, completion_ids: list[list[int]]) -> list[float]:
-    return length_only_reward(torch.tensor([len(ids) for ids in completion_ids]), target).tolist()
+def length_only(target: int, episodes: list[Episode]) -> list[float]:
+    return length_only_reward(torch.tensor([episode.length for episode in episodes]), target).tolist()
 
 
 def listed(given: Any) -> list[Any]:

@@ -13,6 +13,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.models.generation.filters import FILTER_FIELDS, Filters
 from trl_tldr.objectives import ESTIMATORS
 from trl_tldr.objectives.algorithms import DEFAULT_ESTIMATOR, DEFAULT_LOSS, ESTIMATOR_DEFAULTS, Algorithm, algorithm_of
+from trl_tldr.rollouts.activity import TOOL_TIMEOUT
 from trl_tldr.trainers.config import CommonConfig, option
 from trl_tldr.trainers.engines import DistributedBackend, engine_of
 from trl_tldr.trainers.ppo.vllm_config import VLLMConfig
@@ -86,6 +87,8 @@ class PPOConfig(VLLMConfig, _BaseConfig):
     max_sampling_rounds: int = option(4, "Most rounds of that in a step, the first included. Each is at most a batch.")
     response_length: int = option(53, "Most tokens in a response.")
     temperature: float = option(0.7, "Divides the logits of policy and reference, in sampling and in training.")
+    max_turns: int | None = option(None, "With tools or an environment, the most turns that the policy takes.")
+    tool_timeout: float | None = option(TOOL_TIMEOUT, "Seconds after which a tool or an environment is given up on.")
     top_k: int = option(0, "Draw only among this many likeliest tokens; 0 is off. No filter changes what is scored.")
     top_p: float = option(1.0, "Draw only among the likeliest tokens that together reach this probability.")
     min_p: float = option(0.0, "Draw no token that is less likely than this share of the likeliest.")
@@ -229,7 +232,7 @@ class PPOConfig(VLLMConfig, _BaseConfig):
         self.require_positive("num_mini_batches", "local_rollout_forward_batch_size", "max_tokens_per_pass")
         self.require_between(0, 1, "gamma", "lam", "critic_lam")
         self.require_between(0, math.inf, "cliprange_high", "positive_loss_coef", "router_aux_loss_coef")
-        self.require_positive("lam_length_factor")
+        self.require_positive("lam_length_factor", "max_turns", "tool_timeout")
         self.require_between(0, math.inf, "temperature", "kl_coef", "cliprange", "cliprange_value", "vf_coef")
         self.require_between(0, math.inf, "critic_learning_rate", "critic_warmup_steps", "num_sample_generations")
         self.require_between(0, math.inf, "max_rollouts_mb")

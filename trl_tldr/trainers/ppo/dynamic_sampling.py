@@ -12,6 +12,7 @@ import torch
 from accelerate.utils import gather_object
 
 from trl_tldr.rewards.inputs import RewardLog
+from trl_tldr.rollouts.activity import activity_metrics
 from trl_tldr.rollouts.episode import Episode
 from trl_tldr.rollouts.scoring import Scoring
 from trl_tldr.trainers.ppo.batch import Batch, as_drawn
@@ -75,12 +76,13 @@ class DynamicSampling:
         metrics = reward_metrics(log, scores) | {
             "objective/scores": scores.nanmean().nan_to_num().item(),
             "objective/equal_scores_rate": is_equal.float().mean().item(),
-            "response/length": fmean(sum(episode.loss_mask) for episode in episodes),
+            "response/length": fmean(episode.length for episode in episodes),
             "response/eos_rate": fmean(episode.ended for episode in episodes),
             "sampling/rounds": rounds,
             "sampling/dropped_episodes": len(episodes) - len(kept),
             "sampling/unfilled_rate": max(wanted - found, 0) / wanted,
         }
+        metrics |= activity_metrics([episode.activity for episode in episodes])
         if found < wanted:
             self._warn_once(found, wanted)
         return Sampled(([episodes[number] for number in own], log.select(own, len(episodes))), first_round, metrics)

@@ -44,7 +44,7 @@ class CollapseWatch(RolloutWatch):
         read, sequences = READ_PROMPTS * args.num_generations, rollout.as_sampled.sequences
         prompts = sequences.prompts[:read]
         asked = {ids: tokenizer.decode(list(ids), skip_special_tokens=True) for ids in set(prompts)}
-        texts = [tokenizer.decode(list(ids), skip_special_tokens=True) for ids in sequences.completions]
+        texts = [tokenizer.decode(list(ids), skip_special_tokens=True) for ids in rollout.as_sampled.written]
         signals = collapse_signals([asked[ids] for ids in prompts], texts[:read])
         metrics = self._watch(args, state, rollout, texts, signals)
         control.should_training_stop |= stopping_alarm(state) is not None

@@ -15,10 +15,12 @@ from trl_tldr.models.compute.support import require_supported
 from trl_tldr.models.generation.native import NativeSampler
 from trl_tldr.models.generation.sampler import Sampler, vocabulary_size_of
 from trl_tldr.models.generation.vllm import VLLMSampler
-from trl_tldr.rewards.inputs import COLLATED, RewardLog
+from trl_tldr.models.inspection import positions_of
+from trl_tldr.rewards.inputs import RewardLog
 from trl_tldr.rewards.scorers import ModelReward, Reward
 from trl_tldr.rewards.weighted import Rewards
-from trl_tldr.rollouts.episode import Episode, Example
+from trl_tldr.rollouts.environment import Environment
+from trl_tldr.rollouts.episode import COLLATED, Episode, Example
 from trl_tldr.rollouts.rollout import Sampling, rollout
 from trl_tldr.rollouts.task import Task
 from trl_tldr.trainers.common import CommonTrainer, memory_of
@@ -39,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 
 class OnlineTrainer(CommonTrainer):
-    """A subclass sets the models, the rewards and the stop tokens, and then calls this with `Trainer`'s arguments."""
+    """A subclass sets the models and the parts of the task, and then calls this with `Trainer`'s arguments."""
 
     policy_model: Any
     ref_model: Any
@@ -47,6 +49,7 @@ class OnlineTrainer(CommonTrainer):
     teacher_model: Any = None
     rewards: list[Reward]
     stop_tokens: frozenset[int]
+    environment: Environment | None
     control: Any
 
     _vocabulary_size: int | None = None  # the ids from this one on have no probability
@@ -75,7 +78,7 @@ class OnlineTrainer(CommonTrainer):
     def _rollout(self, policy: nn.Module, examples: list[Example], seed: Sequence[int]) -> Round:
         """This process's scored episodes. Every process has as many examples."""
         args, rewards = self.settings, self._weighted_rewards()
-        sampler = TrainingSampler(self._vllm_sampler, self.accelerator) if args.use_vllm else self._sampler_of(policy)
+        sampler = self._for_training(self._vllm_sampler) if args.use_vllm else self._sampler_of(policy)
         sampling = Sampling(args.effective_temperature, seed, first=args.process_index * len(examples))
         return rollout(self._task(rewards), sampler, examples, sampling, timer=self._speed.phase), rewards.log
 
@@ -109,7 +112,7 @@ class OnlineTrainer(CommonTrainer):
 
     def _task(self, rewards: Rewards) -> Task:
         length = self.settings.response_length
-        return Task(self.processing_class, itemgetter(COLLATED), self.stop_tokens, length, rewards)
+        return Task(self.processing_class, itemgetter(COLLATED), self.stop_tokens, length, rewards, self.environment)
 
     def _weighted_rewards(self) -> Rewards:
         """For one rollout, whose log it keeps."""
@@ -119,8 +122,11 @@ class OnlineTrainer(CommonTrainer):
     def _sampler_of(self, policy: nn.Module) -> Sampler:
         if policy not in self._samplers:
             make = self._given_sampler or self._native_sampler
-            self._samplers[policy] = TrainingSampler(make(policy), self.accelerator)
+            self._samplers[policy] = self._for_training(make(policy))
         return self._samplers[policy]
+
+    def _for_training(self, sampler: Sampler) -> Sampler:
+        return TrainingSampler(sampler, self.accelerator, positions_of(self.policy_model))
 
     def _native_sampler(self, policy: nn.Module) -> Sampler:
         args = self.settings

@@ -7,13 +7,17 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from trl_tldr.models.compute.experts import router_losses
 from trl_tldr.models.compute.forward import token_stats, token_values
 from trl_tldr.models.compute.head import TokenStats
 from trl_tldr.models.devices import onloaded
+from trl_tldr.models.generation.native import NativeSampler
 from trl_tldr.models.generation.sampler import Response, Sampler
+from trl_tldr.models.generation.turns import Replier, turn_by_turn
+from trl_tldr.models.generation.vllm import VLLMSampler
 from trl_tldr.models.sequences import Sequences, Tokens
 from trl_tldr.rewards.weighted import Pass
 from trl_tldr.trainers.learner import Learner
@@ -69,14 +73,32 @@ class TrainingSampler:
 
     sampler: Sampler
     accelerator: Any
+    positions: float  # of the policy
 
     def sample(
-        self, prompts: Sequence[Tokens], noise: Tensor, temperature: float, stop_tokens: Collection[int], *progress: Any
+        self,
+        prompts: Sequence[Tokens],
+        noise: Tensor,
+        temperature: float,
+        stop_tokens: Collection[int],
+        progress: Callable[[int], object] | None = None,
+        replier: Replier | None = None,
     ) -> list[Response]:
+        def one_turn(prompts: Sequence[Tokens], noise: Tensor) -> list[Response]:
+            return self.sampler.sample(prompts, noise, temperature, stop_tokens)
+
         with self.accelerator.autocast():
-            responses = self.sampler.sample(prompts, noise, temperature, stop_tokens, *progress)
+            if isinstance(self.sampler, NativeSampler):
+                responses = self.sampler.sample(prompts, noise, temperature, stop_tokens, progress, replier)
+            elif replier is None:
+                responses = one_turn(prompts, noise)
+            else:
+                responses = turn_by_turn(one_turn, prompts, noise, stop_tokens, replier, self.positions, self._most)
         self.weights_changed()
         return responses
+
+    def _most(self, own: int) -> int:
+        return max(gather_object([own])) if isinstance(self.sampler, VLLMSampler) else own
 
     def weights_changed(self) -> None:
         self.sampler.weights_changed()

@@ -12,8 +12,7 @@ from torch.utils.data import IterableDataset
 from trl_tldr.data.prompts import ID_COLUMNS, TEXT_COLUMNS, PromptEncoder, given_ids
 from trl_tldr.errors import UserError
 from trl_tldr.models.sequences import Tokens, pad_right, unpad
-from trl_tldr.rewards.inputs import COLLATED
-from trl_tldr.rollouts.episode import Example
+from trl_tldr.rollouts.episode import COLLATED, Example
 
 
 class PromptCollator:
@@ -40,6 +39,11 @@ class PromptCollator:
             return ids[:1]
         start = max(text[0] - 1, 0) if self._starts_with_pad else text[0]
         return ids[start : text[-1] + 1]
+
+
+def without_ids(rows: list[Example]) -> dict[str, Tensor]:
+    """As a collator, where an environment makes the prompts."""
+    return {"input_ids": pad_right([()] * len(rows), 1), "attention_mask": pad_right([()] * len(rows), 1)}
 
 
 def first_row(dataset: Any) -> Example:

@@ -60,6 +60,7 @@ class RolloutRecorder:
                 "rewards": episode.rewards,
                 "ended": episode.ended,
                 "stop_reason": episode.stop_reason,
+                **episode.conversation,
             }
             for episode, prompt in zip(episodes, prompts, strict=True)
         ]

@@ -22,6 +22,7 @@ from trl_tldr.data.pairs import write_rows
 from trl_tldr.objectives.losses import LossInputs
 from trl_tldr.publish.trackers import log_table
 from trl_tldr.rewards.inputs import RewardLog
+from trl_tldr.rollouts.activity import activity_metrics
 from trl_tldr.trainers.ppo.batch import Batch
 
 SAMPLES_FOLDER = "samples"
@@ -35,12 +36,13 @@ def rollout_metrics(rollout: Batch, kl_coef: float, eos_token_id: int | None) ->
         metrics["objective/teacher_kl"] = (rollout.logprobs - rollout.teacher_logprobs).sum(1).mean().item()
     if (gap := rollout.sampler_gap) is not None:
         metrics["sampling/logprob_gap"] = gap[rollout.mask].abs().mean().item()
+    metrics |= activity_metrics(rollout.activity)
     return metrics | {
         "objective/entropy": -rollout.logprobs.sum(1).mean().item(),
         "objective/non_score_reward": -kl_coef * kl,
         "objective/rlhf_reward": score - kl_coef * kl,
         "objective/scores": score,
-        "val/num_eos_tokens": sum(response.count(eos_token_id) for response in rollout.sequences.completions),
+        "val/num_eos_tokens": sum(response.count(eos_token_id) for response in rollout.written),
         "response/length": rollout.lengths.float().mean().item(),
         "response/eos_rate": rollout.ended.float().mean().item(),
     }

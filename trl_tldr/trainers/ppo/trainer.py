@@ -27,6 +27,7 @@ from trl_tldr.trainers.ppo.batch import Batch, collate, join
 from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.critic import CRITIC_FOLDER, give_own_learning_rate, load_policy_and_critic, weights_under
 from trl_tldr.trainers.ppo.dynamic_sampling import DynamicSampling, Round, Sampled
+from trl_tldr.trainers.ppo.environments import environment_of, prompts_for
 from trl_tldr.trainers.ppo.loop import OnlineTrainer
 from trl_tldr.trainers.ppo.models import PolicyAndCritic
 from trl_tldr.trainers.ppo.prompts import (
@@ -36,6 +37,7 @@ from trl_tldr.trainers.ppo.prompts import (
     first_row,
     is_streamed,
     require_prompts,
+    without_ids,
 )
 from trl_tldr.trainers.ppo.reporting import (
     EpisodeClock,
@@ -74,6 +76,8 @@ class PPOTrainer(OnlineTrainer):
         guard_reward: What `args.guard_reward_model` names, if you have it loaded.
         teacher_model: What `args.teacher` names, if you have it loaded or in another folder.
         sampler: Makes a `Sampler` for the policy, in place of the native one.
+        tools: Functions that the policy may call, as in TRL's `GRPOTrainer`.
+        environment_factory: Likewise, makes an environment for each episode.
 
     `data_collator`, `eval_dataset`, `optimizers` and `callbacks` are as in `Trainer`.
     """
@@ -104,6 +108,8 @@ class PPOTrainer(OnlineTrainer):
         guard_reward: Any = None,
         teacher_model: Any = None,
         sampler: Callable[[nn.Module], Sampler] | None = None,
+        tools: list[Callable[..., Any]] | None = None,
+        environment_factory: Any = None,
     ) -> None:
         checks.refuse_value_head_wrappers(
             model=model, ref_model=ref_model, reward_model=reward_model, value_model=value_model
@@ -112,14 +118,23 @@ class PPOTrainer(OnlineTrainer):
         value_model = load_reward_model(value_model) if isinstance(value_model, str) else value_model
         args = as_config(PPOConfig, args, model, "PPO")
         checks.check_sampler(args, sampler)
-        collator = data_collator or PromptCollator(processing_class)
+        self.environment = environment_of(tools, environment_factory, args, processing_class)
+        train_dataset = prompts_for(
+            train_dataset, environment_factory, args.max_steps > 0 or bool(args.total_episodes), 1
+        )
+        if self.environment is not None and data_collator is not None:
+            raise UserError("With tools or an environment, prompts are made from messages. Pass no `data_collator`.")
+        collator = data_collator or (PromptCollator(processing_class) if self.environment is None else without_ids)
         require_prompts(train_dataset, "train_dataset", collator)
+        if self.environment is not None:
+            self.environment.check(first_row(train_dataset))
         episodes_per_epoch = checks.derive_sizes(args, train_dataset)
-        self._trains_on_chats = isinstance(prompt_of(first_row(train_dataset)), Chat)
+        self._trains_on_chats = self.environment is not None or isinstance(prompt_of(first_row(train_dataset)), Chat)
         self.stop_token_id = processing_class.eos_token_id if args.stop_token == "eos" else args.stop_token_id
         self.router_aux_loss_coef = router_coefficient(model, args.router_aux_loss_coef)
+        sources = checks.listed(reward_model) + checks.listed(reward_funcs)
         self.rewards = checks.rewards(
-            reward_model, reward_funcs, reward_processing_classes, guard_reward, args, processing_class
+            sources, reward_processing_classes, guard_reward, args, processing_class, self.environment
         )
         self.stop_tokens = checks.stop_tokens_of(args, processing_class, model, train_dataset, self.rewards)
         self.teacher_model = prepare_teacher(teacher_model, model, processing_class, args)
