@@ -291,6 +291,17 @@ def test_a_long_opening_that_all_prompts_share_is_computed_once(architecture, se
     distinct = {*own.prompts}, {*zip(own.prompts, own.completions, strict=True)}
     tokens = len(opening) + sum(map(len, distinct[0])) + sum(len(completion) for _, completion in distinct[1])
     assert lay_out(sequences, by_blocks, tiny.DEVICE).inputs["input_ids"].shape[1] == tokens
-    assert (
-        len(plan_passes(sequences, tokens, pack_to=tokens)) == 1 < len(plan_passes(sequences, tokens - 1, pack_to=999))
-    )
+
+
+def test_an_opening_is_not_shared_by_far_longer_rows_nor_gathered_without_bound():
+    def rows(opening, own, count):
+        return Sequences.of([[2] * opening + [3 + row] * own for row in range(count)], [[4]] * count)
+
+    sequences = rows(2000, 50, 256)
+    packings = [
+        lay_out(sequences.select(entries), lambda packing: packing, tiny.DEVICE).inputs["packed_attention"]()
+        for entries in plan_passes(sequences, 16384, pack_to=16384)
+    ]
+
+    assert lay_out(rows(64, 6000, 2), by_blocks, tiny.DEVICE).opening == 0
+    assert len(packings) < 10 and max(len(packing.key_index) for packing in packings) < 8 * 16384

@@ -16,7 +16,7 @@ from trl_tldr.models.generation.native import NativeSampler
 from trl_tldr.models.generation.sampler import Response, draw_noise
 from trl_tldr.models.generation.turns import turn_by_turn
 
-PROMPTS = [(7, 8, 9, *tiny.tokens(random.Random(seed), 1, 6)) for seed in (0, 0, 0, 1, 2, 2, 3, 3)]
+PROMPTS = [(7, 8, 9, 4, 5, 6, *tiny.tokens(random.Random(seed), 1, 6)) for seed in (0, 0, 0, 1, 2, 2, 3, 3)]
 LIMIT = 24
 
 

@@ -1,10 +1,14 @@
 """Training on episodes with tools and environments: against TRL, plain torch and hand-worked numbers."""
 
 import asyncio
+import random
+import sqlite3
 import threading
+from functools import cache
 from pathlib import Path
 
 import agents
+import numpy as np
 import pytest
 import tiny
 import tiny_chat
@@ -15,6 +19,7 @@ from tiny import assert_close
 
 import trl_tldr
 from trl_tldr.errors import RunStopped, UserError
+from trl_tldr.rewards import Classifier
 from trl_tldr.runs.rollouts import SavedRollouts
 
 EPISODES = [
@@ -329,3 +334,52 @@ def test_a_set_up_that_cannot_work_is_refused(settings, arguments, message):
 
     with pytest.raises(UserError, match=message):
         ppo([["a"]], settings, **arguments)
+
+
+def test_an_instance_keeps_one_thread_and_a_group_gets_one_problem():
+    class Notes:
+        def __init__(self):
+            self.store = sqlite3.connect(":memory:")
+
+        def reset(self):
+            self.store.execute("select 1")
+            return f" {random.random()} {np.random.rand()}"
+
+        def look(self) -> int:
+            """Looks."""
+            return self.store.execute("select 7").fetchone()[0]
+
+        def get_reward(self):
+            return self.look()
+
+    settings = {"per_device_train_batch_size": 4, "max_steps": 2}
+    _, rows = ppo([[call("look"), "End."]] * 2, settings, environment_factory=Notes)
+
+    problems = [row["prompt"][0]["content"] for row in rows]
+    assert {(row["messages"][1]["content"], row["rewards"]["Notes"]) for row in rows} == {("7", 7)}
+    assert problems[::2] == problems[1::2] and len(set(problems)) == 4
+
+
+def test_reasoning_is_no_move_and_one_broken_reply_stops_nothing():
+    arguments = {"environment_factory": Guessing, "reward_funcs": None}
+
+    _, rows = ppo([["<think>a</think> b"], ["<think>b"], ["boom"], ["c"]], {"max_turns": 1}, **arguments)
+
+    assert [row["score"] for row in rows] == [1, 0, 0, 0] and rows[2]["stop_reason"] == "error"
+
+
+def test_a_tool_that_always_fails_is_named(caplog):
+    ppo([[call("multiply", a=13, b=1), "End."]], tools=[cache(multiply)])
+
+    assert "`multiply` has failed every call of a rollout: {'error': 'Unlucky.'}" in caplog.text
+
+
+def test_a_classifier_of_the_completion_reads_only_the_policy():
+    tokenizer = agents.tokenizer()
+    model = tiny.scorer("llama", vocab_size=len(tokenizer), pad_token_id=0, num_labels=2)
+    rewards = {"reward_funcs": Classifier(model, 1, "completion"), "reward_processing_classes": tokenizer}
+
+    _, [row] = ppo(EPISODES[:1], tools=[multiply], **rewards)
+
+    expected = model(torch.tensor([tokenizer.encode("It is 12.")])).logits.softmax(1)[0, 1].item()
+    assert row["score"] == pytest.approx(expected, abs=1e-4)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import nn
-from transformers import set_seed
 
 from trl_tldr.data.loading import PROMPT_ID
 from trl_tldr.evaluation.config import SamplingConfig
@@ -24,17 +23,21 @@ class Answers(NamedTuple):
 
 
 def sample_episodes(
-    task: Task, policy: nn.Module, examples: Sequence[Example], config: SamplingConfig, seed: int, title: str | None
+    task: Task,
+    policy: nn.Module,
+    examples: Sequence[Example],
+    config: SamplingConfig,
+    seed: int,
+    title: str | None,
+    group_size: int = 1,
 ) -> list[Episode]:
     """One for each example. With one seed, every policy draws the same random numbers, which sharpens a comparison."""
     limits = config.batch_size, config.max_tokens_per_pass, config.max_cache_tokens
     sampler = NativeSampler(policy, *limits, vocabulary_size_of(task.tokenizer))
 
     def sample(share: range) -> list[Episode]:
-        if task.environment is not None:
-            set_seed((seed + share.start) % 2**32)  # so that an environment's `reset` draws alike for every policy
         with progress_bar(title, len(share)) as bar:
-            sampling = Sampling(config.temperature, [seed], first=share.start, progress=bar.update)
+            sampling = Sampling(config.temperature, [seed], share.start, bar.update, group_size)
             return rollout(task, sampler, examples[share.start : share.stop], sampling)
 
     return across_processes(sample, len(examples))

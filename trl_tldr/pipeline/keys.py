@@ -26,7 +26,7 @@ TOP_LEVEL = {
     "tools": "Functions that a policy may call, each as `file.py:name`.",
     "environment": "A class, as `file.py:Name`, of which each episode gets an instance.",
     "max_turns": "With `tools` or an `environment`, the most turns that a policy takes.",
-    "tool_timeout": "Seconds after which a tool or the environment is given up on. By default 60, and null is never.",
+    "tool_timeout": "Seconds after which a tool or a `get_reply` is given up on. By default 60, and null is never.",
     "lora": "True, or a section of keys, to train adapters. Null turns LoRA and quantisation off.",
     "quantization": "`8bit` or `4bit`, for the frozen weights. It turns LoRA on.",
     "trainer": "A section whose keys go to every stage that trains.",

@@ -57,12 +57,17 @@ class RewardInputs:
     def texts(self, number: int) -> tuple[str, str]:
         """Plain ones are decoded in one piece, because some tokenizers drop the space that a response opens with."""
         prompt, episode = self.prompts[number], self.episodes[number]
-        if episode.messages and (len(episode.messages) > 1 or episode.messages[0].get("tool_calls")):
-            return prompt, Chat(episode.messages)
         if isinstance(prompt, Chat) or episode.is_from_data:
             return prompt, episode.completion
         whole, length = self._text(episode.prompt_ids + episode.completion_ids), len(self._text(episode.prompt_ids))
         return whole[:length], whole[length:]
+
+    def with_replies(self, number: int) -> tuple[str, str]:
+        """The same, but for several turns a `Chat` of all that followed the prompt, also what others wrote."""
+        messages = self.episodes[number].messages
+        if messages and (len(messages) > 1 or messages[0].get("tool_calls")):
+            return self.prompts[number], Chat(messages)
+        return self.texts(number)
 
     def starts_in_reasoning(self) -> list[bool]:
         """Whether each prompt ends with an open `<think>`, as some templates' do. Its response then has no such tag."""

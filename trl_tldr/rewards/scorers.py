@@ -51,8 +51,8 @@ class ModelReward:
         """What the model reads."""
         rows = [self._as_sampled(inputs, number) for number in range(len(inputs.episodes))]
         if by_text := [number for number, row in enumerate(rows) if row is None]:
-            prompts, responses = zip(*map(inputs.texts, by_text), strict=True)
             is_alone = self.reads == "completion"
+            prompts, responses = zip(*map(inputs.texts if is_alone else inputs.with_replies, by_text), strict=True)
             read, cut = self.reader.encode_alone(responses) if is_alone else self.reader.encode(prompts, responses)
             inputs.log.metrics[f"rewards/{self.name}/cut_rate"] += cut
             self.reader.report(cut, f"The reward `{self.name}`")

@@ -2,20 +2,22 @@
 
 import copy
 import logging
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from trl_tldr.data.chat.calls import Turn, after_answer, after_results
-from trl_tldr.data.chat.conversation import Chat, Messages
+from trl_tldr.data.chat.conversation import THINK_END, Chat, Messages
 from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.models.generation.sampler import Response
 from trl_tldr.models.sequences import Tokens
 from trl_tldr.rollouts.environment import Environment, Place
 from trl_tldr.rollouts.episode import ASKED, Episode, Example, StopReason
 from trl_tldr.rollouts.task import Task
-from trl_tldr.rollouts.time_limit import TimeLimitError, call_within, in_thread, resolved
-from trl_tldr.rollouts.tools import Result, as_text, failed
+from trl_tldr.rollouts.tools import Result, failed
+from trl_tldr.rollouts.workers import TimeLimitError, Worker
 from trl_tldr.waiting import waiting_for
 
 logger = logging.getLogger(__name__)
@@ -37,7 +39,13 @@ class Conversation:
     results: list[Result] = field(default_factory=list)  # of every call that was made
     loss_mask: tuple[bool, ...] = ()
     stop_reason: StopReason = "stop"
-    error: str | None = None  # of the environment
+    error: str | None = None  # of the environment's `get_reply`
+    was_answered: bool = False  # by that
+
+    # Of the latest turn
+    _last_token: int = field(init=False)
+    _has_called: bool = field(init=False)
+    _pending: Future[Any] = field(init=False)
 
     def __post_init__(self) -> None:
         with_tools = Chat(self.chat.messages, self.place.schemas, self.chat.options)
@@ -55,7 +63,8 @@ class Conversation:
         elif self._has_called and self._is_last_turn:
             self.stop_reason = "max_turns"
         elif self._has_called or self.place.method("get_reply"):
-            _, self._pending = in_thread(lambda: self._run_calls(turn) if self._has_called else self._get_reply(turn))
+            # A thread of its own keeps the time limits of the place's.
+            self._pending = Worker().submit(partial(self._run_calls if self._has_called else self._get_reply, turn))
             return self._pending
         return None
 
@@ -74,9 +83,8 @@ class Conversation:
         self.loss_mask += (False,) * len(ids)
         return ids
 
-    def episode(self, response: Response) -> Episode:
+    def episode(self, response: Response, reward: Future[Any] | None) -> Episode:
         texts = (message["content"] for message in self.messages if message["role"] == "assistant")
-        get_reward = self.place.method("get_reward")
         return Episode(
             prompt_ids=self.prompt_ids,
             completion_ids=response.tokens,
@@ -88,7 +96,7 @@ class Conversation:
             messages=self.messages,
             calls=tuple(result.failure for result in self.results),
             environment=self.place.instance,
-            environment_reward={self.place.name: resolved(get_reward())} if get_reward else {},
+            environment_reward={self.place.name: reward.result()} if reward else {},
         )
 
     @property
@@ -111,17 +119,21 @@ class Conversation:
         results = []
         for call in turn.message["tool_calls"]:
             name, arguments = call["function"]["name"], call["function"]["arguments"]
-            if name in self.place.tools:
-                results.append(self.place.tools[name].call(copy.deepcopy(arguments), self.environment.timeout))
+            if tool := self.place.tools.get(name):
+                results.append(tool.call(copy.deepcopy(arguments), self.place.worker, self.environment.timeout))
             else:
                 results.append(failed(name, "unknown_tool", f"Tool {name} not found."))
         self.place.is_spoiled |= any(result.failure == "timeout" for result in results)  # the call may still be at work
         return results
 
     def _get_reply(self, turn: Turn) -> str | None:
+        said = turn.message["content"]
+        if "<think>" in said or THINK_END in said:  # reasoning is no move
+            said = said.rpartition(THINK_END)[2].partition("<think>")[0].strip()
         try:
-            reply = call_within(self.environment.timeout, self.place.instance.get_reply, turn.message["content"])
-            return None if reply is None else as_text(reply)
+            reply = self.place.worker.call(partial(self.place.instance.get_reply, said), self.environment.timeout)
+            self.was_answered = True
+            return None if reply is None else self.place.text_from("get_reply", reply)
         except UserError:
             raise
         except TimeLimitError:
@@ -164,9 +176,9 @@ class Conversation:
 class Conversations:
     """A rollout's, as the `Replier` of its sampler."""
 
-    def __init__(self, task: Task, environment: Environment, examples: list[Example]) -> None:
+    def __init__(self, task: Task, environment: Environment, examples: Sequence[Example], seeds: Sequence[int]) -> None:
         self.environment, self.has_begun = environment, False
-        opened = zip(examples, environment.open(examples), strict=True)
+        opened = zip(examples, environment.open(examples, seeds), strict=True)
         self.all = [Conversation(task, environment, example, place, chat) for example, (place, chat) in opened]
 
     def ask(self, entry: int, response: Tokens) -> Future[Any] | None:
@@ -177,17 +189,28 @@ class Conversations:
         return self.all[entry].reply()
 
     def episodes(self, responses: list[Response]) -> list[Episode]:
-        self._report_errors()
+        self._report_broken_replies()
+        self._report_broken_tools()
+        places = [one.place for one in self.all]
+        rewards = [place.method("get_reward") and place.worker.submit(place.instance.get_reward) for place in places]
         with waiting_for("an environment's `get_reward`"):
-            return [one.episode(response) for one, response in zip(self.all, responses, strict=True)]
+            return [one.episode(*own) for one, *own in zip(self.all, responses, rewards, strict=True)]
 
-    def _report_errors(self) -> None:
-        broken = [one for one in self.all if one.error]
-        if not broken:
+    def _report_broken_replies(self) -> None:
+        if not (broken := [one for one in self.all if one.error]):
             return
         cause = f"`{broken[0].place.name}.get_reply` {broken[0].error}"
-        if not any(one.messages[1:] or one.stop_reason == "stop" for one in self.all):
+        if not any(one.was_answered for one in self.all) and 2 * len(broken) > len(self.all):
             raise RunStopped(f"The environment has answered in none of {len(self.all)} episodes. {cause}")
-        if not self.environment.has_warned:
-            self.environment.has_warned = True
-            logger.warning("The environment broke off %d of %d episodes. %s", len(broken), len(self.all), cause)
+        self._warn_once("get_reply", f"The environment broke off {len(broken)} of {len(self.all)} episodes. {cause}")
+
+    def _report_broken_tools(self) -> None:
+        reached = [result for one in self.all for result in one.results if result.failure in (None, "error", "timeout")]
+        working = {result.name for result in reached if result.failure is None}
+        for result in (result for result in reached if result.name not in working):
+            self._warn_once(result.name, f"The tool `{result.name}` has failed every call of a rollout: {result.text}")
+
+    def _warn_once(self, subject: str, text: str) -> None:
+        if subject not in self.environment.warnings:
+            self.environment.warnings.add(subject)
+            logger.warning("%s", text)

@@ -2,19 +2,24 @@
 
 import inspect
 import math
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from trl_tldr.data.chat.calls import CallParser, after_answer
-from trl_tldr.data.chat.conversation import Chat
+from trl_tldr.data.chat.conversation import Chat, messages_in
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.prompts import given_ids
 from trl_tldr.errors import UserError
 from trl_tldr.rollouts.activity import TOOL_TIMEOUT
 from trl_tldr.rollouts.episode import Example, asked_in, columns_of
-from trl_tldr.rollouts.time_limit import resolved
 from trl_tldr.rollouts.tools import Tool, as_text, by_name
+from trl_tldr.rollouts.workers import Worker
 from trl_tldr.waiting import waiting_for
 
 Factory = Callable[[], Any]
@@ -25,35 +30,46 @@ EMPTY_PROMPT = [{"role": "user", "content": ""}]  # of a row whose environment g
 
 
 class Place:
-    """Where one episode happens: an instance of the user's environment, if there is one, and every tool."""
+    """Where one episode happens: every tool, any instance of the user's environment, and the thread that runs them."""
 
-    def __init__(self, instance: Any, tools: list[Tool]) -> None:
-        self.instance, self.is_spoiled = instance, False
-        methods = inspect.getmembers(type(instance), inspect.isfunction)  # on the instance, it would run properties
-        own = [Tool(getattr(instance, name)) for name, _ in methods if name not in NO_TOOLS and name[0] != "_"]
+    def __init__(self, factory: Factory | None, tools: list[Tool]) -> None:
+        self.worker, self.is_spoiled = Worker(), False
+        self.instance = None if factory is None else self.worker.call(factory)
+        methods = inspect.getmembers(type(self.instance), inspect.isfunction)  # the instance would run its properties
+        own = [Tool(getattr(self.instance, name)) for name, _ in methods if name not in NO_TOOLS and name[0] != "_"]
         self.tools = by_name(tools + own)
         self.schemas = [tool.schema for tool in self.tools.values()] or None
-
-    def method(self, name: str) -> Callable[..., Any] | None:
-        return getattr(self.instance, name, None)
-
-    def reset(self, columns: dict[str, Any]) -> str:
-        """Returns what is added to the prompt. `reset` may leave out the columns that it does not use."""
-        if (reset := self.method("reset")) is None:
-            return ""
-        signature = inspect.signature(reset)
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-            columns = {name: value for name, value in columns.items() if name in signature.parameters}
-        try:
-            signature.bind(**columns)
-        except TypeError as error:
-            raise UserError(f"`{self.name}.reset` is {error}. Give the prompts a column of that name.") from error
-        observation = resolved(reset(**columns))
-        return "" if observation is None else as_text(observation)
 
     @property
     def name(self) -> str:
         return type(self.instance).__name__
+
+    def method(self, name: str) -> Any:
+        return getattr(self.instance, name, None)
+
+    def takes(self, column: str) -> bool:
+        """Whether `reset` does. It may leave out those that it does not use."""
+        parameters = inspect.signature(self.instance.reset).parameters
+        return column in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+
+    def reset(self, columns: dict[str, Any]) -> Future[Any]:
+        """A plain method is waited for, so that it draws its random numbers alone. Async ones run together."""
+        if self.instance is None:
+            return self.worker.submit(str)
+        columns = {name: value for name, value in columns.items() if self.takes(name)}
+        try:
+            inspect.signature(self.instance.reset).bind(**columns)
+        except TypeError as error:
+            raise UserError(f"`{self.name}.reset` is {error}. Give the prompts a column of that name.") from error
+        future = self.worker.submit(partial(self.instance.reset, **columns))
+        if not inspect.iscoroutinefunction(self.instance.reset):
+            future.result()
+        return future
+
+    def text_from(self, method: str, returned: Any) -> str:
+        if messages_in(returned) and not isinstance(returned, str):
+            raise UserError(f"`{self.name}.{method}` returned messages, but must return the text of one.")
+        return as_text(returned)
 
 
 class Environment:
@@ -61,7 +77,7 @@ class Environment:
     Args:
         factory: Makes an instance of the user's environment. With a mapping, a row's `environment` chooses.
         max_turns: The most that the policy takes. The calls in its last are not run.
-        timeout: In seconds, for each call of a tool and each reply.
+        timeout: In seconds, for each call of a tool or of `get_reply`.
         scope: In which the user's code runs.
     """
 
@@ -81,29 +97,43 @@ class Environment:
         self._factories: Mapping[Any, Factory | None] = factory if isinstance(factory, Mapping) else {None: factory}
         with scope():
             self._pool = {name: [self._new_place(name)] for name in self._factories}
-        firsts = [places[0] for places in self._pool.values()]
+        self._firsts = firsts = [places[0] for places in self._pool.values()]
         self.reward_names = list(dict.fromkeys(place.name for place in firsts if place.method("get_reward")))
-        self.has_instances, self.schemas = factory is not None, firsts[0].schemas
+        self.has_instances = factory is not None
         self.template = ChatEncoder(tokenizer)
         self.parser = CallParser(tokenizer, self.template) if any(place.tools for place in firsts) else None
         if any(place.method("get_reply") for place in firsts):
             after_answer(self.template, {"role": "user", "content": "Go on."}, {})  # refuses an unfit template now
-        self.has_warned = False
+        self.warnings: set[str] = set()  # the subjects of those that have been given
 
-    def open(self, examples: Sequence[Example]) -> list[tuple[Place, Chat]]:
-        """A place and a prompt for each. Instances are used again, so those of the last call are then spent."""
+    def open(self, examples: Sequence[Example], seeds: Sequence[int]) -> list[tuple[Place, Chat]]:
+        """A place and a prompt for each. Instances are used again, so those of the last call are then spent.
+
+        Args:
+            seeds: For the random numbers that each `reset` draws.
+        """
         free = {name: self._places(name) for name in self._factories}
-        opened = []
+        places, resets = [], []
         with waiting_for("an environment's `reset`"):
-            for example in examples:
-                columns, chat = columns_of(example), self.chat_in(example)
-                place = next(free[self._choice_in(columns)])
-                *earlier, last = chat.messages
-                last = last | {"content": last["content"] + place.reset(columns)}
-                if not last["content"] and not earlier:
-                    raise UserError(f"A row has no prompt, and `{place.name}.reset` returned none either.")
-                opened.append((place, Chat([*earlier, last], options=chat.options)))
-        return opened
+            for example, seed in zip(examples, seeds, strict=True):
+                columns = columns_of(example)
+                places.append(next(free[self._choice_in(columns)]))
+                with _seeded(seed):
+                    resets.append(places[-1].reset(columns))
+            observations = [reset.result() for reset in resets]
+        return [
+            (place, _with_observation(self.chat_in(example), place, observation))
+            for example, place, observation in zip(examples, places, observations, strict=True)
+        ]
+
+    def takes(self, column: str) -> bool:
+        return self.has_instances and any(place.takes(column) for place in self._firsts)
+
+    @property
+    def description_length(self) -> int:
+        """The most tokens that describing the tools adds to a prompt."""
+        lengths = [len(self.template.prompt(Chat(EMPTY_PROMPT, place.schemas))) for place in self._firsts]
+        return max(lengths) - len(self.template.prompt(Chat(EMPTY_PROMPT)))
 
     def chat_in(self, example: Example) -> Chat:
         prompt = asked_in(example)
@@ -136,11 +166,30 @@ class Environment:
             yield pool[-1]
 
     def _new_place(self, name: Any) -> Place:
-        if (factory := self._factories[name]) is None:
-            return Place(None, self._tools)
-        if not callable(factory):
+        factory = self._factories[name]
+        if factory is not None and not callable(factory):
             raise UserError(f"An environment is given as its class, or a function that makes one, not {factory!r:.80}.")
-        place = Place(factory(), self._tools)
-        if not callable(place.method("reset")):
+        place = Place(factory, self._tools)
+        if factory is not None and not callable(place.method("reset")):
             raise UserError(f"The environment `{place.name}` needs a method `reset`, which starts an episode.")
         return place
+
+
+def _with_observation(chat: Chat, place: Place, observation: Any) -> Chat:
+    *earlier, last = chat.messages
+    content = last["content"] + ("" if observation is None else place.text_from("reset", observation))
+    if not content and not earlier:
+        raise UserError(f"A row has no prompt, and `{place.name}.reset` returned none either.")
+    return Chat([*earlier, last | {"content": content}], options=chat.options)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

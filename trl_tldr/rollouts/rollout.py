@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from trl_tldr.models.generation.sampler import Sampler, draw_noise
 from trl_tldr.rollouts.conversation import Conversations
 from trl_tldr.rollouts.episode import Episode, Example
@@ -18,12 +20,14 @@ class Sampling:
         seed: With an example's number, it decides the random numbers of that example's response.
         first: The number of the first example, where each process samples a part of them.
         progress: Is told how many more responses have ended.
+        group_size: This many neighbours are compared with each other, so an environment deals them the same start.
     """
 
     temperature: float
     seed: Sequence[int]
     first: int = 0
     progress: Callable[[int], object] | None = None
+    group_size: int = 1
 
 
 def rollout(
@@ -48,7 +52,9 @@ def _sample(task: Task, sampler: Any, examples: Sequence[Example], sampling: Sam
     options = noise, sampling.temperature, task.stop_token_ids
     if task.environment is not None:
         with task.environment.scope():
-            conversations = Conversations(task, task.environment, list(examples))
+            groups = [(sampling.first + number) // sampling.group_size for number in range(len(examples))]
+            seeds = [int(np.random.SeedSequence([*sampling.seed, group, 1]).generate_state(1)[0]) for group in groups]
+            conversations = Conversations(task, task.environment, examples, seeds)
             prompts = [conversation.prompt_ids for conversation in conversations.all]
             return conversations.episodes(sampler.sample(prompts, *options, sampling.progress, conversations))
 

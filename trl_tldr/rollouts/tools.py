@@ -3,13 +3,14 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from trl_tldr.errors import UserError
 from trl_tldr.rollouts.activity import Failure
-from trl_tldr.rollouts.time_limit import TimeLimitError, call_within
+from trl_tldr.rollouts.workers import TimeLimitError, Worker
 
 LONGEST_ERROR = 300  # characters
 
@@ -40,7 +41,7 @@ class Tool:
     def __init__(self, function: Callable[..., Any]) -> None:
         from transformers.utils import get_json_schema
 
-        if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        if not inspect.isroutine(inspect.unwrap(function)):
             raise UserError(f"A tool is a function or a method, not {function!r:.80}. Wrap it in a function.")
         self.function, self.name = function, function.__name__
         try:
@@ -54,11 +55,11 @@ class Tool:
                 "hints, and a docstring whose `Args:` explains each argument."
             ) from error
 
-    def call(self, arguments: Any, timeout: float | None) -> Result:
+    def call(self, arguments: Any, worker: Worker, timeout: float | None) -> Result:
         if fault := self._fault_in(arguments):
             return failed(self.name, "bad_arguments", fault)
         try:
-            return Result(self.name, as_text(call_within(timeout, self.function, **arguments)))
+            return Result(self.name, as_text(worker.call(partial(self.function, **arguments), timeout)))
         except TimeLimitError:
             return failed(self.name, "timeout", f"There was no result after {timeout:g} seconds.")
         except UserError:  # of the set-up, which the policy can do nothing about

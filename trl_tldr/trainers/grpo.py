@@ -24,7 +24,7 @@ CISPO_CAP = 5.0
 class GRPOConfig(FrontEndConfig, trl.GRPOConfig):
     """TRL's `GRPOConfig`. A field that `GRPOTrainer` does not honour is refused."""
 
-    tool_timeout: float | None = option(TOOL_TIMEOUT, "Seconds after which a tool or an environment is given up on.")
+    tool_timeout: float | None = option(TOOL_TIMEOUT, "Seconds after which a tool or a `get_reply` is given up on.")
 
     TITLE: ClassVar[str] = "GRPO"
     TRL_CONFIG: ClassVar[Any] = trl.GRPOConfig

@@ -98,7 +98,7 @@ def lay_out(
     if kernel is None:
         return _padded(sequences, device, multiple_of or 1)
     groups = group_entries(sequences, share=True)
-    tokens = list(shared_opening([group.prompt for group in groups]))
+    tokens = list(shared_opening(sequences))
     opening, root = len(tokens), 0 if tokens else -1
     spans = [(opening, -1)] if opening else []
     starts = [(0, 0)] * len(sequences)
@@ -129,10 +129,13 @@ def lay_out(
     return Layout(inputs, _token_indices(sequences, starts), int(positions.sum()) + len(positions), opening)
 
 
-def shared_opening(prompts: list[Tokens]) -> Sequence[int]:
-    """What several prompts begin with, if it is long. Each keeps a token of its own."""
+def shared_opening(sequences: Sequences) -> Sequence[int]:
+    """What several prompts begin with, if it is a good part of every row. Each prompt keeps a token of its own."""
+    prompts = set(sequences.prompts)
+    if len(prompts) < 2:
+        return ()
     opening = common_prefix(min(prompts), max(prompts))[: min(map(len, prompts)) - 1]
-    return opening if len(prompts) > 1 and len(opening) >= LEAST_OPENING else ()
+    return opening if len(opening) >= max(LEAST_OPENING, sequences.longest() / 5) else ()
 
 
 def spans_before(spans: Sequence[Sequence[int]]) -> list[list[int]]:

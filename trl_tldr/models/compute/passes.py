@@ -26,6 +26,8 @@ CPU_PASSES = PassSizes(full=1024, largest=4096, padding=64)
 CPU_HALF_PASSES = CPU_PASSES._replace(full=2048)  # each pass rounds the weights, and widens their gradients
 GPU_PASSES = PassSizes(full=16384, largest=16384, padding=1024)
 
+KEYS_PER_TOKEN = 8  # each span copies a shared opening's keys, and this many take about the memory of a token
+
 
 def largest_pass(model: nn.Module, sequences: Sequences, limit: int | None) -> int:
     """In tokens, if memory is no obstacle: what the user allows, what the device gains from, and what there is."""
@@ -68,13 +70,15 @@ def plan_passes(
     """
     count, packed = len(sequences) // 2 if paired else len(sequences), pack_to is not None
 
-    opening = len(shared_opening(list(set(sequences.prompts)))) if packed and count else 0  # once in each pass
+    opening = len(shared_opening(sequences)) if packed else 0  # once in each pass
 
     def parts(entries: list[int]) -> Iterator[_Part]:
         rows = group_entries(sequences.select(both_sides(entries, count) if paired else entries), packed)
         width, height = (sum(map(len, rows)), 1) if packed else (max(map(len, rows)), len(rows))
         if len(entries) == 1 or (width * height <= max_tokens and len(entries) <= max_entries):
-            yield _Part(width - opening * len(rows), height, entries)
+            readers = sum(1 if len(row.completions) == 1 else 1 + len(row.completions) for row in rows)
+            saved = max(len(rows) - readers / KEYS_PER_TOKEN, 0) * opening
+            yield _Part(width - int(saved), height, entries)
         else:
             yield from parts(entries[: len(entries) // 2])
             yield from parts(entries[len(entries) // 2 :])
@@ -84,7 +88,7 @@ def plan_passes(
         groups[sequences.prompts[entry]].append(entry)
     widest_first = sorted((part for group in groups.values() for part in parts(group)), key=lambda part: -part.width)
     if pack_to is not None:
-        return _fill_packed(widest_first, min(pack_to, max_tokens) - opening, max_entries)
+        return _fill_packed(widest_first, min(pack_to, max_tokens - opening), max_entries)
     return _fill_padded(widest_first, max_tokens, max_padding, max_entries)
 
 

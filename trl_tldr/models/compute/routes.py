@@ -222,5 +222,5 @@ def _check_spec(spec: AttentionSpec, kernel: Kernel, device: torch.device, dtype
             zip(("query gradients", "key gradients", "value gradients"), gradients, strict=True)
         )
 
-    fast = measure(partial(kernel, packing_of([(5, -1), (4, 0), (2, 0)], device)))
+    fast = measure(partial(kernel, packing_of([(5, -1), (2, 0), (2, 1), (2, 0)], device)))
     require_same(fast, partial(measure, written_out), device, dtype)

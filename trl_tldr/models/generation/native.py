@@ -121,7 +121,10 @@ class NativeSampler:
         with evaluation_mode(self.model), without_cudnn(), overriding(self.model, forward=own_forward):
             backend, wanted = self.backend(), cache_shape_for(prompts, noise.shape[1], self.batch_size, math.inf)
             if replier is not None and not self._reads_replies(backend):
-                return self._turn_by_turn(prompts, noise, temperature, stop_tokens, replier)
+                responses = self._turn_by_turn(prompts, noise, temperature, stop_tokens, replier)
+                if progress is not None:
+                    progress(len(responses))
+                return responses
             tokens = min(wanted.tokens if backend.slots else wanted.slots * one_response, self._cache_limit(backend))
             return within_memory(self.model, "the KV cache", int(tokens), one_response, sample_within, may_retry)
 

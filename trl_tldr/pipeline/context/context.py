@@ -247,16 +247,18 @@ class Context(Generic[AnyStage]):
         title: str,
         stream: int = 0,
         stage: str | None = None,
+        group_size: int = 1,
     ) -> Answers:
         """An episode for each example. Calls with the same `stream` draw the same random numbers.
 
         Args:
             stage: The one whose tools the policy has, if that is not the `title`.
+            group_size: How often each example is repeated.
         """
         policy, seed = to_device(policy, PartialState().device), self.recipe.seed + stream
         task = self.task(config, stage or title)
         with self.in_precision_of(*self.models("policy")):
-            episodes = sample_episodes(task, policy, examples, config, seed, f"Sampling {title}")
+            episodes = sample_episodes(task, policy, examples, config, seed, f"Sampling {title}", group_size)
         return Answers(episodes, self.divergences(policy, baseline, episodes, config, title))
 
     def divergences(

@@ -46,7 +46,7 @@ def environment_for(recipe: Recipe, stage: str | None, tokenizer: Any) -> Enviro
 def environment_settings(recipe: Recipe, stage: str) -> dict[str, Any]:
     """What the stage's episodes depend on. Files go by their content."""
     if not (code := _code_of(recipe, stage)):
-        return {}
+        return {f"{stage}.tools": []} if recipe.tools else {}
     settings: dict[str, Any] = {f"{stage}.{key}": one.identity for key, one in code.items()}
     return settings | ({"max_turns": recipe.max_turns} if recipe.max_turns else {})
 

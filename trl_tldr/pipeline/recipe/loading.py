@@ -23,6 +23,7 @@ from trl_tldr.rollouts.activity import TOOL_TIMEOUT
 NO_MODEL = "`model` is not set. Name the model that training starts from."
 CHAT_RESPONSE_LENGTH = 256  # tokens, where no stage sets one
 SAMPLING = {"response_length": int, "stop_token_id": int | None, "stop_token_ids": list[int] | None}
+OF_TURNS = ("tools", "environment", "max_turns")
 TOP_LEVEL = {
     "model": str | None,
     "revision": str | None,

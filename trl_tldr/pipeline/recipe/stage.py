@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 from trl_tldr.fingerprints import Fingerprint
 from trl_tldr.kinds import Kind, Product
 from trl_tldr.pipeline.recipe.fields import field_defaults
-from trl_tldr.pipeline.recipe.loading import Recipe
+from trl_tldr.pipeline.recipe.loading import OF_TURNS, Recipe
 
 
 class Need(NamedTuple):
@@ -130,7 +130,7 @@ def lineage(stages: Mapping[str, StageSpec], names: Iterable[str]) -> list[str]:
 def resolved_recipe(recipe: Recipe, stages: Mapping[str, StageSpec]) -> dict[str, Any]:
     """A recipe that extends nothing and gives this same run."""
     top = {name: getattr(recipe, name) for name in ("model", "revision", "output_dir", "seed", "stages")}
-    optional = ("rewards", "reward_weights", "measures", "tools", "environment", "max_turns")
+    optional = ("rewards", "reward_weights", "measures", *OF_TURNS)
     top |= {name: value for name in optional if (value := getattr(recipe, name))}
     top |= {} if recipe.tool_timeout == Recipe.tool_timeout else {"tool_timeout": recipe.tool_timeout}
     if recipe.lora is not None:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from trl_tldr.pipeline.context.inputs import require_intact
 from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.loading import CHAT_RESPONSE_LENGTH, Recipe, load_recipe
 from trl_tldr.records import Row
+from trl_tldr.rollouts.environment import Environment
 from trl_tldr.rollouts.episode import ASKED, COLLATED
 from trl_tldr.rollouts.task import Task, stop_tokens
 from trl_tldr.runs.folder import RunFolder
@@ -60,9 +62,14 @@ class Generator:
         is_chat = metrics.get("is_chat", "prompt_field" not in metrics and not expects_post and tokenizer.chat_template)
         return cls(source, revision, recipe, replace(data, chat=data.chat or bool(is_chat)), field, tokenizer, stage)
 
+    @cached_property
+    def environment(self) -> Environment | None:
+        return environment_for(self.recipe, self.stage, self.tokenizer) if self.recipe else None
+
     def prompt_from(self, text: str, fields: dict[str, str]) -> Prompt:
         """`text` goes in the first field that `fields` leaves open."""
         data, others = self.data, {"system"} if self.data.chat else set()
+        others |= {name for name in fields if self.environment and self.environment.takes(name)}
         if data.template is None and "prompt" not in data.columns:
             others |= {*template_fields(PAPER_TEMPLATES.get(self.prompt_field, "{prompt}"))} - {self.prompt_field}
             hint = f" Beside the text, this model's prompt takes: {', '.join(sorted(others)) or 'nothing'}."
@@ -116,8 +123,7 @@ class Generator:
         stops = stop_tokens(
             self.tokenizer, policy.generation_config.eos_token_id, recipe.stop_token_ids if recipe else ()
         )
-        environment = environment_for(recipe, self.stage, self.tokenizer) if recipe else None
-        task = Task(self.tokenizer, itemgetter(COLLATED), stops, length, environment=environment)
+        task = Task(self.tokenizer, itemgetter(COLLATED), stops, length, environment=self.environment)
         examples = [
             {COLUMNS: json.dumps(row, default=str), ASKED: prompt.text, COLLATED: tuple(prompt.ids)}
             for row, prompt in zip(rows, prompts, strict=True)

@@ -18,7 +18,7 @@ from trl_tldr.kinds import RECIPE_FILE, REFERENCES
 from trl_tldr.models.weights.loading import ADAPTER_SCORING_FILE, adapter_config
 from trl_tldr.pipeline.context.inputs import require_intact
 from trl_tldr.pipeline.recipe.fields import require_known
-from trl_tldr.pipeline.recipe.loading import load_recipe
+from trl_tldr.pipeline.recipe.loading import OF_TURNS, load_recipe
 from trl_tldr.pipeline.recipe.rewards import public_entries
 from trl_tldr.pipeline.recipe.stage import lineage, stages_without_configs
 from trl_tldr.pipeline.running.reporting import current_metrics
@@ -147,11 +147,8 @@ def stage_card(folder: RunFolder, stage: str, repository: str | None = None) -> 
     sources = {name: recipe["data"][name] for name in SOURCES if recipe["data"].get(name)}
     sections = {"data": recipe["data"]} | {one.kind_name: one.defaults() | one.values for one in earlier if one.trains}
     data_stats = [metrics["data"].get("train", {}), *metrics["data"].get("labels", {}).values()]
-    top = {
-        key: recipe[key]
-        for key in ("model", "revision", "seed", "lora", "quantization", "rewards", "reward_weights")
-        if recipe.get(key)
-    }
+    shown = ("model", "revision", "seed", "lora", "quantization", "rewards", "reward_weights", *OF_TURNS)
+    top = {key: recipe[key] for key in shown if recipe.get(key)}
     evaluation = next((current_metrics(folder)[name] for name in folder.evaluations()), {})
     template = recipe["data"]["template"] is None and PAPER_TEMPLATES.get(metrics.get("prompt_field", ""))
     return Card(

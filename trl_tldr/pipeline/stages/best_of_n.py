@@ -59,7 +59,7 @@ class BestOfNStage(ScoredStage):
         n, config = self.config.n, replace(config, temperature=self.config.temperature)
         repeated = [example for example in examples for _ in range(n)]
         policy = to_device(context.policy(self.start), PartialState().device)
-        drawn = context.answers(policy, repeated, config, None, self.name, stage=self.start).episodes
+        drawn = context.answers(policy, repeated, config, None, self.name, stage=self.start, group_size=n).episodes
         ranks = self.ranks(context, drawn, config.max_tokens_per_pass)
         best = [drawn[max(range(first, first + n), key=ranks.__getitem__)] for first in range(0, len(drawn), n)]
         kls = context.divergences(policy, baseline, best, config, self.name)

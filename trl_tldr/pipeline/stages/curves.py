@@ -108,7 +108,7 @@ def _draw(
     context, config = measures.context, measures.stage.config
     config = replace(config, temperature=config.kl_temperature)  # near-greedy samples would all be alike
     repeated = [example for example in examples for _ in range(each)]
-    episodes, kls = context.answers(policy, repeated, config, baseline, title, stream=1, stage=stage)
+    episodes, kls = context.answers(policy, repeated, config, baseline, title, stream=1, stage=stage, group_size=each)
     rows = [{"post": number // each} | saved_row(episode) for number, episode in enumerate(episodes)]
     if kls:
         rows = [row | {"kl": kl} for row, kl in zip(rows, kls, strict=True)]

@@ -10,17 +10,17 @@ from trl_tldr.pipeline.recipe.environment import Code
 from trl_tldr.records import Row
 from trl_tldr.rollouts.environment import Environment
 from trl_tldr.rollouts.episode import Example, columns_of
-from trl_tldr.rollouts.time_limit import resolved
+from trl_tldr.rollouts.workers import resolved
 
 
 def demonstrations(examples: Iterable[Example], code: Code, key: str, environment: Environment | None) -> list[Row]:
     """Rows for SFT, whose prompts are as the policy will get them. One without a response is dropped on loading."""
     rows = []
-    for example in examples:
+    for number, example in enumerate(examples):
         prompt: Any = prompt_of(example)
         if environment is not None:
             with environment.scope():
-                [(place, chat)] = environment.open([example])
+                [(place, chat)] = environment.open([example], [number])
             prompt = Chat(chat.messages, place.schemas, chat.options)
         row = prompt.columns() if isinstance(prompt, Chat) else {"prompt": prompt}
         rows.append(row | {"completion": _response(code, key, example, is_chat=isinstance(prompt, Chat))})

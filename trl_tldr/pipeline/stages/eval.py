@@ -59,11 +59,20 @@ class EvalStage(ScoredStage):
         own = (
             {f"{self.name}.prompts": data_identity(source, TEST)} if (source := self.config.prompts) is not None else {}
         )
-        own |= environment_settings(self.recipe, self.name)
+        for name in self._with_own_tools:
+            own |= environment_settings(self.recipe, name)
         return super().identities() | judge_identities(self) | own
 
     def inputs(self) -> dict[str, Fingerprint]:
-        return super().inputs() | environment_inputs(self.recipe, self.name)
+        found = super().inputs()
+        for name in self._with_own_tools:
+            found |= environment_inputs(self.recipe, name)
+        return found
+
+    @property
+    def _with_own_tools(self) -> list[str]:
+        """Itself, for the recipe's tools, and the stages that state others. It samples their policies with those."""
+        return [self.name, *(name for name, keys in self.recipe.sections.items() if "tools" in keys)]
 
     def _rows(self, context: Context) -> dict[str, tuple[Dataset, Metrics]]:
         """The data on which the run's models can be evaluated, as far as the recipe names it."""

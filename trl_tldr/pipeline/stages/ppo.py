@@ -178,6 +178,10 @@ class OnlineStage(ScoredStage, TrainedStage):
             if self.config.use_vllm:
                 require_vllm()
 
+    def longest_text(self, context: Context) -> int:
+        environment = context.environment(self.name)
+        return super().longest_text(context) + (environment.description_length if environment else 0)
+
     def train(self, context: Context) -> Metrics:
         config, reference, (inputs, data) = self.config, self.reference(context.stages), self.trainer_inputs(context)
         has_other_reference = reference != self.start and (config.needs_reference or self.values.get("reference"))

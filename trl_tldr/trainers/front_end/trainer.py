@@ -327,7 +327,8 @@ class FrontEndTrainer(OnlineTrainer):
             episodes, log = self._users_rollout(examples)
             return [replace(episode, sampler_logprobs=()) for episode in episodes], log
         rewards = self._weighted_rewards()
-        sampling = Sampling(self.settings.effective_temperature, seed=(self.args.seed, 0, 2), first=first)
+        size = self.args.num_generations_eval or self.args.num_generations
+        sampling = Sampling(self.settings.effective_temperature, (self.args.seed, 0, 2), first, group_size=size)
         return rollout(self._task(rewards), self._sampler_of(policy), examples, sampling), rewards.log
 
     # What `Trainer` must do differently

@@ -88,7 +88,7 @@ class PPOConfig(VLLMConfig, _BaseConfig):
     response_length: int = option(53, "Most tokens in a response.")
     temperature: float = option(0.7, "Divides the logits of policy and reference, in sampling and in training.")
     max_turns: int | None = option(None, "With tools or an environment, the most turns that the policy takes.")
-    tool_timeout: float | None = option(TOOL_TIMEOUT, "Seconds after which a tool or an environment is given up on.")
+    tool_timeout: float | None = option(TOOL_TIMEOUT, "Seconds after which a tool or a `get_reply` is given up on.")
     top_k: int = option(0, "Draw only among this many likeliest tokens; 0 is off. No filter changes what is scored.")
     top_p: float = option(1.0, "Draw only among the likeliest tokens that together reach this probability.")
     min_p: float = option(0.0, "Draw no token that is less likely than this share of the likeliest.")

@@ -79,7 +79,8 @@ class OnlineTrainer(CommonTrainer):
         """This process's scored episodes. Every process has as many examples."""
         args, rewards = self.settings, self._weighted_rewards()
         sampler = self._for_training(self._vllm_sampler) if args.use_vllm else self._sampler_of(policy)
-        sampling = Sampling(args.effective_temperature, seed, first=args.process_index * len(examples))
+        first = args.process_index * len(examples)
+        sampling = Sampling(args.effective_temperature, seed, first, group_size=args.num_generations)
         return rollout(self._task(rewards), sampler, examples, sampling, timer=self._speed.phase), rewards.log
 
     def _batch_of(self, episodes: list[Episode], log: RewardLog, policy: nn.Module) -> Batch:
