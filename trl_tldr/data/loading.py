@@ -5,7 +5,7 @@ import json
 import re
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ from trl_tldr.data.rankings import RANKING
 from trl_tldr.data.report import DataReport, LengthStats, format_counts
 from trl_tldr.data.schemas import TEXT_LABELS, Example, RowParser, wanted_columns
 from trl_tldr.data.sources import NEWS_SPLIT, TEST, Reader, open_source
-from trl_tldr.data.tables import LeftOut
+from trl_tldr.data.tables import LeftOut, column_key
 from trl_tldr.data.templates import Draft
 from trl_tldr.data.truncation import Prompt, fit_prompt, limit_of
 from trl_tldr.errors import UserError
@@ -107,18 +107,23 @@ def has_chats(config: DataConfig) -> bool:
 
 
 def read_comparisons(
-    config: DataConfig, split: Split, with_ties: bool = False
+    config: DataConfig, split: Split, with_ties: bool = False, columns: Collection[str] = ()
 ) -> tuple[list[dict[str, Any]], DataReport]:
-    """Votes of `prompt`, `a`, `b` and `winner` as uncut text. Of `chosen` and `rejected`, `a` is the first."""
+    """Votes of `prompt`, `a`, `b` and `winner` as uncut text. Of `chosen` and `rejected`, `a` is the first.
+
+    Those of a row's cells that `columns` names by their keys are kept under `columns`.
+    """
     report, rows = DataReport(", ".join(config.sources("comparisons")), split), []
-    readers = _open_split(_COMPARISONS, config, split)
+    readers = _open_split(_COMPARISONS, config, split, columns)
     for example in _examples(_COMPARISONS, config, RowParser(config, None), report, readers):
         report.read += 1
         if example.drop_reason and not (with_ties and example.drop_reason == "tie"):
             report.dropped[example.drop_reason] = report.dropped.get(example.drop_reason, 0) + 1
         else:
             sides = dict(zip("ab" if example.winner == "a" else "ba", example.completions, strict=True))
-            rows.append({"prompt": example.draft.render(), **sides, "winner": example.winner})
+            cells = {column_key(name): cell for name, cell in example.columns.items() if column_key(name) in columns}
+            kept: dict[str, Any] = {"columns": cells} if columns else {}
+            rows.append({"prompt": example.draft.render(), **sides, "winner": example.winner, **kept})
     report.kept, report.prompts = len(rows), len({prompt_key(str(row["prompt"])) for row in rows})
     if not rows:
         raise UserError(f"{report.source} has no {split} rows left: {_why_empty(config, report)}")
@@ -239,9 +244,11 @@ def _tokenise(
     return table, report
 
 
-def _open_split(kind: _Kind, config: DataConfig, split: str) -> list[tuple[Reader, bool]]:
+def _open_split(
+    kind: _Kind, config: DataConfig, split: str, further: Collection[str] = ()
+) -> list[tuple[Reader, bool]]:
     """For each source, where the split's rows are, and whether it sets its validation rows apart itself."""
-    wanted = wanted_columns(config).union([EVERY_COLUMN] if kind is _PROMPTS else [])
+    wanted = wanted_columns(config).union([EVERY_COLUMN] if kind is _PROMPTS else further)
     use = TEST if split == TEST else kind.source_name
     opened = (open_source(source, wanted, use) for source in config.sources(kind.source_name))
     if split in (NEWS_SPLIT, TEST):
@@ -266,7 +273,7 @@ def _examples(
                 raise UserError(f"{place}: {error}") from None
             number = next(numbers)
             for example in examples:
-                prompt = example.draft.render()
+                prompt, example.columns = example.draft.render(), example.columns or row
                 own_hash = prompt_hash(prompt)
                 side = report.split if has_validation else _side(own_hash, config.validation_fraction)
                 if side == "validation" and not has_validation:
