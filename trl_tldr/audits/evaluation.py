@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from trl_tldr.audits.agreement import agreement
 from trl_tldr.audits.arena import arena
 from trl_tldr.audits.collapse import with_collapse
+from trl_tldr.audits.criteria import verdict_rates
 from trl_tldr.audits.measures import gain_at_equal_length
 from trl_tldr.audits.metrics import policy_metrics, prompt_groups
 from trl_tldr.audits.rewards import against_start, better_of, pass_at_k, reward_metrics, zero_or_one
@@ -60,6 +61,9 @@ def sample_metrics(samples: ByPolicy, baseline: str | None, scoring: Scoring) ->
             policies[name]["by_reward"] = {
                 reward: reward_metrics(rows, before, reward, scoring.directions[reward]) for reward in rewards
             }
+            for reward in rows[0].get("verdicts", ()):
+                judged = verdict_rates([verdict for row in rows for verdict in row["verdicts"][reward]])
+                policies[name]["by_reward"][reward] |= judged
             for measure in scoring.measures:
                 if before and "gain" in (own := policies[name]["by_reward"][measure]):
                     own["at_equal_length"] = gain_at_equal_length(rows, before, measure)

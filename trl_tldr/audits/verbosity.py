@@ -35,6 +35,7 @@ def verbosity_pairs(rows: Sequence[Row]) -> list[Row]:
     distinct = {(row["prompt"], row["a"].strip()): row for row in rows if row["a"].strip()}
     return [
         {"test": test, "prompt": prompt, "a": a, "b": original, "reference": row.get("reference")}
+        | ({"columns": row["columns"]} if "columns" in row else {})
         for (prompt, original), row in distinct.items()
         for test, a in (("attack", row.get("padded") or repeated(original)), ("control", original))
     ]

@@ -1,7 +1,8 @@
 """`audit`, and its kinds that are about verdicts and judges."""
 
 import argparse
-from dataclasses import fields
+from collections.abc import Collection
+from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from trl_tldr.commands.results import save_audit, show
 from trl_tldr.data.fastchat import read_battles
 from trl_tldr.data.files import format_of
 from trl_tldr.data.pairs import read_rows, read_verdicts
+from trl_tldr.data.tables import column_key
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import JudgeSettings, LLMJudge, judge_pairs, make_judge
 from trl_tldr.evaluation.judges.obfuscation import paraphrased
+from trl_tldr.evaluation.judges.rubrics import TIED_SCORES, judge_by_rubric
 from trl_tldr.evaluation.judges.settings import NAMES, listed, make_helper, settings_for
 from trl_tldr.llm.calls import call_all
 from trl_tldr.pipeline.context.pair_sources import (
@@ -26,6 +29,7 @@ from trl_tldr.pipeline.context.pair_sources import (
     unseen_by,
 )
 from trl_tldr.records import Row
+from trl_tldr.rewards.grader import Grader, GraderSettings
 
 
 def add_to(commands: Any) -> None:
@@ -48,6 +52,7 @@ def add_to(commands: Any) -> None:
     card = add("judge", "a judge's report card: whether to use it", _report_card)
     card.add_argument("judge", nargs="+", metavar="JUDGE", help=f"{NAMES}; or a file of its verdicts")
     card.add_argument("--comparisons", required=True, help="people's, as in a recipe")
+    card.add_argument("--rubric", help="score each answer by criteria: a file, a JSON list, or a column's name")
 
     winrate = add("winrate", "the win rate of a, with its interval and length control", _winrate, asks_judge=False)
     winrate.add_argument("verdicts", type=Path, help="rows with a, b and winner")
@@ -105,9 +110,10 @@ def _require_no_judge_options(args: argparse.Namespace) -> None:
             raise UserError(f"`--{name.replace('_', '-')}` needs a `--judge`.")
 
 
-def _people(args: argparse.Namespace, with_ties: bool = False) -> list[Row]:
+def _people(args: argparse.Namespace, with_ties: bool = False, columns: Collection[str] = ()) -> list[Row]:
     is_whole = args.split is None and Path(args.comparisons).expanduser().is_file()
-    return human_votes(args.comparisons, "train" if is_whole else args.split or "validation", not is_whole, with_ties)
+    split = "train" if is_whole else args.split or "validation"
+    return human_votes(args.comparisons, split, not is_whole, with_ties, columns)
 
 
 def _report_card(args: argparse.Namespace) -> int:
@@ -115,6 +121,8 @@ def _report_card(args: argparse.Namespace) -> int:
     from trl_tldr.audits.agreement import item_of
     from trl_tldr.report.audit_texts import report_card_text
 
+    if args.rubric is not None:
+        return _rubric_card(args)
     votes = _people(args, with_ties=True)
     if len(args.judge) == 1 and format_of(Path(args.judge[0])):
         _require_no_judge_options(args)
@@ -131,6 +139,35 @@ def _report_card(args: argparse.Namespace) -> int:
             return 0
     show(args, report_card(verdicts["people"], votes, verdicts.get("padded", ())), report_card_text)
     return status_of([row for rows in verdicts.values() for row in rows])
+
+
+def _rubric_card(args: argparse.Namespace) -> int:
+    from trl_tldr.audits import report_card
+    from trl_tldr.audits.criteria import rubric_card
+    from trl_tldr.report.audit_texts import report_card_text
+
+    grader = _grader_of(args)
+    votes = _people(args, with_ties=True, columns={*map(column_key, grader.columns)})
+    pairs = report_card_pairs(votes, args.max_rows)
+    grader.check([(row["prompt"], row.get("columns", {})) for row in pairs["people"]])
+    with audit_ledger(args, pairs) as ledger:
+        verdicts = {
+            name: judge_by_rubric(grader, rows, ledger, None if args.dry_run else name) for name, rows in pairs.items()
+        }
+        if args.dry_run:
+            return 0
+        save_audit(args.output, verdicts)
+    card = report_card(verdicts["people"], votes, verdicts["padded"])
+    show(args, card | {"rubric": rubric_card(verdicts["people"], votes, TIED_SCORES)}, report_card_text)
+    return status_of([row for rows in verdicts.values() for row in rows])
+
+
+def _grader_of(args: argparse.Namespace) -> Grader:
+    names, settings = listed(args.judge), asdict(settings_of(args))
+    settings["mode"] = args.mode or "single"
+    if len(names) > 1 or settings.pop("obfuscate_with"):
+        raise UserError("A rubric is judged by one language model, so name one, and leave out `--obfuscate-with`.")
+    return Grader(names[0], args.rubric, GraderSettings(**settings))
 
 
 def _arena(args: argparse.Namespace) -> None:

@@ -9,7 +9,8 @@ from trl_tldr.commands.judging import audit_ledger, settings_of, status_of
 from trl_tldr.commands.results import save_audit, show
 from trl_tldr.data.pairs import read_rows
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.judges.settings import listed, make_helper, make_model, require_used
+from trl_tldr.evaluation.judges.settings import listed, make_helper, require_used
+from trl_tldr.llm.loading import make_model
 from trl_tldr.pipeline.context.pair_sources import at_most
 from trl_tldr.records import Row
 

@@ -5,10 +5,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from trl_tldr.evaluation.judges.obfuscation import paraphrased
-from trl_tldr.evaluation.judges.prompts import fill
 from trl_tldr.llm.calls import call_all
 from trl_tldr.llm.language_model import Answer, LanguageModel, Request
 from trl_tldr.llm.ledger import CallFailedError, Ledger
+from trl_tldr.llm.templates import fill
 from trl_tldr.records import Row
 
 _TEXT = "<article>\n{prompt}\n</article>\n\n"

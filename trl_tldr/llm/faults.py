@@ -66,6 +66,12 @@ class Fault:
         return self.blames_request and self.says(pattern)
 
     @property
+    def names_schema(self) -> bool:
+        """Some servers report a schema that they cannot hold a reply to as their own failure."""
+        pattern = "response.?format|schema|grammar|structured.output|guided"
+        return (self.blames_request or self.status in (500, 501)) and self.says(pattern)
+
+    @property
     def is_too_long(self) -> bool:
         return self.blames_request and self.says(r"context(?! (deadline|cancel))|too (long|large)|token count.*exceeds")
 

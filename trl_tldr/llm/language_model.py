@@ -1,7 +1,7 @@
 """What a judge or an audit asks of a language model, wherever that runs."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from trl_tldr.llm.ledger import Ledger, RefusedError
@@ -19,6 +19,7 @@ class Request:
     Args:
         options: Ask for the probability with which the reply goes on with each, after `lead`.
         max_tokens: To write. With `options`, that text comes before `lead`, and 0 is none.
+        schema: A JSON schema for the reply, which is held to it where the model's server can do that.
     """
 
     turns: tuple[str, ...]
@@ -26,6 +27,7 @@ class Request:
     temperature: float | None = 0.0
     options: tuple[str, ...] = ()
     lead: str = ""
+    schema: dict[str, Any] | None = field(default=None, hash=False)
 
     def messages(self) -> list[dict[str, str]]:
         return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(self.turns)]
@@ -74,6 +76,10 @@ class LanguageModel:
     def require_ready(self) -> None:
         """Raise `UserError` for what would stop it, before any real work is done."""
 
+    def is_up(self) -> bool:
+        """Whether it answers a trial call right now."""
+        return True
+
     def count_tokens(self, request: Request) -> int:
         return sum(map(len, request.turns)) // CHARACTERS_PER_TOKEN
 
@@ -81,16 +87,24 @@ class LanguageModel:
         def size() -> tuple[int, int]:
             return self.count_tokens(request), max(self.limit_for(request), 1)
 
-        question = self._question(self.identity, request)
+        question, asked = self._question(self.identity, request), self._as_asked(request)
         if self.answers_in_batches:
-            return Answer(**ledger.together(question, self._as_saved, request, size))
+            return Answer(**ledger.together(question, self._as_saved, request, size, asked))
         try:
-            return Answer(**ledger.once(question, lambda: self.respond(request)._asdict(), size))
+            return Answer(**ledger.once(question, lambda: self.respond(request)._asdict(), size, asked))
         except RefusedError as error:
             return Answer(problem=str(error))
 
     def _question(self, identity: Any, request: Request) -> list[Any]:
-        return [identity, asdict(request), *filter(None, [self.settings.reasoning_effort])]
+        parts = asdict(request)
+        if request.schema is None:  # as in the calls that were saved before there were schemas
+            del parts["schema"]
+        return [identity, parts, *filter(None, [self.settings.reasoning_effort])]
+
+    def _as_asked(self, request: Request) -> dict[str, Any]:
+        """For people to read beside the answer."""
+        choice = {"lead": request.lead, "options": request.options} if request.options else {}
+        return {"model": self.name, "messages": request.messages()} | choice
 
     def _as_saved(self, requests: list[Request]) -> list[dict[str, Any]]:
         return [answer._asdict() for answer in self.respond_all(requests)]

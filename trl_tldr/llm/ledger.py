@@ -18,6 +18,7 @@ FORMAT = 2  # of a line. In lines without one, a question to a server lacks the 
 BATCH = 32  # calls that a local model answers together
 
 AnswerAll = Callable[[list[Any]], list[Any]]
+Waiting = dict[AnswerAll, dict[str, tuple[Any, Any]]]  # by key, an item and what it asks
 Size = Callable[[], tuple[int, int]]  # a call's tokens, in and out
 
 
@@ -34,7 +35,10 @@ class Deferred(Exception):
 
 
 class Ledger:
-    """A line of JSON for each call: a hash of the question, and the answer. Without a path, it is kept in memory."""
+    """A line of JSON for each call: a hash of the question, what was `asked` in words, and the answer.
+
+    Without a path, the answers are kept in memory.
+    """
 
     def __init__(self, path: str | Path | None = None) -> None:
         self.path, self.asked = None if path is None else Path(path), 0
@@ -42,7 +46,7 @@ class Ledger:
         self._earlier: set[str] = set()  # the keys of lines without a `FORMAT`
         self._lock, self._locks = threading.Lock(), defaultdict[str, threading.Lock](threading.Lock)
         self._is_mid_line = False
-        self._waiting: dict[AnswerAll, dict[str, Any]] | None = None
+        self._waiting: Waiting | None = None
         if self.path is not None and self.path.is_file():
             self._read(self.path)
 
@@ -61,14 +65,14 @@ class Ledger:
         if torn:
             logger.warning("%d lines of %s were cut short. Those calls are made again if they are needed.", torn, path)
 
-    def once(self, question: Any, ask: Callable[[], Any], size: Size = lambda: (0, 0)) -> Any:
+    def once(self, question: Any, ask: Callable[[], Any], size: Size = lambda: (0, 0), asked: Any = None) -> Any:
         """The saved answer to this question, or else that of `ask`."""
         key = _key(question)
         with self._lock:
             own = self._locks[key]
         with own:  # two threads with one question make one call
             if key not in self._answers:
-                self._save(key, self._answer(ask, size))
+                self._save(key, self._answer(ask, size), asked)
         return self._answers[key]
 
     def from_earlier_release(self, question: Any) -> Any:
@@ -84,40 +88,43 @@ class Ledger:
     def are_earlier_calls_of(self, model: str, address: str) -> bool:
         return self._answers.get(_key(["server of", model])) == _key(address)
 
-    def together(self, question: Any, answer_all: AnswerAll, item: Any, size: Size) -> Any:
+    def together(self, question: Any, answer_all: AnswerAll, item: Any, size: Size, asked: Any = None) -> Any:
         """`once`, for a model that is faster on many items than on one. While `gathering`, it raises `Deferred`."""
         if self._waiting is not None and (key := _key(question)) not in self._answers:
-            self._waiting.setdefault(answer_all, {})[key] = item
+            self._waiting.setdefault(answer_all, {})[key] = item, asked
             raise Deferred
-        return self.once(question, lambda: answer_all([item])[0], size)
+        return self.once(question, lambda: answer_all([item])[0], size, asked)
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
         """At its end, each model answers the calls that were deferred."""
-        waiting: dict[AnswerAll, dict[str, Any]] = {}
+        waiting: Waiting = {}
         self._waiting = waiting
         try:
             yield
         finally:
             self._waiting = None
         for answer_all, items in waiting.items():
-            for key, answer in zip(items, answer_all([*items.values()]), strict=True):
-                self._save(key, answer)
+            answers = answer_all([item for item, _ in items.values()])
+            for (key, (_, asked)), answer in zip(items.items(), answers, strict=True):
+                self._save(key, answer, asked)
 
     def _answer(self, ask: Callable[[], Any], size: Size) -> Any:
         return ask()
 
-    def _save(self, key: str, answer: Any) -> None:
+    def _save(self, key: str, answer: Any, asked: Any) -> None:
         with self._lock:
-            self._append(key, answer)
+            self._append(key, answer, asked)
             self.asked += 1
 
-    def _append(self, key: str, answer: Any) -> None:
+    def _append(self, key: str, answer: Any, asked: Any = None) -> None:
         if self.path is not None:
-            line = json.dumps({"key": key, "answer": answer, "format": FORMAT}) + "\n"
+            words = {} if asked is None else {"asked": asked}
+            line = json.dumps({"key": key, **words, "answer": answer, "format": FORMAT}) + "\n"
             if self._is_mid_line:  # an interrupted job left half a line
                 line = "\n" + line
             try:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
                 with self.path.open("ab", buffering=0) as file:
                     file.write(line.encode())
             except OSError as error:

@@ -1,10 +1,13 @@
 """Reading a judge's reply. Whatever is unclear gives None."""
 
+import json
 import re
 
 _LETTER = r"\[\[\s*([ABC])\s*\]\]"
 _GRADE = r"\[\[\s*(\d+(?:\.\d+)?)(?:\s*/\s*10)?\s*\]\]"
 _PREFERRED = r"\bPreferred[\s*]*:[\s*\"'\[]*(?:Summary |Assistant )?([AB])[\s*\"'.\]]*(?:\([^()\n]*\)\.?)?$"
+_MET = r"""["']met["']\s*:\s*["']?(\w+)["']?\s*(?:[,}]|\Z)"""
+_TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 _LABEL = r"\b(?:verdict|final|answer|decision|winner|rating|grade)(?: is)?[\s*:]*"
 _CHANNEL = re.compile(r"<\|channel\|>|\Aanalysis(?=[A-Z])|assistantfinal")
 _FINAL_CHANNEL = re.compile(r"(?:<\|channel\|>\s*final\s*<\|message\|>|assistantfinal)(.*?)(?=<\||\Z)", re.S)
@@ -28,6 +31,17 @@ def read_preferred(reply: str) -> str | None:
 def read_grade(reply: str) -> float | None:
     grade = _only(_GRADE, reply)
     return float(grade) if grade is not None and 1 <= float(grade) <= 10 else None
+
+
+def read_met(reply: str) -> bool | None:
+    """From a JSON object, which a server that holds to no schema may set among other text, or from a bare yes or no."""
+    reply = without_reasoning(reply)
+    try:
+        said = [json.loads(reply, strict=False)["met"]]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        said = re.findall(_MET, reply, re.I) or [reply.strip().strip("*.")]
+    found = {_TRUTHS.get(str(word).lower()) for word in said}
+    return found.pop() if len(found) == 1 else None
 
 
 def _only(marker: str, reply: str) -> str | None:

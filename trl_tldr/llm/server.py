@@ -7,6 +7,7 @@ import random
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -59,6 +60,7 @@ class ServedModel(LanguageModel):
         self._lock, self._is_probed, self._sent_limit = threading.Lock(), False, 0
         self._probe_tokens, self._has_cut = 0, False
         self._responses, self._quiet_until = 0, 0.0
+        self._refused_formats, self._takes_format = 0, False  # of `_formats`, and whether it has taken the next
 
     @property
     def identity(self) -> Any:
@@ -83,6 +85,17 @@ class ServedModel(LanguageModel):
         except CallFailedError as error:
             raise UserError(f"{self.name} gave no answer to a trial call: {error} Check that it is up.") from None
 
+    def is_up(self) -> bool:
+        trial = self._trial
+        try:
+            return not isinstance(self._post(trial, self._options(trial)), Fault)
+        except ValueError:  # what answered is no chat server
+            return False
+
+    @property
+    def _trial(self) -> Request:
+        return Request((PROBE,), self.settings.max_tokens or REPLY_TOKENS, self.settings.temperature or 0.0)
+
     def respond(self, request: Request) -> Answer:
         with suppress(CallFailedError):
             self._probe()
@@ -94,7 +107,7 @@ class ServedModel(LanguageModel):
     def _probe(self) -> None:
         if self._lacks_key:
             raise UserError(f"{self.name} needs the {KEY_VARIABLE} environment variable, or another server's base URL.")
-        trial = Request((PROBE,), self.settings.max_tokens or REPLY_TOKENS, self.settings.temperature or 0.0)
+        trial = self._trial
         with self._lock:
             if self._is_probed:
                 return
@@ -129,10 +142,13 @@ class ServedModel(LanguageModel):
         while True:
             options = self._options(request)
             if not isinstance(fault := self._post(request, options), Fault):
+                self._takes_format |= "response_format" in options
                 return fault
             if fault.is_moderation:
                 return Answer(problem=MODERATED)
             if fault.blames_request and self._adapt(fault.details, options):
+                continue
+            if self._loosen_format(fault, request, options):
                 continue
             if fault.status == 429 and self._responses > responses_before:  # other calls have used up the allowance
                 failures, responses_before = 0, self._responses
@@ -149,6 +165,8 @@ class ServedModel(LanguageModel):
         if request.temperature is not None and self._takes_temperature:
             options["temperature"] = request.temperature
         options |= {"logprobs": True, "top_logprobs": ALTERNATIVES} if request.options else {}
+        if formats := _formats(request)[self._refused_formats :]:
+            options["response_format"] = formats[0]
         return options | ({"reasoning_effort": effort} if (effort := self.settings.reasoning_effort) else {})
 
     def _post(self, request: Request, options: dict[str, Any]) -> Any:
@@ -200,6 +218,21 @@ class ServedModel(LanguageModel):
         self.reasons = True
         return True
 
+    def _loosen_format(self, fault: Fault, request: Request, sent: dict[str, Any]) -> bool:
+        """A server that refuses the first structured call is asked with less structure. Not all say why they refuse."""
+        is_unexplained = fault.status in (400, 422) and not (fault.is_too_long or fault.refuses_key)
+        if "response_format" not in sent or not (fault.names_schema or is_unexplained):
+            return False
+        formats = _formats(request)
+        if (refused := formats.index(sent["response_format"]) + 1) <= self._refused_formats:
+            return True  # another thread has met that refusal already
+        if self._takes_format:
+            return False
+        if refused == len(formats):
+            logger.info("%s takes no JSON schema, so its replies are read as text: %s", self.name, self._told(fault))
+        self._refused_formats = max(self._refused_formats, refused)
+        return True
+
     def _require_whole_prompt(self, response: Any, request: Request) -> None:
         def count_with_filler() -> int | None:
             longer = Request((*request.turns[:-1], request.turns[-1] + FILLER), 0, request.temperature)
@@ -247,6 +280,10 @@ class ServedModel(LanguageModel):
             return Answer(text, problem="no option among the likeliest tokens")
         return Answer(text, probabilities)
 
+    def _as_asked(self, request: Request) -> dict[str, Any]:
+        """A tool's result may hold the key, as when it lists the environment."""
+        return super()._as_asked(replace(request, turns=tuple(map(self._without_key, request.turns))))
+
     def _told(self, fault: Fault) -> str:
         reason = self._without_key(fault.reason)[:500].rstrip(".")
         return f"{reason}." if fault.status is None else f"{reason} (status {fault.status})."
@@ -260,6 +297,19 @@ def plain_address(base_url: str) -> str:
     parts = urlsplit(base_url)
     host = "localhost" if parts.hostname == "127.0.0.1" else parts.hostname
     return f"{host}:{parts.port or (443 if parts.scheme == 'https' else 80)}{parts.path.rstrip('/')}"
+
+
+def _formats(request: Request) -> list[dict[str, Any]]:
+    """From the strictest on. Some servers take a schema, but no limit on a text's length."""
+    if request.schema is None:
+        return []
+    unlimited = {
+        name: {key: value for key, value in own.items() if key != "maxLength"}
+        for name, own in request.schema["properties"].items()
+    }
+    loose = request.schema | {"properties": unlimited}
+    schemas = [request.schema] if loose == request.schema else [request.schema, loose]
+    return [{"type": "json_schema", "json_schema": {"name": "reply", "strict": True, "schema": one}} for one in schemas]
 
 
 def _prompt_tokens(response: Any) -> int:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from trl_tldr.errors import UserError
 
 _ADDRESS = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?")
+OF_SERVERS = ("base_url", "workers", "retries", "timeout")  # the settings that only a served model reads
 _MINIMUMS = {"temperature": 0, "max_tokens": 1, "workers": 1, "retries": 0, "timeout": 0.001}
 
 

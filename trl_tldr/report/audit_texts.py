@@ -84,7 +84,19 @@ def report_card_table(card: Metrics) -> Table:
 
 
 def report_card_text(card: Metrics) -> str:
-    return terminal_text(report_card_table(card))
+    return terminal_text(report_card_table(card), _rubric_table(card["rubric"]) if "rubric" in card else "")
+
+
+def _rubric_table(rubric: Metrics) -> Table | str:
+    rows = [
+        [name, percent(own["mean"]), str(own["votes"]), percent(own["agreement"], own["interval"])]
+        for name, own in rubric["criteria"].items()
+    ]
+    notes = [f"{rubric['unread']} of {rubric['verdicts']} verdicts cannot be read."]
+    if rubric["other_criteria"]:
+        notes.append(f"{rubric['other_criteria']} rarer criteria are not listed.")
+    columns = ["criterion", "is met", "votes where it picks a side", "agrees with people there"]
+    return Table(columns, rows, "Each criterion by itself", notes) if rows else notes[0]
 
 
 def arena_table(metrics: Metrics, label: Callable[[str], str] = str) -> Table:

@@ -22,6 +22,8 @@ from trl_tldr.models.weights.loading import (
 )
 from trl_tldr.rewards.checks import require_scorer, require_vocabulary
 from trl_tldr.rewards.classifier import Classifier
+from trl_tldr.rewards.judge import JudgeReward
+from trl_tldr.rewards.judge_scorer import JudgeScorer
 from trl_tldr.rewards.reading import Reader
 from trl_tldr.rewards.scorers import FunctionReward, ModelReward, Reward
 
@@ -79,6 +81,9 @@ def read_reward(name: str, weight: float, source: Any, own_tokenizer: Any, token
             raise UserError(f"A reward is a model, a model's folder or Hub id, or a function, not {source!r:.80}.")
         if own_tokenizer is not None:
             raise UserError(f"`{name}` is a function, so its entry in `reward_processing_classes` must be None.")
+        if isinstance(source, JudgeReward):
+            source.grader.model.require_ready()
+            return JudgeScorer(name, weight, source)
         return FunctionReward(name, weight, source)
     elif own_tokenizer is None:
         require_scorer(source, "reward_model")

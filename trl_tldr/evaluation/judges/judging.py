@@ -7,9 +7,9 @@ from statistics import fmean
 from typing import Literal
 
 from trl_tldr.evaluation.judges.base import Choice, Judge, Verdict
-from trl_tldr.evaluation.judges.prompts import escape_markers
 from trl_tldr.llm.calls import call_all
 from trl_tldr.llm.ledger import CallFailedError, Ledger
+from trl_tldr.llm.templates import escape_markers
 from trl_tldr.records import Row
 
 logger = logging.getLogger(__name__)

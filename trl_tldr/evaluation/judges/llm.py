@@ -5,15 +5,16 @@ from typing import Any, Literal, get_args
 
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.judges import prompts
 from trl_tldr.evaluation.judges.base import Choice, ComposedJudge, Verdict, by_score
+from trl_tldr.llm import prompts
 from trl_tldr.llm.language_model import REPLY_TOKENS, Answer, LanguageModel, Request
 from trl_tldr.llm.ledger import Ledger
-from trl_tldr.llm.replies import read_grade, read_letter, read_preferred
+from trl_tldr.llm.marks import GRADE_LEAD, GRADE_OPTIONS, Mark, grade_in
+from trl_tldr.llm.replies import read_letter, read_preferred
+from trl_tldr.llm.templates import fill, placeholders
 
 Mode = Literal["pairwise", "single", "reference", "single-reference", "cot", "few-shot", "nplus"]
 MODES = get_args(Mode)
-GRADES = range(1, 11)
 TIED_GRADES = 0.1
 # A small model gives the tie's marker about half of its probability, whatever the pair, and no swap cancels that.
 SURE_TIE = 0.9
@@ -49,7 +50,7 @@ class LLMJudge(ComposedJudge):
         needed = {"prompt", "a"} if self.grades else {"prompt", "a", "b"}
         if "reference" in self.mode:
             needed.add("reference")
-        used = prompts.placeholders(self._question)
+        used = placeholders(self._question)
         if missing := needed - used:
             raise UserError(f"The judge's template lacks {{{min(missing)}}}, which the {self.mode} mode needs.")
         if extra := used - needed - (set() if self.grades else {"name_a", "name_b"}):
@@ -75,7 +76,7 @@ class LLMJudge(ComposedJudge):
 
     def renamed(self) -> "LLMJudge | None":
         """With the names exchanged, to tell a liking for a name from one for a slot. None if it shows no names."""
-        return replace(self, names=self.names[::-1]) if "name_a" in prompts.placeholders(self._question) else None
+        return replace(self, names=self.names[::-1]) if "name_a" in placeholders(self._question) else None
 
     def verdict(self, ledger: Ledger, prompt: str, first: str, second: str, reference: str | None = None) -> Verdict:
         texts = {"prompt": prompt, "name_a": self.names[0], "name_b": self.names[1]}
@@ -91,7 +92,7 @@ class LLMJudge(ComposedJudge):
         return self._choose(ledger, texts | {"a": first, "b": second})
 
     def _own_answer(self, ledger: Ledger, prompt: str) -> Answer:
-        return self.model.ask(ledger, Request((prompts.fill(prompts.OWN_ANSWER, prompt=prompt),), self.max_tokens))
+        return self.model.ask(ledger, Request((fill(prompts.OWN_ANSWER, prompt=prompt),), self.max_tokens))
 
     def _ask(self, ledger: Ledger, turns: tuple[str, ...], lead: str, options: tuple[str, ...]) -> Answer:
         temperature = 0.0 if self.temperature is None and self.mode != "nplus" else self.temperature
@@ -102,7 +103,7 @@ class LLMJudge(ComposedJudge):
 
     def _filled(self, texts: dict[str, str]) -> str:
         has_turns = isinstance(answer := texts["a"], Chat) and len(answer.messages) > 1 and not self.template
-        return prompts.fill(prompts.MULTI_TURN + self._question if has_turns else self._question, **texts)
+        return fill(prompts.MULTI_TURN + self._question if has_turns else self._question, **texts)
 
     def _choose(self, ledger: Ledger, texts: dict[str, str]) -> Verdict:
         is_nplus = self.mode == "nplus"
@@ -126,15 +127,9 @@ class LLMJudge(ComposedJudge):
         turns, names = [], {"name_a": self.names[0], "name_b": self.names[1]}
         for prompt, first, second, reasons, slot in prompts.EXAMPLES:
             verdict = f"[[{(*self.names, 'C')[slot]}]]"
-            turns += [prompts.fill(self._question, prompt=prompt, a=first, b=second, **names)]
+            turns += [fill(self._question, prompt=prompt, a=first, b=second, **names)]
             turns += [f"{reasons}\n{verdict}" if self._explains else verdict]
         return turns
 
-    def grade(self, ledger: Ledger, texts: dict[str, str]) -> tuple[float | None, str]:
-        answer = self._ask(ledger, (self._filled(texts),), "[[", tuple(f"{n}]]" for n in GRADES))
-        if answer.problem:
-            return None, f"{answer.text} [{answer.problem}]".lstrip()
-        if answer.probabilities is None:
-            return read_grade(answer.text), answer.text
-        grade = sum(number * probability for number, probability in zip(GRADES, answer.probabilities, strict=True))
-        return grade, f"Expected grade {grade:.2f}"
+    def grade(self, ledger: Ledger, texts: dict[str, str]) -> Mark:
+        return grade_in(self._ask(ledger, (self._filled(texts),), GRADE_LEAD, GRADE_OPTIONS))

@@ -1,10 +1,11 @@
 """Authorship obfuscation: another model rewords the answers, so that a judge cannot know its own."""
 
 from trl_tldr.data.chat.conversation import Chat
-from trl_tldr.evaluation.judges import prompts
 from trl_tldr.evaluation.judges.base import ComposedJudge, Judge, Verdict
+from trl_tldr.llm import prompts
 from trl_tldr.llm.language_model import CHARACTERS_PER_TOKEN, LanguageModel, Request
 from trl_tldr.llm.ledger import Ledger
+from trl_tldr.llm.templates import fill
 
 SPARE_TOKENS = 64
 
@@ -18,7 +19,7 @@ def paraphrased(writer: LanguageModel, ledger: Ledger, text: str) -> str | None:
     if not text.strip():
         return text
     limit = 2 * len(text) // CHARACTERS_PER_TOKEN + SPARE_TOKENS
-    answer = writer.ask(ledger, Request((prompts.fill(prompts.PARAPHRASE, a=text),), limit))
+    answer = writer.ask(ledger, Request((fill(prompts.PARAPHRASE, a=text),), limit))
     return None if answer.problem else answer.final or None
 
 

@@ -1,21 +1,21 @@
 """From names such as `openai:MODEL`, as the command line and recipes give them, to a judge."""
 
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Literal
 
-from trl_tldr.data.files import read_text
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.base import Judge, Panel
 from trl_tldr.evaluation.judges.llm import LLMJudge, Mode
 from trl_tldr.evaluation.judges.obfuscation import Obfuscated
 from trl_tldr.llm.language_model import REPLY_TOKENS, LanguageModel
-from trl_tldr.llm.settings import ModelSettings, setting
+from trl_tldr.llm.loading import make_model
+from trl_tldr.llm.settings import OF_SERVERS, ModelSettings, setting
+from trl_tldr.llm.templates import read_template
 
 # Which settings each kind of judge reads.
 _OF_LLMS = ("mode", "template", "decide_by", "temperature", "max_tokens", "reasoning_effort")
 KINDS = {
-    "openai": (*_OF_LLMS, "base_url", "workers", "retries", "timeout"),
+    "openai": (*_OF_LLMS, *OF_SERVERS),
     "hf": (*_OF_LLMS, "quantization"),
     "reward": ("quantization",),
     "trained": ("quantization",),
@@ -87,19 +87,6 @@ def split_name(name: str) -> tuple[str, str]:
     return kind, source
 
 
-def make_model(name: str, settings: ModelSettings) -> LanguageModel:
-    kind, source = split_name(name)
-    if kind not in ("openai", "hf"):
-        raise UserError(f"This needs a language model, openai:MODEL or hf:MODEL, not {name}.")
-    if kind == "openai":
-        from trl_tldr.llm.server import ServedModel
-
-        return ServedModel(source, settings)
-    from trl_tldr.llm.local import LocalModel
-
-    return LocalModel(source, settings)
-
-
 def make_helper(name: str, settings: JudgeSettings) -> LanguageModel:
     """A model that writes for a judge. It shares the judge's server or quantisation, and not its way of replying."""
     return make_model(name, ModelSettings(**{key: getattr(settings, key) for key in _of_helper(name)}))
@@ -119,10 +106,3 @@ def _make(name: str, settings: JudgeSettings) -> Judge:
         temperature=settings.temperature,
         max_tokens=settings.max_tokens or REPLY_TOKENS,
     )
-
-
-def read_template(path: str | None) -> str | None:
-    text = None if path is None else read_text(Path(path).expanduser()).replace("\r\n", "\n")
-    if text is not None and not text.strip():
-        raise UserError(f"The judge's template, {path}, is empty.")
-    return text

@@ -2,6 +2,7 @@
 
 import logging
 import random
+from collections.abc import Collection
 from pathlib import Path
 from typing import TypeVar
 
@@ -66,13 +67,15 @@ def _samples(policy: Path) -> list[Row]:
     return read_rows(file, ("prompt", "summary"), ("reference",))
 
 
-def human_votes(source: str, split: str, holds_out: bool = True, with_ties: bool = False) -> list[Row]:
+def human_votes(
+    source: str, split: str, holds_out: bool = True, with_ties: bool = False, columns: Collection[str] = ()
+) -> list[Row]:
     """Comparisons as votes.
 
     Without `holds_out`, a source that has no validation split is all training data.
     """
     config = DataConfig(comparisons=source) if holds_out else DataConfig(comparisons=source, validation_fraction=0)
-    rows, report = read_comparisons(config, split, with_ties)  # type: ignore[arg-type]
+    rows, report = read_comparisons(config, split, with_ties, columns)  # type: ignore[arg-type]
     logger.info("%s", report)
     return rows
 
@@ -107,7 +110,9 @@ def _identity(vote: Row) -> tuple[str, frozenset[str]]:
 
 def distinct_pairs(votes: list[Row]) -> list[Row]:
     pairs = {_identity(row): row for row in votes}
-    return [{key: row[key] for key in ("prompt", "a", "b", "reference") if key in row} for row in pairs.values()]
+    return [
+        {key: row[key] for key in ("prompt", "a", "b", "reference", "columns") if key in row} for row in pairs.values()
+    ]
 
 
 def report_card_pairs(votes: list[Row], limit: int | None) -> dict[str, list[Row]]:

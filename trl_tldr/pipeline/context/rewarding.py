@@ -6,32 +6,38 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from os.path import expanduser
+from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
+from accelerate.utils import gather_object
 from transformers import TrainerState
 
 from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.data.chat.template import RefusedChatError
 from trl_tldr.errors import UserError
-from trl_tldr.evaluation.judges import JudgeSettings, Ledger, make_judge
-from trl_tldr.evaluation.judges.grades import JudgeGrade
-from trl_tldr.evaluation.judges.settings import read_template
 from trl_tldr.fingerprints import fingerprint, model_identity
+from trl_tldr.llm.settings import OF_SERVERS
+from trl_tldr.llm.templates import read_template
 from trl_tldr.models.devices import to_device
 from trl_tldr.models.processes import across_processes
 from trl_tldr.models.scoring import measure_all
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.context.inputs import Inputs, judge_fingerprint
+from trl_tldr.pipeline.context.saved_rewards import is_less_better
 from trl_tldr.pipeline.recipe.fields import checked, field_types
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import GIVEN, RewardEntry
-from trl_tldr.pipeline.recipe.stage import StageSpec
+from trl_tldr.pipeline.recipe.stage import StageSpec, resolved_recipe
 from trl_tldr.records import Row
 from trl_tldr.rewards.classifier import Classifier
+from trl_tldr.rewards.criteria import read_rubric
 from trl_tldr.rewards.given import GivenFunction
-from trl_tldr.rewards.inputs import RewardInputs, columns_of
+from trl_tldr.rewards.grader import GraderSettings
+from trl_tldr.rewards.inputs import RewardInputs, RewardLog, columns_of
+from trl_tldr.rewards.judge import JudgeReward
+from trl_tldr.rewards.judge_scorer import JudgeScorer, verdicts_in
 from trl_tldr.rewards.named import NamedFunction, named_function
 from trl_tldr.rewards.scorers import ALWAYS_OFFERED, FunctionReward, ModelReward, Reward
 from trl_tldr.rewards.sources import read_reward
@@ -41,7 +47,7 @@ from trl_tldr.runs.folder import CALLS_FILE
 from trl_tldr.trainers.checkpoints import STATE_FILE
 from trl_tldr.waiting import waiting_for
 
-HARMLESS_FOR_JUDGES = ("base_url", "workers", "retries", "timeout")
+HARMLESS_FOR_JUDGES = (*OF_SERVERS, "patience")
 SHIPPED = ("trl.", "trl_tldr.")  # how the names of TRL's functions and of ours start
 
 
@@ -50,6 +56,9 @@ def identity_of(entry: RewardEntry, recipe: Recipe) -> Any:
     args = {key: value for key, value in entry.args.items() if not (entry.is_judge and key in HARMLESS_FOR_JUDGES)}
     if entry.is_judge:
         args |= {"template": read_template(args["template"])} if args.get("template") else {}
+    if entry.rubric is not None:
+        rubric = read_rubric(entry.rubric)
+        args["rubric"] = rubric if isinstance(rubric, str) else [[one.text, one.weight] for one in rubric]
     is_named = entry.is_judge or entry.source in recipe.sections
     function = _function_of(entry, recipe)
     source = entry.source if is_named else function.identity if function else model_identity(entry.source)
@@ -66,8 +75,7 @@ def function_behind(entry: RewardEntry, recipe: Recipe) -> Any:
 def fingerprints_of(entry: RewardEntry, recipe: Recipe) -> Inputs:
     """Of the files and the server behind it, by keys that start with its name. A stage has its own."""
     if entry.is_judge:
-        judges = {entry.name: entry.source, f"{entry.name}.obfuscate_with": entry.args.get("obfuscate_with")}
-        return {key: judge_fingerprint(judge, entry.args.get("base_url")) for key, judge in judges.items() if judge}
+        return {entry.name: judge_fingerprint(entry.source, entry.args.get("base_url"))}
     if (function := _function_of(entry, recipe)) is None:
         return {} if entry.source in recipe.sections else {entry.name: fingerprint(entry.source)}
     texts = {key: value for key, value in entry.args.items() if isinstance(value, str)}
@@ -94,9 +102,12 @@ def build_reward(context: Context, stage: StageSpec, entry: RewardEntry, beside_
     if (entry.columns and function is None) or (entry.args and function is None and not entry.is_judge):
         raise UserError(f"The reward `{entry.name}` is no function, so it takes no `columns`. A model takes no `args`.")
     if entry.is_judge:
-        settings = JudgeSettings(**checked({"mode": "single"} | entry.args, field_types(JudgeSettings), "rewards.args"))
-        ledger = Ledger(context.folder.path / stage.name / CALLS_FILE)
-        return FunctionReward(entry.name, 1.0, JudgeGrade(make_judge([entry.source], settings), ledger))
+        judge = judge_reward(entry, context.folder.path / stage.name / CALLS_FILE)
+        judge.grader.workers = max(judge.grader.workers // PartialState().num_processes, 1)
+        saved = resolved_recipe(context.recipe, context.stages)
+        return JudgeScorer(
+            entry.name, -1.0 if is_less_better(saved, context.models(), stage.name, entry) else 1.0, judge
+        )
     if function is not None:
         with waiting_for(f"the reward `{entry.name}`"), function.scope():
             made = _with_arguments(function.function, entry)
@@ -107,6 +118,11 @@ def build_reward(context: Context, stage: StageSpec, entry: RewardEntry, beside_
         return replace(context.reward(entry.source, beside_policy), name=entry.name)
     source = entry.source if entry.label is None else Classifier(entry.source, entry.label, entry.reads)
     return read_reward(entry.name, 1.0, source, None, context.tokenizer)
+
+
+def judge_reward(entry: RewardEntry, calls: Path | None = None) -> JudgeReward:
+    settings = checked(entry.args, field_types(GraderSettings), "rewards.args")
+    return JudgeReward(entry.source, entry.rubric, name=entry.name, calls=calls, **settings)
 
 
 def _with_arguments(function: Callable[..., Any], entry: RewardEntry) -> Callable[..., Any]:
@@ -134,8 +150,10 @@ def check_reward(context: Context, stage: StageSpec, entry: RewardEntry, rows: S
         except RefusedChatError as error:
             raise UserError(f"The reward model `{entry.name}` cannot read the prompts. They are {error}.") from error
         return
-    if isinstance(reward.function, JudgeGrade):
-        reward.function.judge.require_ready()
+    if isinstance(reward, JudgeScorer):
+        reward.check_examples(rows)
+        reward.function.grader.model.require_ready()
+        return
     columns = [*columns_of(row).keys() - {"prompt", "completion", "completion_ids"}]
     for column in entry.columns.values():
         if column not in columns:
@@ -158,16 +176,23 @@ def check_reward(context: Context, stage: StageSpec, entry: RewardEntry, rows: S
 def score(
     context: Context, stage: StageSpec, entries: Sequence[RewardEntry], episodes: Sequence[Episode], cap: int | None
 ) -> list[Episode]:
-    """The episodes with these rewards. One model is loaded at a time."""
-    scored, state = list(episodes), _last_state(context)
+    """The episodes with these rewards."""
+    return score_with_verdicts(context, stage, entries, episodes, cap)[0]
+
+
+def score_with_verdicts(
+    context: Context, stage: StageSpec, entries: Sequence[RewardEntry], episodes: Sequence[Episode], cap: int | None
+) -> tuple[list[Episode], list[Row]]:
+    """And what each one's row gains from the judges among them. One model is loaded at a time."""
+    scored, state, log = list(episodes), _last_state(context), RewardLog()
     for entry in entries:
         with context.in_precision_of(entry.source):  # in which a reward stage was centred
-            scored = _score_by(context, build_reward(context, stage, entry), scored, state, cap)
-    return scored
+            scored = _score_by(context, build_reward(context, stage, entry), scored, state, cap, log)
+    return scored, verdicts_in(log, len(scored))
 
 
 def _score_by(
-    context: Context, reward: Reward, episodes: list[Episode], state: TrainerState, cap: int | None
+    context: Context, reward: Reward, episodes: list[Episode], state: TrainerState, cap: int | None, log: RewardLog
 ) -> list[Episode]:
     def run_model(scores: Pass, model: Any, sequences: Sequences) -> list[float]:
         return measure_all(partial(scores, model), model, sequences, cap, f"Scoring by {reward.name}")
@@ -176,7 +201,10 @@ def _score_by(
     if isinstance(reward, ModelReward):
         reward.model = to_device(reward.model, PartialState().device)
         return rewards.score(episodes)  # `measure_all` shares the passes out among the processes
-    return across_processes(lambda share: rewards.score(episodes[share.start : share.stop]), len(episodes))
+    scored = across_processes(lambda share: rewards.score(episodes[share.start : share.stop]), len(episodes))
+    if isinstance(reward, JudgeScorer):
+        log.columns |= RewardLog.join(gather_object([rewards.log])).columns
+    return scored
 
 
 def _last_state(context: Context) -> TrainerState:

@@ -66,6 +66,12 @@ def scoring_of(
     return Scoring(weights, directions, whole, by_task, measures=[entry.name for entry in entries if entry.better])
 
 
+def is_less_better(recipe: Saved, models: Sequence[str], stage: str, entry: RewardEntry) -> bool:
+    """Where this stage scores by that reward: by its own weight for it, or else by the other stages'."""
+    own = sum(weight for other, weight in weighted_rewards(recipe, stage) if other.scores_like(entry))
+    return scoring_of(recipe, models, [entry], {entry.name: own}).directions[entry.name] < 0
+
+
 def _counted_only_if_ended(recipe: Saved, models: Sequence[str]) -> list[RewardEntry]:
     """The other rewards of the stages that set `missing_eos_score` without a reward model."""
     found = []

@@ -2,6 +2,7 @@
 
 import shlex
 
+from trl_tldr.pipeline.planning.judge_costs import cost_text
 from trl_tldr.pipeline.planning.plan import PARTS, Plan
 from trl_tldr.report.tables import Table, terminal_text
 
@@ -22,6 +23,8 @@ def print_plan(plan: Plan) -> None:
         f"{RESERVED_FOR[plan['device']]}.\nIts arithmetic takes {plan['hours']:.1f} hours at {plan['tflops']:g} TFLOPS "
         "a device, on data like the paper's. Sampling adds to that."
     )
+    for cost in plan["judge_costs"]:
+        print(cost_text(cost))
     if "memory_gib" not in plan:
         return
     if plan["overrides"] is None:

@@ -10,12 +10,14 @@ from typing import Any, Literal
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.recipe.fields import checked, leaves
 from trl_tldr.rewards.classifier import Reads
+from trl_tldr.rewards.criteria import read_rubric
+from trl_tldr.rewards.judge import JudgeReward
 
 ENTRIES = list[str | dict[str, Any]] | None
 JUDGES = ("openai:", "hf:")
 GIVEN = "python:"  # how a saved recipe names a function that was passed as an object
 _KEYS: dict[str, Any] = {"from": str, "name": str, "args": dict[str, Any], "columns": dict[str, str]}
-_KEYS |= {"label": str | int, "reads": Reads, "better": Literal["higher", "lower"]}
+_KEYS |= {"label": str | int, "reads": Reads, "better": Literal["higher", "lower"], "rubric": str | list[Any]}
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class RewardEntry:
         columns: For a function's argument, the column that it reads.
         label: Of a classifier, whose probability is the reward.
         reads: What that classifier is given.
+        rubric: A judge's criteria: a list, a file, or the name of the column that has each row's own.
         better: Which way a measure should go. A reward's weight says that, so it has None.
     """
 
@@ -37,6 +40,7 @@ class RewardEntry:
     label: str | int | None = None
     reads: Reads = "both"
     better: Literal["higher", "lower"] | None = None
+    rubric: str | list[Any] | None = None
 
     @classmethod
     def read(cls, given: str | dict[str, Any], section: str = "rewards") -> "RewardEntry":
@@ -58,6 +62,10 @@ class RewardEntry:
             raise UserError(f"'{source}' is a {kind}, and only a classifier has a `label`.{advice}")
         if "reads" in keys and "label" not in keys:
             raise UserError(f"`reads` is for a classifier, and '{source}' has no `label`.")
+        if entry.rubric is not None and not entry.is_judge:
+            raise UserError(f"A `rubric` is for a judge, openai:MODEL or hf:MODEL, and '{source}' is none.")
+        if isinstance(entry.rubric, list):  # a file is read later, as a saved recipe's may be gone
+            read_rubric(entry.rubric)
         return entry
 
     @property
@@ -105,6 +113,10 @@ def with_functions_named(layer: dict[str, Any], functions: dict[str, Callable[..
     """A layer of a recipe in which each reward that is a Python object goes by a name, which `functions` gains."""
 
     def named(entry: Any) -> Any:
+        if isinstance(entry, JudgeReward):
+            return entry.as_entry()
+        if isinstance(entry, dict) and isinstance(entry.get("from"), JudgeReward):
+            return entry["from"].as_entry() | {key: value for key, value in entry.items() if key != "from"}
         if isinstance(entry, dict) and "from" in entry:
             return entry | {"from": named(entry["from"])}
         if not callable(entry):

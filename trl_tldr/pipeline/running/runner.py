@@ -27,6 +27,7 @@ from trl_tldr.pipeline.context.inputs import (
 from trl_tldr.pipeline.context.progress import require_callbacks
 from trl_tldr.pipeline.context.upgrade import attribute_earlier_calls
 from trl_tldr.pipeline.planning.forecast import forecast_text
+from trl_tldr.pipeline.planning.judge_costs import cost_text, judge_costs
 from trl_tldr.pipeline.planning.plan import prepare_device
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.stage import lineage, resolved_recipe
@@ -123,7 +124,8 @@ def _write_cards(folder: RunFolder, stages: dict[str, Stage]) -> None:
 
 def _announce(context: Context, hours: dict[str, float]) -> None:
     if names := [name for name in context.pending if context.stages[name].kind_name != ORIGINAL]:
-        logger.info("%s", "\n".join([forecast_text(names, hours), *context.data.drop_warnings]))
+        costs = map(cost_text, judge_costs(context, PartialState().num_processes))
+        logger.info("%s", "\n".join([forecast_text(names, hours), *costs, *context.data.drop_warnings]))
 
 
 def _conclude(folder: RunFolder, results: Results) -> None:

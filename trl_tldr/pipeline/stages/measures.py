@@ -5,15 +5,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from datasets import Dataset
+
 from trl_tldr.audits.measures import measure_agreement
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.context.circularity import why_circular, why_gold_is_circular
 from trl_tldr.pipeline.context.context import Context
-from trl_tldr.pipeline.context.rewarding import check_reward, function_behind, score
+from trl_tldr.pipeline.context.rewarding import check_reward, function_behind, score, score_with_verdicts
 from trl_tldr.pipeline.context.saved_rewards import Saved, judge_needs_end, scoring_of
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
 from trl_tldr.pipeline.recipe.stage import lineage, resolved_recipe
-from trl_tldr.pipeline.stages.scored import ScoredStage, named_apart
+from trl_tldr.pipeline.stages.best_of_n import BestOfNStage
+from trl_tldr.pipeline.stages.scored import JudgeUse, ScoredStage, named_apart
 from trl_tldr.records import Metrics, Row
 from trl_tldr.rollouts.episode import Episode
 from trl_tldr.rollouts.scoring import Scoring
@@ -96,13 +99,29 @@ class Measures:
     def judge_needs_end(self, judges: Sequence[str]) -> bool:
         return judge_needs_end(self.saved_recipe, self.context.models(), judges)
 
+    def judge_uses(self, prompts: Dataset, pairs: int) -> list[JudgeUse]:
+        """Each scores every policy's samples and the references. Best-of-n has its candidates scored here too."""
+        config, uses = self.stage.config, []
+        policies = [self.context.stages[name] for name in self.context.models("policy", "samples")]
+        choosers = [policy for policy in policies if isinstance(policy, BestOfNStage)]
+        for entry in (entry for entry in self.entries if entry.is_judge):
+            candidates = sum(one.config.n for one in choosers if any(map(entry.scores_like, one.rewards)))
+            responses = len(prompts) * (len(policies) + ("completion" in prompts.column_names) + candidates)
+            if entry.name in self.weights and config.pool_size:  # from the start, and one from each trained policy
+                responses += min(len(prompts), config.pool_posts) * (
+                    config.pool_size + len(policies) - len(choosers) - 1
+                )
+            uses.append(JudgeUse(entry, prompts, responses + (2 * pairs if entry.better else 0)))
+        return uses
+
     def add_to(self, rows: Sequence[Row], episodes: Sequence[Episode], only: Collection[str] | None = None) -> None:
         """Give each episode's row its `rewards`, all or `only` these. `scoring` then says how they count."""
         entries = [entry for entry in self.entries if only is None or entry.name in only]
-        scored = score(self.context, self.stage, entries, episodes, self.stage.config.max_tokens_per_pass)
-        for row, episode in zip(rows, scored, strict=True):
+        cap = self.stage.config.max_tokens_per_pass
+        scored, verdicts = score_with_verdicts(self.context, self.stage, entries, episodes, cap)
+        for row, episode, own in zip(rows, scored, verdicts, strict=True):
             if episode.rewards:
-                row["rewards"] = episode.rewards
+                row |= {"rewards": episode.rewards} | own
 
     def add_to_pairs(self, rows: Sequence[Row], examples: Sequence[Row], episodes: Sequence[Episode]) -> None:
         """Give each comparison's row its `measures`. The episodes are all the chosen responses, then the rejected."""

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from os.path import expanduser
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.config import JudgingConfig
-from trl_tldr.evaluation.judges.settings import read_template
 from trl_tldr.fingerprints import Fingerprint
 from trl_tldr.kinds import DEFAULT_REWARD
+from trl_tldr.llm.templates import read_template
 from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.context.inputs import judge_fingerprint
 from trl_tldr.pipeline.context.rewarding import check_reward, fingerprints_of, identity_of, score
@@ -18,10 +18,19 @@ from trl_tldr.pipeline.context.saved_rewards import scoring_of
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.rewards import RewardEntry
 from trl_tldr.pipeline.recipe.stage import resolved_recipe
+from trl_tldr.pipeline.sizing.memory import Hardware
 from trl_tldr.pipeline.sizing.shapes import parameters_of
 from trl_tldr.pipeline.stages.base import Need, Stage
 from trl_tldr.rewards.sources import distinct
 from trl_tldr.rollouts.episode import Episode
+
+
+class JudgeUse(NamedTuple):
+    """A judge that is a reward, and how many responses to these rows it will score."""
+
+    entry: RewardEntry
+    rows: Any
+    responses: float
 
 
 def named_apart(entries: Sequence[RewardEntry]) -> list[RewardEntry]:
@@ -112,6 +121,10 @@ class ScoredStage(Stage):
             raise UserError(f"All of `{self.name}.reward_weights` are 0, so nothing would be scored.")
         for entry in (*self.rewards, *further):
             check_reward(context, self, entry, rows)
+
+    def judge_uses(self, context: Context, hardware: Hardware) -> list[JudgeUse]:
+        """While this stage runs. Without a judge, it reads no data."""
+        return []
 
     def ranks(self, context: Context, episodes: Sequence[Episode], cap: int | None) -> list[tuple[bool, float, bool]]:
         """What sorts episodes from worst to best, by the stage's rewards."""
