@@ -62,11 +62,13 @@ def _plan(args: argparse.Namespace) -> None:
             raise UserError(f"`--{name}` is {value}, but must be above 0.")
     load_libraries()
     from trl_tldr.pipeline.planning.fitting import fitting_overrides
+    from trl_tldr.pipeline.planning.judge_costs import planned_judge_costs
     from trl_tldr.pipeline.planning.plan import likely_hardware, plan_recipe
     from trl_tldr.pipeline.planning.tables import print_plan
 
     hardware = likely_hardware(recipe, args.device, args.processes, args.engine, for_a_card=args.memory is not None)
     plan = plan_recipe(args.recipe, args.overrides, hardware, args.tflops)
+    plan["judge_costs"] = planned_judge_costs(recipe, args.processes)
     if args.memory is not None:
         found = fitting_overrides(args.recipe, args.overrides, hardware, args.memory)
         plan |= {"memory_gib": args.memory, "overrides": found}

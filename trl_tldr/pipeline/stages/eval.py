@@ -32,7 +32,7 @@ from trl_tldr.pipeline.stages.base import check_stage
 from trl_tldr.pipeline.stages.curves import draw_attempts, measure_optimization, pool_prompts
 from trl_tldr.pipeline.stages.judging import check_judge, judge_samples, unanswered_text
 from trl_tldr.pipeline.stages.measures import Measures
-from trl_tldr.pipeline.stages.scored import ScoredStage, excess_of, judge_identities
+from trl_tldr.pipeline.stages.scored import JudgeUse, ScoredStage, excess_of, judge_identities
 from trl_tldr.pipeline.stages.views import save_token_views, send_to_trackers
 from trl_tldr.records import Metrics, Row
 from trl_tldr.report.sentences import circular_text
@@ -242,6 +242,14 @@ class EvalStage(ScoredStage):
             measures.add_to_pairs(rows, pairs, episodes)
         context.save_rows(self, file, rows)
         return rows
+
+    def judge_uses(self, context: Context, hardware: work.Hardware) -> list[JudgeUse]:
+        measures = Measures.of(context, self)
+        if not any(entry.is_judge for entry in measures.entries) or self._prompts not in (
+            splits := self._rows(context)
+        ):
+            return []
+        return measures.judge_uses(splits[self._prompts][0], len(splits.get("comparisons", [()])[0]))
 
     def workload(self, hardware: work.Hardware) -> work.Workload:
         size = self.config.batch_size

@@ -27,7 +27,7 @@ from trl_tldr.pipeline.recipe.rewards import ENTRIES, RewardEntry
 from trl_tldr.pipeline.sizing import work
 from trl_tldr.pipeline.stages.base import Need, Stage
 from trl_tldr.pipeline.stages.judging import ask_judge, check_judge, unanswered_text
-from trl_tldr.pipeline.stages.scored import ScoredStage, judge_identities
+from trl_tldr.pipeline.stages.scored import JudgeUse, ScoredStage, judge_identities
 from trl_tldr.records import Metrics, Row
 from trl_tldr.rewards.inputs import RewardInputs, columns_of
 from trl_tldr.rewards.scorers import FunctionReward
@@ -262,6 +262,12 @@ class LabelStage(ScoredStage):
                 f"same command again. To go on with fewer, set `{self.name}.min_votes`."
             )
         return verdicts
+
+    def judge_uses(self, context: Context, hardware: work.Hardware) -> list[JudgeUse]:
+        if not (judges := [entry for entry in self.rewards if entry.is_judge]):
+            return []
+        rows = context.data.prompts(self, "train", self.config.pairs, self._stream)[0]
+        return [JudgeUse(entry, rows, len(rows) * self.samples * (2 if self.reviser else 1)) for entry in judges]
 
     def workload(self, hardware: work.Hardware) -> work.Workload:
         config, frozen = self.config, (work.POLICY, *[work.SCORER] * len(self.reward_needs()))

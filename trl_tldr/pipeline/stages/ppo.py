@@ -26,7 +26,7 @@ from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.pipeline.sizing import work
 from trl_tldr.pipeline.sizing.shapes import parameters_of
 from trl_tldr.pipeline.stages.base import Need, Stage
-from trl_tldr.pipeline.stages.scored import ScoredStage
+from trl_tldr.pipeline.stages.scored import JudgeUse, ScoredStage
 from trl_tldr.pipeline.stages.trained import TrainedStage
 from trl_tldr.records import TEACHER_ALONE, Metrics
 from trl_tldr.rewards.sources import GUARD_REWARD
@@ -196,6 +196,14 @@ class OnlineStage(ScoredStage, TrainedStage):
         if config.guard is not None:
             metrics["guard"] = {"alarms": alarms_of(trainer.state), "kept": kept}
         return metrics | {"episodes": metrics["steps"] * config.batch_size, "data": data}
+
+    def judge_uses(self, context: Context, hardware: work.Hardware) -> list[JudgeUse]:
+        if not (judges := [one for one in (*self.rewards, self.guard_reward) if one and one.is_judge and self.trains]):
+            return []
+        config, rows = self.config, context.data.prompts(self, "train")[0]
+        episodes = work.examples(self, len(rows), hardware, config.num_generations, config.total_episodes)
+        rounds = config.max_sampling_rounds if config.dynamic_sampling else 1
+        return [JudgeUse(entry, rows, episodes * rounds) for entry in judges]
 
     def workload(self, hardware: work.Hardware) -> work.Workload:
         config, episodes = self.config, work.step_size(self.config, hardware)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trl_tldr.evaluation.judges.grades import JudgeGrade
+from trl_tldr.rewards.judge_scorer import JudgeScorer
 from trl_tldr.rewards.scorers import FunctionReward, Reward
 from trl_tldr.trainers.ppo.batch import Batch
 
@@ -45,4 +45,4 @@ def intended_changes(
 
 def _is_rule(reward: Reward) -> bool:
     """A model's or a judge's liking for some length or style is a fault that a policy can exploit."""
-    return isinstance(reward, FunctionReward) and not isinstance(reward.function, JudgeGrade)
+    return isinstance(reward, FunctionReward) and not isinstance(reward, JudgeScorer)

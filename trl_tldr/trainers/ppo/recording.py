@@ -11,6 +11,7 @@ from accelerate.utils import gather_object
 from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.records import Row
 from trl_tldr.rewards.inputs import RewardInputs
+from trl_tldr.rewards.judge_scorer import verdicts_in
 from trl_tldr.rollouts.episode import Episode
 from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER, SavedRollouts
 from trl_tldr.trainers.ppo.batch import Batch
@@ -67,6 +68,7 @@ class RolloutRecorder:
     def _rows(self, step: int, texts: list[Row], batch: Batch, earlier_episodes: int) -> list[Row]:
         scores, lengths = batch.scores.tolist(), batch.lengths.tolist()
         kls = None if batch.kl is None else batch.kl.sum(1).tolist()
+        verdicts = verdicts_in(batch.log, len(texts))
         return [
             {
                 "step": step,
@@ -75,6 +77,7 @@ class RolloutRecorder:
                 "score": None if math.isnan(scores[number]) else scores[number],
                 "kl": None if kls is None else kls[number],
                 "tokens": lengths[number],
+                **verdicts[number],
             }
             for number, text in enumerate(texts)
         ]
