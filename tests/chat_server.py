@@ -20,6 +20,12 @@ def prefers_good(text):
     return f"Reasons.\n[[{'C' if first == second else 'A' if first else 'B'}]]"
 
 
+def checks_last_word(text):
+    """A criterion is met if the answer holds its last word."""
+    [criterion] = re.findall(r"<criterion>\n(.*?)\.?\n</criterion>", text, re.S)
+    return json.dumps({"reason": "Looked.", "met": criterion.split()[-1] in answers_in(text)[0]})
+
+
 def completion(text, finish_reason="stop", **more):
     return {
         "choices": [

@@ -12,9 +12,9 @@ from tiny_runs import rows
 from trl_tldr.cli import main
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.evaluation.judges import JudgeSettings, Ledger
-from trl_tldr.evaluation.judges.settings import make_model
 from trl_tldr.llm import calls
 from trl_tldr.llm.language_model import Request
+from trl_tldr.llm.loading import make_model
 
 JUDGE = ["judge", "pairs.jsonl", "--judge", "openai:m", "--output", "v.jsonl"]
 TRUTH = ["a", "b", "a"]

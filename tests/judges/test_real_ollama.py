@@ -11,8 +11,8 @@ import pytest
 from test_real_server import PROMPT_ID, write_gguf
 
 from trl_tldr.evaluation.judges import JudgeSettings, Ledger
-from trl_tldr.evaluation.judges.settings import make_model
 from trl_tldr.llm.language_model import Request
+from trl_tldr.llm.loading import make_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("ollama"), reason="needs ollama on the PATH")]
 
