@@ -6,10 +6,10 @@ from typing import Any
 
 from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.records import Row
-from trl_tldr.rewards.inputs import RewardInputs, RewardLog, columns_of
+from trl_tldr.rewards.inputs import RewardInputs, RewardLog
 from trl_tldr.rewards.judge import VERDICTS, JudgeReward, Verdicts
 from trl_tldr.rewards.scorers import FunctionReward
-from trl_tldr.rollouts.episode import Example
+from trl_tldr.rollouts.episode import Example, columns_of
 
 _TOKEN_COLUMNS = ("prompt_ids", "completion_ids", "input_ids", "chosen_ids", "rejected_ids")
 

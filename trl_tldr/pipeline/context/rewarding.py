@@ -35,14 +35,14 @@ from trl_tldr.rewards.classifier import Classifier
 from trl_tldr.rewards.criteria import read_rubric
 from trl_tldr.rewards.given import GivenFunction
 from trl_tldr.rewards.grader import GraderSettings
-from trl_tldr.rewards.inputs import RewardInputs, RewardLog, columns_of
+from trl_tldr.rewards.inputs import RewardInputs, RewardLog
 from trl_tldr.rewards.judge import JudgeReward
 from trl_tldr.rewards.judge_scorer import JudgeScorer, verdicts_in
 from trl_tldr.rewards.named import NamedFunction, named_function
 from trl_tldr.rewards.scorers import ALWAYS_OFFERED, FunctionReward, ModelReward, Reward
 from trl_tldr.rewards.sources import read_reward
 from trl_tldr.rewards.weighted import Pass, Rewards
-from trl_tldr.rollouts.episode import Episode, episodes_from_data
+from trl_tldr.rollouts.episode import Episode, columns_of, episodes_from_data
 from trl_tldr.runs.folder import CALLS_FILE
 from trl_tldr.trainers.checkpoints import STATE_FILE
 from trl_tldr.waiting import waiting_for
