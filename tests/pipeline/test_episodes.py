@@ -115,6 +115,15 @@ def test_the_evaluation_and_best_of_n_have_turns_too(task):
     assert rows("run/eval/pool.jsonl")[0]["messages"] and "Calls that fail" in Path("run/report.html").read_text()
 
 
+def test_a_rubrics_judge_sees_the_call_and_its_result(task, server):
+    shown = '"arguments": {}}</call>\n</turn>\n<turn role="tool" name="peek">\nq\n</turn>'
+    server.respond = lambda text: "Yes" if shown in text else "No"
+
+    assert main(["eval", "task.yaml", "--measures", '[{from: "openai:m", rubric: [It peeks.]}]']) == 0
+
+    assert stages()["eval"]["policies"]["rl"]["by_reward"]["judge"]["criteria"]["it_peeks"]["mean"] == 1
+
+
 def test_generate_prints_the_conversation(task, capsys):
     Path("asked.txt").write_text("Look 20\n")
 
