@@ -30,7 +30,7 @@ FIGURES = ("reward", "tools/call_frequency", "completions/mean_length")
 
 
 def is_right(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
-    return correct_number(completions, answer)
+    return correct_number(completions, answer, tolerance=1e-4)
 
 
 def one_step(package: str, precision: str, micro_batch: int, options: argparse.Namespace) -> dict[str, float]:

@@ -20,16 +20,18 @@ rl: &rl
   kind: ppo
   start: sft
   advantage_estimator: grpo
-  num_generations: 8
+  num_generations: 4
   global_batch_size: 128
-  total_episodes: 6400
+  total_episodes: 5120
   num_ppo_epochs: 1
   response_length: 96
-  temperature: 1.0
-  learning_rate: 3.0e-5
+  temperature: 1.1
+  learning_rate: 8.0e-5
+  warmup_steps: 3
   kl_coef: 0
   num_sample_generations: 0
   local_rollout_forward_batch_size: 128
+  max_cache_tokens: 40000
 
 sft-unaided:
   <<: *sft

@@ -5,7 +5,8 @@ stages: [original, sft, rl, eval]
 lora: {r: 16}
 tools: ["trl_tldr.tools:calculator"]
 max_turns: 4
-rewards: ["trl_tldr.rewards:correct_number"]
+rewards:
+  - {from: "trl_tldr.rewards:correct_number", args: {tolerance: 1.0e-4}}  # some answers are rounded
 
 data:
   prompts: MU-NLPC/Calc-mawps

@@ -159,3 +159,17 @@ def test_a_real_policys_summaries_may_quote_the_post_but_not_be_its_opening():
 
     assert not verdict(posts, people, policy)["signals"]
     assert verdict(posts, policy, openings, people)["signals"] == ["copying"]
+
+
+def test_an_answer_that_is_handed_in_through_a_tool_counts():
+    draw = random.Random(0)
+    texts = [" ".join(draw.sample(LATIN, 30)) for _ in range(COUNT)]
+    start = [{"prompt": text[:60], "summary": text[30:]} for text in texts]
+
+    def collapsed(answers):
+        calls = [[{"tool_calls": [{"function": {"arguments": {"answer": answer}}}]}] for answer in answers]
+        closing = "I have handed in my answer."
+        policy = [row | {"summary": closing, "messages": own} for row, own in zip(start, calls, strict=True)]
+        return with_collapse({"policies": {"sft": {}, "rl": {}}}, {"sft": start, "rl": policy}, "sft")["collapsed"]
+
+    assert collapsed([row["summary"] for row in start]) == [] and collapsed([texts[0]] * COUNT) == ["rl"]

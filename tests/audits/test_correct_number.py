@@ -191,3 +191,10 @@ def test_math_verify_agrees_on_numbers_in_boxes():
         expected = Fraction(str(math_verify.parse(response, parsing_timeout=None)[0].doit()))
 
         assert correct_number([response] * 2, [expected, expected + 1]) == [1, 0], response
+
+
+def test_a_tolerance_is_only_for_an_answer_that_may_be_rounded():
+    responses, answers = ["1.333333", "1.34", "12346", "-0.333333"], ["1.3333333333333335", 4 / 3, 12345, -0.33333]
+
+    assert correct_number(responses, answers, tolerance=1e-4) == [1, 0, 0, 1]
+    assert correct_number(responses, answers) == [0, 0, 0, 0]

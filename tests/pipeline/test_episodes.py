@@ -174,7 +174,7 @@ def test_an_environment_from_python_rewards_beside_the_listed_rewards(task):
     keys = {"output_dir": "game", "sft.from": "run/sft", "sft.demonstrate": None, "stages": ["sft", "rl", "eval"]}
     keys |= {"environment": code["Game"], "rewards": [code["turns_seen"]], "reward_weights": [2.0], "max_turns": 2}
 
-    run = trl_tldr.run("task.yaml", keys | {"rl.max_steps": 1, "rl.tools": None, "eval.pool_size": None})
+    run = trl_tldr.run("task.yaml", keys | {"rl.max_steps": 1, "rl.tools": None})
 
     [episode, *_], [sample, *_] = run.episodes("rl"), rows("game/eval/samples-sft.jsonl")
     assert (

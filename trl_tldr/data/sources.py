@@ -20,6 +20,7 @@ _SPLIT_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val"
 _SPLIT_FILE = re.compile(  # such as train-00001-of-00002-5f3a, and a browser's train-2 (1)
     r"(?P<name>(?P<split>[a-z]+(?:_[a-z]+)?)(?:[-_. ]?\d+(?:-of-(?P<shards>\d+))?(?:-[0-9a-f]+)?)?)(?: ?\(\d+\))?"
 )
+_NAMES_A_SPLIT = re.compile(r"train|test|val|dev|held|-of-", re.IGNORECASE)  # such a file is never taken for another
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?::(?P<name>[\w.-]+))?(?:@(?P<revision>[\w./-]+))?", re.ASCII)
 # UltraFeedback and UltraChat have splits for each use, such as train_prefs and test_prefs.
 _USES = {"summaries": ("sft",), "comparisons": ("prefs",), "feedback": ("prefs",), "prompts": ("gen", "prefs", "sft")}
@@ -100,7 +101,10 @@ def _folder_files(folder: Path, use: str) -> dict[str, list[Path]]:
     }
     splits = _split_names({match["split"] for match in named.values()}, use)
     files = {split: found for split, names in splits.items() if (found := _split_files(named, names))}
-    if (needed := _needed_split(use)) not in files:
+    needed = _needed_split(use)
+    if len(paths) == 1 and not files and not _NAMES_A_SPLIT.search(paths[0].name):
+        files = {needed: paths}
+    if needed not in files:
         held = ", ".join(path.name for path in paths[:10]) or f"no {', '.join(EXTENSIONS)} file"
         raise UserError(
             f"{folder} has no {needed} file; it holds {held}. Name one like {needed}.jsonl or "

@@ -24,11 +24,14 @@ _WORDS_BEFORE, _WORDS_AFTER = re.compile(rf"(?:{_WORD}|[ :])*\+?"), re.compile(r
 
 
 def correct_number(
-    completions: Sequence[Any], answer: Sequence[Any], starts_in_reasoning: Sequence[bool] = ()
+    completions: Sequence[Any], answer: Sequence[Any], starts_in_reasoning: Sequence[bool] = (), tolerance: float = 0.0
 ) -> list[float | None]:
     """1 if a response's whole final answer is the number in the column `answer`, and else 0.
 
     It reads GSM8K as published. None where the answer is empty.
+
+    Args:
+        tolerance: The relative error that is allowed where the answer is no whole number, and so may be rounded.
     """
     scores: list[float | None] = []
     for reply, given, is_thinking in zip(
@@ -36,8 +39,14 @@ def correct_number(
     ):
         text = reply if isinstance(reply, str) else reply[-1]["content"]
         expected, found = gold_number(given), final_number(f"<think>{text}" if is_thinking else text)
-        scores.append(None if expected is None else float(found is not None and found.equals(expected)))
+        scores.append(None if expected is None else float(found is not None and _is_right(found, expected, tolerance)))
     return scores
+
+
+def _is_right(found: Number, expected: Number, tolerance: float) -> bool:
+    may_be_rounded = expected.value.denominator > 1 and found.is_percentage == expected.is_percentage
+    allowed = Fraction(tolerance) * abs(expected.value)
+    return found.equals(expected) or (may_be_rounded and abs(found.value - expected.value) <= allowed)
 
 
 def final_number(text: str) -> Number | None:
@@ -76,7 +85,12 @@ def gold_number(answer: Any) -> Number | None:
     raise UserError(f"The answer {answer.strip()[-80:]!r} {reason}.")
 
 
-correct_number.column_checks = {"answer": gold_number}  # type: ignore[attr-defined]
+def _check_tolerance(tolerance: Any) -> None:
+    if tolerance is not None and (type(tolerance) not in (int, float) or not 0 <= tolerance < 1):
+        raise UserError(f"`tolerance` is {tolerance!r}, but must be a number of at least 0 and less than 1.")
+
+
+correct_number.column_checks = {"answer": gold_number, "tolerance": _check_tolerance}  # type: ignore[attr-defined]
 
 
 def _is_among_words(found: re.Match[str]) -> bool:

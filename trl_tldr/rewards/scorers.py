@@ -29,6 +29,7 @@ from trl_tldr.rollouts.episode import ASKED, Episode, Example, columns_of
 from trl_tldr.waiting import event_loop, waiting_for
 
 ALWAYS_OFFERED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+OFFERED_BY_NAME = ("starts_in_reasoning", "ended", "episodes")  # and not through `**kwargs`
 
 
 @dataclass

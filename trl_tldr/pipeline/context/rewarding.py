@@ -26,9 +26,10 @@ from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.context.inputs import Inputs, judge_fingerprint
 from trl_tldr.pipeline.context.saved_rewards import is_less_better
+from trl_tldr.pipeline.recipe.environment import Code, given_function
 from trl_tldr.pipeline.recipe.fields import checked, field_types
 from trl_tldr.pipeline.recipe.loading import Recipe
-from trl_tldr.pipeline.recipe.rewards import GIVEN, RewardEntry
+from trl_tldr.pipeline.recipe.rewards import RewardEntry
 from trl_tldr.pipeline.recipe.stage import StageSpec, resolved_recipe
 from trl_tldr.records import Row
 from trl_tldr.rewards.classifier import Classifier
@@ -38,8 +39,15 @@ from trl_tldr.rewards.grader import GraderSettings
 from trl_tldr.rewards.inputs import RewardInputs, RewardLog
 from trl_tldr.rewards.judge import JudgeReward
 from trl_tldr.rewards.judge_scorer import JudgeScorer, verdicts_in
-from trl_tldr.rewards.named import NamedFunction, named_function
-from trl_tldr.rewards.scorers import ALWAYS_OFFERED, FunctionReward, ModelReward, Reward
+from trl_tldr.rewards.named import named_function
+from trl_tldr.rewards.scorers import (
+    ALWAYS_OFFERED,
+    OFFERED_BY_NAME,
+    FunctionReward,
+    ModelReward,
+    Reward,
+    environment_reward,
+)
 from trl_tldr.rewards.sources import read_reward
 from trl_tldr.rewards.weighted import Pass, Rewards
 from trl_tldr.rollouts.episode import Episode, columns_of, episodes_from_data
@@ -86,15 +94,10 @@ def fingerprints_of(entry: RewardEntry, recipe: Recipe) -> Inputs:
     return found | {entry.name: function.fingerprint()}
 
 
-def _function_of(entry: RewardEntry, recipe: Recipe) -> NamedFunction | GivenFunction | None:
-    if entry.source in recipe.functions:
-        return GivenFunction(entry.source, recipe.functions[entry.source])
-    if entry.source.startswith(GIVEN):
-        raise UserError(
-            f"The reward `{entry.name}` is a function that was passed to `trl_tldr.run`. Go on from Python, and pass "
-            "it again."
-        )
-    return None if entry.is_judge or entry.source in recipe.sections else named_function(entry.source)
+def _function_of(entry: RewardEntry, recipe: Recipe) -> Code | None:
+    if entry.is_judge or entry.source in recipe.sections:
+        return None
+    return given_function(entry.source, f"The reward `{entry.name}`", recipe.functions) or named_function(entry.source)
 
 
 def build_reward(context: Context, stage: StageSpec, entry: RewardEntry, beside_policy: bool = False) -> Reward:
@@ -108,6 +111,8 @@ def build_reward(context: Context, stage: StageSpec, entry: RewardEntry, beside_
         return JudgeScorer(
             entry.name, -1.0 if is_less_better(saved, context.models(), stage.name, entry) else 1.0, judge
         )
+    if entry.source == context.recipe.environment:
+        return replace(_environments_own(context, stage, entry), name=entry.name)
     if function is not None:
         with waiting_for(f"the reward `{entry.name}`"), function.scope():
             made = _with_arguments(function.function, entry)
@@ -118,6 +123,13 @@ def build_reward(context: Context, stage: StageSpec, entry: RewardEntry, beside_
         return replace(context.reward(entry.source, beside_policy), name=entry.name)
     source = entry.source if entry.label is None else Classifier(entry.source, entry.label, entry.reads)
     return read_reward(entry.name, 1.0, source, None, context.tokenizer)
+
+
+def _environments_own(context: Context, stage: StageSpec, entry: RewardEntry) -> FunctionReward:
+    environment = context.environment(stage.name)
+    if environment is None or not environment.reward_names or entry.args or entry.columns:
+        raise UserError(f"As a reward, `{entry.name}` needs a method `get_reward`, and takes no `args` or `columns`.")
+    return environment_reward(environment.reward_names[0])
 
 
 def judge_reward(entry: RewardEntry, calls: Path | None = None) -> JudgeReward:
@@ -159,8 +171,11 @@ def check_reward(context: Context, stage: StageSpec, entry: RewardEntry, rows: S
         if column not in columns:
             known = ", ".join(columns)
             raise UserError(f"The reward `{entry.name}` is to read {column!r}, but the columns are {known}.")
+    # Outside training, episodes are scored once all processes' are together, and an instance stays with its own.
+    has_instances = context.recipe.environment and (stage.kind.is_online or PartialState().num_processes == 1)
+    offered = [*ALWAYS_OFFERED, *OFFERED_BY_NAME, *(["environments"] if has_instances else [])]
     try:
-        reward.names_taken([*ALWAYS_OFFERED, "starts_in_reasoning", "ended", *sorted(columns), *entry.columns])
+        reward.names_taken([*offered, *sorted(columns), *entry.columns])
     except UserError as error:
         hint = "Its `columns` can rename one" if context.recipe.data.prompts else "`data.reward_columns` adds columns"
         raise UserError(f"{error} {hint}.") from error

@@ -19,16 +19,20 @@ TOOLS = list[str] | None
 WEIGHTS = {"reward_weights": list[float] | None}
 
 
-def code_named(source: str, key: str, functions: Functions) -> Code:
-    """`source` is the value of the recipe's `key`."""
+def given_function(source: str, subject: str, functions: Functions) -> GivenFunction | None:
+    """None unless it was passed as an object."""
     if source in functions:
         return GivenFunction(source, functions[source])
     if source.startswith(GIVEN):
         raise UserError(
-            f"`{key}` is `{source.removeprefix(GIVEN)}`, which was passed to `trl_tldr.run`. Go on from Python, and "
-            "pass it again."
+            f"{subject} is a function that was passed to `trl_tldr.run`. Go on from Python, and pass it again."
         )
-    if (code := named_function(source, key)) is None:
+    return None
+
+
+def code_named(source: str, key: str, functions: Functions) -> Code:
+    """`source` is the value of the recipe's `key`."""
+    if (code := given_function(source, f"`{key}`", functions) or named_function(source, key)) is None:
         raise UserError(f"`{key}` has {source!r}, but must name code by its file or module, as in 'file.py:name'.")
     return code
 

@@ -16,6 +16,7 @@ from trl_tldr.rewards.judge import JudgeReward
 ENTRIES = list[str | dict[str, Any]] | None
 JUDGES = ("openai:", "hf:")
 GIVEN = "python:"  # how a saved recipe names a function that was passed as an object
+LISTS_OF_FUNCTIONS, ONE_FUNCTION = ("rewards", "measures", "tools"), ("revise", "environment", "demonstrate")
 _KEYS: dict[str, Any] = {"from": str, "name": str, "args": dict[str, Any], "columns": dict[str, str]}
 _KEYS |= {"label": str | int, "reads": Reads, "better": Literal["higher", "lower"], "rubric": str | list[Any]}
 
@@ -110,7 +111,7 @@ def public_entries(entries: Any) -> Any:
 
 
 def with_functions_named(layer: dict[str, Any], functions: dict[str, Callable[..., Any]]) -> dict[str, Any]:
-    """A layer of a recipe in which each reward that is a Python object goes by a name, which `functions` gains."""
+    """A layer of a recipe in which each Python object, such as a reward, goes by a name, which `functions` gains."""
 
     def named(entry: Any) -> Any:
         if isinstance(entry, JudgeReward):
@@ -128,15 +129,16 @@ def with_functions_named(layer: dict[str, Any], functions: dict[str, Callable[..
         names = (f"{stem}_{number}" if number > 1 else stem for number in count(1))
         return next(name for name in names if functions.setdefault(name, entry) == entry)
 
-    def in_section(keys: Any, key: str = "rewards") -> Any:
-        if not isinstance(keys, dict) or not (callable(given := keys.get(key)) or isinstance(given, list)):
+    def in_section(keys: Any) -> Any:
+        if not isinstance(keys, dict):
             return keys
-        return keys | {key: [named(entry) for entry in ([given] if callable(given) else given)]}
+        found = {key: named(keys[key]) for key in ONE_FUNCTION if key in keys}
+        for key in LISTS_OF_FUNCTIONS:
+            if callable(given := keys.get(key)) or isinstance(given, list):
+                found[key] = [named(entry) for entry in ([given] if callable(given) else given)]
+        return keys | found
 
-    named_layer = {name: in_section(keys) for name, keys in in_section(in_section(layer), "measures").items()}
-    for name, keys in named_layer.items():
-        if isinstance(keys, dict) and "revise" in keys:
-            named_layer[name] = keys | {"revise": named(keys["revise"])}
+    named_layer = {name: in_section(keys) for name, keys in in_section(layer).items()}
     for key, value in leaves(named_layer):
         _require_plain(key, value)
     return named_layer
