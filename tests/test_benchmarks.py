@@ -15,6 +15,7 @@ from tiny_runs import SAMPLE, rows
 from workloads import by_post, typical_pairs, typical_posts, workloads
 
 from trl_tldr.models.generation.sampler import draw_noise
+from trl_tldr.pipeline.recipe.loading import load_recipe
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -82,7 +83,21 @@ def test_every_card_that_a_recipe_promises_is_tried():
 
     assert len(promised) == 7
     assert (promised["pythia-6.9b-8bit"], promised["pythia-6.9b-8bit-as-4bit"]) == (12, 8)
-    assert not any("batch_size" in key for key in cards.TWO_STEPS)
+
+
+@pytest.mark.parametrize("trial", cards.trials(), ids=lambda trial: trial.name)
+def test_a_card_is_tried_with_its_recipes_own_batches(trial, monkeypatch):
+    commands = []
+    monkeypatch.setattr(cards, "random_model", lambda work, _: work)
+    monkeypatch.setattr(cards.subprocess, "Popen", lambda command, **_: commands.append(command))
+
+    cards.start(Path(), trial, SimpleNamespace(summaries="bundled:summaries", comparisons="bundled:comparisons"))
+
+    _, _, _, name, *overrides = commands[0]
+    tried, shipped = load_recipe(name, overrides).sections, load_recipe(trial.recipe).sections
+    for stage in ("sft", "reward", "ppo", "dpo"):
+        size = shipped[stage]["global_batch_size"]
+        assert tried[stage]["global_batch_size"] == size <= cards.TWO_STEPS["trainer.max_train_rows"]
 
 
 def test_a_recipe_that_was_not_run_has_not_passed(monkeypatch, capsys):

@@ -133,6 +133,20 @@ def test_a_check_that_runs_out_of_memory_is_a_row_of_the_report(statuses, monkey
     assert (found["LM head by blocks"], found["decoding in slots"]) == ("not checked", "ok")
 
 
+def test_it_still_reports_every_path_if_even_the_self_checks_run_out_of_memory(statuses, monkeypatch):
+    def too_large(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    tiny.policy().save_pretrained("model")
+    with_room = statuses("model")
+    monkeypatch.setattr(doctor.routes, "_check_kernel", too_large)
+
+    found = statuses("model")
+
+    assert list(found) == list(with_room)
+    assert found["attention by blocks"] == found["decoding in slots"] == "not checked"
+
+
 def test_a_model_that_does_not_fit_the_device_is_refused(monkeypatch, capsys):
     tiny.policy().save_pretrained("model")
     monkeypatch.setattr(doctor, "PartialState", lambda: SimpleNamespace(device=torch.device("cuda")))

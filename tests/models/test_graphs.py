@@ -1,5 +1,6 @@
 """The life of a CUDA graph: its order of events against a stand-in, and its memory on a real GPU."""
 
+import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -7,7 +8,7 @@ import pytest
 import tiny
 import torch
 
-from trl_tldr.models.generation import graphs
+from trl_tldr.models.generation import graphs, native
 from trl_tldr.models.generation.native import DecodeBackend, NativeSampler
 from trl_tldr.models.generation.sampler import draw_noise
 
@@ -38,7 +39,7 @@ def events(monkeypatch):
     monkeypatch.setattr(graphs, "_capture_stream", lambda _: stream)
     monkeypatch.setattr(graphs, "refusing_to_wait", nullcontext)
     cuda = SimpleNamespace(**stand_ins)
-    monkeypatch.setattr(graphs, "torch", SimpleNamespace(cuda=cuda, OutOfMemoryError=torch.OutOfMemoryError))
+    monkeypatch.setattr(graphs, "torch", SimpleNamespace(cuda=cuda))
     return seen
 
 
@@ -61,13 +62,45 @@ def test_a_capture_that_runs_out_of_memory_is_tried_again_with_an_empty_cache(ev
     assert events == ["begin", "end", "destroy", "empty the cache", "begin", "end"]
 
 
-def test_no_graph_outlives_its_rollout(events):
+def graphing_sampler():
     sampler = NativeSampler(tiny.policy(), 3)
     sampler.backend = lambda: DecodeBackend(slots=True, graph=True)
+    return sampler
 
-    sampler.sample(PROMPTS, draw_noise(3, 3, [0]), 1.0, [])
 
-    assert events == ["begin", "end", "destroy"]
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA out of memory."), RuntimeError("CUDA error: out of memory")], ids=repr
+)
+def test_a_capture_that_fits_once_the_cache_is_empty_costs_the_kv_cache_nothing(events, error, monkeypatch):
+    sampler, sizes, new_cache = graphing_sampler(), [], native.new_cache
+
+    def run_out(*_):
+        if events[-1:] == ["begin"] and "empty the cache" not in events:
+            raise error
+
+    monkeypatch.setattr(
+        native, "new_cache", lambda specs, shape, *rest: sizes.append(shape.slots) or new_cache(specs, shape, *rest)
+    )
+    sampler.model.get_input_embeddings().register_forward_hook(run_out)
+
+    for _ in range(2):
+        sampler.sample(PROMPTS, draw_noise(3, 3, [0]), 1.0, [])
+
+    assert sizes == [3, 3] and events.count("empty the cache") == 1
+
+
+def test_no_graph_or_pool_outlives_its_rollout(events):
+    class Pool:
+        id = None
+
+        def __init__(self):
+            weakref.finalize(self, events.append, "free the pool")
+
+    graphs.torch.cuda.MemPool = Pool
+
+    graphing_sampler().sample(PROMPTS, draw_noise(3, 3, [0]), 1.0, [])
+
+    assert events == ["begin", "end", "destroy", "free the pool"]
 
 
 def test_the_self_check_captures_after_a_graph_was_destroyed(events, monkeypatch):

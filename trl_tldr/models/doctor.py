@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from accelerate import PartialState
@@ -38,6 +38,9 @@ from trl_tldr.version import __version__
 LIBRARIES = ("torch", "triton", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "deepspeed")
 SECONDS_PER_TIMING = 0.5
 ROOM_FOR_WIDE_MODEL = 4 * 2**30  # bytes; it has 0.6 billion weights
+NO_ROOM = {"status": "not checked", "error": "the device has too little free memory for this check"}
+
+Result = TypeVar("Result")
 
 
 class Path(NamedTuple):
@@ -56,9 +59,12 @@ def examine(source: str | None = None) -> dict[str, Any]:
     model = _load(source, device, dtype)
     sequences = _workload(model, device)
     with overriding(checks.logger, disabled=True), overriding(routes.logger, disabled=True):  # the report says it all
-        results = [_result(model, path) for path in _training_paths(model, sequences)]
+        training = [*routes.KERNELS, BLOCKWISE_HEAD, COMPILED]
+        results = _results(model, training, partial(_training_paths, model, sequences))
         with torch.no_grad():
-            results += [_result(model, path) for path in (*_sampling_paths(model, sequences), _int8_path(model))]
+            sampling = [native.SLOTS, native.FLASH_SLOTS, native.GRAPH]
+            results += _results(model, sampling, partial(_sampling_paths, model, sequences))
+            results += _results(model, [step_weights.INTEGERS], lambda: [_int8_path(model)])
     return {
         "ok": all(result["status"] != "failed" for result in results),
         "checks": results,
@@ -83,6 +89,23 @@ def _load(source: str | None, device: torch.device, dtype: torch.dtype) -> Any:
     return model
 
 
+def _results(model: Any, names: list[str], find_paths: Callable[[], list[Path]]) -> list[dict[str, Any]]:
+    """Finding out which paths apply runs the model too."""
+    if (paths := _if_it_fits(find_paths)) is None:
+        return [{"name": name, **NO_ROOM, "speedup": None, "against": None} for name in names]
+    return [_result(model, path) for path in paths]
+
+
+def _if_it_fits(work: Callable[[], Result]) -> Result | None:
+    try:
+        return work()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    release_memory()
+    return None
+
+
 def _result(model: Any, path: Path) -> dict[str, Any]:
     result: dict[str, Any] = {
         "name": path.name,
@@ -99,15 +122,12 @@ def _result(model: Any, path: Path) -> dict[str, Any]:
         if path.name not in checks.failed_paths(backbone_of(model)):
             result["speedup"] = round(_seconds(path.plain, model.device) / _seconds(path.fast, model.device), 2)
 
-    try:
+    def verdict() -> dict[str, Any]:
         fault = checks.run_check(model, check_and_time) or checks.failed_paths(backbone_of(model)).get(path.name)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-    else:
-        return result | {"status": "failed" if fault else "ok", "error": fault}
-    release_memory()
-    return result | {"status": "not checked", "error": "the device has too little free memory for this check"}
+        return {"status": "failed" if fault else "ok", "error": fault}
+
+    outcome = _if_it_fits(verdict) or NO_ROOM
+    return result | outcome
 
 
 def _training_paths(model: Any, sequences: Sequences) -> list[Path]:

@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 
 import torch
 
+from trl_tldr.errors import is_out_of_memory
 from trl_tldr.models.compute.costs import DONE
 
 
@@ -27,8 +28,11 @@ class GraphCapture:
             with torch.cuda.device(self.device), torch.cuda.stream(side):
                 with refusing_to_wait():  # a capture that fails halfway leaves the device's random numbers unusable
                     step()
-                with suppress(torch.OutOfMemoryError):
+                try:
                     return self._capture(step)
+                except RuntimeError as error:  # the allocator's, or the driver's as it builds the graph
+                    if not is_out_of_memory(error):
+                        raise
                 # During a capture, the allocator cannot give back what it has cached. Doing so first in every rollout,
                 # as `torch.cuda.graph` would, makes training allocate all its memory anew.
                 self.release()
