@@ -18,8 +18,11 @@ from transformers import (
     AutoTokenizer,
 )
 
+import trl_tldr
 from trl_tldr import PPOTrainer
 from trl_tldr.cli import main
+from trl_tldr.evaluation import generation
+from trl_tldr.models import scoring
 from trl_tldr.models.generation.sampler import Response
 
 
@@ -304,22 +307,39 @@ def test_two_processes_run_the_whole_recipe_and_end_where_one_does(recipe, engin
     torch.testing.assert_close(*(stages(run)["eval"]["policies"]["ppo"] for run in ("run", "alone")), atol=1e-2, rtol=0)
 
 
-@pytest.mark.parametrize("bf16", [True, False])
-def test_models_are_measured_in_the_precision_that_they_trained_in(recipe, bf16, monkeypatch):
-    from trl_tldr.models import scoring
-
+@pytest.fixture
+def in_autocast(monkeypatch):
+    """For each pass over rows, by the title of its progress bar."""
     found, bar = {}, scoring.progress_bar
 
     def watching(title, total):
         found[title] = torch.is_autocast_enabled("cpu" if tiny.ON_CPU else "cuda")
         return bar(title, total)
 
-    monkeypatch.setattr(scoring, "progress_bar", watching)
+    for module in (scoring, generation):
+        monkeypatch.setattr(module, "progress_bar", watching)
+    return found
 
-    assert main(["run", "tiny.yaml", "--stages=sft,reward,eval", f"--trainer.bf16={bf16}"]) == 0
+
+@pytest.mark.parametrize("bf16", [True, False])
+def test_models_are_measured_in_the_precision_that_they_trained_in(recipe, bf16, in_autocast):
+    assert main(["run", "tiny.yaml", "--stages=sft,reward,dpo,eval", f"--trainer.bf16={bf16}"]) == 0
 
     titles = ("Response loss before SFT", "Response loss after SFT", "Scoring by reward", "Pairs under reward")
-    assert [found[title] for title in titles] == [bf16] * 4
+    titles += ("Sampling sft", "Sampling dpo", "KL of dpo", "Pairs under dpo", "Pairs under sft")
+    assert {title: in_autocast[title] for title in titles} == dict.fromkeys(titles, bf16)
+
+
+@pytest.mark.parametrize("bf16", [True, False])
+def test_models_from_elsewhere_are_measured_in_the_recipes_precision(original, recipe, bf16, in_autocast):
+    save_base_model(Path("other"), vocabulary=500)
+    given = {f"{stage}.from": str(original / "run" / stage) for stage in ("sft", "reward")}
+    rival = {"extends": "tiny.yaml", "stages": ["rival", "eval"], "rival": {"kind": "policy", "from": "other"}}
+
+    trl_tldr.run(rival, given | {"trainer.bf16": bf16, "eval.pool_size": None})
+
+    titles = ("Sampling sft", "Sampling rival", "Scoring by reward", "Pairs under reward")
+    assert {title: in_autocast[title] for title in titles} == dict.fromkeys(titles, bf16)
 
 
 def test_centring_reads_only_as_many_references_as_it_may(recipe, capsys):

@@ -273,9 +273,10 @@ class Context(Generic[AnyStage]):
             return kl_to_reference(policy, baseline, episodes, config.kl_temperature, cap, f"KL of {title}", size)
 
     def in_precision_of(self, *names: str) -> AbstractContextManager[Any]:
-        """bf16 if all of these stages that train do so in bf16."""
-        in_bf16 = [self.stages[name].config.bf16 for name in names if name in self.stages and self.stages[name].trains]
-        if not (in_bf16 and all(in_bf16)):
+        """bf16 if all of these stages that train do so in bf16. Where `from` names every model, if all would."""
+        stages = [self.stages[name] for name in names if name in self.stages and self.stages[name].kind.trains]
+        deciding = [stage for stage in stages if stage.trains] or stages
+        if not (deciding and all(stage.config.bf16 for stage in deciding)):
             return nullcontext()
         return torch.autocast(PartialState().device.type, torch.bfloat16)
 

@@ -57,15 +57,13 @@ class DirectStage(TrainedStage):
     def rewards_for(self, context: Context, pairs: RewardInputs, cap: int | None) -> list[float] | None:
         if not context.has_result(self._own_reference):
             return None
-        ours, reference = (
-            completion_logprobs(
-                to_device(context.policy(name), PartialState().device),
-                sequences_of(pairs.episodes),
-                cap,
-                f"Pairs under {name}",
-            )
-            for name in (self.name, self._own_reference)
-        )
+
+        def logprobs(name: str) -> list[float]:
+            policy = to_device(context.policy(name), PartialState().device)
+            with context.in_precision_of(*context.models("policy")):
+                return completion_logprobs(policy, sequences_of(pairs.episodes), cap, f"Pairs under {name}")
+
+        ours, reference = logprobs(self.name), logprobs(self._own_reference)
         return [self.config.beta * (own - other) for own, other in zip(ours, reference, strict=True)]
 
     def workload(self, hardware: work.Hardware) -> work.Workload:

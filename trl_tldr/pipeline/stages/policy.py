@@ -79,7 +79,8 @@ class PolicyStage(Stage):
         stops = stop_tokens(tokenizer, policy.generation_config.eos_token_id)
         environment = environment_for(self.recipe, self.name, tokenizer)
         own = Task(tokenizer, ForeignPromptEncoder(tokenizer), stops, config.response_length, environment=environment)
-        episodes = sample_episodes(own, policy, examples, config, self.recipe.seed, f"Sampling {self.name}")
+        with context.in_precision_of(*context.models("policy")):
+            episodes = sample_episodes(own, policy, examples, config, self.recipe.seed, f"Sampling {self.name}")
         return Answers(_translated(episodes, own, context.task(config)), None)
 
 
