@@ -230,11 +230,20 @@ def count_embedded_tokens(model):
     return sizes
 
 
-def run_python(*arguments, first_on_path=None, threads=1, devices=1):
+def child_environment(first_on_path=None, threads=1, devices=1):
     folders = [first_on_path, Path(__file__).parent, os.environ.get("PYTHONPATH")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(f) for f in folders if f)}
     environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
-    environment |= {"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.device_count() < devices else {}
+    return environment | ({"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.device_count() < devices else {})
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def run_python(*arguments, **settings):
+    environment = child_environment(**settings)
     result = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     return result
@@ -247,10 +256,8 @@ def run_two_processes(*arguments):
 
 def launch(engine, *arguments):
     """Two processes under a shipped launcher config, on a free port."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launcher = ["--config_file", Path(__file__).parents[1] / f"recipes/launchers/{engine}.yaml", "--num_processes", 2]
-    return run_python("-m", "accelerate.commands.launch", *launcher, "--main_process_port", port, *arguments, devices=2)
+    launcher = ["--config_file", LAUNCHERS / f"{engine}.yaml", "--num_processes", 2, "--main_process_port", free_port()]
+    return run_python("-m", "accelerate.commands.launch", *launcher, *arguments, devices=2)
 
 
 def let_engines_start_on_cpu():
@@ -278,3 +285,4 @@ def engine_settings():
 
 
 SCRIPTS = Path(__file__).parent / "scripts"
+LAUNCHERS = Path(__file__).parents[1] / "recipes/launchers"

@@ -5,3 +5,4 @@ num_machines: 1
 num_processes: 8
 deepspeed_config:
   zero_stage: 2
+  deepspeed_multinode_launcher: standard  # on several machines, each starts its own processes

@@ -6,3 +6,4 @@ num_processes: 8
 deepspeed_config:
   zero_stage: 3
   zero3_init_flag: false
+  deepspeed_multinode_launcher: standard  # on several machines, each starts its own processes

@@ -65,6 +65,18 @@ def test_calls_run_together_are_saved_with_their_question_and_are_made_once(serv
     assert saved == {text.replace(KEY, "[key]"): checks_last_word(text) for text in questions(server)}
 
 
+def test_each_process_saves_calls_in_its_own_file_and_any_process_reuses_them_all(server, monkeypatch):
+    server.respond = checks_last_word
+
+    for rank, responses in (("0", ["cat"]), ("1", ["cat", "dog"]), ("0", ["dog"]), ("2", ["cat", "dog"])):
+        monkeypatch.setenv("RANK", rank)
+        called(JudgeReward("openai:m", RUBRIC, calls="kept/calls.jsonl"), responses)
+
+    assert len(server.requests) == 2 * len(RUBRIC)
+    saved = {file.name: len(rows(file)) for file in Path("kept").iterdir()}
+    assert saved == {"calls.jsonl": len(RUBRIC), "calls.rank-1.jsonl": len(RUBRIC)}
+
+
 def test_a_column_gives_each_row_its_criteria_and_their_metrics_are_bounded():
     reward = JudgeReward("openai:m", "Criteria")
     cells = [json.dumps([f"It says {{w{number}}}.", "It says cat."]) for number in range(34)] + [None]

@@ -114,6 +114,18 @@ def test_a_programs_own_sigterm_handler_runs_after_the_save_and_may_go_on(monkey
     assert seen == ["checkpoint-2"] and trainer.state.global_step == 4
 
 
+def test_under_slurm_the_sigterm_that_a_launcher_passes_on_late_does_not_cost_the_save(monkeypatch):
+    seen = []
+    monkeypatch.setattr("trl_tldr.trainers.interrupts.ECHO_SECONDS", 0)
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    signal.signal(signal.SIGTERM, lambda *_: seen.append(newest_checkpoint("out")))
+
+    tiny.trained("sft", settings=RUN, callbacks=sending(signal.SIGTERM, signal.SIGTERM))
+
+    assert seen == [Path("out/checkpoint-2")]
+
+
 def test_training_runs_in_a_thread_where_signals_cannot_be_caught():
     trainer = tiny.trainer("sft", settings=RUN)
 

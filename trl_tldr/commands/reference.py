@@ -15,6 +15,11 @@ from trl_tldr.pipeline.recipe.fields import require_known
 from trl_tldr.pipeline.recipe.files import find_recipe, shipped_launchers, shipped_recipes, shipped_sweeps
 from trl_tldr.pipeline.recipe.loading import load_recipe
 
+LAUNCHES = {
+    "machines": "accelerate launch --config_file {} --main_process_ip ADDRESS --machine_rank RANK",
+    "slurm": "sbatch {} --config_file LAUNCHER.yaml",
+}
+
 
 def add_to(commands: Any) -> None:
     recipes = commands.add_parser("recipes", help="list, show or copy the shipped recipes, sweeps and launcher configs")
@@ -49,7 +54,8 @@ def _list_recipes(_: argparse.Namespace) -> None:
     ):
         print(title, end="")
         for name, path in files.items():
-            print(f"{name:<18}{path.read_text(encoding='utf-8').splitlines()[0].lstrip('# ')}")
+            purpose = next(line for line in path.read_text(encoding="utf-8").splitlines() if not line.startswith("#!"))
+            print(f"{name:<18}{purpose.lstrip('# ')}")
 
 
 def _show_recipe(args: argparse.Namespace) -> None:
@@ -82,7 +88,9 @@ def _find(name: str) -> tuple[Path, str]:
     if name in shipped_sweeps():
         return shipped_sweeps()[name], "trl_tldr sweep {}"
     if name in shipped_launchers():
-        return shipped_launchers()[name], "accelerate launch --config_file {} -m trl_tldr run RECIPE"
+        return shipped_launchers()[name], LAUNCHES.get(
+            name, "accelerate launch --config_file {}"
+        ) + " -m trl_tldr run RECIPE"
     load_recipe(name)
     return find_recipe(name), "trl_tldr run {}"
 

@@ -1,8 +1,10 @@
 """A file of every answered call, so that an interrupted job never pays twice."""
 
+import glob
 import hashlib
 import json
 import logging
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -37,24 +39,26 @@ class Deferred(Exception):
 class Ledger:
     """A line of JSON for each call: a hash of the question, what was `asked` in words, and the answer.
 
-    Without a path, the answers are kept in memory.
+    Without a path, the answers are kept in memory. Appends from two machines can overwrite each other, so each further
+    process writes a file of its own beside it, as `calls.rank-1.jsonl`. All of them are read.
     """
 
     def __init__(self, path: str | Path | None = None) -> None:
-        self.path, self.asked = None if path is None else Path(path), 0
+        files = [] if path is None else _files_of(Path(path))
+        self.path, self.asked = files[-1] if files else None, 0
         self._answers: dict[str, Any] = {}
         self._earlier: set[str] = set()  # the keys of lines without a `FORMAT`
         self._lock, self._locks = threading.Lock(), defaultdict[str, threading.Lock](threading.Lock)
         self._is_mid_line = False
         self._waiting: Waiting | None = None
-        if self.path is not None and self.path.is_file():
-            self._read(self.path)
+        for file in filter(Path.is_file, files):
+            self._read(file)
 
     def _read(self, path: Path) -> None:
         torn = 0
         with path.open("rb") as file:
             for line in filter(bytes.strip, file):
-                self._is_mid_line = not line.endswith(b"\n")
+                self._is_mid_line = path == self.path and not line.endswith(b"\n")
                 try:
                     entry = json.loads(line)
                     self._answers[entry["key"]] = entry["answer"]
@@ -151,6 +155,14 @@ class DryLedger(Ledger):
 
     def counts(self) -> dict[str, int]:
         return {"calls": self.asked, "input_tokens": self.input_tokens, "max_output_tokens": self.output_tokens}
+
+
+def _files_of(path: Path) -> list[Path]:
+    """This process's own comes last. Where two have asked the same, each then resumes with the answer that it got."""
+    rank = os.environ.get("RANK", "0")  # accelerate's state may not be made before a trainer's config
+    own = path if rank == "0" else path.with_stem(f"{path.stem}.rank-{rank}")
+    further = sorted(path.parent.glob(f"{glob.escape(path.stem)}.rank-*{glob.escape(path.suffix)}"))
+    return [*(file for file in (path, *further) if file != own), own]
 
 
 def _key(question: Any) -> str:

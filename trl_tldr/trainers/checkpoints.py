@@ -17,6 +17,7 @@ from torch import nn
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.fingerprints import checksum
+from trl_tldr.models.processes import failing_together, on_main_process
 from trl_tldr.replacing import files_in, sync
 from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER
 
@@ -111,6 +112,17 @@ def newest_checkpoint(folder: str | Path) -> Path | None:
 
 
 def checkpoint_to_resume(asked: str | bool | None, args: Any) -> Path | None:
+    """The main process's choice. One that went by its own disk could start from another step than the rest."""
+    checkpoint = on_main_process(lambda: _chosen_checkpoint(asked, args))
+    with failing_together():
+        if checkpoint is not None and not checkpoint.exists():
+            raise UserError(
+                f"Cannot resume from '{checkpoint}': it is not there. Every machine must be able to read it."
+            )
+    return checkpoint
+
+
+def _chosen_checkpoint(asked: str | bool | None, args: Any) -> Path | None:
     """What `train` was given or, failing that, the config. There True also lets a first run start."""
     wanted = args.resume_from_checkpoint if asked is None else asked
     if str(wanted).lower() == "true":  # a parser leaves the config's as text

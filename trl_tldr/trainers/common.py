@@ -35,6 +35,7 @@ from trl_tldr.trainers.checkpoints import (
 from trl_tldr.trainers.engines import engine_of, require_same_engine, running_engine
 from trl_tldr.trainers.interrupts import SaveBeforeInterrupt
 from trl_tldr.trainers.learner import Learner
+from trl_tldr.trainers.machines import require_joined_tasks, require_shared_folder, spans_machines
 from trl_tldr.trainers.publishing import Publisher, card_of, saving_model
 from trl_tldr.trainers.speed import Speedometer
 
@@ -105,6 +106,7 @@ class CommonTrainer(_BaseTrainer):
         self._held_back: list[Any] = []
         self._speed = Speedometer()
         super().__init__(*args, **kwargs)
+        require_joined_tasks()
         require_one_device_per_process(self.args)
         require_loadable_generation_config(unwrap_model(self._published_model))
         if (engine := engine_of(self.args)) is not None and not self._has_engine:
@@ -183,9 +185,11 @@ class CommonTrainer(_BaseTrainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self._held_back = []
+        if self.args.save_strategy != "no" and spans_machines(self.accelerator.num_processes):
+            require_shared_folder(Path(self.args.output_dir))  # or it would fail to resume, when that is too late
         if (checkpoint := checkpoint_to_resume(resume_from_checkpoint, self.args)) is not None:
             require_same_engine(checkpoint, self.accelerator)
-        self.accelerator.wait_for_everyone()  # each process has looked for its checkpoint
+        self.accelerator.wait_for_everyone()  # each process has looked at its checkpoint
         if self.args.should_save:
             set_aside_other_runs(Path(self.args.output_dir), checkpoint)
         compiler = None

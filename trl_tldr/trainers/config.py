@@ -14,6 +14,7 @@ from trl_tldr.models.devices import cpu_has_bf16, has_native_bf16
 from trl_tldr.presets import overlay
 from trl_tldr.publish.tracker_callbacks import keep_trackio_local
 from trl_tldr.trainers.engines import engine_of, require_installed_engine
+from trl_tldr.trainers.machines import spans_machines
 
 Config = TypeVar("Config", bound="CommonConfig")
 
@@ -99,6 +100,11 @@ class CommonConfig(_Arguments):
         if (engine := engine_of(self)) and engine.name == "FSDP2" and re.search("(?<!torch_)8bit|paged", self.optim):
             raise UserError(
                 f"The optimizer {self.optim.value} cannot step FSDP2's shards. Use another, or another engine."
+            )
+        if self.save_on_each_node and spans_machines(self.process_count):
+            raise UserError(
+                "`save_on_each_node` would leave checkpoints without weights, since transformers writes those on the "
+                "first machine only. Turn it off, and set `output_dir` to a folder that all machines share."
             )
         self.dataloader_pin_memory: bool = self.dataloader_pin_memory and self.device.type != "cpu"
         if self.global_batch_size is not None:

@@ -1,6 +1,7 @@
 """SIGTERM and Ctrl-C wait for the step to end and a checkpoint to be saved. A second signal does not wait."""
 
 import logging
+import math
 import os
 import signal
 import socket
@@ -22,6 +23,11 @@ ECHO_SECONDS = 0.1  # `timeout` and launchers send one SIGTERM twice: to the pro
 GRACE_SECONDS = 2.0  # for Python's own handler to run
 
 _wakeup: list[socket.socket] = []  # that Python writes each signal's number to
+
+
+def _echo_seconds() -> float:
+    """SLURM signals a process and its launcher, which passes that on whenever it gets to it. Both kill in the end."""
+    return math.inf if {"SLURM_STEP_ID", "TORCHELASTIC_RUN_ID"} <= os.environ.keys() else ECHO_SECONDS
 
 
 @contextmanager
@@ -46,7 +52,7 @@ def _watch_signals(reader: socket.socket, noted: Callable[[], int]) -> None:
         while received := reader.recv(1):
             if received[0] in (signal.SIGINT, signal.SIGTERM):
                 times.append(time.monotonic())
-            if received[0] == signal.SIGTERM and times[-1] - times[0] >= ECHO_SECONDS:
+            if received[0] == signal.SIGTERM and times[-1] - times[0] >= _echo_seconds():
                 time.sleep(GRACE_SECONDS)
                 if noted() < len(times):
                     os._exit(128 + signal.SIGTERM)
@@ -97,12 +103,13 @@ class SaveBeforeInterrupt(TrainerCallback):
             return self._deliver(number)
         self._noted += 1
         if (first := self._received) is not None:
-            if not (number == first == signal.SIGTERM and time.monotonic() - self._received_at < ECHO_SECONDS):
+            if not (number == first == signal.SIGTERM and time.monotonic() - self._received_at < _echo_seconds()):
                 self._deliver_both(first, number)
             return None
         self._received, self._received_at = number, time.monotonic()
         # Not logged: the signal may have come in the middle of a write to the same buffer.
-        text = f"\nSaving when this step ends. {awaited_text()}A second Ctrl-C or SIGTERM stops without saving.\n"
+        second = "Ctrl-C" if _echo_seconds() == math.inf else "Ctrl-C or SIGTERM"
+        text = f"\nSaving when this step ends. {awaited_text()}A second {second} stops without saving.\n"
         os.write(2, text.encode(errors="replace"))
 
     def _deliver_both(self, first: int, second: int) -> None:

@@ -72,13 +72,13 @@ def shipped_sweeps() -> dict[str, Path]:
 
 
 def shipped_launchers() -> dict[str, Path]:
-    return _shipped("launchers")
+    return _shipped("launchers") | _shipped("launchers", ".sh")
 
 
-def _shipped(kind: str) -> dict[str, Path]:
+def _shipped(kind: str, suffix: str = ".yaml") -> dict[str, Path]:
     package = Path(__file__).parents[2]
     folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"  # wheel, checkout
-    return {path.stem: path for path in sorted((folder / kind).glob("*.yaml"))}
+    return {path.stem: path for path in sorted((folder / kind).glob(f"*{suffix}"))}
 
 
 def find_recipe(name: str, relative_to: Path = Path(), skip: Path | None = None) -> Path:

@@ -4,7 +4,8 @@ import logging
 import textwrap
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from accelerate.utils import gather_object
 from trl_tldr.errors import RunStopped, UserError, is_out_of_memory
 from trl_tldr.kinds import ORIGINAL, RECIPE_FILE
 from trl_tldr.models.devices import peak_bytes, reset_peak
+from trl_tldr.models.processes import failing_together, on_main_process
 from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.context.dependencies import dependencies
 from trl_tldr.pipeline.context.inputs import (
@@ -32,6 +34,7 @@ from trl_tldr.pipeline.planning.plan import prepare_device
 from trl_tldr.pipeline.recipe.loading import Recipe
 from trl_tldr.pipeline.recipe.stage import lineage, resolved_recipe
 from trl_tldr.pipeline.running.drafts import discard_draft, finish, mention_draft, open_draft, supersedes
+from trl_tldr.pipeline.running.holding import holding
 from trl_tldr.pipeline.running.hub import open_repositories, push_stage, repository_of, write_stage_card
 from trl_tldr.pipeline.running.reporting import REPORT_FILE, read_results, write_report
 from trl_tldr.pipeline.running.schedule import pending_stages
@@ -49,6 +52,8 @@ logger = logging.getLogger(__name__)
 
 DISCARD_FILE = ".discard-checkpoints"
 
+Planned = dict[str, dict[str, Any]]  # the stages to run, in order, each with its settings
+
 
 def run_stages(recipe: Recipe, only: str | None = None, callbacks: Sequence[Any] = ()) -> None:
     """Run the recipe's stages, or `only` one. Asked for by name, an evaluation always starts afresh."""
@@ -56,15 +61,11 @@ def run_stages(recipe: Recipe, only: str | None = None, callbacks: Sequence[Any]
     stages, folder = check_stages(recipe), RunFolder(Path(recipe.output_dir).expanduser())
     context, state = Context(recipe, stages, folder, callbacks=callbacks), PartialState()
     wanted = [only] if only else recipe.stages
-    with folder.locked() if state.is_main_process else nullcontext():
-        state.wait_for_everyone()  # a plan holds only while no other command can write
-        context.pending = pending_stages(context, wanted, afresh=only is not None)
-        planned = {name: dependencies(name, stages) for name in context.pending}
-        _prepare(context, wanted)
-
-        # A result that still stands keeps the section of the saved recipe that gave it.
-        standing = {name for name in context.pending if supersedes(stages[name], folder, planned[name])}
-        standing |= {name for name in stages if stages[name].evaluates and name not in wanted and folder.metrics(name)}
+    with holding(folder):  # a plan holds only while no other command can write
+        planned = on_main_process(partial(_plan, context, wanted, afresh=only is not None))
+        context.pending = list(planned)
+        _prepare(context, wanted, planned)
+        standing = on_main_process(partial(_standing, context, wanted, planned))
         for name in context.pending:
             _run_stage(context, name, planned[name], standing)
             standing.discard(name)
@@ -75,23 +76,51 @@ def run_stages(recipe: Recipe, only: str | None = None, callbacks: Sequence[Any]
             raise RunStopped(reason)
 
 
-def _prepare(context: Context[Stage], wanted: list[str]) -> None:
+def _plan(context: Context[Stage], wanted: list[str], afresh: bool) -> Planned:
+    return {name: dependencies(name, context.stages) for name in pending_stages(context, wanted, afresh)}
+
+
+def _standing(context: Context[Stage], wanted: list[str], planned: Planned) -> set[str]:
+    """A result that still stands keeps the section of the saved recipe that gave it."""
+    stages, folder = context.stages, context.folder
+    superseded = {name for name in planned if supersedes(stages[name], folder, planned[name])}
+    return superseded | {
+        name for name in stages if stages[name].evaluates and name not in wanted and folder.metrics(name)
+    }
+
+
+def _require_same_recipe(stages: dict[str, Stage], planned: Planned) -> None:
+    """Another machine may have its own copy of the recipe, the model or the data."""
+    for name, first in planned.items():
+        own = dependencies(name, stages)
+        if keys := sorted(key for key in own.keys() | first.keys() if own.get(key) != first.get(key)):
+            here, there = (settings.get(keys[0], "the default") for settings in (own, first))
+            raise UserError(
+                f"`{keys[0]}` is {here}, but {there} in the first process. Give every machine the same command, "
+                "recipe, model and data."
+            )
+
+
+def _prepare(context: Context[Stage], wanted: list[str], planned: Planned) -> None:
     """Find whatever would stop a stage, and only then touch the folder."""
     stages, folder, state = context.stages, context.folder, PartialState()
-    for name in context.pending:
-        stages[name].check(context)
-    context.check_model(lambda stage: stage.longest_text(context))
-    if state.is_main_process:
-        open_repositories([stages[name] for name in wanted if stages[name].is_pushed])
-    _announce(context, prepare_device(context))
-    state.wait_for_everyone()
-    if state.is_main_process:
-        attribute_earlier_calls(folder)
-        for name in stages:
-            _discard_checkpoints(folder, name)
-            if name not in context.pending and (name in wanted or not stages[name].evaluates):
-                complete_record(name, stages, folder)
-    state.wait_for_everyone()
+    with failing_together():
+        for name in context.pending:
+            stages[name].check(context)
+        context.check_model(lambda stage: stage.longest_text(context))
+        if not state.is_main_process:
+            _require_same_recipe(stages, planned)
+    with failing_together():
+        if state.is_main_process:
+            open_repositories([stages[name] for name in wanted if stages[name].is_pushed])
+        _announce(context, prepare_device(context))
+    with failing_together():
+        if state.is_main_process:
+            attribute_earlier_calls(folder)
+            for name in stages:
+                _discard_checkpoints(folder, name)
+                if name not in context.pending and (name in wanted or not stages[name].evaluates):
+                    complete_record(name, stages, folder)
     for name in wanted:
         if name not in context.pending:
             logger.info("%s is finished already.", name)
@@ -147,14 +176,13 @@ def _run_stage(context: Context, name: str, planned: dict[str, Any], standing: s
     # A new config makes accelerate forget the last stage's engine and precision.
     stage, folder, state = check_stage(name, context.recipe), context.folder, PartialState()
     started, recipe = time.monotonic(), resolved_recipe(context.recipe, context.stages)
-    record = _starting_record(context, stage, planned)
+    record = on_main_process(partial(_starting_record, context, stage, planned))
     workspace = folder.drafts if name in standing or stage.evaluates else folder
     if stage.trains:
         stage.config.output_dir = str(workspace.path / name)
     if stage.kind_name != ORIGINAL:
         subsets = context.data.subsets.get(name)
         logger.info("\n== %s ==%s", name, f"\nIt uses {', '.join(subsets)}." if subsets else "")
-    state.wait_for_everyone()
     if state.is_main_process:
         if name not in standing:
             folder.write(RECIPE_FILE, folder.recipe_text(recipe, standing))
@@ -176,8 +204,7 @@ def _run_stage(context: Context, name: str, planned: dict[str, Any], standing: s
         raise
     metrics["seconds"] = round(metrics.get("seconds", 0) + time.monotonic() - started, 1)
     metrics["peak_gib"] = round(max(gather_object([peak_bytes(state.device)])) / GIB, 2)
-    _require_no_worse(stage, metrics, folder)
-    state.wait_for_everyone()
+    on_main_process(partial(_require_no_worse, stage, metrics, folder))
     if state.is_main_process:
         outputs = dict.fromkeys(context.saved_files) | (outputs_in(workspace.path / name) if stage.trains else {})
         if not stage.values.get("keep_checkpoints"):

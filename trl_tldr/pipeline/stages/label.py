@@ -18,7 +18,7 @@ from trl_tldr.data.winners import winner_of
 from trl_tldr.errors import UserError, Waiting, require_above_zero
 from trl_tldr.evaluation.config import JudgingConfig
 from trl_tldr.fingerprints import Fingerprint
-from trl_tldr.models.processes import across_processes
+from trl_tldr.models.processes import across_processes, on_main_process
 from trl_tldr.models.sequences import Tokens
 from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.context.rewarding import build_reward, fingerprints_of, identity_of
@@ -253,7 +253,7 @@ class LabelStage(ScoredStage):
 
     def _by_people(self, context: Context, examples: Any) -> list[Row]:
         ballot, state = context.folder.path / self.name / BALLOT_FILE, PartialState()
-        if not ballot.is_file():
+        if not on_main_process(ballot.is_file):
             pairs = self._pairs(context, examples)
             if state.is_main_process:
                 key_path(ballot).unlink(missing_ok=True)  # of a ballot that was never written, or was deleted

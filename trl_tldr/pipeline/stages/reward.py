@@ -14,6 +14,7 @@ from trl_tldr.audits.cartography import FULL_EPOCHS, MARGINS_FILE, cartography
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.models.compute.forward import SCORE_OFFSET
 from trl_tldr.models.devices import to_device
+from trl_tldr.models.processes import on_main_process
 from trl_tldr.models.scoring import score_all
 from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.context.dependencies import dependencies
@@ -110,7 +111,7 @@ class RewardStage(TrainedStage):
         }
         name = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
         folder = context.folder.path / self.name / f"scout-{name}"  # which a larger budget reads too
-        if not (folder / MARGINS_FILE).is_file():
+        if not on_main_process((folder / MARGINS_FILE).is_file):
             logger.info("A first reward model trains for %d epochs, to find each pair's confidence.", FULL_EPOCHS)
             probe_model = self._with(PROBE_SETTINGS | {"output_dir": str(folder)})
             inputs = probe_model.trainer_inputs(context)[0]
@@ -128,7 +129,8 @@ class RewardStage(TrainedStage):
         reward = context.reward(self.name)
         if self.config.center_rewards and not _offset_of(reward.model):
             references, _ = self._references(context)
-            center_rewards([reward], references, context.tokenizer, self.config)
+            with context.in_precision_of(self.name):
+                center_rewards([reward], references, context.tokenizer, self.config)
         return _offset_of(reward.model)
 
     def rewards_for(self, context: Context, pairs: RewardInputs, cap: int | None) -> list[float]:

@@ -17,6 +17,7 @@ from trl_tldr.data.templates import field_of_prompt
 from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.fingerprints import Fingerprint, content_name, fingerprint, model_identity
 from trl_tldr.models.devices import has_triton
+from trl_tldr.models.processes import on_main_process
 from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.context.continuing import Continuity
 from trl_tldr.pipeline.context.progress import StageProgress, as_callback, tracker_name
@@ -258,7 +259,7 @@ class TrainedStage(Stage):
             )
         if trainer.pop_callback(ProgressCallback) is not None:
             trainer.add_callback(StageProgress(self.name))
-        if (checkpoint := newest_checkpoint(self.config.output_dir)) is not None:
+        if (checkpoint := on_main_process(lambda: newest_checkpoint(self.config.output_dir))) is not None:
             logger.info("Resuming from %s.", checkpoint)
         trainer.add_callback(continuity := Continuity(checkpoint))
         trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))

@@ -4,8 +4,9 @@ import json
 import logging
 import os
 import shutil
-from contextlib import nullcontext
-from itertools import groupby
+from contextlib import nullcontext, suppress
+from functools import partial
+from itertools import compress, groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from accelerate.utils import release_memory
 
 from trl_tldr.errors import UserError, Waiting
 from trl_tldr.kinds import DEFAULT_EVALUATION, RECIPE_FILE
+from trl_tldr.models.processes import on_main_process
 from trl_tldr.pipeline.context.dependencies import dependencies
 from trl_tldr.pipeline.context.inputs import Inputs, changed_inputs, inputs_of
+from trl_tldr.pipeline.running.holding import holding
 from trl_tldr.pipeline.running.reporting import REPORT_FILE, TABLE_FILE, current_metrics, write_report
 from trl_tldr.pipeline.running.runner import run_stages
 from trl_tldr.pipeline.running.schedule import is_unfinished
-from trl_tldr.pipeline.stages.base import check_stages
+from trl_tldr.pipeline.stages.base import Stage, check_stages
 from trl_tldr.pipeline.studies.length_study import length_tables
 from trl_tldr.pipeline.studies.sweep_files import Run
 from trl_tldr.records import Metrics
@@ -42,8 +45,9 @@ def run_sweep(runs: list[Run], path: Path, with_length: bool = False) -> dict[st
     """Do what is left of each run, and return the table. A run that fails is noted, and the others go on."""
     plans = check_runs(runs)
     folder, is_main = RunFolder(path), PartialState().is_main_process
-    ordered = sorted(runs, key=lambda run: (_folder(run).path / FAILURE_FILE).is_file())
-    with folder.locked() if is_main else nullcontext():
+    with holding(folder):
+        has_failed = on_main_process(lambda: [(_folder(run).path / FAILURE_FILE).is_file() for run in runs])
+        ordered = [runs[at] for at in sorted(range(len(runs)), key=has_failed.__getitem__)]
         for number, run in enumerate(ordered, start=1):
             logger.info("\n==== Run %d of %d: %s ====", number, len(runs), run.recipe.output_dir)
             PartialState().wait_for_everyone()
@@ -57,10 +61,10 @@ def run_sweep(runs: list[Run], path: Path, with_length: bool = False) -> dict[st
                 if is_main:
                     folder.write(TABLE_FILE, json.dumps(sweep_table(runs), indent=2) + "\n")
             release_memory()
-        PartialState().wait_for_everyone()
-        table = sweep_table(runs)
+        table = on_main_process(partial(sweep_table, runs))
         if with_length:
-            table["length"] = length_tables(runs, [run for run in runs if _outcome(run)["status"] == "finished"])
+            is_finished = on_main_process(lambda: [_outcome(run)["status"] == "finished" for run in runs])
+            table["length"] = length_tables(runs, list(compress(runs, is_finished)))
             if is_main:
                 folder.write(TABLE_FILE, json.dumps(table, indent=2) + "\n")
         if is_main and (started := [_folder(run).path for run in runs if (_folder(run).path / RECIPE_FILE).is_file()]):
@@ -79,13 +83,15 @@ def check_runs(runs: list[Run]) -> dict[str, dict[str, Plan]]:
             raise UserError(f"In {run.recipe_name}, {run.variant}: {error}") from error
         if any(stage.is_pushed for stage in stages.values()):
             raise UserError("A sweep's runs would overwrite one repository. Push those you want with `trl_tldr push`.")
-        for name in run.recipe.stages:
-            is_unfinished(stages, name, _folder(run))
-        shared = (name for name in run.recipe.stages if stages[name].kind.makes != "figures")
-        plans[run.recipe.output_dir] = {
-            name: (dependencies(name, stages), inputs_of(name, stages, _folder(run))) for name in shared
-        }
+        plans[run.recipe.output_dir] = on_main_process(partial(_plans_of, run, stages))
     return plans
+
+
+def _plans_of(run: Run, stages: dict[str, Stage]) -> dict[str, Plan]:
+    for name in run.recipe.stages:
+        is_unfinished(stages, name, _folder(run))
+    shared = (name for name in run.recipe.stages if stages[name].kind.makes != "figures")
+    return {name: (dependencies(name, stages), inputs_of(name, stages, _folder(run))) for name in shared}
 
 
 def _folder(run: Run) -> RunFolder:
@@ -96,7 +102,8 @@ def _attempt(run: Run) -> None:
     try:
         run_stages(run.recipe)
     except Exception as error:
-        _folder(run).write(FAILURE_FILE, f"{type(error).__name__}: {error}\n")
+        with suppress(UserError) if PartialState().num_processes > 1 else nullcontext():  # all may write it at once
+            _folder(run).write(FAILURE_FILE, f"{type(error).__name__}: {error}\n")
         if PartialState().num_processes > 1:  # the others may be waiting for this one, inside a step
             raise
         logger.error(
