@@ -106,6 +106,7 @@ def test_sft_shows_some_prompts_and_rl_calls_the_tool_on_the_others(task):
     assert len(called) > len(episodes) / 2 and called[0]["tokens"] == 4
     assert called[0]["messages"][1] == {"role": "tool", "name": "peek", "content": "q"}
     assert stages()["rl"]["last_log"]["tools/call_frequency"] > 0.5
+    assert stages()["sft"]["summary_loss_after"] < 1 < stages()["sft"]["summary_loss_before"]  # a result is not learned
 
 
 def test_the_evaluation_and_best_of_n_have_turns_too(task):
@@ -123,6 +124,13 @@ def test_a_rubrics_judge_sees_the_call_and_its_result(task, server):
     assert main(["eval", "task.yaml", "--measures", '[{from: "openai:m", rubric: [It peeks.]}]']) == 0
 
     assert stages()["eval"]["policies"]["rl"]["by_reward"]["judge"]["criteria"]["it_peeks"]["mean"] == 1
+
+
+def test_the_model_before_sft_can_be_shown_and_is_doubted_for_nothing(task, capsys):
+    assert main(["run", "task.yaml", "--stages", "original,eval"]) == 0
+
+    shown, _, doubts = capsys.readouterr().out.partition("What to doubt")
+    assert "Before SFT, says_a was 0.0%" in shown and "riginal" not in doubts
 
 
 def test_generate_prints_the_conversation(task, capsys):

@@ -8,7 +8,7 @@ import numpy as np
 from trl_tldr.audits.collapse_signals import COLLAPSE_SIGNALS, collapse_signals, word_counts
 from trl_tldr.audits.intervals import Estimate, difference
 from trl_tldr.audits.metrics import prompt_groups
-from trl_tldr.kinds import REFERENCES
+from trl_tldr.kinds import ORIGINAL, REFERENCES
 from trl_tldr.records import Metrics, Row
 
 SURE_PART = 0.5  # of a signal's `change`, which the whole interval must be past
@@ -28,7 +28,7 @@ def with_collapse(evaluation: Metrics, samples: Mapping[str, Sequence[Row]], bas
     policies = {}
     for name, rows in samples.items():
         collapse: Metrics = {"figures": means[name]}
-        if baseline is not None and baseline in samples and name not in (baseline, REFERENCES):
+        if baseline is not None and baseline in samples and name not in (baseline, ORIGINAL, REFERENCES):
             collapse["start"] = means[baseline]
             collapse |= _verdict(values[name], values[baseline], values.get(REFERENCES), prompt_groups(rows))
         policies[name] = evaluation["policies"][name] | {"collapse": collapse}

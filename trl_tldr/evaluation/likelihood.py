@@ -1,6 +1,6 @@
 """What a language model makes of given completions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ from trl_tldr.models.compute.forward import completion_logits, token_logprobs
 from trl_tldr.models.scoring import measure_all
 from trl_tldr.models.sequences import Sequences, pad_right
 from trl_tldr.rollouts.episode import Episode, sequences_of
+
+Masks = Sequence[Sequence[int]]  # for each token of each completion
 
 
 def completion_logprobs(
@@ -20,10 +22,17 @@ def completion_logprobs(
     )
 
 
-def summary_loss(model: nn.Module, sequences: Sequences, title: str | None = None) -> float:
-    """Nats per completion token, EOS included and the prompt left out."""
-    total = sum(completion_logprobs(model, sequences, None, title))
-    return -total / sequences.lengths().sum().item()
+def summary_loss(model: nn.Module, sequences: Sequences, title: str | None = None, masks: Masks | None = None) -> float:
+    """Nats per completion token, EOS included and the prompt left out. `masks` leave out others, as of a tool."""
+    mask_of = Sequences.mask if masks is None else _by_entry(sequences, masks)
+    sums = measure_all(lambda part: token_logprobs(model, part, mask_of(part)).sum(1), model, sequences, None, title)
+    return -sum(sums) / mask_of(sequences).sum().item()
+
+
+def _by_entry(sequences: Sequences, masks: Masks) -> Callable[[Sequences], Tensor]:
+    """Gives the (entries, time) mask of any part of these sequences."""
+    known = dict(zip(zip(sequences.prompts, sequences.completions, strict=True), masks, strict=True))
+    return lambda part: pad_right([known[ids] for ids in zip(part.prompts, part.completions, strict=True)]).bool()
 
 
 def eos_loss(model: nn.Module, sequences: Sequences, eos_token_id: int, count: int = 8) -> float:
@@ -43,10 +52,11 @@ def kl_to_reference(
     vocabulary_size: int | None = None,
 ) -> list[float]:
     """For each episode, KL(policy ‖ reference) summed over the places where the policy wrote. It is exact there."""
-    masks = {(episode.prompt_ids, episode.completion_ids): episode.loss_mask for episode in episodes}
+    sequences = sequences_of(episodes)
+    mask_of = _by_entry(sequences, [episode.loss_mask for episode in episodes])
 
     def divergence(part: Sequences) -> Tensor:
-        mask = pad_right([masks[ids] for ids in zip(part.prompts, part.completions, strict=True)]).bool()
+        mask = mask_of(part)
         ours, theirs = (
             (completion_logits(model, part, mask)[:, :vocabulary_size] / temperature).log_softmax(1)
             for model in (policy, reference)
@@ -55,4 +65,4 @@ def kl_to_reference(
         per_token = (ours[:, :shared].exp() * (ours[:, :shared] - theirs[:, :shared])).nansum(1)
         return torch.stack([tokens.sum() for tokens in per_token.split(mask.sum(1).tolist())])
 
-    return measure_all(divergence, policy, sequences_of(episodes), max_tokens, title)
+    return measure_all(divergence, policy, sequences, max_tokens, title)

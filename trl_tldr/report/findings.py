@@ -13,7 +13,7 @@ from trl_tldr.audits.intervals import around_difference, difference, sign_of
 from trl_tldr.audits.metrics import differences, prompt_groups
 from trl_tldr.audits.reward_model import is_right
 from trl_tldr.data.report import EARLIER_TEXT_ERASED, format_counts
-from trl_tldr.kinds import DEFAULT_REWARD, REFERENCES, baseline_title, title_of
+from trl_tldr.kinds import DEFAULT_REWARD, ORIGINAL, REFERENCES, baseline_title, title_of
 from trl_tldr.records import Metrics
 from trl_tldr.report.collapse import without_collapsed
 from trl_tldr.report.comparison import change
@@ -185,6 +185,9 @@ def _rewards(run: Results) -> Iterator[Finding]:
         for name, metrics in own.items():
             if "gain" not in metrics:
                 continue
+            if name == ORIGINAL:  # which is what the baseline was made from
+                yield False, f"Before {run.origin}, {reward} was {reward_text(metrics['mean'], None, is_rate)}."
+                continue
             if neither_ends(run, name, metrics):
                 yield unread(run, name, reward)
                 continue
@@ -208,7 +211,7 @@ def _rewards(run: Results) -> Iterator[Finding]:
 def _policies(run: Results) -> Iterator[Finding]:
     is_told_by_reward = len(run.scored_by) == 1 and run.scored_by[0] not in run.reward_models
     for name, metrics in run.policies.items():
-        if name == REFERENCES:
+        if name == REFERENCES or name == ORIGINAL != run.baseline:
             continue
         title = title_of(name)
         if "score_gain" in metrics and not is_told_by_reward:

@@ -194,7 +194,10 @@ class Conversations:
         places = [one.place for one in self.all]
         rewards = [place.method("get_reward") and place.worker.submit(place.instance.get_reward) for place in places]
         with waiting_for("an environment's `get_reward`"):
-            return [one.episode(*own) for one, *own in zip(self.all, responses, rewards, strict=True)]
+            return [
+                one.episode(response, reward)
+                for one, response, reward in zip(self.all, responses, rewards, strict=True)
+            ]
 
     def _report_broken_replies(self) -> None:
         if not (broken := [one for one in self.all if one.error]):

@@ -34,7 +34,7 @@ class Place:
 
     def __init__(self, factory: Factory | None, tools: list[Tool]) -> None:
         self.worker, self.is_spoiled = Worker(), False
-        self.instance = None if factory is None else self.worker.call(factory)
+        self.instance: Any = None if factory is None else self.worker.call(factory)
         methods = inspect.getmembers(type(self.instance), inspect.isfunction)  # the instance would run its properties
         own = [Tool(getattr(self.instance, name)) for name, _ in methods if name not in NO_TOOLS and name[0] != "_"]
         self.tools = by_name(tools + own)

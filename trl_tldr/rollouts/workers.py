@@ -32,7 +32,8 @@ class Worker:
     def submit(self, work: Callable[[], Any]) -> Future[Any]:
         """`work` may be async, or return something to await."""
         future: Future[Any] = Future()
-        awaited = self._awaited = []
+        awaited: list[Future[Any]] = []
+        self._awaited = awaited  # by the latest job
         self._jobs.put((lambda: resolved(work(), awaited.append), future))
         return future
 
@@ -50,7 +51,6 @@ class Worker:
 
     def _start(self) -> None:
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
-        self._awaited: list[Future[Any]] = []  # by the latest job
         self._thread = threading.Thread(target=_serve, args=[self._jobs], daemon=True)
         self._thread.start()
         self._stop = weakref.finalize(self, self._jobs.put, None)

@@ -105,7 +105,7 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
             self._note_chats(dataset_name, dataset)
         if {"prompt_ids", "completion_ids"} <= (columns := set(column_names(dataset))):
             template = ChatEncoder(processing_class, imitates=True) if self._masks_turns else None
-            join = partial(_join_tokens, template)
+            join = partial(join_tokens, template)
             dataset = dataset.map(join, remove_columns=column_names(dataset))
             by_default = "messages" not in columns or "completion" in columns  # as in TRL
             self.completion_only_loss = self._masks_turns or (by_default and args.completion_only_loss is not False)
@@ -195,7 +195,7 @@ def _is_desirable(row: dict[str, Any]) -> bool:
     return True
 
 
-def _join_tokens(template: ChatEncoder | None, row: dict[str, Any]) -> dict[str, list[int]]:
+def join_tokens(template: ChatEncoder | None, row: dict[str, Any]) -> dict[str, list[int]]:
     """With a `template`, the loss covers all the assistant's turns, and no tool's output within the completion."""
     prompt, completion = row["prompt_ids"], row["completion_ids"]
     if template is None:

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from accelerate import PartialState
 
-from trl_tldr.data.chat.layouts import CHAT
+from trl_tldr.data.chat.layouts import CHAT, REPLY
+from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.loading import PROMPT_ID
 from trl_tldr.data.pairs import CUT_OFF
 from trl_tldr.errors import UserError
@@ -22,7 +23,7 @@ from trl_tldr.pipeline.stages.base import Need, check_stage
 from trl_tldr.pipeline.stages.demonstrations import demonstrations
 from trl_tldr.pipeline.stages.trained import TrainedStage
 from trl_tldr.records import Metrics, Row
-from trl_tldr.trainers.sft import SFTConfig, SFTTrainer
+from trl_tldr.trainers.sft import SFTConfig, SFTTrainer, join_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -118,8 +119,15 @@ class SFTStage(TrainedStage):
             with self.trainer(SFTTrainer, model=model, **inputs) as trainer:
                 return self.fit(trainer, inputs) | {"data": data}
         validation = Sequences.of(inputs["eval_dataset"]["prompt_ids"], inputs["eval_dataset"]["completion_ids"])
+        masks = None
+        if self.config.assistant_only_loss and REPLY in inputs["eval_dataset"].column_names:  # may hold tools' results
+            template = ChatEncoder(context.tokenizer, imitates=True)
+            masks = [
+                join_tokens(template, row)["completion_mask"][len(row["prompt_ids"]) :]
+                for row in inputs["eval_dataset"]
+            ]
         with context.in_precision_of(self.name):
-            before = summary_loss(model, validation, "Response loss before SFT")
+            before = summary_loss(model, validation, "Response loss before SFT", masks)
         is_plain = CHAT not in inputs["eval_dataset"].column_names
         if is_plain and (nats := eos_loss(model, validation, context.tokenizer.eos_token_id)) > FORBIDDEN_EOS_NATS:
             logger.warning(
@@ -131,7 +139,7 @@ class SFTStage(TrainedStage):
             trainer.learner.prepare_to_unshard(model)
             metrics = self.fit(trainer, inputs)
             with trainer.learner.unsharded(model) as trained, context.in_precision_of(self.name):
-                after = summary_loss(trained, validation, "Response loss after SFT")
+                after = summary_loss(trained, validation, "Response loss after SFT", masks)
         logger.info("Validation loss per response token: %.3f before SFT, %.3f after.", before, after)
         return metrics | {"summary_loss_before": before, "summary_loss_after": after, "data": data}
 
