@@ -20,7 +20,7 @@ from real_templates import NAMES, assistant, calling, result, user
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.errors import UserError
 from trl_tldr.rollouts.task import Task, stop_tokens
-from trl_tldr.trainers.sft import _join_tokens
+from trl_tldr.trainers.sft import join_tokens
 
 SYSTEM = {"role": "system", "content": "OTHER0"}
 CASES = {
@@ -57,7 +57,7 @@ def prepared(name, case):
     with TemporaryDirectory() as folder:
         try:
             [row], _ = summaries(Path(folder), [{"messages": CASES[case]}], tokenizer=tokenizer)
-            mask = _join_tokens(ChatEncoder(tokenizer, imitates=True), row)["completion_mask"]
+            mask = join_tokens(ChatEncoder(tokenizer, imitates=True), row)["completion_mask"]
         except UserError as refusal:
             return str(refusal)
     return row["prompt_ids"], row["completion_ids"], mask
