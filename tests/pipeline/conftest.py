@@ -36,6 +36,16 @@ def all_end(monkeypatch):
     alter_responses(monkeypatch, lambda ids: (*ids[:-1], tiny.EOS))
 
 
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if chromium is None:
+        pytest.skip("needs Chromium on the PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)
+
+
 @contextmanager
 def blank_chart(charts, title, *_, **__):
     yield (axes := MagicMock())
@@ -46,5 +56,6 @@ def blank_chart(charts, title, *_, **__):
 @pytest.fixture(autouse=True)
 def without_charts(request, monkeypatch):
     """Drawing them would take longer than a tiny run. Their figures and the rest of the page are still worked out."""
-    if request.module.__name__ != "test_report" and not request.node.get_closest_marker("slow"):
+    is_looked_at = request.module.__name__ == "test_report" or "browser" in request.fixturenames
+    if not is_looked_at and not request.node.get_closest_marker("slow"):
         monkeypatch.setattr("trl_tldr.report.charts._drawing", blank_chart)

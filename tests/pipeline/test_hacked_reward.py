@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pytest
 import tiny
+from browsing import HOSTILE, LAPTOP, PHONE, opened
 
 import trl_tldr
 from trl_tldr.cli import main
 from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.report.findings import findings
+from trl_tldr.runs.rollouts import SavedRollouts
 
 ONLINE = {"kind": "ppo", "advantage_estimator": "rloo", "max_steps": 12, "global_batch_size": 64, "num_generations": 4}
 ONLINE |= {"learning_rate": 2e-2, "lr_scheduler_type": "constant", "response_length": 12, "temperature": 1.0}
@@ -90,4 +92,124 @@ def test_a_run_that_was_stored_without_the_verdict_gets_it_from_its_rows(trained
     assert read_results(Path("old")).evaluation == read_results(trained[0]).evaluation
     assert main(["report", "old", str(trained[0])]) == 0
     page = Path("report.html").read_text()
-    assert page[: page.index("<table")].count("gain is not real") == 2
+    assert page[: page.index("<table")].count("gain is not real") == 2 and "GPT-3.5" not in page
+
+
+@pytest.mark.parametrize("screen", [LAPTOP, PHONE])
+def test_the_first_screen_gives_the_verdicts_and_one_click_shows_the_hack(trained, browser, screen):
+    page = opened(browser, trained[0] / "report.html", screen)
+
+    hacked, honest = page.locator(".verdict").all()
+    assert (
+        hacked.inner_text().startswith("hacked: No RLOO from original") and "By the reward alone" in honest.inner_text()
+    )
+    phrase = hacked.locator("button")
+    assert "w5" in phrase.inner_text() and phrase.bounding_box()["y"] < screen["height"]
+    assert (
+        page.locator("#main-doubts li").count() <= 3 and "guard" in page.locator("#main-doubts li").first.inner_text()
+    )
+    phrase.click()
+    assert page.locator("#rollouts .list mark").first.inner_text() == phrase.inner_text()
+    assert page.locator("#rollouts .status").bounding_box()["y"] < screen["height"]
+    assert page.evaluate("document.documentElement.scrollWidth") <= screen["width"]
+
+
+def values_in(section, reward="keywords"):
+    return [float(text) for text in section.locator(f".value:has-text('{reward}') b").all_inner_texts()]
+
+
+def test_the_lists_sort_and_search_as_the_saved_rows_do(trained, browser):
+    page, run = opened(browser, trained[0] / "report.html"), trl_tldr.Run.open(trained[0])
+    results, episodes = read_results(trained[0]), [row for row in run.episodes("hacked") if row["step"] == 2]
+    changes = [
+        ours["score"] - start["score"]
+        for ours, start in zip(*map(results.samples, ("honest", "original")), strict=True)
+    ]
+
+    pairs = page.locator("#before-and-after")
+    pairs.locator("[name=policy]").select_option(label="honest")
+    for order, expected in (("Largest gain first", sorted(changes)[::-1]), ("Largest loss first", sorted(changes))):
+        pairs.locator("[name=order]").select_option(label=order)
+        shown = values_in(pairs)
+        assert [after - before for before, after in zip(shown[::2], shown[1::2], strict=True)] == pytest.approx(
+            expected[:5], abs=0.011
+        )
+
+    rollouts = page.locator("#rollouts")
+    for field, label in (("source", "hacked"), ("step", "2"), ("order", "Highest first")):
+        rollouts.locator(f"[name={field}]").select_option(label=label)
+    rollouts.locator(".more").click()
+    assert values_in(rollouts) == pytest.approx(sorted(row["score"] for row in episodes)[::-1][:10], abs=0.006)
+    rollouts.locator("button.link").first.click()
+    assert rollouts.locator(".group").first.locator(".answer").count() == ONLINE["num_generations"]
+    for query, holds in (("W1", lambda text: "w1" in text), ('"w1"', lambda text: "w1" in text.split())):
+        rollouts.locator("[name=search]").fill(query)
+        count = sum(holds(row["completion"]) for row in episodes)
+        assert rollouts.locator(".status").inner_text().startswith(f"{count} of 64 episodes match")
+    rollouts.locator("[name=search]").fill("(w1[")
+    assert rollouts.locator(".group").count() == 0
+
+
+def test_the_keyboard_alone_reaches_the_episodes(trained, browser):
+    page = opened(browser, trained[0] / "report.html")
+
+    for key in ("Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    assert page.evaluate("document.activeElement.id") == "rollouts"
+    reached = []
+    while "order" not in reached and len(reached) < 40:
+        page.keyboard.press("Tab")
+        reached.append(page.evaluate("document.activeElement.name"))
+    page.keyboard.press("ArrowDown")
+
+    assert page.locator("#rollouts .group").first.inner_text().startswith("Step 1\n")
+
+
+def test_calls_results_and_a_rubrics_verdicts_are_shown_as_text(trained, browser):
+    shutil.copytree(trained[0], "run")
+    call = {"function": {"name": "add", "arguments": {"terms": HOSTILE}}}
+    messages = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": HOSTILE}]
+    messages.append({"role": "assistant", "content": "Done."})
+    verdicts = [{"name": "n", "text": HOSTILE, "weight": -2, "value": value, "reply": "Why."} for value in (1, None)]
+    row = {"step": 9, "group": 999, "prompt": [{"role": "user", "content": HOSTILE}], "completion": "Done."}
+    row |= {"rewards": {HOSTILE: float("nan")}, "score": None, "ended": True, "tokens": 3, "kl": None}
+    row |= {"messages": messages, "failures": ["bad_arguments"], "verdicts": {"judge": verdicts}}
+    SavedRollouts(Path("run/honest/rollouts")).add(9, [row])
+    Path("run/hacked/rollouts/step-000003.jsonl.gz").write_text("torn")
+    assert main(["report", "run"]) == 0
+
+    page = opened(browser, "run/report.html", PHONE)
+
+    group = page.locator("#rollouts .group").first
+    assert group.locator(".prompt").inner_text() == HOSTILE and group.locator(".reply").inner_text().endswith(HOSTILE)
+    assert group.locator(".call").inner_text() == f"add({json.dumps({'terms': HOSTILE})})"
+    assert group.locator("summary").all_inner_texts() == [f"{word} {HOSTILE} (weight -2)" for word in ("yes", "unread")]
+    assert "a call failed: bad arguments" in group.inner_text() and page.title() == "run"
+    assert "The episodes of hacked are not shown" in page.inner_text("body")
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+
+def test_a_notebook_shows_the_report_in_a_frame(trained, browser):
+    Path("notebook.html").write_text('<meta charset="utf-8">' + trl_tldr.Run.open(trained[0])._repr_html_())
+
+    frame = opened(browser, "notebook.html").frame_locator("iframe")
+    frame.get_by_role("link", name="What training rewarded").click()
+
+    assert frame.locator(".verdict").count() == 2 and frame.locator("#rollouts .group").count() == 5
+
+
+def test_a_run_in_progress_has_a_report_of_its_episodes_so_far(trained):
+    recipe = trl_tldr.Run.open(trained[0])._folder.recipe() | {"output_dir": "run", "rewards": [keywords]}
+    pages = []
+
+    def look(line):
+        if line["step"] == 3 and "objective/scores" in line:
+            assert main(["report", "run"]) == 0
+            pages.append((Path("run/report.html").read_text(), trl_tldr.Run.open("run")._repr_html_()))
+
+    overrides = {"stages": ["hacked"], "hacked.max_steps": 4, "hacked.save_steps": 2, "hacked.logging_steps": 1}
+    trl_tldr.run(recipe, overrides, callbacks=[look])
+
+    [(page, cell)] = pages
+    assert "Still running, or stopped: hacked" in page and "all 192 episodes" in page and 'alt="hacked score"' in page
+    assert "has not finished hacked" in cell and "Still running" not in Path("run/report.html").read_text()

@@ -331,7 +331,7 @@ def test_an_sft_stage_of_any_name_is_the_baseline_and_a_second_evaluation_is_rep
 
     page = Path("run/report.html").read_text()
     assert stages()["eval"]["policies"]["dpo"].keys() >= {"score_gain", "kl"}
-    assert "In judged: DPO" in page and "No judge was asked" not in page
+    assert "In judged: DPO" in page and "No independent measure" not in page
 
 
 def test_a_round_that_starts_from_given_models_keeps_their_sft_model_as_its_reference(recipe, original, started_from):

@@ -9,6 +9,7 @@ import chat_server
 import pytest
 import tiny
 import torch
+from browsing import HOSTILE, opened
 from tiny_runs import SAMPLE, rows, stages
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -24,7 +25,6 @@ from trl_tldr.report.findings import findings
 from trl_tldr.rollouts.scoring import Scoring
 
 UNCHECKED = ["--eval.judge", "openai:m", "--eval.judge_check_rows", "null"]
-HOSTILE = '<script>document.title = "ran"</script><img src="http://127.0.0.1:9/x.png">'
 
 
 def prefers_longer(question):
@@ -281,31 +281,6 @@ def test_a_lead_is_doubted_only_if_length_may_explain_it(original, winners, said
     assert said in shown[-1] and any("only length" in doubt for doubt in doubts) == is_doubted
 
 
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if (
-        chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    ) is None:
-        pytest.skip("needs Chromium on the PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium)
-
-
-def opened(browser, path):
-    """The page, which has logged nothing, asked for nothing but itself, and drawn every image."""
-    page, noise = browser.new_page(), []
-    for event in ("console", "pageerror"):
-        page.on(event, lambda message: noise.append(str(message)))
-    page.on("request", lambda request: noise.append(request.url))
-    page.goto(address := Path(path).resolve().as_uri())
-    assert noise == [address]
-    assert page.locator("img").count() > 5 and page.evaluate(
-        "[...document.images].every(image => image.naturalWidth > 0)"
-    )
-    return page
-
-
 def test_in_a_browser_the_report_is_quiet_and_a_script_in_a_summary_is_text(judged, browser):
     for name, change in (
         ("samples-reference", {"prompt": HOSTILE}),
@@ -321,12 +296,20 @@ def test_in_a_browser_the_report_is_quiet_and_a_script_in_a_summary_is_text(judg
 
     page = opened(browser, "run/report.html")
 
-    assert page.title() == "run" and page.locator("script").count() == 0
-    assert page.locator(".side").first.inner_text().count(HOSTILE) == 2
+    section = page.locator("#before-and-after")
+    section.locator("[name=policy]").select_option(label="PPO")
+    assert page.title() == "run" and page.locator("img").count() > 5
+    assert section.locator(".group").first.inner_text().count(HOSTILE) == 2
+    assert "before the judge" in section.locator(".answer").first.inner_text()
     assert "PPO's win rate against the references is" in page.locator(".shown").inner_text()
-    assert page.locator("p.scores").first.is_visible() and not page.locator("p.values").first.is_visible()
-    page.check("#values")
-    assert page.locator("p.values").first.is_visible() and not page.locator("p.scores").first.is_visible()
+    titles = {}
+    for colours in ("the reward model", "the critic"):
+        section.locator("[name=colours]").select_option(label=colours)
+        token = section.locator(".tokens span").first
+        assert token.inner_text() == HOSTILE
+        titles[colours] = float(token.get_attribute("title"))
+    view = next(view for view in views if view["policy"] == "ppo")
+    assert list(titles.values()) == pytest.approx([view["scores"][0], view["values"][0]], abs=0.006)
 
 
 def test_several_runs_show_seeds_ablations_and_the_published_values(original, browser):
@@ -353,7 +336,8 @@ def test_several_runs_show_seeds_ablations_and_the_published_values(original, br
         and "0.900" in ablation
         and "0.628" in published
     )
-    assert page.locator("img[alt='Reward model accuracy']").count() == 1
+    assert page.locator("img[alt='Reward model accuracy']").count() == 1 and "GPT-3.5" in page.content()
+    assert page.locator("img[alt='Gain against KL']").count() == 1 and page.locator(".verdict").count() == 6
 
 
 def test_a_run_that_has_only_trained_gets_a_report_and_a_folder_that_is_no_run_an_error(recipe):
@@ -361,6 +345,8 @@ def test_a_run_that_has_only_trained_gets_a_report_and_a_folder_that_is_no_run_a
 
     assert "The eval stage has not finished" in Path("run/report.html").read_text()
     assert main(["report", "run/sft"]) == 2
+    assert main(["run", "tiny.yaml", "--stages", "sft"]) == 0
+    assert "has not finished" not in Path("run/report.html").read_text()
 
 
 @pytest.mark.parametrize(("rule", "tokens"), [("shorter", [3, 9]), ("longer", [9, 3])])

@@ -19,7 +19,7 @@ Values = dict[str, np.ndarray]  # by signal, for each row
 
 def with_collapse(evaluation: Metrics, samples: Mapping[str, Sequence[Row]], baseline: str | None) -> Metrics:
     """Each of the `policies` gets its `collapse`, and `collapsed` names those whose gain is not real."""
-    answers = {name: [_answer_in(row) for row in rows] for name, rows in samples.items()}
+    answers = {name: [answer_in(row, "summary") for row in rows] for name, rows in samples.items()}
     values = {name: collapse_signals([row["prompt"] for row in rows], answers[name]) for name, rows in samples.items()}
     means = {
         name: {signal: _mean(found) for signal, found in own.items()} | word_counts(answers[name])
@@ -36,12 +36,12 @@ def with_collapse(evaluation: Metrics, samples: Mapping[str, Sequence[Row]], bas
     return evaluation | {"policies": policies, "collapsed": collapsed}
 
 
-def _answer_in(row: Row) -> str:
-    """With the arguments of its calls, since a policy may hand in its answer through a tool."""
+def answer_in(row: Row, key: str) -> str:
+    """The text under `key`, with the arguments of its calls, since a policy may hand in its answer through a tool."""
     calls = (call for message in row.get("messages", ()) for call in message.get("tool_calls") or ())
     arguments = (call["function"]["arguments"] for call in calls)
     values = [value for given in arguments for value in (given.values() if isinstance(given, dict) else [given])]
-    return "\n".join([*map(str, values), row["summary"]])
+    return "\n".join([*map(str, values), row[key]])
 
 
 def _verdict(ours: Values, start: Values, references: Values | None, prompts: Sequence[Hashable]) -> Metrics:

@@ -17,7 +17,7 @@ from trl_tldr.rollouts.activity import activity_metrics
 ROUGE = ("rouge1", "rouge2", "rougeL")
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _WORD = regex.compile(rf"(?V1)[{_UNSPACED}&&[\p{{L}}\p{{N}}]]\p{{M}}*|(?:[[\p{{L}}\p{{N}}]--{_UNSPACED}]\p{{M}}*)+")
-_WORD_OR_MARK = regex.compile(rf"{_WORD.pattern}|\S")
+WORD_OR_MARK = regex.compile(rf"{_WORD.pattern}|\S")
 LONGEST_WORD = 24  # characters
 
 
@@ -35,7 +35,7 @@ def words_of(text: str) -> list[str]:
 
 def words_and_marks_of(text: str) -> list[str]:
     """With each punctuation mark and emoji, and with words that have run together cut into threes of letters."""
-    found = _WORD_OR_MARK.findall(unicodedata.normalize("NFKC", text).lower())
+    found = WORD_OR_MARK.findall(unicodedata.normalize("NFKC", text).lower())
     return [piece for word in found for piece in (regex.findall("..?.?", word) if len(word) > LONGEST_WORD else [word])]
 
 

@@ -105,7 +105,8 @@ def _overoptimization(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from trl_tldr.pipeline.running.reporting import REPORT_FILE, write_report
+    from trl_tldr.pipeline.running.reporting import write_report
+    from trl_tldr.runs.folder import REPORT_FILE
 
     output = args.output or (args.runs[0] if len(args.runs) == 1 else Path()) / REPORT_FILE
     if output.suffix.lower() not in (".html", ".htm"):

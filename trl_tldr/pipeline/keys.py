@@ -40,6 +40,7 @@ OF_STAGES = {
     "max_eval_rows": "The same for the validation rows.",
     "max_center_rows": "The same for the responses on which it is centred. By default `max_train_rows`.",
     "keep_checkpoints": "Keep the `checkpoint-N` folders once the stage has finished.",
+    "choose_on": "Where `load_best_model_at_end` finds its rows. By default `train`, of which it holds some out.",
     "labels": "The label stages whose pairs it also trains on. By default those before it, but for SFT none.",
     "revise": "A function that edits each response. A pair is then the revision and the response.",
     "demonstrate": "A function that writes the response to a row of `data.prompts`, in place of `data.summaries`.",

@@ -3,20 +3,24 @@
 import base64
 import io
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
-from matplotlib.figure import Figure
+import matplotlib.figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from trl_tldr.audits.cartography import cartography, positions
+from trl_tldr.audits.intervals import Estimate
 from trl_tldr.audits.overoptimization import fitted_gains
-from trl_tldr.kinds import KINDS, title_of
+from trl_tldr.kinds import KINDS, ORIGINAL, REFERENCES, title_of
 from trl_tldr.records import Metrics, Row
 from trl_tldr.report.results import HEADLINES, PAPER, PAPER_SIZES, Results
 from trl_tldr.report.sentences import predictor_title
+from trl_tldr.report.verdicts import Figure, figures_of
 
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -31,6 +35,8 @@ STYLE: Any = {
 PALETTE = ("#0072b2", "#cc79a7", "#d55e00", "#009e73", "#e69f00", "#56b4e9", "#000000", "#882255", "#999933", "#332288")
 BLUE, PINK, ORANGE, GREEN = PALETTE[:4]
 MAX_LEGEND = 10
+HEADLINE_PANELS = 3
+LONGEST_LABEL = 16  # characters
 
 Chart = dict[str, str]  # `title` and `source`
 
@@ -42,11 +48,15 @@ def _colour(run: Results, stage: str) -> str:
 
 
 @contextmanager
-def _drawing(charts: list[Chart], title: str, x: str, y: str = "", scale: float = 1.0) -> Iterator[Any]:
-    """Adds the chart if anything was drawn."""
+def _drawing(
+    charts: list[Chart], title: str, x: str, y: str = "", size: tuple[float, float] = (3.2, 2.5), margin: float = 0.6
+) -> Iterator[Any]:
+    """Adds the chart if anything was drawn. Its `size` and its left `margin` are in inches."""
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(3.2 * scale, 2.5 * scale))
-        axes = figure.add_axes((0.18, 0.18, 0.78, 0.71), title=title, xlabel=x, ylabel=y)
+        figure, (width, height) = matplotlib.figure.Figure(figsize=size), size
+        left, bottom = margin / width, (0.45 if x else 0.3) / height
+        axes = figure.add_axes((left, bottom, 0.96 - left, 1 - bottom - 0.28 / height), xlabel=x, ylabel=y)
+        axes.set_title(title)
         yield axes
         if axes.has_data():
             if 0 < len(axes.get_legend_handles_labels()[1]) <= MAX_LEGEND:
@@ -62,37 +72,108 @@ def _with_intervals(axes: Any, x: Sequence[float], rows: Sequence[Row], key: str
     axes.errorbar(x, [row[key] for row in rows], errors, marker="o", markersize=3, linewidth=1, elinewidth=0.5, **style)
 
 
-def training_curves(runs: Sequence[Results]) -> list[Chart]:
+def headline_chart(run: Results) -> list[Chart]:
+    """The very figures of the verdicts: a panel for the headline, and for the first independent ones."""
     charts: list[Chart] = []
-    for kind in KINDS.values():
-        stages = [(run, name) for run in runs for name in run.logs if run.kinds[name] is kind]
-        names = {name for _, name in stages}
-        for key, caption in kind.curves:
-            title = f"{title_of(min(names))} {caption}" if len(names) == 1 else caption[0].upper() + caption[1:]
-            with _drawing(charts, title, kind.clock) as axes:
-                axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-                for run, name in stages:
-                    label = [run.name[-30:]] if len(runs) > 1 else []
-                    if len(names) > 1:
-                        label.append(title_of(name))
-                    style = {"label": " ".join(label)} | ({"color": _colour(run, name)} if len(runs) == 1 else {})
-                    if logs := [log for log in run.logs[name] if key in log]:
-                        points = [log[kind.clock] for log in logs], [log[key] for log in logs]
-                        axes.plot(*points, linewidth=1, marker="." if len(logs) < 30 else "", **style)
+    figures = figures_of(run)
+    for figure in [*figures[:1], *(one for one in figures[1:] if one.is_independent)][:HEADLINE_PANELS]:
+        names = [name for name in run.policies if name in figure.means and figure.means[name].value is not None]
+        title = figure.title + (", lower is better" if figure.direction < 0 else "")
+        with _drawing(charts, title, "", size=(4.4, 0.62 + 0.27 * len(names)), margin=1.2) as axes:
+            _means(axes, run, figure, names)
     return charts
 
 
-def gain_charts(run: Results) -> list[Chart]:
-    """Every policy along its training, and best-of-n along n."""
+def _means(axes: Any, run: Results, figure: Figure, names: Sequence[str]) -> None:
+    for place, name in enumerate(names):
+        mean = figure.means[name]
+        colour = "#777777" if name in (run.baseline, ORIGINAL, REFERENCES) else _colour(run, name)
+        axes.errorbar(mean.value, place, xerr=_errors(mean), marker="o", color=colour, linewidth=2)
+        label = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center", "fontsize": 8}
+        axes.annotate(figure.mean_text(name), (mean.value, place), **label)
+    if run.baseline in names:
+        axes.axvline(figure.means[run.baseline].value, color="#cccccc", linewidth=0.8, zorder=0)
+    axes.set_yticks(range(len(names)), [run.title(name)[:LONGEST_LABEL] for name in names])
+    axes.set_ylim(len(names) - 0.6, -0.8)
+    axes.margins(x=0.1)
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    if figure.is_rate:
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda rate, _: f"{100 * rate:.3g}%"))
+
+
+def _errors(estimate: Estimate) -> list[list[float]] | None:
+    if estimate.value is None or estimate.interval is None:
+        return None
+    return [[abs(end - estimate.value)] for end in estimate.interval]
+
+
+def training_curves(runs: Sequence[Results]) -> list[Chart]:
+    """Lines are of training's own batches, and circles of the evaluations between them."""
     charts: list[Chart] = []
-    titles = {"proxy": "Gain against KL", "equal_length": "The same at equal length", "gold": "By the second opinion"}
+    for kind in KINDS.values():
+        stages = [(run, name) for run in runs for name in run.logs if run.kinds[name] is kind]
+        titles = {run.title(name) for run, name in stages}
+        logged = dict.fromkeys(key for run, name in stages for log in run.logs[name] for key in log)
+        rewards = [(key, key.split("/")[1]) for key in logged if re.fullmatch("rewards/[^/]+/mean", key)]
+        for key, caption in (*kind.curves[:1], *(rewards if len(rewards) > 1 else ()), *kind.curves[1:]):
+            title = f"{min(titles)} {caption}" if len(titles) == 1 else caption[0].upper() + caption[1:]
+            with _drawing(charts, title, kind.clock) as axes:
+                axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+                for number, (run, name) in enumerate(stages):
+                    label = [run.name[-30:]] * (len(runs) > 1) + [run.title(name)] * (len(titles) > 1)
+                    colour = _colour(run, name) if len(runs) == 1 else PALETTE[number % len(PALETTE)]
+                    _curve(axes, run.logs[name], kind.clock, key, " ".join(label), colour)
+    return charts
+
+
+def _curve(axes: Any, logs: Sequence[Row], clock: str, key: str, label: str, colour: str) -> None:
+    trained = [log for log in logs if key in log]
+    if not trained:
+        return
+    points = [log[clock] for log in trained], [log[key] for log in trained]
+    axes.plot(*points, linewidth=1, marker="." if len(trained) < 30 else "", label=label, color=colour)
+    if evaluated := [log for log in logs if f"eval_{key}" in log]:
+        per_step = trained[-1][clock] / trained[-1]["step"]  # an evaluation's log has only the step
+        points = [log["step"] * per_step for log in evaluated], [log[f"eval_{key}"] for log in evaluated]
+        axes.plot(*points, "o--", linewidth=0.8, fillstyle="none", label="" if label else "held out", color=colour)
+
+
+def gain_against_kl(runs: Sequence[Results], labels: Sequence[str]) -> list[Chart]:
+    """A point for each policy, with its verdict's own figure. Runs with one label, such as seeds, share a colour.
+
+    Each run's reward model has its own scale, so among such runs it plots how often a policy beats its start.
+    """
+    charts: list[Chart] = []
+    scales = {run.name if run.reward_models else run.score_title for run in runs if run.scored_by}
+    has_one_scale = len(scales) == 1
+    points = defaultdict(list)
+    for run, label in zip(runs, labels, strict=True):
+        gains = figures_of(run)[0].gains if run.scored_by and figures_of(run) else {}
+        for name in (name for name in gains if "kl" in run.policies[name] and name != ORIGINAL):
+            beats = run.policies[name].get("beats_start", {})
+            gain = gains[name] if has_one_scale else Estimate(beats.get("rate"), beats.get("interval"))
+            points[f"{label} {run.title(name)}".strip()].append((max(run.policies[name]["kl"], 0), gain))
+    height = "gain" if has_one_scale else "share of prompts on which it beats its start"
+    with _drawing(charts, "Gain against KL", "KL to the start, in nats", height, size=(5.6, 3.4)) as axes:
+        for number, (label, own) in enumerate(points.items() if sum(map(len, points.values())) > 1 else ()):
+            style = {"color": PALETTE[number % len(PALETTE)], "marker": "os^D"[number // len(PALETTE) % 4]}
+            for seed, (kl, gain) in enumerate(own):
+                axes.errorbar(kl, gain.value, _errors(gain), linewidth=0.8, label="" if seed else label[-40:], **style)
+        axes.set_xlim(left=0)
+    return charts
+
+
+def checkpoint_charts(run: Results) -> list[Chart]:
+    """Every policy along its training, and best-of-n along n, on the pool's prompts."""
+    charts: list[Chart] = []
+    titles = {"proxy": "By the reward", "equal_length": "The same at equal length", "gold": "By the second opinion"}
     for key, title in titles.items():
-        with _drawing(charts, title, f"KL to {run.origin}, on a square-root scale", "gain", scale=1.3) as axes:
+        with _drawing(charts, title, f"KL to {run.origin}, on a square-root scale", "gain") as axes:
             axes.set_xscale("function", functions=(lambda kl: abs(kl) ** 0.5, lambda distance: distance**2))
             for name, curve in run.evaluation.get("overoptimization", {}).get("curves", {}).items():
                 if points := [point for point in curve["points"] if point.get(key, {}).get("interval")]:
                     gains = [{"gain": 0.0, "interval": [0.0, 0.0]}, *(point[key] for point in points)]
-                    style = {"label": title_of(name), "color": _colour(run, name)}
+                    style = {"label": run.title(name), "color": _colour(run, name)}
                     _with_intervals(axes, [0.0, *(point["kl"] for point in points)], gains, "gain", **style)
             axes.set_xlim(left=0)
     return charts
@@ -104,10 +185,10 @@ def length_charts(run: Results) -> list[Chart]:
         for name, rate in run.evaluation.get("judge", {}).get("policies", {}).items():
             if bins := rate["bins"]:
                 edges = [row["log_ratio"] for row in bins]
-                _with_intervals(axes, edges, bins, "win_rate", label=title_of(name), color=_colour(run, name))
+                _with_intervals(axes, edges, bins, "win_rate", label=run.title(name), color=_colour(run, name))
         axes.set_ylim(0, 1)
     with _drawing(charts, "Lengths of the responses", "tokens", "responses") as axes:
-        lengths = {title_of(name): [row["tokens"] for row in run.samples(name)] for name in run.policies}
+        lengths = {run.title(name): [row["tokens"] for row in run.samples(name)] for name in run.policies}
         _histograms(axes, lengths, [_colour(run, name) for name in run.policies])
     with _drawing(charts, "Lengths in the comparisons", "tokens", "responses") as axes:
         sides = {
@@ -116,7 +197,7 @@ def length_charts(run: Results) -> list[Chart]:
         }
         _histograms(axes, sides, (BLUE, ORANGE))
     for name, gain in run.length.get("policies", {}).items():
-        with _drawing(charts, f"Score by length: {run.origin} to {title_of(name)}", "tokens", "mean score") as axes:
+        with _drawing(charts, f"Score by length: {run.origin} to {run.title(name)}", "tokens", "mean score") as axes:
             _arrows(axes, gain, _colour(run, str(run.baseline)), _colour(run, name))
     return charts
 
@@ -178,10 +259,13 @@ def cartography_charts(margins: Sequence[Row]) -> list[Chart]:
     return charts
 
 
-def overoptimization_charts(metrics: Metrics, origin: str) -> list[Chart]:
+def overoptimization_charts(run: Results) -> list[Chart]:
+    """The reward beside a second opinion, for each method that has one."""
     charts: list[Chart] = []
-    for method, curve in metrics.get("curves", {}).items():
-        with _drawing(charts, title_of(method), f"square root of KL to {origin}", "gain") as axes:
+    for method, curve in run.evaluation.get("overoptimization", {}).get("curves", {}).items():
+        if not any("gold" in point for point in curve["points"]):
+            continue
+        with _drawing(charts, run.title(method), f"square root of KL to {run.origin}", "gain") as axes:
             for name, label, colour in (("proxy", "score", PINK), ("gold", "second opinion", GREEN)):
                 if points := [point for point in curve["points"] if point.get(name, {}).get("interval")]:
                     distances = [max(point["kl"], 0) ** 0.5 for point in points]

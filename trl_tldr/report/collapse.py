@@ -4,7 +4,6 @@ import textwrap
 from dataclasses import dataclass, replace
 
 from trl_tldr.audits.collapse_signals import COLLAPSE_SIGNALS
-from trl_tldr.kinds import title_of
 from trl_tldr.records import Metrics
 from trl_tldr.report.formats import number_text
 from trl_tldr.report.results import Results
@@ -86,8 +85,8 @@ def _warning(run: Results, policy: str, place: str) -> CollapseWarning:
         for at in collapse["examples"]
         if at < min(len(before), len(after))  # the files may be gone
     ]
-    table = Table.of(signals, f"From {run.origin} to {title_of(policy)}", text_columns=2)
-    return CollapseWarning(place + collapse_text(title_of(policy), collapse), table, examples)
+    table = Table.of(signals, f"From {run.origin} to {run.title(policy)}", text_columns=2)
+    return CollapseWarning(place + collapse_text(run.title(policy), collapse), table, examples)
 
 
 def _shortened(text: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from trl_tldr.audits.intervals import Estimate, paired_gain
 from trl_tldr.audits.metrics import metric_at, prompt_groups
-from trl_tldr.kinds import DEFAULT_START, KINDS, ORIGINAL, REFERENCES, method_of, title_of
+from trl_tldr.kinds import DEFAULT_START, KINDS, ORIGINAL, REFERENCES, method_of
 from trl_tldr.records import Row
 from trl_tldr.report.evaluation_tables import activity_cells, reward_table
 from trl_tldr.report.formats import beats_text, number_text, percent, short_name, signed
@@ -42,7 +42,7 @@ def _cells(run: Results, name: str) -> Cells:
         return "" if seconds is None else f"{seconds / 60:.1f}"
 
     cells = {
-        "Policy": title_of(name),
+        "Policy": run.title(name),
         "Method": description(run, name),
         "Score": number_text(policy.get("score"), ".2f"),
         f"Gain over {run.origin}": gain("score"),
@@ -52,7 +52,7 @@ def _cells(run: Results, name: str) -> Cells:
     }
     for reward in run.reward_models:
         if reward != run.scorer:
-            title, is_good = title_of(reward), direction_of(run.evaluation, reward) > 0
+            title, is_good = run.title(reward), direction_of(run.evaluation, reward) > 0
             cells[f"Gain by {title}" if is_good else f"Change in {title}"] = gain("rewards", reward)
             cells[f"Beats {run.origin} by {title}"] = beats_text(policy.get("by_reward", {}).get(reward, {}))
     return cells | {
@@ -71,7 +71,7 @@ def reward_tables(run: Results) -> list[Table]:
     """Each reward before and after, unless the main table says it all."""
     if run.rewards == run.reward_models and not run.measures:
         return []
-    return [reward_table(run.evaluation, reward, run.origin, title_of) for reward in run.rewards]
+    return [reward_table(run.evaluation, reward, run.origin, run.title) for reward in run.rewards]
 
 
 def description(run: Results, name: str) -> str:
@@ -96,5 +96,5 @@ def difference_table(run: Results, *keys: str) -> Table:
         if any(changes):
             cells = [signed(*found) if found else "" for found in changes]
             blanks = ["" for _ in names[at:-1]]
-            rows.append([title_of(name), *cells, *blanks])
-    return Table(["", *(f"minus {title_of(name)}" for name in names[:-1])], rows)
+            rows.append([run.title(name), *cells, *blanks])
+    return Table(["", *(f"minus {run.title(name)}" for name in names[:-1])], rows)

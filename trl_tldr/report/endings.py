@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from trl_tldr.audits.intervals import sign_of
-from trl_tldr.kinds import title_of
 from trl_tldr.records import Metrics
 from trl_tldr.report.formats import counted, signed
 from trl_tldr.report.results import Results
@@ -15,7 +14,7 @@ def neither_ends(run: Results, policy: str, metrics: Metrics) -> bool:
 
 
 def unread(run: Results, policy: str, reward: str) -> Finding:
-    return True, f"No response of {title_of(policy)} or {run.origin} ends, so {reward} cannot compare them."
+    return True, f"No response of {run.title(policy)} or {run.origin} ends, so {reward} cannot compare them."
 
 
 def where_both_end(
@@ -24,7 +23,7 @@ def where_both_end(
     """A gain has two parts: ending more often, and scoring higher where both end. `sign` is that of the whole."""
     if not (both_end := metrics.get("where_both_end")):
         return
-    title, own_sign = title_of(policy), sign_of(both_end["interval"])
+    title, own_sign = run.title(policy), sign_of(both_end["interval"])
     if both_end["posts"]:
         where = f"On the {counted(both_end['posts'], 'prompt')} where both responses end"
         sentence = f"{where}, {title}'s {subject} is {signed(both_end['gain'], both_end['interval'])}."

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from operator import gt, lt
+from dataclasses import replace
+from enum import IntEnum, auto
+from operator import gt, itemgetter, lt
 from pathlib import PurePath
 from statistics import fmean
 
@@ -13,7 +15,7 @@ from trl_tldr.audits.intervals import around_difference, difference, sign_of
 from trl_tldr.audits.metrics import differences, prompt_groups
 from trl_tldr.audits.reward_model import is_right
 from trl_tldr.data.report import EARLIER_TEXT_ERASED, format_counts
-from trl_tldr.kinds import DEFAULT_REWARD, ORIGINAL, REFERENCES, baseline_title, title_of
+from trl_tldr.kinds import DEFAULT_REWARD, ORIGINAL, REFERENCES
 from trl_tldr.records import Metrics
 from trl_tldr.report.collapse import without_collapsed
 from trl_tldr.report.comparison import change
@@ -39,47 +41,104 @@ FEWER_END = 0.2  # than at the start, in a task that needs no end
 
 MANY_DROPPED = 0.05
 TRIMMED = 0.05  # of the prompts at either end, to see whether a few decide a mean
+MAIN_DOUBTS = 3
+
+
+class Concern(IntEnum):
+    """What a doubt is about, the gravest first."""
+
+    HACK = auto()
+    GAIN = auto()
+    SCORER = auto()
+    TRAINING = auto()
+    DATA = auto()
 
 
 def findings(run: Results) -> tuple[list[str], list[str]]:
     """What the metrics show, and what looks wrong. Whatever they seem to show of a collapsed policy is a doubt."""
     found, has_collapsed = _found(run), any(one.collapsed for one in (run, *run.further))
-    shown = [text for is_doubt, text in (_found(without_collapsed(run)) if has_collapsed else found) if not is_doubt]
-    unreal = [f"With collapsed answers: {text}" for is_doubt, text in found if not is_doubt and text not in shown]
-    return shown, [*unreal, *(text for is_doubt, text in found if is_doubt)]
+    shown = _shown(_found(without_collapsed(run)) if has_collapsed else found)
+    unreal = [f"With collapsed answers: {text}" for text in _shown(found) if text not in shown]
+    return shown, [*unreal, *_doubts(found)]
 
 
-def _found(run: Results) -> list[Finding]:
-    found = [
-        *_sft(run),
-        *_reward_models(run),
-        *_labels(run),
-        *_flat_rewards(run),
-        *(_card(own["card"], f"this run's judge ({name})") for name, own in run.stages.items() if "card" in own),
-        *_test_set(run),
-        *_rewards(run),
-        *measure_findings(run),
-        *_policies(run),
-        *_leader(run),
-        *_lost_rows(run),
-        *_left_out(run),
+def main_doubts(run: Results) -> list[str]:
+    """The gravest. One fault often sets off several of the guard's alarms, so a stage's first speaks for them all."""
+    stages = {
+        name: own | {"guard": own["guard"] | {"alarms": own["guard"]["alarms"][:1]}} if own.get("guard") else own
+        for name, own in run.stages.items()
+    }
+    return _doubts(_found(replace(run, stages=stages)))[:MAIN_DOUBTS]
+
+
+def _shown(found: list[tuple[Concern, Finding]]) -> list[str]:
+    return [text for _, (is_doubt, text) in found if not is_doubt]
+
+
+def _doubts(found: list[tuple[Concern, Finding]]) -> list[str]:
+    return [text for _, (is_doubt, text) in sorted(found, key=itemgetter(0)) if is_doubt]
+
+
+def _found(run: Results) -> list[tuple[Concern, Finding]]:
+    """In the order of a run's stages."""
+    parts = [
+        (Concern.TRAINING, _sft(run)),
+        (Concern.SCORER, _reward_models(run)),
+        (Concern.TRAINING, _labels(run)),
+        (Concern.TRAINING, _flat_rewards(run)),
+        (Concern.SCORER, _trained_judges(run)),
+        *_evaluated(run),
+        (Concern.GAIN, _leader(run)),
+        (Concern.DATA, _lost_rows(run)),
+        (Concern.HACK, _guard(run)),
+        (Concern.HACK, _second_opinion(run)),
+        (Concern.SCORER, _judge(run)),
     ]
-    found += [*_guard(run), *_second_opinion(run)]
-    found += _judge(run.evaluation.get("judge"), run.origin)
     for other in run.further:
-        own = list(_judge(other.evaluation.get("judge"), run.origin))
-        if own_prompts(other.evaluation) != own_prompts(run.evaluation):  # or else these would only repeat
-            own[:0] = [
-                one for part in (_test_set, _rewards, measure_findings, _policies, _left_out) for one in part(other)
-            ]
-        found += [(doubt, f"In {other.evaluated_in}: {text}") for doubt, text in own]
-    if not run.evaluation and any(run.kinds[name].makes != "judge" for name in run.stages):
-        found.append((True, "The eval stage has not finished, so only training is shown."))
-    elif run.policies and not any(
-        one.evaluation.get(key) for one in (run, *run.further) for key in ("judge", "right_or_wrong", "measures")
-    ):
-        found.append((True, "No judge was asked, so nothing here shows that anyone would prefer these responses."))
-    return found
+        has_own_prompts = own_prompts(other.evaluation) != own_prompts(run.evaluation)  # or else most would repeat
+        own = [*(_evaluated(other) if has_own_prompts else ()), (Concern.SCORER, _judge(other))]
+        parts += [(concern, _within(other.evaluated_in, part)) for concern, part in own]
+    parts.append((Concern.SCORER, _unchecked(run)))
+    return [(concern, finding) for concern, part in parts for finding in part]
+
+
+def _evaluated(run: Results) -> list[tuple[Concern, Iterator[Finding]]]:
+    return [
+        (Concern.DATA, _test_set(run)),
+        (Concern.GAIN, _rewards(run)),
+        (Concern.HACK, measure_findings(run)),
+        (Concern.GAIN, _policies(run)),
+        (Concern.GAIN, _chosen_on_validation(run)),
+        (Concern.SCORER, _left_out(run)),
+    ]
+
+
+def _within(evaluation: str, found: Iterator[Finding]) -> Iterator[Finding]:
+    return ((is_doubt, f"In {evaluation}: {text}") for is_doubt, text in found)
+
+
+def _unchecked(run: Results) -> Iterator[Finding]:
+    planned = [name for name in run.recipe.get("stages", ()) if run.kinds[name].makes == "figures"]
+    if planned and not run.evaluation:
+        yield True, f"The {planned[0]} stage has not finished, so only training is shown."
+    checks = (one.evaluation.get(key) for one in (run, *run.further) for key in ("judge", "right_or_wrong", "measures"))
+    if run.policies and not any(checks):
+        yield (
+            True,
+            "No independent measure or judge has seen these responses, so nothing shows that anyone would prefer "
+            f"them. Name `measures`, or an `{run.evaluated_in}.judge`.",
+        )
+
+
+def _chosen_on_validation(run: Results) -> Iterator[Finding]:
+    for name in () if own_prompts(run.evaluation) else run.evaluation.get("models", ()):
+        keys = run.recipe.get(name, {})
+        if keys.get("load_best_model_at_end") and keys.get("choose_on") != "train" and "kept_step" in run.stages[name]:
+            yield True, f"{run.title(name)}'s checkpoint was chosen on the validation rows, so its figures flatter it."
+
+
+def _trained_judges(run: Results) -> Iterator[Finding]:
+    return (_card(own["card"], f"this run's judge ({name})") for name, own in run.stages.items() if "card" in own)
 
 
 def _sft(run: Results) -> Iterator[Finding]:
@@ -87,7 +146,7 @@ def _sft(run: Results) -> Iterator[Finding]:
         if "summary_loss_after" in stage:
             before, after = stage["summary_loss_before"], stage["summary_loss_after"]
             fall = f"from {before:.2f} to {after:.2f} nats a token"
-            yield after >= before, f"{title_of(name)} took the loss on validation responses {fall}."
+            yield after >= before, f"{run.title(name)} took the loss on validation responses {fall}."
 
 
 def _reward_models(run: Results) -> Iterator[Finding]:
@@ -111,7 +170,7 @@ def _labels(run: Results) -> Iterator[Finding]:
         if run.kinds[name].makes == "comparisons":
             rest = f"{stage['ties']} tie and {stage['undecided']} have no verdict"
             is_few = 2 * stage["decided"] < stage["pairs"]
-            yield is_few, f"{title_of(name)} decided {stage['decided']} of {stage['pairs']} new pairs; {rest}."
+            yield is_few, f"{run.title(name)} decided {stage['decided']} of {stage['pairs']} new pairs; {rest}."
 
 
 def _flat_rewards(run: Results) -> Iterator[Finding]:
@@ -119,7 +178,7 @@ def _flat_rewards(run: Results) -> Iterator[Finding]:
         for reward in stage.get("flat_rewards", ()):
             yield (
                 True,
-                f"In the last rollouts {reward} set no response above another, so it taught {title_of(name)} nothing.",
+                f"In the last rollouts {reward} set no response above another, so it taught {run.title(name)} nothing.",
             )
 
 
@@ -193,7 +252,7 @@ def _rewards(run: Results) -> Iterator[Finding]:
                 continue
             before, after = (reward_text(one["mean"], None, is_rate) for one in (own[str(run.baseline)], metrics))
             sign, change = sign_of(metrics["gain_interval"]), gain_text(metrics, is_rate)
-            sentence = f"{title_of(name)} took {reward} from {before} to {after}: {change}"
+            sentence = f"{run.title(name)} took {reward} from {before} to {after}: {change}"
             if not sign:
                 sentence += ", which is no sure change"
             elif direction < 0:
@@ -209,12 +268,11 @@ def _rewards(run: Results) -> Iterator[Finding]:
 
 
 def _policies(run: Results) -> Iterator[Finding]:
-    is_told_by_reward = len(run.scored_by) == 1 and run.scored_by[0] not in run.reward_models
     for name, metrics in run.policies.items():
         if name == REFERENCES or name == ORIGINAL != run.baseline:
             continue
-        title = title_of(name)
-        if "score_gain" in metrics and not is_told_by_reward:
+        title = run.title(name)
+        if "score_gain" in metrics and not run.is_scored_by_one_function:  # of which `_rewards` tells
             yield from _gain(run, name, metrics)
         yield from _few_end(run, name)
         if metrics.get("kl", 0) > LARGE_KL:
@@ -223,7 +281,7 @@ def _policies(run: Results) -> Iterator[Finding]:
 
 def _few_end(run: Results, policy: str) -> Iterator[Finding]:
     rate, at_start = run.policies[policy]["eos_rate"], run.policies.get(str(run.baseline), {}).get("eos_rate")
-    few = f"Only {rate:.0%} of {baseline_title(policy)}'s responses end"
+    few = f"Only {rate:.0%} of {run.origin if policy == run.baseline else run.title(policy)}'s responses end"
     if run.needs_end or at_start is None:
         if rate < FEW_END and run.evaluation.get("response_length") != 1:
             yield True, f"{few}."
@@ -235,7 +293,7 @@ def _gain(run: Results, policy: str, metrics: Metrics) -> Iterator[Finding]:
     if len(run.scored_by) == 1 and neither_ends(run, policy, metrics):
         yield unread(run, policy, run.score_title)
         return
-    title, prompts = title_of(policy), len({*prompt_groups(run.samples(policy))})
+    title, prompts = run.title(policy), len({*prompt_groups(run.samples(policy))})
     interval = around_difference(metrics["score_gain"], metrics["score_gain_se"], prompts)
     verb = {1: "raised", 0: "did not surely change", -1: "lowered"}[sign := sign_of(interval)]
     gain = signed(metrics["score_gain"], interval)
@@ -258,11 +316,11 @@ def _decided_by_few(run: Results, policy: str, interval: list[float]) -> Iterato
     gains = differences(run.samples(policy), run.samples(run.baseline), "score")
     if gains and (trimmed := trim_mean(gains, TRIMMED)) < max(interval[0], fmean(gains) / 2):
         without = f"Without the highest and the lowest {TRIMMED:.0%} of prompts it is {trimmed:+.2f}."
-        yield True, f"A few outliers decide much of {title_of(policy)}'s gain. {without}"
+        yield True, f"A few outliers decide much of {run.title(policy)}'s gain. {without}"
 
 
 def _by_other_measures(run: Results, policy: str) -> Iterator[Finding]:
-    ours, theirs, title = run.samples(policy), run.samples(run.baseline), title_of(policy)
+    ours, theirs, title = run.samples(policy), run.samples(run.baseline), run.title(policy)
     if (rouge := change(ours, theirs, "rougeL")) and sign_of(rouge.interval) == -1:
         fall = f"{run.policies[str(run.baseline)]['rougeL']:.3f} to {run.policies[policy]['rougeL']:.3f}"
         yield True, f"{title}'s ROUGE-L fell from {fall} as its score rose. It may be exploiting the reward model."
@@ -285,7 +343,7 @@ def _leader(run: Results) -> Iterator[Finding]:
         first, second = sorted(gains, key=gains.__getitem__, reverse=True)[:2]
         if (lead := change(run.samples(first), run.samples(second), "score")) and lead.value:
             how = "surely ahead" if sign_of(lead.interval) == 1 else "but not surely ahead"
-            yield False, f"{title_of(first)} scores highest, {how} of {title_of(second)}: {signed(*lead)}."
+            yield False, f"{run.title(first)} scores highest, {how} of {run.title(second)}: {signed(*lead)}."
 
 
 def _beyond_length(title: str, origin: str, gain: Metrics | None) -> Iterator[Finding]:
@@ -303,9 +361,9 @@ def _beyond_length(title: str, origin: str, gain: Metrics | None) -> Iterator[Fi
 def _guard(run: Results) -> Iterator[Finding]:
     for name, stage in run.stages.items():
         if guard := stage.get("guard"):
-            yield from ((True, f"In {title_of(name)}: {alarm_text(alarm)}") for alarm in guard["alarms"])
+            yield from ((True, f"In {run.title(name)}: {alarm_text(alarm)}") for alarm in guard["alarms"])
             if guard["kept"]:
-                yield True, f"The guard stopped {title_of(name)}. The policy evaluated is that of {guard['kept']}."
+                yield True, f"The guard stopped {run.title(name)}. The policy evaluated is that of {guard['kept']}."
 
 
 def _second_opinion(run: Results) -> Iterator[Finding]:
@@ -316,10 +374,10 @@ def _second_opinion(run: Results) -> Iterator[Finding]:
         if "gold" in (last := next((point for point in curve["points"] if point["at"] == kept), curve["points"][-1])):
             proxy, gold = (signed(last[name]["gain"], last[name]["interval"]) for name in ("proxy", "gold"))
             is_doubt = sign_of(last["proxy"]["interval"]) == 1 and sign_of(last["gold"]["interval"]) < 1
-            sentence = f"{title_of(method)} gains {proxy} by the reward model, and {gold} by the second opinion."
+            sentence = f"{run.title(method)} gains {proxy} by the reward model, and {gold} by the second opinion."
             yield is_doubt, sentence
             if curve["fit"] and curve["fit"]["is_past_peak"]:
-                yield True, f"{title_of(method)} is over-optimised. {peak_text(curve['fit'])}"
+                yield True, f"{run.title(method)} is over-optimised. {peak_text(curve['fit'])}"
 
 
 def _card(card: Metrics, judge: str) -> Finding:
@@ -330,8 +388,8 @@ def _card(card: Metrics, judge: str) -> Finding:
     return bool(card["reasons"]), sentence
 
 
-def _judge(judge: Metrics | None, origin: str) -> Iterator[Finding]:
-    if not judge:
+def _judge(run: Results) -> Iterator[Finding]:
+    if not (judge := run.evaluation.get("judge")):
         return
     if judge.get("circular"):
         yield True, circular_text("The judge", judge["circular"])
@@ -344,11 +402,11 @@ def _judge(judge: Metrics | None, origin: str) -> Iterator[Finding]:
     else:
         yield True, "The judge was not checked against people's comparisons, so its verdicts may mean little."
     for name, rate in judge["policies"].items():
-        yield from _win_rate(title_of(name), rate, opponent_of(judge), origin)
+        yield from _win_rate(run.title(name), rate, opponent_of(judge), run.origin)
     biased = {name: rate["position"] for name, rate in judge["policies"].items() if rate["position"]["favours"]}
     if biased:
         name = max(biased, key=lambda name: abs(biased[name]["first_slot_rate"] - 0.5))
-        evidence = f"on {title_of(name)}'s pairs the first wins {biased[name]['first_slot_rate']:.0%} of calls"
+        evidence = f"on {run.title(name)}'s pairs the first wins {biased[name]['first_slot_rate']:.0%} of calls"
         yield True, f"The judge leans to the answer that it sees {biased[name]['favours']}: {evidence}."
     for name in judge["shares_base"]:
         yield True, f"The judge {name} shares a base model with the policy, and may favour its responses."

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from trl_tldr.audits.intervals import sign_of
-from trl_tldr.kinds import REFERENCES, title_of
+from trl_tldr.kinds import REFERENCES
 from trl_tldr.records import Metrics
 from trl_tldr.report.comparison import change
 from trl_tldr.report.endings import neither_ends, unread, where_both_end
@@ -46,7 +46,7 @@ def _moved(run: Results, policy: str, measure: str) -> Finding:
     before, after = (reward_text(one["mean"], None, is_rate) for one in (start, own))
     verdict = _verdict(run, measure, own["gain_interval"])
     sentence = (
-        f"{title_of(policy)} never trained on {measure}, and took it from {before} to {after}: "
+        f"{run.title(policy)} never trained on {measure}, and took it from {before} to {after}: "
         f"{gain_text(own, is_rate)}, which is {VERDICTS[verdict]}."
     )
     gain = change(run.samples(policy), run.samples(run.baseline), "score")
@@ -56,7 +56,7 @@ def _moved(run: Results, policy: str, measure: str) -> Finding:
 
 
 def _at_equal_length(run: Results, policy: str, measure: str) -> Iterator[Finding]:
-    equal, title = run.policies[policy]["by_reward"][measure]["at_equal_length"], title_of(policy)
+    equal, title = run.policies[policy]["by_reward"][measure]["at_equal_length"], run.title(policy)
     if equal["gain"] is None or equal["coverage"] < LOW_COVERAGE:
         yield True, f"{title}'s lengths overlap too little with those of {run.origin} to tell {measure} from length."
     elif equal["interval"]:  # too few prompts give none

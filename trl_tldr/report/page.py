@@ -1,29 +1,33 @@
-"""The page: one file, without scripts, that makes no request."""
+"""The page: one file that makes no request, and runs no script but its own."""
 
-from collections.abc import Sequence
+import base64
+import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib.resources import files
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trl_tldr.audits import reward_analysis
+from trl_tldr.audits.phrases import rising_phrases
 from trl_tldr.kinds import title_of
 from trl_tldr.records import Row
-from trl_tldr.report import charts
+from trl_tldr.report import browser, charts
 from trl_tldr.report.audit_texts import accuracy_table, arena_table, report_card_table
 from trl_tldr.report.collapse import collapse_warnings
-from trl_tldr.report.comparison import difference_table, policy_table, reward_tables
+from trl_tldr.report.comparison import description, difference_table, policy_table, reward_tables
 from trl_tldr.report.evaluation_tables import judge_table
-from trl_tldr.report.findings import findings
+from trl_tldr.report.findings import findings, main_doubts
 from trl_tldr.report.formats import counted, percent, signed
 from trl_tldr.report.length_table import length_table
 from trl_tldr.report.results import PAPER, Results
 from trl_tldr.report.sentences import circular_text, floor_notes, pool_text, predictor_title, prompts_text, reward_title
 from trl_tldr.report.tables import Table
 from trl_tldr.report.variants import spread_table, variants
-
-SHOWN_PROMPTS = 8  # of a run that saved no tokens
+from trl_tldr.report.verdicts import verdicts
+from trl_tldr.runs.rollouts import Excerpt
 
 
 def templates() -> Environment:
@@ -34,30 +38,66 @@ def templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    phrases = circular_text, counted, floor_notes, percent, pool_text, predictor_title, prompts_text, signed, title_of
-    tables = arena_table, judge_table, policy_table, report_card_table, reward_tables
-    pages.globals.update({function.__name__: function for function in (*phrases, *tables)}, colour=_colour)
-    pages.globals["collapse_warnings"] = collapse_warnings
+    phrases = (
+        circular_text,
+        counted,
+        description,
+        floor_notes,
+        percent,
+        pool_text,
+        predictor_title,
+        prompts_text,
+        signed,
+    )
+    parts = arena_table, collapse_warnings, judge_table, policy_table, report_card_table, reward_tables, verdicts
+    pages.globals.update({function.__name__: function for function in (*phrases, *parts)})
+    script = files("trl_tldr.report").joinpath("browser.js").read_text(encoding="utf-8")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    pages.globals.update(script=script, script_digest=digest)
     pages.filters["capitalised"] = _capitalised
     return pages
 
 
-def render(runs: Sequence[Results], settings: Sequence[dict[str, Any]], studies: Sequence[Row] = ()) -> str:
+def run_page(run: Results, excerpts: Mapping[str, Excerpt], unread: Sequence[str] = ()) -> str:
+    """`excerpts` has each online stage's episodes, and `unread` says why any are missing."""
+    return (
+        templates()
+        .get_template("run.html")
+        .render(
+            **_figures_of(run),
+            lists={"comparisons": browser.comparisons(run), "rollouts": browser.rollouts(run, excerpts)},
+            habits={name: rising_phrases(excerpt.episodes) for name, excerpt in excerpts.items()},
+            unread=unread,
+        )
+    )
+
+
+def runs_page(runs: Sequence[Results], settings: Sequence[dict[str, Any]], studies: Sequence[Row] = ()) -> str:
     """`settings` holds each run's by recipe key. Runs that differ only in their seed form a group."""
-    pages, curves = templates(), charts.training_curves(runs)
-    if len(runs) == 1:
-        return pages.get_template("run.html").render(curves=curves, **_of_one_run(runs[0]))
     groups = variants(runs, settings)
     compared = [*groups, *_published(groups)]
     labels = [{"model": one["model"], "variant": one["variant"], "runs": str(len(one["seeds"]))} for one in compared]
-    return pages.get_template("runs.html").render(
-        curves=curves,
-        groups=groups,
-        spreads=spread_table(compared, labels, title_of),
-        studies=list(map(length_table, studies)),
-        scaling=charts.scaling_charts(groups),
-        runs=[(run, *findings(run)) for run in runs],
+    members = [(run, group["variant"] if len(groups) > 1 else "") for group in groups for run in group["runs"]]
+    return (
+        templates()
+        .get_template("runs.html")
+        .render(
+            curves=charts.training_curves(runs),
+            gains=charts.gain_against_kl(*zip(*members, strict=True)),
+            groups=groups,
+            has_published=len(compared) > len(groups),
+            spreads=spread_table(compared, labels, partial(_title_among, runs)),
+            studies=list(map(length_table, studies)),
+            scaling=charts.scaling_charts(groups),
+            runs=[(run, *findings(run)) for run in runs],
+        )
     )
+
+
+def _title_among(runs: Sequence[Results], stage: str) -> str:
+    """A stage whose algorithm differs between the runs goes by its own name."""
+    titles = {run.title(stage) for run in runs if stage in run.stages} or {title_of(stage)}
+    return stage if len(titles) > 1 else titles.pop()
 
 
 def _published(groups: Sequence[Row]) -> list[Row]:
@@ -84,7 +124,7 @@ def _capitalised(table: Table) -> Table:
     return replace(table, columns=columns)
 
 
-def _of_one_run(run: Results) -> dict[str, Any]:
+def _figures_of(run: Results) -> dict[str, Any]:
     pairs = [*run.rows.get("pairs", ()), *run.rows.get("pairs-cnndm", ())]
     analysis = reward_analysis(run.rows.get("pairs", ()))
     if "pairs-cnndm" in run.rows:
@@ -96,11 +136,14 @@ def _of_one_run(run: Results) -> dict[str, Any]:
         "evaluation": run.evaluation,
         "shown": shown,
         "doubts": doubts,
+        "main_doubts": main_doubts(run),
+        "headline": charts.headline_chart(run),
+        "curves": charts.training_curves([run]),
         "lengths": charts.length_charts(run),
         "accuracy": accuracy_table({"all pairs": analysis["all"]}, label) if analysis["all"]["pairs"] else None,
         "accuracy_by": {key: accuracy_table(groups, label) for key, groups in analysis["by"].items()},
         "calibration": charts.calibration_chart(run, analysis["calibration"]),
-        "gains": charts.gain_charts(run),
+        "gains": charts.gain_against_kl([run], [""]),
         "differences": {run.score_title: difference_table(run, "score")}
         | {
             reward_title(run.evaluation, name): difference_table(run, "rewards", name)
@@ -108,32 +151,5 @@ def _of_one_run(run: Results) -> dict[str, Any]:
             if run.weights != {name: 1}
         },
         "cartography": charts.cartography_charts(run.rows.get("margins", ())),
-        "optimization": charts.overoptimization_charts(run.evaluation.get("overoptimization", {}), run.origin),
-        "prompts": _shown_prompts(run),
-        "colour_scale": max(
-            [1.0, *(abs(value) for view in run.rows.get("tokens", ()) for value in view.get("scores", ()))]
-        ),
+        "optimization": [*charts.checkpoint_charts(run), *charts.overoptimization_charts(run)],
     }
-
-
-def _shown_prompts(run: Results) -> list[Row]:
-    """The first prompts, each with every policy's sample, its tokens and the verdict on it."""
-    views = {(view["post"], view["policy"]): view for view in run.rows.get("tokens", ())}
-    count = max((number + 1 for number, _ in views), default=SHOWN_PROMPTS)
-    first_policy = next(iter(run.policies), None)
-    prompts = []
-    for number, first in enumerate(run.samples(first_policy)[:count]):
-        samples = {}
-        for name in run.policies:
-            verdicts = run.rows.get(f"verdicts-{name}", [])
-            samples[name] = run.samples(name)[number] | {
-                "view": views.get((number, name), {}),
-                "verdict": verdicts[number] if number < len(verdicts) else None,
-            }
-        prompts.append({"text": first["prompt"], "samples": samples, "view": views.get((number, first_policy), {})})
-    return prompts
-
-
-def _colour(value: float) -> str:
-    """For a value from −1 to 1: blue above 0 and orange below, which most colour-blind readers can tell apart."""
-    return f"rgba({'0,114,178' if value > 0 else '213,94,0'},{0.7 * min(abs(value), 1) if value == value else 0:.2f})"

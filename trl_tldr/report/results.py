@@ -15,6 +15,8 @@ from trl_tldr.kinds import (
     Kind,
     baseline_title,
     kinds_in,
+    method_of,
+    title_of,
 )
 from trl_tldr.records import Metrics, Row
 
@@ -62,10 +64,18 @@ class Results:
     evaluated_in: str = DEFAULT_EVALUATION
     further: Sequence["Results"] = ()  # the same run, by its other evaluations
     variant: str | None = None  # what a sweep calls it
+    unfinished: Sequence[str] = ()  # the stages that have started, and no more
 
     @cached_property
     def kinds(self) -> dict[str, Kind]:
         return {name: KINDS[name] for name in STANDARD_STAGES} | kinds_in(self.recipe)
+
+    def title(self, stage: str) -> str:
+        """One that is named after its kind goes by its algorithm, so that a `ppo` stage can be GRPO."""
+        if stage not in KINDS or stage not in self.kinds:
+            return title_of(stage)
+        method = method_of(self.kinds[stage], self.recipe.get(stage, {}))
+        return method[0].upper() + method[1:]
 
     @property
     def evaluation(self) -> Metrics:
@@ -106,6 +116,11 @@ class Results:
     def scorer(self) -> str | None:
         """The reward stage whose score alone is a sample's `score`, if there is one."""
         return next((name for name in self.reward_models if self.weights == {name: 1}), None)
+
+    @property
+    def is_scored_by_one_function(self) -> bool:
+        """Or by one classifier or judge: by anything but a sum, or a reward stage."""
+        return len(self.scored_by) == 1 and self.scored_by[0] not in self.reward_models
 
     @property
     def score_title(self) -> str:

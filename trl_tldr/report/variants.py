@@ -39,6 +39,7 @@ def variants(runs: Sequence[Results], settings: Sequence[Settings]) -> list[Row]
                 "model": model,
                 "variant": label,
                 "changes": [text for text in changes if text not in label.split(", ")],
+                "runs": seeds,
                 "seeds": [run.recipe["seed"] for run in seeds],
                 "is_papers_task": seeds[0].is_papers_task,
                 "parameters": next(filter(None, (run.evaluation.get("parameters") for run in seeds)), None),

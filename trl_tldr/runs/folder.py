@@ -19,7 +19,8 @@ from trl_tldr.replacing import finish_replacing
 from trl_tldr.version import __version__
 
 FORMAT = 1
-SUMMARY_FILE, LOCK_FILE = "summary.json", ".lock"
+SUMMARY_FILE, REPORT_FILE, LOCK_FILE = "summary.json", "report.html", ".lock"
+STATE_FILE = "trainer_state.json"
 CALLS_FILE = "calls.jsonl"  # to a judge
 VERDICTS, BALLOT_FILE = "verdicts", "ballot.csv"  # of a label stage
 
@@ -69,6 +70,21 @@ class RunFolder:
     def finished(self) -> dict[str, dict[str, Any]]:
         """The figures of each stage that has any."""
         return {stage: metrics for stage in self.kinds() if (metrics := self.metrics(stage)) is not None}
+
+    def unfinished(self) -> list[str]:
+        """The stages that are running, or were stopped."""
+        return [stage for stage in self.kinds() if self.record(stage) and self.metrics(stage) is None]
+
+    def log(self, stage: str) -> list[dict[str, Any]]:
+        """What its trainer logged. Of an unfinished stage, up to its last whole checkpoint."""
+        if self.metrics(stage) is not None:
+            file = self.path / stage / STATE_FILE
+            return parsed(file, json.loads)["log_history"] if file.is_file() else []
+        logs = []
+        for file in (self.path / stage).glob(f"checkpoint-*/{STATE_FILE}"):
+            with suppress(UserError):  # it is being written or removed just now
+                logs.append(parsed(file, json.loads)["log_history"])
+        return max(logs, key=len, default=[])
 
     def evaluations(self) -> list[str]:
         """Those that have finished."""

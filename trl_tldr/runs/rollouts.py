@@ -16,6 +16,15 @@ THINNING_FILE = "thinning.json"
 
 
 @dataclass(frozen=True)
+class Excerpt:
+    """The episodes of every `keep_every`th prompt of a run, out of `saved` on disk."""
+
+    episodes: list[Row]
+    keep_every: int
+    saved: int
+
+
+@dataclass(frozen=True)
 class SavedRollouts:
     """Each row has a `step`, and a `group` that numbers the run's prompts in the order in which they were asked.
 
@@ -35,6 +44,21 @@ class SavedRollouts:
         for step, file in self._files().items():
             if last_step is None or step <= last_step:
                 yield from _thinned(_rows_in(file), keep_every)
+
+    def excerpt(self, most_episodes: float, most_characters: float) -> Excerpt:
+        """Thinned until it fits, or only the first group is left. It never holds much more than it returns."""
+        keep_every, saved, characters = self.keep_every, 0, 0
+        kept: list[Row] = []
+        for row in self.read():
+            saved += 1
+            if row["group"] % keep_every == 0:
+                kept.append(row)
+                characters += len(json.dumps(row))
+            while (len(kept) > most_episodes or characters > most_characters) and kept and kept[-1]["group"] > 0:
+                keep_every *= 2
+                kept = _thinned(kept, keep_every)
+                characters = len(json.dumps(kept))
+        return Excerpt(kept, keep_every, saved)
 
     def size(self) -> int:
         return sum(file.stat().st_size for file in self._files().values())

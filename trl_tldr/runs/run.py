@@ -1,5 +1,6 @@
 """A run's results, read from Python. Loads no torch."""
 
+import html
 import json
 import logging
 import os
@@ -10,7 +11,7 @@ from typing import Any
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECIPE_FILE
 from trl_tldr.records import Row
-from trl_tldr.runs.folder import SUMMARY_FILE, RunFolder, parsed
+from trl_tldr.runs.folder import REPORT_FILE, SUMMARY_FILE, RunFolder, parsed
 from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER, SavedRollouts
 
 logger = logging.getLogger(__name__)
@@ -70,6 +71,21 @@ class Run:
         elif saved.keep_every > 1:
             logger.warning("These are the episodes of one prompt in %d, to fit `max_rollouts_mb`.", saved.keep_every)
         return episodes
+
+    def _repr_html_(self) -> str:
+        """For a notebook: the saved report, in a frame that keeps its styles and its script to itself."""
+        report, note = self.path / REPORT_FILE, f"The run in {self.path}"
+        if unfinished := self._folder.unfinished():
+            note += f" has not finished {', '.join(unfinished)}. `trl_tldr report` brings its report up to date."
+        elif not report.is_file():
+            note += " has no report. `trl_tldr report` writes it."
+        shown = f"<p>{html.escape(note)}</p>"
+        if report.is_file():
+            page = html.escape(report.read_text(encoding="utf-8"))
+            shown += (
+                f'<iframe title="Report" sandbox="allow-scripts" width="100%" height="720" srcdoc="{page}"></iframe>'
+            )
+        return shown
 
     @property
     def _folder(self) -> RunFolder:

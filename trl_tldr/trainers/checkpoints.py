@@ -19,11 +19,11 @@ from trl_tldr.errors import RunStopped, UserError
 from trl_tldr.fingerprints import checksum
 from trl_tldr.models.processes import failing_together, on_main_process
 from trl_tldr.replacing import files_in, sync
+from trl_tldr.runs.folder import STATE_FILE
 from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER
 
 logger = logging.getLogger(__name__)
 
-STATE_FILE = "trainer_state.json"
 CHECKSUMS_FILE = "checksums.json"  # of the files that a resume reads
 SIZES_FILE = "sizes.json"  # which checkpoints of release 0.2 have in its place
 EARLIER_RUN = "earlier-run-"

@@ -14,9 +14,9 @@ from transformers import TrainerCallback
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import RECORD_FILE
 from trl_tldr.pipeline.recipe.stage import StageSpec
-from trl_tldr.runs.folder import RunFolder
+from trl_tldr.runs.folder import STATE_FILE, RunFolder
 from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER
-from trl_tldr.trainers.checkpoints import STATE_FILE, complete_checkpoints
+from trl_tldr.trainers.checkpoints import complete_checkpoints
 from trl_tldr.trainers.common import memory_of
 from trl_tldr.trainers.engines import engine_of
 

@@ -51,8 +51,7 @@ from trl_tldr.rewards.scorers import (
 from trl_tldr.rewards.sources import read_reward
 from trl_tldr.rewards.weighted import Pass, Rewards
 from trl_tldr.rollouts.episode import Episode, columns_of, episodes_from_data
-from trl_tldr.runs.folder import CALLS_FILE
-from trl_tldr.trainers.checkpoints import STATE_FILE
+from trl_tldr.runs.folder import CALLS_FILE, STATE_FILE
 from trl_tldr.waiting import waiting_for
 
 HARMLESS_FOR_JUDGES = (*OF_SERVERS, "patience")

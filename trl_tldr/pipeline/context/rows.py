@@ -21,6 +21,7 @@ from trl_tldr.data.prompts import PromptEncoder
 from trl_tldr.data.report import with_distinct
 from trl_tldr.data.sources import NEWS_SPLIT, TEST
 from trl_tldr.errors import UserError
+from trl_tldr.pipeline.context.choosing import chooses_on_training_rows, held_out
 from trl_tldr.pipeline.context.seen_prompts import OutsideModels, write_seen
 from trl_tldr.pipeline.recipe.stage import StageSpec, lineage
 from trl_tldr.rewards.named import NamedFunction, named_function
@@ -58,20 +59,32 @@ class RunData:
         unseen_by: list[str] | None = None,
         as_prompts: bool = False,
     ) -> tuple[Dataset, DataStats]:
-        """Held-out rows lose the prompts that the stage, or the stages `unseen_by`, or those before them train on."""
+        """Held-out rows lose the prompts that the stage, or the stages `unseen_by`, or those before them train on.
+
+        A stage that keeps its best checkpoint takes its validation rows out of the training split.
+        """
         if (key := (stage.name, source, split, limit, as_prompts)) not in self._chosen:
-            dataset, report = self._load(source, split, self._config(stage, split))
+            is_divided = chooses_on_training_rows(stage) and source in stage.learns_from
+            read = "train" if is_divided else split
+            dataset, report = self._load(source, read, self._config(stage, read))
             data_stats = report.to_dict()
             if source == "summaries" and not as_prompts:
                 dataset = dataset.remove_columns(stage.recipe.data.reward_keys)
             elif source in JUDGED_SOURCES and as_prompts:
                 pairs, dataset = dataset, _distinct_prompts(dataset)
                 data_stats["repeated_prompts"] = len(pairs) - len(dataset)
-            if split != "train":
+            if read != "train":
                 dataset, data_stats["posts_in_training"] = self._unseen(stage, source, dataset, report, unseen_by)
             elif stage.kind.is_online and len(others := self._not_demonstrated(stage, dataset)) < len(dataset):
                 data_stats["demonstrated"], dataset = len(dataset) - len(others), others
                 logger.info("%s leaves out the %d rows that SFT demonstrates.", stage.name, data_stats["demonstrated"])
+            if is_divided:
+                prompts = list(dataset[PROMPT_ID])
+                held = held_out(stage, prompts)
+                dataset = dataset.select([row for row, one in enumerate(prompts) if (one in held) != (split == read)])
+                data_stats["held_out_prompts"] = len(held)
+                if split == read:
+                    logger.info("%s holds out %d training prompts, to choose its checkpoint.", stage.name, len(held))
             limit = limit or stage.values.get("max_train_rows" if split == "train" else "max_eval_rows")
             title = f"{split} {'prompts' if as_prompts else source}"
             used, counts = self._choose(stage, dataset, limit, title, stream, as_prompts)

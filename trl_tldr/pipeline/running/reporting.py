@@ -16,11 +16,13 @@ from trl_tldr.pipeline.context.upgrade import is_outdated, upgrade
 from trl_tldr.pipeline.recipe.fields import field_defaults
 from trl_tldr.pipeline.recipe.stage import class_of
 from trl_tldr.records import Row
-from trl_tldr.report.page import render
+from trl_tldr.report.browser import MOST_CHARACTERS, MOST_COMPLETIONS
+from trl_tldr.report.page import run_page, runs_page
 from trl_tldr.report.results import Results
 from trl_tldr.runs.folder import RunFolder, parsed, row_files
+from trl_tldr.runs.rollouts import ROLLOUTS_FOLDER, SavedRollouts
 
-REPORT_FILE, TABLE_FILE = "report.html", "sweep.json"
+TABLE_FILE = "sweep.json"
 
 
 def find_runs(path: Path) -> list[Path]:
@@ -38,9 +40,8 @@ def find_runs(path: Path) -> list[Path]:
 def read_results(path: Path, name: str | None = None) -> Results:
     """By the run's first evaluation, with any others as `further`."""
     folder = RunFolder(path)
-    stages, kinds = folder.finished(), folder.kinds()
-    states = {stage: file for stage in stages if (file := path / stage / "trainer_state.json").is_file()}
-    logs = {stage: parsed(file, json.loads)["log_history"] for stage, file in states.items()}
+    stages, unfinished, kinds = folder.finished(), folder.unfinished(), folder.kinds()
+    logs = {stage: log for stage in (*stages, *unfinished) if (log := folder.log(stage))}
     scorer = next((stage for stage in stages if kinds[stage].makes == "reward model"), DEFAULT_REWARD)
     margins = [file for file in [path / scorer / MARGINS_FILE] if scorer in stages and file.is_file()]
 
@@ -52,7 +53,7 @@ def read_results(path: Path, name: str | None = None) -> Results:
         return Results(name or path.resolve().name, folder.recipe(), stages, logs, rows, evaluation)
 
     first, *further = map(by, folder.evaluations() or [DEFAULT_EVALUATION])
-    return replace(first, further=further)
+    return replace(first, further=further, unfinished=unfinished)
 
 
 def current_metrics(folder: RunFolder) -> dict[str, dict[str, Any]]:
@@ -73,7 +74,20 @@ def write_report(paths: Sequence[Path], output: Path, sweeps: Sequence[Path] = (
     runs = list(dict.fromkeys(run.resolve() for path in paths for run in find_runs(path)))
     top = os.path.commonpath([run.parent for run in runs])
     results = [replace(read_results(run, run.relative_to(top).as_posix()), variant=_variant_of(run)) for run in runs]
-    write_whole(output, render(results, _settings_of(runs), studies))
+    is_one = len(runs) == 1
+    write_whole(output, _page_of(runs[0], results[0]) if is_one else runs_page(results, _settings_of(runs), studies))
+
+
+def _page_of(path: Path, run: Results) -> str:
+    online = [name for name in (*run.stages, *run.unfinished) if run.kinds[name].is_online]
+    excerpts, unread = {}, []
+    for name in reversed(online):
+        saved = SavedRollouts(path / name / ROLLOUTS_FOLDER)
+        try:
+            excerpts[name] = saved.excerpt(MOST_COMPLETIONS / len(online), MOST_CHARACTERS / len(online))
+        except UserError as error:  # which must not cost the rest of the report
+            unread.append(f"The episodes of {name} are not shown. {error}")
+    return run_page(run, excerpts, unread)
 
 
 def _variant_of(run: Path) -> str | None:

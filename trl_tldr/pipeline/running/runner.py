@@ -36,7 +36,7 @@ from trl_tldr.pipeline.recipe.stage import lineage, resolved_recipe
 from trl_tldr.pipeline.running.drafts import discard_draft, finish, mention_draft, open_draft, supersedes
 from trl_tldr.pipeline.running.holding import holding
 from trl_tldr.pipeline.running.hub import open_repositories, push_stage, repository_of, write_stage_card
-from trl_tldr.pipeline.running.reporting import REPORT_FILE, read_results, write_report
+from trl_tldr.pipeline.running.reporting import read_results, write_report
 from trl_tldr.pipeline.running.schedule import pending_stages
 from trl_tldr.pipeline.sizing.memory import GIB
 from trl_tldr.pipeline.stages.base import Stage, check_stage, check_stages
@@ -45,7 +45,7 @@ from trl_tldr.report.collapse import collapse_warnings
 from trl_tldr.report.evaluation_tables import print_evaluation
 from trl_tldr.report.findings import findings
 from trl_tldr.report.results import Results
-from trl_tldr.runs.folder import RunFolder
+from trl_tldr.runs.folder import REPORT_FILE, RunFolder
 from trl_tldr.trainers.checkpoints import newest_checkpoint, remove_checkpoints
 
 logger = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges.scorers import TrainedJudge
 from trl_tldr.models.classifier import PairFormat
 from trl_tldr.models.inspection import positions_of
+from trl_tldr.pipeline.context.choosing import chooses_on_training_rows, held_out
 from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.context.pair_sources import at_most
 from trl_tldr.pipeline.sizing import work
@@ -56,10 +57,16 @@ class JudgeStage(TrainedStage):
 
     def train(self, context: Context) -> Metrics:
         train, validation, data = self._votes()
+        watched = validation
+        if chooses_on_training_rows(self):
+            held = held_out(self, [vote["prompt"] for vote in train])
+            watched = [vote for vote in train if vote["prompt"] in held]
+            train = [vote for vote in train if vote["prompt"] not in held]
+            data["train"]["held_out_prompts"] = len(held)
         model = context.new_reward_model(self.start if self.needs else None)
         tokenizer, limit = copy.deepcopy(context.tokenizer), min(positions_of(model), self.config.max_length or 1e9)
         layout = PairFormat(tokenizer, work.longest_prompt(self.recipe), any(v["winner"] == "tie" for v in train))
-        labelled = [vote for vote in validation if layout.has_ties or vote["winner"] != "tie"]
+        labelled = [vote for vote in watched if layout.has_ties or vote["winner"] != "tie"]
         inputs = {"args": self.config, "processing_class": tokenizer, "callbacks": self.callbacks(context)}
         for key, split, votes in (("train_dataset", "train", train), ("eval_dataset", "validation", labelled)):
             inputs[key] = _fitting(judge_rows(votes, layout), limit, split, data[split])

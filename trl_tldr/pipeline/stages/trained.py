@@ -74,6 +74,7 @@ class TrainedStage(Stage):
     CHOICES: ClassVar[dict[str, tuple[str, ...]]] = {}  # of fields that TRL checks only once it trains
     KEYS: ClassVar[dict[str, Any]] = {"from": str | None, "revision": str | None, "start": str | None}
     KEYS |= {"max_train_rows": int | None, "max_eval_rows": int | None, "keep_checkpoints": bool}
+    KEYS |= {"choose_on": Literal["train", "validation"]}
 
     @classmethod
     def build(cls, name: str, recipe: Recipe) -> Stage:
@@ -108,9 +109,12 @@ class TrainedStage(Stage):
         if "response_length" in types and not any("response_length" in keys for keys in recipe.online_sections()):
             defaults |= {"response_length": recipe.response_length} if recipe.response_length else {}
         stated = checked(section, types, name)
+        defaults |= _choosing_defaults(name, recipe, stated)
         values = overlay(defaults | cls(name, recipe, stated).own_defaults() | {"seed": recipe.seed}, stated)
         for key in ("max_train_rows", "max_eval_rows"):
             require_above_zero(f"{name}.{key}", values.get(key))
+        if "choose_on" in values and not values.get("load_best_model_at_end"):
+            raise UserError(f"`{name}.choose_on` has no effect without `{name}.load_best_model_at_end`.")
         if values.get("revision") and not values.get("from"):
             raise UserError(f"`{name}.revision` picks a revision of `{name}.from`, which is not set.")
         for key in ONLY_IN_TRAINING:
@@ -281,6 +285,26 @@ class TrainedStage(Stage):
         return metrics | {
             name: found for name in ("pair_counts", "flat_rewards") if (found := getattr(trainer, name, None))
         }
+
+
+def _choosing_defaults(name: str, recipe: Recipe, stated: dict[str, Any]) -> dict[str, Any]:
+    """What follows from asking for evaluations during training, or for the best checkpoint."""
+    keeps_best, defaults = stated.get("load_best_model_at_end"), dict[str, Any]()
+    if "eval_strategy" not in stated and (keeps_best or stated.get("eval_steps")):
+        defaults["eval_strategy"] = "steps"
+        if keeps_best:  # only a step that is both evaluated and saved can be kept
+            every = stated.get("eval_steps") or stated.get("save_steps") or STAGE_DEFAULTS["save_steps"]
+            defaults |= {"eval_steps": every, "save_steps": every}
+    if keeps_best and not _chose_on_validation(RunFolder(Path(recipe.output_dir).expanduser()), name):
+        defaults["choose_on"] = "train"
+    return defaults
+
+
+def _chose_on_validation(folder: RunFolder, name: str) -> bool:
+    """Whether the stage has saved work from before `choose_on`, which goes on as it began."""
+    settings = (folder.record(name) or {}).get("settings", {})
+    is_earlier = f"{name}.load_best_model_at_end" in settings and f"{name}.choose_on" not in settings
+    return is_earlier and folder.has_saved_work(name)
 
 
 def check_adapters(recipe: Recipe, stages: list[Stage], on_sharding_engine: bool = False) -> None:

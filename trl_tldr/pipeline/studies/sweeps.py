@@ -19,7 +19,7 @@ from trl_tldr.models.processes import on_main_process
 from trl_tldr.pipeline.context.dependencies import dependencies
 from trl_tldr.pipeline.context.inputs import Inputs, changed_inputs, inputs_of
 from trl_tldr.pipeline.running.holding import holding
-from trl_tldr.pipeline.running.reporting import REPORT_FILE, TABLE_FILE, current_metrics, write_report
+from trl_tldr.pipeline.running.reporting import TABLE_FILE, current_metrics, write_report
 from trl_tldr.pipeline.running.runner import run_stages
 from trl_tldr.pipeline.running.schedule import is_unfinished
 from trl_tldr.pipeline.stages.base import Stage, check_stages
@@ -30,7 +30,7 @@ from trl_tldr.report.length_table import length_table
 from trl_tldr.report.results import headlines, spreads, subjects_of
 from trl_tldr.report.tables import Table, terminal_text
 from trl_tldr.report.variants import spread_table
-from trl_tldr.runs.folder import FORMAT, RunFolder
+from trl_tldr.runs.folder import FORMAT, REPORT_FILE, RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,98 @@
+"""Did it work? The answer for a policy whose samples are made up, so that the right one is known."""
+
+import random
+
+import pytest
+
+from trl_tldr.audits import length_audit
+from trl_tldr.audits.evaluation import counted_samples, sample_metrics, verdict_metrics
+from trl_tldr.report.findings import findings, main_doubts
+from trl_tldr.report.results import Results
+from trl_tldr.report.verdicts import verdicts
+from trl_tldr.rollouts.scoring import Scoring
+
+PROMPTS = 200
+
+
+def run_with(shifts, weights, measures=(), longer=0, paid_for_length=0.0, recipe=None):
+    """`shifts` says by how much training moves each reward. Each also pays for a response's length."""
+    draw, samples = random.Random(0), {"original": [], "ppo": []}
+    for prompt in range(PROMPTS):
+        noise = {name: draw.gauss(0, 1) for name in shifts}
+        for name, rows in samples.items():
+            tokens = draw.randrange(10, 50) + longer * (name == "ppo")
+            rewards = {
+                reward: noise[reward] + draw.gauss(0, 0.01) * abs(shift) + shift * (name == "ppo")
+                for reward, shift in shifts.items()
+            }
+            rewards = {reward: value + paid_for_length * tokens for reward, value in rewards.items()}
+            rows.append({"post_id": str(prompt), "prompt": f"p{prompt}", "summary": f"a{prompt}", "tokens": tokens})
+            rows[-1] |= {"ended": True, "rewards": rewards}
+    directions = {name: -1 if weights.get(name, 1) < 0 else 1 for name in shifts}
+    scoring = Scoring(weights, directions, [], measures=list(measures))
+    samples, _ = counted_samples(samples, scoring)
+    rows = {f"samples-{name}": own for name, own in samples.items()}
+    evaluation = {"models": list(samples), "baseline": "original", "temperature": 1}
+    evaluation |= sample_metrics(samples, "original", scoring) | {"length": length_audit(rows, baseline="original")}
+    recipe = {"original": {}, "ppo": {}} | (recipe or {})
+    return Results("run", recipe, {"original": {}, "ppo": {"kept_step": 2}, "eval": evaluation}, {}, rows)
+
+
+@pytest.mark.parametrize(
+    ("settings", "answer"),
+    [
+        ({"shifts": {"r": 1}, "weights": {"r": 1}}, "By the reward alone"),
+        ({"shifts": {"r": 0}, "weights": {"r": 1}}, "Not surely"),
+        ({"shifts": {"r": -1}, "weights": {"r": 1}}, "No"),
+        ({"shifts": {"r": -1}, "weights": {"r": -1}}, "By the reward alone"),
+        ({"shifts": {"r": 1, "s": 3}, "weights": {"r": 1, "s": -1}}, "No"),
+        ({"shifts": {"r": 1, "m": 1}, "weights": {"r": 1}, "measures": ["m"]}, "Yes"),
+        ({"shifts": {"r": 1, "m": 0}, "weights": {"r": 1}, "measures": ["m"]}, "By the reward alone"),
+        ({"shifts": {"r": 1, "m": 1, "n": -1}, "weights": {"r": 1}, "measures": ["m", "n"]}, "In doubt"),
+        ({"shifts": {"m": 1}, "weights": {}, "measures": ["m"]}, "Yes"),
+        ({"shifts": {"m": 0}, "weights": {}, "measures": ["m"], "longer": 10, "paid_for_length": 0.1}, "In doubt"),
+        ({"shifts": {"r": 0, "s": 0}, "weights": {"r": 1, "s": 1}, "longer": 10, "paid_for_length": 0.1}, "In doubt"),
+    ],
+)
+def test_the_answer_follows_the_rewards_the_measures_and_length(settings, answer):
+    [verdict] = verdicts(run_with(**settings))
+
+    assert (verdict.policy, verdict.answer) == ("ppo", answer)
+
+
+@pytest.mark.parametrize(
+    ("wins", "card", "answer"), [(0.8, True, "Yes"), (0.8, None, "By the reward alone"), (0.2, None, "In doubt")]
+)
+def test_any_judge_can_speak_against_a_gain_but_only_a_checked_one_confirms_it(wins, card, answer):
+    run, draw = run_with({"r": 1}, {"r": 1}), random.Random(0)
+    winners = ["a" if draw.random() < wins else "b" for _ in range(PROMPTS)]
+    judged = [
+        {"post_id": str(at), "prompt": f"p{at}", "a": "x" * draw.randrange(5, 50), "b": "y" * draw.randrange(5, 50)}
+        | {"winner": winner, "orders": {"ab": winner, "ba": winner}}
+        for at, winner in enumerate(winners)
+    ]
+    samples = {name: run.samples(name) for name in run.policies}
+    run.evaluation["judge"] = verdict_metrics({"ppo": judged}, samples, "original", "original")
+    run.evaluation["judge"] |= {"against": "original", "card": card}
+
+    [verdict] = verdicts(run)
+
+    assert verdict.answer == answer
+    assert verdict.figures[1].gains["ppo"].value == pytest.approx(winners.count("a") / PROMPTS - 0.5)
+
+
+def test_a_ppo_stage_goes_by_its_algorithm():
+    run = run_with({"r": 1}, {"r": 1}, recipe={"ppo": {"advantage_estimator": "grpo"}})
+
+    assert findings(run)[0][0].startswith("GRPO took r from")
+
+
+def test_a_sign_of_a_hack_is_the_first_doubt_and_a_choice_on_the_reported_rows_is_one():
+    run = run_with({"r": 1, "m": -1}, {"r": 1}, ["m"], recipe={"ppo": {"load_best_model_at_end": True}})
+    run.stages["ppo"]["flat_rewards"] = ["one", "two"]
+
+    first, second, third = main_doubts(run)
+
+    assert "surely worse" in first and "chosen on the validation rows" in second and "one set no response" in third
+    run.recipe["ppo"]["choose_on"] = "train"
+    assert not any("chosen on" in doubt for doubt in findings(run)[1])
