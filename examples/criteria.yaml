@@ -1,0 +1,3 @@
+- {text: "It states the writer's main problem.", weight: 3, name: problem}
+- {text: "It is one or two sentences long.", name: brief}
+- {text: "It says something that the post does not.", weight: -2, name: invents}
