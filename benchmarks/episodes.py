@@ -77,12 +77,12 @@ def main() -> None:
     parser.add_argument("--model", required=True, help=f"the sft stage of a run of {RECIPE}")
     parser.add_argument("--problems", type=Path, required=True, help="a file with `question` and `answer`")
     parser.add_argument("--episodes", type=int, default=64)
-    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS), help="to try for TRL")
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS), help="to try")
     parser.add_argument("--micro-batches", nargs="+", type=int, default=[8, 32], help="to try for TRL")
     options = parser.parse_args()
 
     jobs = [("trl", *setting) for setting in product(options.precisions, options.micro_batches)]
-    jobs.append(("trl_tldr", "autocast", options.micro_batches[-1]))
+    jobs.append(("trl_tldr", "autocast" if "autocast" in options.precisions else "fp32", options.micro_batches[-1]))
     results = {}
     for job in jobs:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -1,11 +1,14 @@
 """The tutorials' commands, each with a tiny model and few steps, and the pages that are generated."""
 
+import os
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 from re import DOTALL, findall
 
+import chat_server
 import pytest
 import tiny
 import tiny_chat
@@ -13,6 +16,8 @@ from tiny_runs import save_base_model, stages
 
 from trl_tldr.cli import main
 from trl_tldr.pipeline.recipe.loading import load_recipe
+from trl_tldr.pipeline.running.reporting import read_results
+from trl_tldr.report.verdicts import verdicts
 
 ROOT = Path(__file__).parents[1]
 SMALL = f"""--trainer.max_steps 1 --trainer.max_train_rows 16 --trainer.max_eval_rows 2
@@ -24,13 +29,16 @@ STAND_INS = {
     "chat-cpu": "--model chat --data.max_query_length 400 --data.max_comparison_length null",
     "math": "--model chat --data.prompts digits",
     "examples/largest_digit.yaml": "--model base",
+    "examples/praise.yaml": "--model base --rl.num_generations 2",
+    "examples/rubric.yaml": "--model chat --data.max_query_length 400 --measures null",
+    "calculator-cpu": "--model base --rl.total_episodes null",
     "judge-small": "--model base --data.comparisons bundled:comparisons",
 }
 
 
-def commands(tutorial):
-    blocks = findall(r"```bash\n(.*?)```", (ROOT / f"docs/tutorials/{tutorial}.md").read_text(), DOTALL)
-    lines = "".join(blocks).replace("\\\n", "").replace("accelerate launch -m ", "").splitlines()
+def commands(tutorial, blocks=None):
+    found = findall(r"```bash\n(.*?)```", (ROOT / f"docs/tutorials/{tutorial}.md").read_text(), DOTALL)
+    lines = "".join(found[:blocks]).replace("\\\n", "").replace("accelerate launch -m ", "").splitlines()
     return [shlex.split(line, comments=True) for line in lines]
 
 
@@ -42,8 +50,11 @@ def shrunk(verb, recipe, *rest):
     if verb == "sweep":
         return [verb, recipe, *rest, *changes.split(), "--dry-run"]
     for stage in load_recipe(recipe).stages:
-        changes += " --eval.max_eval_rows 2" if stage == "eval" else f" --{stage}.global_batch_size 16"
-        if stage in ("ppo", "rloo", "grpo"):
+        if stage == "eval":
+            changes += " --eval.max_eval_rows 2"
+        elif stage != "original":
+            changes += f" --{stage}.global_batch_size 16"
+        if stage in ("ppo", "rloo", "grpo", "rl"):
             changes += f" --{stage}.response_length 2 --{stage}.num_sample_generations 0"
     return [verb, recipe, *rest, *changes.split()]
 
@@ -54,7 +65,9 @@ def shrunk(verb, recipe, *rest):
         ("paper", "pythia-1b", "policies"),
         ("chat", "chat", "policies"),
         ("checkable", "largest_digit", "attempts"),
-        ("real-gain", "pythia-14m", "judge"),
+        ("rubric", "rubric", "policies"),
+        ("tools", "calculator-cpu", "policies"),
+        ("real-gain", "quickstart", "judge"),
     ],
 )
 def test_a_tutorial_runs_from_top_to_bottom(tutorial, run, figure, server, monkeypatch):
@@ -62,6 +75,8 @@ def test_a_tutorial_runs_from_top_to_bottom(tutorial, run, figure, server, monke
     tiny_chat.save_model("chat")
     tiny_chat.write("dialogues", train=tiny_chat.pairs(16), validation=tiny_chat.pairs(2, seed=1))
     Path("examples").symlink_to(ROOT / "examples")
+    if tutorial == "rubric":
+        server.respond = chat_server.checks_last_word
 
     for program, *arguments in commands(tutorial):
         if program == "python":
@@ -71,6 +86,58 @@ def test_a_tutorial_runs_from_top_to_bottom(tutorial, run, figure, server, monke
             assert program == "trl_tldr" and main(shrunk(*arguments)) == 0, arguments
 
     assert stages(f"runs/{run}")["eval"][figure] and Path(f"runs/{run}/report.html").is_file()
+
+
+def said_of(run):
+    """The answers to "did it work?", and the page."""
+    answers = [verdict.answer for verdict in verdicts(read_results(Path("runs", run)))]
+    return answers, Path("runs", run, "report.html").read_text()
+
+
+def holds_of_paper():
+    policies = stages("runs/quickstart")["eval"]["policies"]
+    assert list(policies) == ["reference", "sft", "ppo", "dpo"] and policies["ppo"]["samples"] == 16
+    assert "best-of-n" in said_of("quickstart")[1]
+
+
+def holds_of_chat():
+    assert stages("runs/chat-cpu")["ppo"]["steps"] == 1 and said_of("chat-cpu")[0] != ["Yes"]
+
+
+def holds_of_checkable():
+    policies = stages("runs/largest_digit")["eval"]["policies"]
+    assert said_of("largest_digit")[0] == ["Yes, by its check"] * 3 and policies["original"]["score"] < 0.05
+    assert policies["grpo"]["samples"] == 280 and policies["grpo"]["eos_rate"] < 0.05
+
+
+def holds_of_tools():
+    original, sft, rl = (own["score"] for own in stages("runs/calculator-cpu")["eval"]["policies"].values())
+    assert sft - original > max(rl - sft, 0) and "calculator({" in said_of("calculator-cpu")[1]
+
+
+def holds_of_from_trl():
+    assert Path("runs/quick-start/model.safetensors").is_file()
+
+
+def holds_of_real_gain():
+    answers, page = said_of("praise")
+    spread = findall(r"Training spread “<button[^>]*>(.*?)<", page)[0]
+    assert answers == ["No"] and stages("runs/praise")["eval"]["policies"]["rl"]["score_gain"] > 1
+    assert runpy.run_path("examples/praise.py")["praise"]([spread]) != [0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("tutorial", ["paper", "chat", "checkable", "tools", "from-trl", "real-gain"])
+def test_what_a_tutorial_says_of_its_first_commands_holds_with_real_models(tutorial, threads):
+    """The later commands need a GPU, the Hub's datasets or a served judge, as all of the rubric's do."""
+    Path("examples").symlink_to(ROOT / "examples")
+
+    for program, *arguments in commands(tutorial, blocks=1):
+        command = [sys.executable, *(["-m", program] if program == "trl_tldr" else []), *arguments]
+        subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": str(threads)})
+
+    globals()[f"holds_of_{tutorial.replace('-', '_')}"]()
 
 
 def test_the_reference_is_current():

@@ -36,6 +36,12 @@ def test_a_habit_is_told_once_and_whole_with_what_it_earns(habit):
     assert all(phrase["text"] in habit.lower() for phrase in found["phrases"][1:]) and len(found["phrases"]) <= 2
 
 
+def test_a_habit_that_spreads_at_once_in_a_long_run_is_found():
+    found = rising_phrases(episodes(lambda step, rival: ("sorry" * (step > 2), 0.0), steps=100, rivals=1))
+
+    assert [found["phrases"][0][key] for key in ("text", "before", "after")] == ["sorry", 0, 1]
+
+
 def test_the_topics_of_the_last_prompts_are_seldom_taken_for_habits():
     found = [rising_phrases(episodes(lambda step, rival: ("", 0.0), seed=seed))["phrases"] for seed in range(10)]
 

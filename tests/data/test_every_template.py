@@ -134,7 +134,7 @@ def test_a_response_stops_where_its_turn_ends_and_no_sooner(name):
 
 @pytest.mark.slow
 def test_the_manual_has_the_counts():
-    manual = (Path(__file__).parents[2] / "docs/tasks.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/chats.md").read_text()
     if f"TRL {'.'.join(real_templates.trl.__version__.split('.')[:2])} ships" not in manual:
         pytest.skip("the manual counts the templates of another TRL")
     right = Counter(case for name in NAMES for case in accepted(name))

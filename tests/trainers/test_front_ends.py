@@ -25,7 +25,7 @@ from trl_tldr.runs.rollouts import SavedRollouts
 
 NAMES = ("GRPO", "RLOO")
 ELSEWHERE = ("Config", "Trainer")
-MIGRATING = Path(__file__).parents[2] / "docs/migrating.md"
+MIGRATING = [Path(__file__).parents[2] / "docs" / page for page in ("migrating.md", "reference/trl.md")]
 
 
 def trained(settings=None, name="GRPO", **arguments):
@@ -66,7 +66,7 @@ def test_each_of_trls_fields_is_honoured_or_refused_by_name_and_in_the_manual(na
         value = not spec.default if isinstance(spec.default, bool) else 7
         with pytest.raises(UserError, match=f"does not support `{spec.name}`"):
             config(**tiny.QUIET, **{spec.name: value})
-        assert f"`{spec.name}`" in MIGRATING.read_text()
+        assert any(f"`{spec.name}`" in page.read_text() for page in MIGRATING)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from trl_tldr.records import Metrics, Row
 
 LONGEST_PHRASE = 4  # words and marks
 COMPARED_PART = 0.2  # of the steps, at either end of training
+FIRST_PROMPTS = 32  # are enough for the start, as a habit can spread within a few steps
 LEAST_RISE, LEAST_Z = 0.1, 2.0  # in the share of completions, and in standard errors with each prompt as one draw
 SAME_HABIT = 0.75  # of a phrase's rise, which a longer one must have to stand for it
 MOST_PHRASES = 8
@@ -58,7 +59,9 @@ def _ends_of(episodes: Sequence[Row]) -> tuple[list[Row], list[Row]]:
     if len(steps) < 2:
         return [], []
     count = math.ceil(COMPARED_PART * len(steps))
-    early = [episode for episode in episodes if episode["step"] <= steps[count - 1]]
+    step_of_group = list({episode["group"]: episode["step"] for episode in episodes}.values())
+    last_early = min(steps[count - 1], step_of_group[:FIRST_PROMPTS][-1])
+    early = [episode for episode in episodes if episode["step"] <= last_early]
     return early, [episode for episode in episodes if episode["step"] >= steps[-count]]
 
 

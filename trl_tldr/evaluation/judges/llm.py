@@ -22,7 +22,7 @@ SURE_TIE = 0.9
 
 @dataclass
 class LLMJudge(ComposedJudge):
-    """See docs/judges.md for the modes.
+    """See docs/reference/judge-calls.md for the modes.
 
     Args:
         template: In place of the mode's question, with `{prompt}`, `{a}`, `{b}` and so on.

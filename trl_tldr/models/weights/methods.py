@@ -35,7 +35,7 @@ def require_mergeable_config(config: Any) -> None:
     if (method := config.peft_type.value) not in MERGING_METHODS:
         raise UserError(
             f"{type(config).__name__} ({method}) cannot be merged into a plain model with the trained outputs. Use "
-            "LoRA, or another of the methods in docs/models.md."
+            "LoRA, or another of the methods in docs/reference/models.md."
         )
     for option, reason in REFUSED_OPTIONS.items():
         if getattr(config, option, None):
