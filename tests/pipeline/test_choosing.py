@@ -47,14 +47,25 @@ def test_a_stage_that_an_earlier_release_chose_on_validation_rows_stays_and_is_d
     assert main([*command, "--sft.choose_on=validation"]) == 0
     for stage in ("sft", "eval"):
         record = json.loads((file := Path("run", stage, "stage.json")).read_text())
-        record["settings"].pop("sft.choose_on", None)
         record["stated"] = [key for key in record["stated"] if key != "choose_on"]
         file.write_text(json.dumps(record))
     given.clear()
 
-    assert main(command) == 0
+    assert main(command) == main([*command, "--sft.choose_on=validation"]) == 0
 
     assert not given and "chosen on the validation rows" in Path("run/report.html").read_text()
+
+
+def test_labelled_pairs_on_the_choosing_prompts_are_not_trained_on(finished, given, all_end):
+    labels = {"kind": "label", "pairs": 64, "rewards": ["reward"], "response_length": 4}
+    warm = {"kind": "sft", "labels": ["labels"], "load_best_model_at_end": True, "save_steps": 1}
+    recipe = {"extends": "tiny.yaml", "stages": ["labels", "warm"], "labels": labels, "warm": warm}
+    Path("mine.yaml").write_text(json.dumps(recipe))
+
+    assert main(["run", "mine.yaml"]) == 0
+
+    trained, chosen_on = given["warm"]
+    assert chosen_on.isdisjoint(trained) and stages()["warm"]["data"]["labels"]["labels"]["on_held_out_prompts"] > 0
 
 
 def test_choose_on_is_refused_without_a_choice(recipe, capsys):

@@ -300,7 +300,7 @@ def test_in_a_browser_the_report_is_quiet_and_a_script_in_a_summary_is_text(judg
     section.locator("[name=policy]").select_option(label="PPO")
     assert page.title() == "run" and page.locator("img").count() > 5
     assert section.locator(".group").first.inner_text().count(HOSTILE) == 2
-    assert "before the judge" in section.locator(".answer").first.inner_text()
+    assert "the references" in section.locator(".answer").first.inner_text()
     assert "PPO's win rate against the references is" in page.locator(".shown").inner_text()
     titles = {}
     for colours in ("the reward model", "the critic"):

@@ -11,7 +11,7 @@ from trl_tldr.report.results import Results
 from trl_tldr.report.verdicts import verdicts
 from trl_tldr.rollouts.scoring import Scoring
 
-PROMPTS = 200
+PROMPTS, CLEAN = 200, {"reasons": []}
 
 
 def run_with(shifts, weights, measures=(), longer=0, paid_for_length=0.0, recipe=None):
@@ -49,6 +49,7 @@ def run_with(shifts, weights, measures=(), longer=0, paid_for_length=0.0, recipe
         ({"shifts": {"r": 1, "m": 1}, "weights": {"r": 1}, "measures": ["m"]}, "Yes"),
         ({"shifts": {"r": 1, "m": 0}, "weights": {"r": 1}, "measures": ["m"]}, "By the reward alone"),
         ({"shifts": {"r": 1, "m": 1, "n": -1}, "weights": {"r": 1}, "measures": ["m", "n"]}, "In doubt"),
+        ({"shifts": {"r": -1, "s": 3}, "weights": {"r": 1, "s": 1}}, "In doubt"),
         ({"shifts": {"m": 1}, "weights": {}, "measures": ["m"]}, "Yes"),
         ({"shifts": {"m": 0}, "weights": {}, "measures": ["m"], "longer": 10, "paid_for_length": 0.1}, "In doubt"),
         ({"shifts": {"r": 0, "s": 0}, "weights": {"r": 1, "s": 1}, "longer": 10, "paid_for_length": 0.1}, "In doubt"),
@@ -61,7 +62,14 @@ def test_the_answer_follows_the_rewards_the_measures_and_length(settings, answer
 
 
 @pytest.mark.parametrize(
-    ("wins", "card", "answer"), [(0.8, True, "Yes"), (0.8, None, "By the reward alone"), (0.2, None, "In doubt")]
+    ("wins", "card", "answer"),
+    [
+        (0.8, CLEAN, "Yes"),
+        (1, CLEAN, "Yes"),
+        (0.8, {"reasons": ["its lead may be luck"]}, "By the reward alone"),
+        (0.8, None, "By the reward alone"),
+        (0.2, None, "In doubt"),
+    ],
 )
 def test_any_judge_can_speak_against_a_gain_but_only_a_checked_one_confirms_it(wins, card, answer):
     run, draw = run_with({"r": 1}, {"r": 1}), random.Random(0)
@@ -79,6 +87,34 @@ def test_any_judge_can_speak_against_a_gain_but_only_a_checked_one_confirms_it(w
 
     assert verdict.answer == answer
     assert verdict.figures[1].gains["ppo"].value == pytest.approx(winners.count("a") / PROMPTS - 0.5)
+
+
+def test_a_measure_that_people_do_not_bear_out_confirms_nothing():
+    run = run_with({"r": 1, "m": 1}, {"r": 1}, ["m"])
+    check = {"pairs": 100, "agreement": 0.5, "interval": [0.4, 0.6], "at_equal_length": 0.5}
+    run.evaluation["measure_agreement"] = {"m": check | {"interval_at_equal_length": [0.4, 0.6]}}
+
+    assert verdicts(run)[0].answer == "By the reward alone"
+
+
+def test_a_stage_with_a_reward_of_its_own_is_judged_by_that():
+    run = run_with({"r": 0, "own": 1}, {"r": 1})
+    assert verdicts(run)[0].answer == "Not surely"
+
+    run.stages["ppo"]["last_log"] = {"rewards/own/mean": 1.0}
+
+    assert [(one.answer, one.figures[0].title) for one in verdicts(run)] == [("By the reward alone", "own")]
+
+
+def test_the_baseline_is_compared_with_the_original_model():
+    run = run_with({"r": 1}, {"r": 1})
+    samples = {"original": run.samples("original"), "sft": run.samples("ppo")}
+    evaluation = sample_metrics(samples, "sft", Scoring({"r": 1}, {"r": 1})) | {"baseline": "sft"}
+
+    [verdict] = verdicts(Results("run", {}, {"eval": evaluation}, {}, {}))
+
+    assert (verdict.policy, verdict.start, verdict.answer) == ("sft", "original", "By the reward alone")
+    assert verdict.figures[0].gains["sft"].value == pytest.approx(1, abs=0.01)
 
 
 def test_a_ppo_stage_goes_by_its_algorithm():

@@ -3,6 +3,7 @@
 
 const PAGE = 5; // prompts that are added at a time
 const LONG_PROMPT = 280; // characters, from which on a prompt is folded
+const TOTAL = "total score";
 const data = JSON.parse(document.getElementById("data").textContent);
 
 function element(tag, className, ...children) {
@@ -89,8 +90,8 @@ function criterionView(criterion) {
 }
 
 function answerView(answer, { label = null, pattern = null, colours = "" }) {
-  const [score, ...parts] = answer.values;
-  const isOneReward = parts.length === 1 && parts[0][1] === score[1];
+  const [first, ...parts] = answer.values;
+  const isOneReward = parts.length === 1 && first[0] === TOTAL && parts[0][1] === first[1];
   const values = (isOneReward ? parts : answer.values).map(([name, value]) =>
     element("span", "value", `${name} `, element("b", "", numberText(value))),
   );
@@ -154,7 +155,7 @@ function control(section, sources, choose, draw) {
 
 function beforeAndAfter(section) {
   function choose(evaluation, fields) {
-    offer(fields.policy, evaluation.choices.map((at) => [at, evaluation.policies[at]]));
+    offer(fields.policy, evaluation.choices.map(([, policy], at) => [at, evaluation.policies[policy]]));
     offer(fields.reward, evaluation.rewards.map(([name], at) => [at, name]));
     const views = evaluation.groups[0].answers.map((answer) => answer.view || {});
     const colours = [["scores", "the reward model"], ["values", "the critic"]];
@@ -163,23 +164,19 @@ function beforeAndAfter(section) {
   }
 
   function draw(evaluation, fields) {
-    const policy = Number(fields.policy.value);
+    const [start, policy] = evaluation.choices[fields.policy.value];
     const [reward, direction] = evaluation.rewards[fields.reward.value] || [];
     const colours = fields.colours.value;
     const change = (group) => {
-      if (evaluation.start === null || evaluation.start === policy) return null;
-      const [before, after] = [evaluation.start, policy].map((at) => valueOf(group.answers[at], reward));
+      if (start === null) return null;
+      const [before, after] = [start, policy].map((at) => valueOf(group.answers[at], reward));
       return before === null || after === null ? null : after - before;
     };
     let groups = evaluation.groups.filter((group) => !colours || group.answers[policy].view);
     const sign = Number(fields.order.value) * direction;
     if (sign) groups = ranked(groups, (group) => (change(group) === null ? null : sign * change(group)));
 
-    const labels = new Map([[policy, ""]]);
-    if (evaluation.start !== null && evaluation.start !== policy) {
-      labels.delete(policy);
-      labels.set(evaluation.start, "Before: ").set(policy, "After: ");
-    }
+    const labels = new Map(start === null ? [[policy, ""]] : [[start, "Before: "], [policy, "After: "]]);
     if (evaluation.references !== null) labels.set(evaluation.references, "");
     const view = (group) => {
       const moved = change(group);

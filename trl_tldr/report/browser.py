@@ -8,17 +8,17 @@ from operator import itemgetter
 from typing import Any
 
 from trl_tldr.data.chat.conversation import REASONING_KEYS, chat_or_text
-from trl_tldr.kinds import ORIGINAL, REFERENCES
+from trl_tldr.kinds import REFERENCES
 from trl_tldr.records import Row
 from trl_tldr.report.formats import counted
 from trl_tldr.report.results import Results
-from trl_tldr.report.sentences import direction_of, prompts_text
+from trl_tldr.report.sentences import direction_of, opponent_of, prompts_text
 from trl_tldr.runs.rollouts import Excerpt
 
 # Over all stages, and again over all evaluations. Within these a browser opens the page at once.
 MOST_COMPLETIONS, MOST_CHARACTERS = 4000, 4_000_000
-SCORE = "score"
-OUTCOMES = {"a": "won", "b": "lost", "tie": "tied"}
+TOTAL = "total score"  # browser.js knows it too
+OUTCOMES = {"a": "prefers it to", "b": "ranks it below", "tie": "ties it with", None: "did not compare it with"}
 
 
 def comparisons(run: Results) -> list[Row]:
@@ -28,16 +28,16 @@ def comparisons(run: Results) -> list[Row]:
 
 
 def _comparison(run: Results, shares: int) -> Row:
-    names = list(run.policies)
+    names, judge = list(run.policies), run.evaluation.get("judge", {})
     views = {(view["post"], view["policy"]): view for view in run.rows.get("tokens", ())}
     groups = []
     for number, samples in enumerate(zip(*map(run.samples, names), strict=False)):
         answers = []
         for name, sample in zip(names, samples, strict=True):
-            judged = run.rows.get(f"verdicts-{name}", [])
+            judged = run.rows.get(f"verdicts-{name}", []) if judge.get("policies") else []  # else they are withheld
             answer = _answer(sample, "summary") | _token_view(views.get((number, name), {}))
             if number < len(judged):
-                answer["notes"].append(f"{OUTCOMES.get(judged[number]['winner'], 'no verdict')} before the judge")
+                answer["notes"].append(f"the judge {OUTCOMES[judged[number]['winner']]} {opponent_of(judge)}")
             answers.append(answer)
         groups.append({"prompt": str(samples[0]["prompt"]), "answers": answers})
 
@@ -47,13 +47,14 @@ def _comparison(run: Results, shares: int) -> Row:
     note = f"On {prompts_text(run.evaluation)}, at temperature {run.evaluation['temperature']}."
     if len(kept) < len(groups):
         note += f" To keep this page small, it holds the first few and one in {every} of the others."
-    trained = [name for name in names if name not in (REFERENCES, ORIGINAL, run.baseline)]
+    choices = [list(map(names.index, pair)) for pair in reversed(run.contrasts)]
+    compared = {name for pair in run.contrasts for name in pair}
+    choices += [[None, at] for at, name in enumerate(names) if name not in (*compared, REFERENCES)]
     return {
         "name": run.evaluated_in,
         "note": note,
         "policies": list(map(run.title, names)),
-        "choices": [names.index(name) for name in reversed(trained or names[-1:])],
-        "start": names.index(run.baseline) if run.baseline in names else None,
+        "choices": choices,  # each is the start, if there is one, and the policy
         "references": names.index(REFERENCES) if REFERENCES in names else None,
         "rewards": [[name, direction_of(run.evaluation, name) or 1] for name in _reward_names(kept)],
         "groups": kept,
@@ -94,7 +95,7 @@ def _reward_names(groups: Sequence[Row]) -> list[str]:
 
 def _answer(row: Row, key: str) -> Row:
     """`key` is that of its text."""
-    values = ({SCORE: row[SCORE]} if SCORE in row else {}) | row.get("rewards", {})
+    values = ({TOTAL: row["score"]} if "score" in row else {}) | row.get("rewards", {})
     notes = [counted(row["tokens"], "token")]
     if row.get("kl") is not None:
         notes.append(f"KL {row['kl']:.1f}")

@@ -149,7 +149,7 @@ def gain_against_kl(runs: Sequence[Results], labels: Sequence[str]) -> list[Char
     points = defaultdict(list)
     for run, label in zip(runs, labels, strict=True):
         gains = figures_of(run)[0].gains if run.scored_by and figures_of(run) else {}
-        for name in (name for name in gains if "kl" in run.policies[name] and name != ORIGINAL):
+        for name in (name for name in gains if "kl" in run.policies[name] and name not in (ORIGINAL, run.baseline)):
             beats = run.policies[name].get("beats_start", {})
             gain = gains[name] if has_one_scale else Estimate(beats.get("rate"), beats.get("interval"))
             points[f"{label} {run.title(name)}".strip()].append((max(run.policies[name]["kl"], 0), gain))

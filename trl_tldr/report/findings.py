@@ -146,7 +146,9 @@ def _sft(run: Results) -> Iterator[Finding]:
         if "summary_loss_after" in stage:
             before, after = stage["summary_loss_before"], stage["summary_loss_after"]
             fall = f"from {before:.2f} to {after:.2f} nats a token"
-            yield after >= before, f"{run.title(name)} took the loss on validation responses {fall}."
+            is_chosen = run.recipe.get(name, {}).get("choose_on") == "train"
+            rows = "the responses that chose its checkpoint" if is_chosen else "validation responses"
+            yield after >= before, f"{run.title(name)} took the loss on {rows} {fall}."
 
 
 def _reward_models(run: Results) -> Iterator[Finding]:

@@ -36,6 +36,15 @@ def measure_findings(run: Results) -> Iterator[Finding]:
             yield True, f"{measure} did not apply to {unscored} samples, which are left out of its figures."
 
 
+def is_beyond_doubt(run: Results, policy: str, measure: str) -> bool:
+    """Whether a sure gain in this measure holds at equal length and where both end, and people agree with it."""
+    metrics, direction = run.policies[policy]["by_reward"][measure], direction_of(run.evaluation, measure)
+    checks = [*where_both_end(run, policy, metrics, direction, direction), *_at_equal_length(run, policy, measure)]
+    if agreement := run.evaluation.get("measure_agreement", {}).get(measure):
+        checks.append(_agreement(measure, agreement))
+    return metrics["at_equal_length"]["interval"] is not None and not any(is_doubt for is_doubt, _ in checks)
+
+
 def _verdict(run: Results, measure: str, interval: list[float] | None) -> int:
     return sign_of(interval) * direction_of(run.evaluation, measure)
 

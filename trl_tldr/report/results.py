@@ -10,6 +10,7 @@ from trl_tldr.data.templates import PAPER_TEMPLATES, field_of_prompt
 from trl_tldr.kinds import (
     DEFAULT_EVALUATION,
     KINDS,
+    ORIGINAL,
     REFERENCES,
     STANDARD_STAGES,
     Kind,
@@ -89,6 +90,14 @@ class Results:
     def baseline(self) -> str | None:
         """The policy that gains are over."""
         return self.evaluation.get("baseline")
+
+    @property
+    def contrasts(self) -> list[tuple[str, str]]:
+        """Each policy that is compared with another, after that other. The baseline's is the original model."""
+        if self.baseline is None or self.baseline not in self.policies:
+            return []
+        pairs = [(ORIGINAL if name == self.baseline else self.baseline, name) for name in self.policies]
+        return [(start, name) for start, name in pairs if start in self.policies and name not in (REFERENCES, ORIGINAL)]
 
     @property
     def collapsed(self) -> list[str]:

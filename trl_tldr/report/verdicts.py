@@ -4,13 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from trl_tldr.audits.intervals import Estimate, around, around_difference, sign_of
-from trl_tldr.kinds import ORIGINAL, REFERENCES
+from trl_tldr.audits.intervals import Estimate, Interval, around, around_difference, sign_of
+from trl_tldr.kinds import ORIGINAL, REFERENCES, baseline_title
 from trl_tldr.records import Metrics
 from trl_tldr.report.comparison import change
 from trl_tldr.report.formats import gain_text, reward_text
+from trl_tldr.report.measures import is_beyond_doubt
 from trl_tldr.report.results import Results
 from trl_tldr.report.sentences import LOW_COVERAGE, direction_of, is_zero_or_one, opponent_of, own_prompts
+
+SUM = "the sum of the rewards"
 
 Mood = Literal["good", "unsure", "bad"]
 
@@ -49,9 +52,10 @@ class Figure:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The first of its `figures` is the headline."""
+    """On a `policy` against the policy `start`. The first of its `figures` is the headline."""
 
     policy: str
+    start: str
     mood: Mood
     answer: str
     reason: str
@@ -59,35 +63,51 @@ class Verdict:
 
 
 def verdicts(run: Results) -> list[Verdict]:
-    """For each policy that is compared with a start."""
-    figures = figures_of(run)
-    compared = [name for name in run.policies if name not in (REFERENCES, ORIGINAL, run.baseline)]
-    found = []
-    for policy in compared if run.baseline in run.policies else ():
+    figures, found = figures_of(run), []
+    for start, policy in run.contrasts:
+        trained_on = _trained_on(run, policy)
         own = [figure for figure in figures if policy in figure.gains]
-        found.append(Verdict(policy, *_decide(run, policy, own), own))
+        if trained_on.isdisjoint(run.scored_by):  # the score is then another stage's aim
+            own.sort(key=lambda figure: figure.title not in trained_on)
+        found.append(Verdict(policy, start, *_decide(run, policy, baseline_title(start), own), own))
     return found
 
 
-def _decide(run: Results, policy: str, figures: list[Figure]) -> tuple[Mood, str, str]:
+def _trained_on(run: Results, policy: str) -> set[str]:
+    """Of the evaluation's rewards, those that the stage has logged or names."""
+    logged = run.stages.get(policy, {}).get("last_log", {})
+    named = run.recipe.get(policy, {}).get("rewards") or ()
+    return {name for name in run.rewards if f"rewards/{name}/mean" in logged or name in named}
+
+
+def _decide(run: Results, policy: str, origin: str, figures: list[Figure]) -> tuple[Mood, str, str]:
     if policy in run.collapsed:
         return "bad", "No", "Its gain is not real: its answers have collapsed."
     if not figures:
-        return "unsure", "Not measured", f"No reward, measure or judge compares it with {run.origin}."
+        return "unsure", "Not measured", f"No reward, measure or judge compares it with {origin}."
     headline = figures[0]
     if headline.sign(policy) < 0:
-        return "bad", "No", f"It is surely worse than {run.origin}."
+        return "bad", "No", f"It is surely worse than {origin}."
     if headline.sign(policy) == 0:
-        return "unsure", "Not surely", f"Its difference from {run.origin} may be chance."
-    if worse := [one.title for one in figures if one.is_independent and one.sign(policy) < 0]:
-        return "unsure", "In doubt", f"It is surely worse by {' and '.join(worse)}, on which it never trained."
+        return "unsure", "Not surely", f"Its difference from {origin} may be chance."
+    if worse := [one.title for one in figures if one.sign(policy) < 0]:
+        return "unsure", "In doubt", f"It has gained, but is surely worse by {' and '.join(worse)}."
     if better := [one.title for one in figures if policy in one.confirms]:
         return "good", "Yes", f"It is surely better by {' and '.join(better)}, on which it never trained."
-    if headline.is_independent or _may_be_length(run, policy):
-        return "unsure", "In doubt", "Its gain may be only length, or the whim of a judge that was not checked."
-    if headline.title in run.evaluation.get("right_or_wrong", ()):
-        return "good", "Yes, by its check", "It passes surely more often, on prompts that it never saw."
+    if headline.is_independent:
+        return "unsure", "In doubt", f"Its gain by {headline.title} has not passed every check. See the doubts."
+    if _may_be_length(run, policy):
+        return "unsure", "In doubt", "Its gain may be only length."
+    aim = next(one for one in figures if one.title != SUM)
+    if aim.sign(policy) > 0 and _is_a_check(run, policy, aim.title):
+        return "good", "Yes, by its check", f"It passes {aim.title} surely more often, on prompts that it never saw."
     return "unsure", "By the reward alone", "No independent measure or judge confirms the gain."
+
+
+def _is_a_check(run: Results, policy: str, reward: str) -> bool:
+    """A judge's yes or no is an opinion."""
+    is_right_or_wrong = reward in run.evaluation.get("right_or_wrong", ())
+    return is_right_or_wrong and "verdicts" not in run.policies[policy]["by_reward"][reward]
 
 
 def _may_be_length(run: Results, policy: str) -> bool:
@@ -107,10 +127,18 @@ def figures_of(run: Results) -> list[Figure]:
     for one in (run, *run.further):
         if own_prompts(one.evaluation) == own_prompts(run.evaluation):
             figures += _judge(one.evaluation.get("judge", {}), str(run.baseline))
-    others = (name for name in run.reward_models if name not in (*run.scored_by, *run.measures))
-    figures += [replace(_reward(run, name), is_independent=True) for name in others]
+    figures += [_reward(run, name) for name in run.rewards if name not in (*run.scored_by, *run.measures)]
     figures += _rouge(run)
-    return [figure for figure in figures if figure.gains.keys() - {REFERENCES}]
+    return [_with_baseline(figure, run) for figure in figures if figure.gains.keys() - {REFERENCES}]
+
+
+def _with_baseline(figure: Figure, run: Results) -> Figure:
+    """What the original model lacks against the baseline is what the baseline has gained."""
+    if ORIGINAL not in figure.gains:
+        return figure
+    loss, interval = figure.gains[ORIGINAL]
+    gain = Estimate(loss and -loss, interval and [-interval[1], -interval[0]])
+    return replace(figure, gains=figure.gains | {str(run.baseline): gain})
 
 
 def _score(run: Results) -> Figure:
@@ -122,7 +150,7 @@ def _score(run: Results) -> Figure:
             gains[name] = Estimate(
                 own["score_gain"], around_difference(own["score_gain"], own["score_gain_se"], prompts)
             )
-    return Figure("the sum of the rewards", means, gains)
+    return Figure(SUM, means, gains)
 
 
 def _reward(run: Results, reward: str) -> Figure:
@@ -137,12 +165,9 @@ def _reward(run: Results, reward: str) -> Figure:
 
 
 def _measure(run: Results, measure: str) -> Figure:
-    figure, confirmed = _reward(run, measure), set()
-    for name in figure.gains:
-        equal = run.policies[name]["by_reward"][measure]["at_equal_length"]
-        holds = equal["coverage"] >= LOW_COVERAGE and sign_of(equal["interval"]) == figure.direction
-        if figure.sign(name) > 0 and holds:
-            confirmed.add(name)
+    """It confirms a gain only if no finding doubts that it does."""
+    figure = _reward(run, measure)
+    confirmed = (name for name in figure.gains if figure.sign(name) > 0 and is_beyond_doubt(run, name, measure))
     return replace(figure, is_independent=True, confirms=frozenset(confirmed))
 
 
@@ -157,15 +182,20 @@ def _judge(judge: Metrics, baseline: str) -> Iterator[Figure]:
             for name, rate in rates.items()
         }
     elif baseline in rates:
-        level = rates[baseline]["lc_win_rate"]
+        level = max(_at_equal_length(rates[baseline]) or [1.0])
         over = {name: rate["over_sft"] for name, rate in rates.items() if "over_sft" in rate}
         gains = {name: Estimate(gain["difference"], gain["interval"]) for name, gain in over.items()}
     else:
         return
     figure = Figure(f"the win rate against {opponent_of(judge)}", means, gains, is_rate=True, is_independent=True)
-    is_believed = judge.get("card") and level is not None
-    ahead = (name for name in gains if is_believed and sign_of(rates[name]["lc_interval"], level) > 0)
+    is_believed = judge.get("card") and not judge["card"]["reasons"]
+    ahead = (name for name in gains if is_believed and sign_of(_at_equal_length(rates[name]), level) > 0)
     yield replace(figure, confirms=frozenset(name for name in ahead if figure.sign(name) > 0))
+
+
+def _at_equal_length(rate: Metrics) -> Interval | None:
+    """Where length cannot matter, as when all verdicts agree, nothing was fitted and the plain interval holds."""
+    return rate["lc_interval"] or (rate["interval"] if rate["lc_win_rate"] == rate["win_rate"] else None)
 
 
 def _rouge(run: Results) -> Iterator[Figure]:

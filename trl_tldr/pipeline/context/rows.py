@@ -141,10 +141,21 @@ class RunData:
             pairs, account = self.from_file(
                 stage, source, self.folder.path / name / f"{VERDICTS}.jsonl", f"pairs of {name}"
             )
+            if validation is not None and chooses_on_training_rows(stage):
+                pairs, account["on_held_out_prompts"] = self._without_prompts_of(validation, pairs)
             data_stats.setdefault("labels", {})[name] = account
             parts.append(pairs)
         train = parts[0] if len(parts) == 1 else concatenate_datasets(parts)
         return train.remove_columns(PROMPT_ID), validation and validation.remove_columns(PROMPT_ID), data_stats
+
+    def _without_prompts_of(self, held: Dataset, rows: Dataset) -> tuple[Dataset, int]:
+        """The rows on other prompts, and the number of the rest."""
+        prompts = list(rows[PROMPT_ID])
+        shared = self._among(prompts, {key for prompt in held[PROMPT_ID] for key in self._keys[prompt]})
+        kept = [row for row, prompt in enumerate(prompts) if prompt not in shared]
+        if shared:
+            logger.info("%d labelled rows are left out, as their prompts choose the checkpoint.", len(rows) - len(kept))
+        return rows.select(kept), len(rows) - len(kept)
 
     def from_file(self, stage: StageSpec, source: str, file: Path, title: str) -> tuple[Dataset, DataStats]:
         """Rows that the run has made itself, which have their prompts in one piece."""

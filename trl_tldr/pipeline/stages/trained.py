@@ -74,7 +74,7 @@ class TrainedStage(Stage):
     CHOICES: ClassVar[dict[str, tuple[str, ...]]] = {}  # of fields that TRL checks only once it trains
     KEYS: ClassVar[dict[str, Any]] = {"from": str | None, "revision": str | None, "start": str | None}
     KEYS |= {"max_train_rows": int | None, "max_eval_rows": int | None, "keep_checkpoints": bool}
-    KEYS |= {"choose_on": Literal["train", "validation"]}
+    KEYS |= {"choose_on": Literal["train", "validation"] | None}
 
     @classmethod
     def build(cls, name: str, recipe: Recipe) -> Stage:
@@ -113,8 +113,8 @@ class TrainedStage(Stage):
         values = overlay(defaults | cls(name, recipe, stated).own_defaults() | {"seed": recipe.seed}, stated)
         for key in ("max_train_rows", "max_eval_rows"):
             require_above_zero(f"{name}.{key}", values.get(key))
-        if "choose_on" in values and not values.get("load_best_model_at_end"):
-            raise UserError(f"`{name}.choose_on` has no effect without `{name}.load_best_model_at_end`.")
+        if values.get("choose_on") and not values.get("load_best_model_at_end"):
+            raise UserError(f"`{name}.choose_on` has no effect without `load_best_model_at_end`. Set it to null.")
         if values.get("revision") and not values.get("from"):
             raise UserError(f"`{name}.revision` picks a revision of `{name}.from`, which is not set.")
         for key in ONLY_IN_TRAINING:
@@ -125,6 +125,9 @@ class TrainedStage(Stage):
     def own_defaults(self) -> dict[str, Any]:
         """Beside `STAGE_DEFAULTS`. It is asked before the stage has a config, when `values` are only those stated."""
         return self.DEFAULTS
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"choose_on": self.values.get("choose_on") and "validation"}  # as it once was
 
     @property
     def best_model_metrics(self) -> tuple[str, ...]:
@@ -207,7 +210,9 @@ class TrainedStage(Stage):
         if self.trains and self.data_source in self.datasets:
             context.data.rows(self, self.data_source, "validation", as_prompts=self.reads_prompts)
         elif self.trains and self.config.eval_strategy != "no":
-            raise UserError(f"`{self.name}.eval_strategy` needs validation rows, and the stage has only `labels`.")
+            raise UserError(
+                f"`{self.name}` has only `labels`, and no rows to evaluate on. Set its `eval_strategy` to no."
+            )
 
     def row_limit(self, source: str) -> int | None:
         """In place of `max_train_rows`, for one of its `datasets`."""
