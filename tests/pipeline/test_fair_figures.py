@@ -76,17 +76,18 @@ def as_released(run, change=lambda row: row):
 
 
 def test_no_figure_moves_with_the_raw_scores_of_responses_that_did_not_end(finished, monkeypatch, capsys):
-    score, evaluations = measures.score, []
+    score, evaluations = measures.score_with_verdicts, []
     alter_responses(monkeypatch, lambda ids: (*ids[: 2 + ids[0] % 5], tiny.EOS) if ids[0] % 3 else ids)
     for shift in (0, 50):
 
         def shifted(*arguments, shift=shift):
+            scored, verdicts = score(*arguments)
             return [
                 one if one.ended else replace(one, rewards={name: s + shift for name, s in one.rewards.items()})
-                for one in score(*arguments)
-            ]
+                for one in scored
+            ], verdicts
 
-        monkeypatch.setattr(measures, "score", shifted)
+        monkeypatch.setattr(measures, "score_with_verdicts", shifted)
         assert main(["eval", "tiny.yaml", "--eval.pool_size=4"]) == 0
         evaluations.append({key: stages()["eval"][key] for key in ("policies", "length", "overoptimization")})
 
