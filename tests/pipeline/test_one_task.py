@@ -48,7 +48,7 @@ def test_a_guards_reward_stage_must_have_run(recipe, capsys):
 def test_any_reward_can_choose_the_best_checkpoint(finished, rewards, weights, name, best):
     Path("mine.py").write_text(LENGTH)
     section = {"kind": "ppo", "rewards": rewards, "reward_weights": weights, "max_steps": 3, "learning_rate": 0.05}
-    section |= {"eval_steps": 1, "load_best_model_at_end": True}
+    section |= {"eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True}
     section["metric_for_best_model"] = f"rewards/{name}/mean"
 
     run = trl_tldr.run({"extends": "tiny.yaml", "stages": ["rl"], "rl": section})
