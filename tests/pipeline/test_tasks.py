@@ -59,7 +59,7 @@ def run(recipe, *overrides, status=0):
 
 def page():
     assert main(["report", "run"]) == 0
-    return re.sub(r"<style>.*?</style>|<[^>]*>", " ", Path("run/report.html").read_text(), flags=re.S)
+    return re.sub(r"<(style|script).*?</\1>|<[^>]*>", " ", Path("run/report.html").read_text(), flags=re.S)
 
 
 def test_everyone_gives_a_chat_reward_model_the_ids_that_it_trained_on(monkeypatch):
