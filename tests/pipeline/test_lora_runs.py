@@ -108,6 +108,7 @@ def test_from_takes_adapters_and_whole_models_with_and_without_lora(original, wi
         (["--quantization", "8bit"], "`quantization` was the default"),
         (["--output_dir", "new", "--lora.lora_dropout", "0.1"], "would turn `lora.lora_dropout` off"),
         (["--output_dir", "new", "--ppo.offload_frozen_models"], "cannot move"),
+        (["--output_dir", "new", "--quantization", "8bit", "--ppo.use_vllm"], "vLLM cannot take a policy's 8-bit"),
     ],
 )
 def test_what_lora_cannot_do_is_refused_before_training(with_lora, override, message, capsys):

@@ -48,8 +48,7 @@ class Conversation:
     _pending: Future[Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        with_tools = Chat(self.chat.messages, self.place.schemas, self.chat.options)
-        self.prompt_ids = tuple(self.environment.template.prompt(with_tools))
+        self.prompt_ids = self.environment.prompt_ids(self.place, self.chat)
 
     def ask(self, response: Tokens) -> Future[Any] | None:
         before, ids = self.prompt_ids + response[: len(self.loss_mask)], response[len(self.loss_mask) :]

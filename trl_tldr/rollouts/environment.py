@@ -16,6 +16,7 @@ from trl_tldr.data.chat.conversation import Chat, messages_in
 from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.prompts import given_ids
 from trl_tldr.errors import UserError
+from trl_tldr.models.sequences import Tokens
 from trl_tldr.rollouts.activity import TOOL_TIMEOUT
 from trl_tldr.rollouts.episode import Example, asked_in, columns_of
 from trl_tldr.rollouts.tools import Tool, as_text, by_name
@@ -134,6 +135,13 @@ class Environment:
         """The most tokens that describing the tools adds to a prompt."""
         lengths = [len(self.template.prompt(Chat(EMPTY_PROMPT, place.schemas))) for place in self._firsts]
         return max(lengths) - len(self.template.prompt(Chat(EMPTY_PROMPT)))
+
+    def prompt_ids(self, place: Place, chat: Chat) -> Tokens:
+        return tuple(self.template.prompt(Chat(chat.messages, place.schemas, chat.options)))
+
+    def prompt_length(self, example: Example) -> float:
+        """Infinite where a `reset` may add to the prompt."""
+        return math.inf if self.has_instances else len(self.prompt_ids(self._firsts[0], self.chat_in(example)))
 
     def chat_in(self, example: Example) -> Chat:
         prompt = asked_in(example)

@@ -176,7 +176,7 @@ class OnlineStage(ScoredStage, TrainedStage):
             self.check_environment(context, prompts[0])
             self.check_rewards(context, prompts, watched)
             if self.config.use_vllm:
-                require_vllm()
+                require_vllm(self.recipe.quantization)
 
     def longest_text(self, context: Context) -> int:
         environment = context.environment(self.name)

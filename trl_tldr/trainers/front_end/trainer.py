@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -87,7 +87,6 @@ class FrontEndTrainer(OnlineTrainer):
         args = as_config(self.CONFIG, args, model, self._name)
         args.check()
         settings = LoopSettings(args)
-        checks.check_sampler(settings, None)
         if rollout_func is not None and (tools or environment_factory is not None):
             raise UserError("A `rollout_func` runs its own episodes, so pass no `tools` or `environment_factory`.")
         if args.sync_ref_model and (peft_config is not None or isinstance(model, PeftModel)):
@@ -97,6 +96,7 @@ class FrontEndTrainer(OnlineTrainer):
 
         set_seed(args.seed)  # before an adapter is drawn
         model = as_policy(model, quantization_config, args)
+        checks.check_sampler(settings, None, model)
         tokenizer = tokenizer_for(model, processing_class, args)
         self.environment = environment_of(tools, environment_factory, settings, tokenizer)
         sources = [named_as_in_trl(reward) for reward in checks.listed(reward_funcs)]
@@ -175,10 +175,11 @@ class FrontEndTrainer(OnlineTrainer):
         """This process's episodes, the batch of all processes, and that batch as training reads it."""
         settings, examples = self.settings, self._examples_of(rows)
         with self.learner.unsharded(self.policy_model) as policy:
+            seed = settings.seed, number, 0, 0
             if self.rollout_func is None:
-                episodes, log = self._rollout(policy, examples, (settings.seed, number, 0, 0))
+                episodes, log = self._rollout(policy, examples, seed)
             else:
-                episodes, log = self._users_rollout(examples)
+                episodes, log = self._users_rollout(examples, seed)
             batch = self._batch_of(episodes, log, policy)
         learned = ready_to_learn(batch, settings, self.args.mask_truncated_completions)
 
@@ -190,17 +191,23 @@ class FrontEndTrainer(OnlineTrainer):
             self._completions = CompletionsTable(episodes, learned)
         return episodes, batch, learned
 
-    def _users_rollout(self, examples: list[Example]) -> Round:
+    def _users_rollout(self, examples: list[Example], seed: Sequence[int]) -> Round:
         assert self.rollout_func is not None
         rewards, use_vllm = self._weighted_rewards(), self.args.use_vllm
         with self._speed.phase("sample"):
             if use_vllm:
                 self._vllm_sampler.send_weights()
+                self._vllm_sampler.seed_requests(seed)
             output = self.rollout_func([copy.deepcopy(example["prompt"]) for example in examples], self)
             if use_vllm:
                 self._vllm_sampler.weights_changed()
         with self._speed.phase("score"):
             return rewards.score(episodes_from(output, examples, self._task(rewards), use_vllm)), rewards.log
+
+    def _prompt_length(self, row: int) -> float:
+        if self.rollout_func is not None:
+            return math.inf
+        return self._length_of(*self._examples_of([self.train_dataset[row]]))
 
     def _record(self, sampled: list[tuple[int, list[Episode], Batch]]) -> None:
         if sampled:
@@ -323,12 +330,13 @@ class FrontEndTrainer(OnlineTrainer):
         return loss_metrics(learned, settings) | rollout_metrics(batch, learned, settings)
 
     def _evaluation_rollout(self, policy: nn.Module, examples: list[Example], first: int) -> Round:
+        seed = self.args.seed, 0, 2
         if self.rollout_func is not None:
-            episodes, log = self._users_rollout(examples)
+            episodes, log = self._users_rollout(examples, (*seed, first))
             return [replace(episode, sampler_logprobs=()) for episode in episodes], log
         rewards = self._weighted_rewards()
         size = self.args.num_generations_eval or self.args.num_generations
-        sampling = Sampling(self.settings.effective_temperature, (self.args.seed, 0, 2), first, group_size=size)
+        sampling = Sampling(self.settings.effective_temperature, seed, first, group_size=size)
         return rollout(self._task(rewards), self._sampler_of(policy), examples, sampling), rewards.log
 
     # What `Trainer` must do differently

@@ -10,6 +10,7 @@ from trl_tldr.data.chat.conversation import Chat
 from trl_tldr.data.chat.layouts import prompt_of
 from trl_tldr.errors import UserError
 from trl_tldr.models.generation.vllm import require_vllm
+from trl_tldr.models.weights.quantization import quantization_of
 from trl_tldr.objectives.algorithms import DEFAULT_ESTIMATOR, algorithm_of
 from trl_tldr.objectives.length import length_only_reward
 from trl_tldr.records import TEACHER_ALONE
@@ -43,13 +44,13 @@ def derive_sizes(args: PPOConfig, dataset: Any) -> int:
     return args.num_total_batches * args.batch_size if is_streamed(dataset) else len(dataset) * args.num_generations
 
 
-def check_sampler(args: PPOConfig, sampler: Any) -> None:
+def check_sampler(args: PPOConfig, sampler: Any, policy: Any) -> None:
     if sampler is not None and args.use_vllm:
         raise UserError("Both `use_vllm` and `sampler` choose the sampler. Give only one.")
     if sampler is not None and (filters := args.filters.in_use):
         raise UserError(f"Your `sampler` would not be told of `{filters[0]}`. Leave it out, and filter in the sampler.")
     if args.use_vllm:
-        require_vllm()
+        require_vllm(quantization_of(policy))
 
 
 def rewards(

@@ -1,6 +1,7 @@
 """The parts of the one online loop: sampling, scoring and updating. A subclass says what makes a step."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -16,6 +17,7 @@ from trl_tldr.models.generation.native import NativeSampler
 from trl_tldr.models.generation.sampler import Sampler, vocabulary_size_of
 from trl_tldr.models.generation.vllm import VLLMSampler
 from trl_tldr.models.inspection import positions_of
+from trl_tldr.models.processes import across_processes
 from trl_tldr.rewards.inputs import RewardLog
 from trl_tldr.rewards.scorers import ModelReward, Reward
 from trl_tldr.rewards.weighted import Rewards
@@ -30,6 +32,7 @@ from trl_tldr.trainers.ppo.config import PPOConfig
 from trl_tldr.trainers.ppo.dynamic_sampling import Round
 from trl_tldr.trainers.ppo.guard import healthy_checkpoint, stopping_alarm
 from trl_tldr.trainers.ppo.models import Models, PolicyAndCritic, TrainingSampler
+from trl_tldr.trainers.ppo.prompts import has_fixed_rows
 from trl_tldr.trainers.ppo.recording import RolloutRecorder
 from trl_tldr.trainers.ppo.reporting import (
     PendingMetrics,
@@ -38,6 +41,9 @@ from trl_tldr.trainers.ppo.update import Update
 from trl_tldr.trainers.ppo.watch import flat_rewards_in
 
 logger = logging.getLogger(__name__)
+
+# Older TRL asks vLLM for passes of this many tokens, and vLLM's warm-up fails if a full batch cannot have as many.
+VLLM_PASS_TOKENS = 4096
 
 
 class OnlineTrainer(CommonTrainer):
@@ -140,7 +146,26 @@ class OnlineTrainer(CommonTrainer):
         """For rollouts only. In an evaluation the processes have unequal shares, and the same noise each time."""
         args = self.settings
         options = args.vllm_options | {"max_num_seqs": args.local_rollout_forward_batch_size}
-        return VLLMSampler(self.policy_model, self.accelerator, self.processing_class, args.filters, **options)
+        if args.vllm_mode == "colocate" and args.vllm_max_model_length is None:
+            options["max_model_length"] = self._vllm_length()
+        policy, tokenizer = self.policy_model, self.processing_class
+        return VLLMSampler(policy, self.accelerator, tokenizer, args.filters, args.seed, **options)
+
+    def _vllm_length(self) -> int | None:
+        """vLLM starts only if its cache can hold a text of this length. None is the model's whole context."""
+        args, dataset = self.settings, self.train_dataset
+        if not has_fixed_rows(dataset):
+            return None
+        longest = max(across_processes(lambda rows: [max(map(self._prompt_length, rows))], len(dataset)))
+        length = max(longest + args.response_length, VLLM_PASS_TOKENS / args.local_rollout_forward_batch_size)
+        return math.ceil(length) if length < positions_of(self.policy_model) else None
+
+    def _prompt_length(self, row: int) -> float:
+        """Of a row of the training data. Infinite if it is known only once the episode starts."""
+        raise NotImplementedError
+
+    def _length_of(self, example: Example) -> float:
+        return len(example[COLLATED]) if self.environment is None else self.environment.prompt_length(example)
 
     def _optimizer_step(self, model: nn.Module) -> None:
         if self.args.max_grad_norm > 0:
@@ -200,7 +225,11 @@ class OnlineTrainer(CommonTrainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._pending = PendingMetrics()
         self._recorder = RolloutRecorder(self.settings, self.processing_class)
-        output = super().train(*args, **kwargs)
+        try:
+            output = super().train(*args, **kwargs)
+        finally:
+            if "_vllm_sampler" in vars(self):
+                self._vllm_sampler.close()
         if (alarm := stopping_alarm(self.state)) is not None:
             self.state.best_model_checkpoint = str(healthy_checkpoint(self.args.output_dir, alarm))
             self._load_best_model()

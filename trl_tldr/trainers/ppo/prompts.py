@@ -96,6 +96,11 @@ def is_streamed(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__")
 
 
+def has_fixed_rows(dataset: Any) -> bool:
+    """Whether reading it now shows every row that training will see."""
+    return dataset.format["type"] != "custom" if isinstance(dataset, Dataset) else isinstance(dataset, list | tuple)
+
+
 def require_prompts(dataset: Any, name: str, collate: Callable[[list[Example]], Any]) -> None:
     if dataset is None:
         raise UserError(f"`{name}` is required.")

@@ -1,5 +1,6 @@
 """`PPOTrainer`. Start at `training_step`, which is one step of PPO or of a rival, from top to bottom."""
 
+import math
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -117,7 +118,7 @@ class PPOTrainer(OnlineTrainer):
         model, ref_model = (load_policy(given) if isinstance(given, str) else given for given in (model, ref_model))
         value_model = load_reward_model(value_model) if isinstance(value_model, str) else value_model
         args = as_config(PPOConfig, args, model, "PPO")
-        checks.check_sampler(args, sampler)
+        checks.check_sampler(args, sampler, model)
         self.environment = environment_of(tools, environment_factory, args, processing_class)
         train_dataset = prompts_for(
             train_dataset, environment_factory, args.max_steps > 0 or bool(args.total_episodes), 1
@@ -212,6 +213,11 @@ class PPOTrainer(OnlineTrainer):
     def _examples(self, dataset: Any, rows: Iterable[int]) -> list[Example]:
         collator = KeepingRows(self.data_collator)
         return examples_of([collator([dataset[row]]) for row in rows], self.processing_class.pad_token_id)
+
+    def _prompt_length(self, row: int) -> float:
+        if self.environment is None and not isinstance(self.data_collator, PromptCollator):
+            return math.inf  # the caller's collator may make another prompt each time
+        return self._length_of(*self._examples(self.train_dataset, [row]))
 
     def _log_rollout(self, batch: Batch, learned: Batch, shaper: RewardShaper, further: dict[str, float]) -> None:
         """`learned` is the batch after its shaping and its update."""

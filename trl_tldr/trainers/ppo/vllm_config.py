@@ -29,7 +29,9 @@ class VLLMConfig(CommonConfig):
     vllm_server_timeout: float = option(240.0, "Seconds to wait for the server to start.")
     vllm_group_port: int = option(51216, "The port over which the server gets the new weights.")
     vllm_gpu_memory_utilization: float = option(0.3, "The share of the GPU's memory that a colocated vLLM takes.")
-    vllm_max_model_length: int | None = option(None, "Most tokens in a prompt with its response.")
+    vllm_max_model_length: int | None = option(
+        None, "Most tokens in a prompt with its response. By default, what the longest prompt needs."
+    )
     vllm_tensor_parallel_size: int = option(1, "GPUs that share one colocated engine.")
     vllm_enable_sleep_mode: bool = option(False, "Free a colocated engine's memory during the update.")
     vllm_model_impl: str = option("vllm", "Whose code runs the model: vllm or transformers.")
