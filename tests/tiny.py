@@ -40,6 +40,8 @@ ON_CPU = DEVICE.type == "cpu"
 QUIET = {"output_dir": "out", "report_to": "none", "use_cpu": ON_CPU, "bf16": False, "save_strategy": "no"}
 QUIET |= {"disable_tqdm": True, "logging_steps": 1}
 ONLINE = {}  # further arguments of every online trainer
+TWO_PROCESSES = ["-m", "torch.distributed.run", "--nproc_per_node", "2", "--local_addr", "127.0.0.1"]
+TWO_PROCESSES += ["--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0"]
 
 assert_close = partial(torch.testing.assert_close, check_device=False)
 
@@ -250,8 +252,7 @@ def run_python(*arguments, **settings):
 
 
 def run_two_processes(*arguments):
-    launcher = ["--nproc_per_node", "2", "--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0"]
-    return run_python("-m", "torch.distributed.run", *launcher, "--local_addr", "127.0.0.1", *arguments, devices=2)
+    return run_python(*TWO_PROCESSES, *arguments, devices=2)
 
 
 def launch(engine, *arguments):
