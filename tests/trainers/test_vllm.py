@@ -146,13 +146,15 @@ def by_the_engine_itself(prompts, trainer):
 
 @pytest.mark.parametrize("rollout_func", [None, by_the_engine_itself])
 def test_the_seed_decides_every_response_and_no_two_are_alike(in_each_mode, rollout_func):
-    def responses(seed):
+    def responses(seed, global_seed):
         record = tiny.Rollouts()
         settings = in_each_mode | {"seed": seed, "temperature": 5.0}
-        grpo(settings, callbacks=[record], rollout_func=rollout_func).train()
+        trainer = grpo(settings, callbacks=[record], rollout_func=rollout_func)
+        torch.manual_seed(global_seed)  # from which a request without a seed would draw
+        trainer.train()
         return [completion for rollout in record.seen for completion in rollout.sequences.completions]
 
-    one, other, again = map(responses, (1, 2, 1))
+    one, other, again = responses(1, 7), responses(2, 7), responses(1, 8)
 
     assert one == again and len({*one, *other}) == 16
 
