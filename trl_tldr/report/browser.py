@@ -47,7 +47,7 @@ def _comparison(run: Results, shares: int) -> Row:
     note = f"On {prompts_text(run.evaluation)}, at temperature {run.evaluation['temperature']}."
     if len(kept) < len(groups):
         note += f" To keep this page small, it holds the first few and one in {every} of the others."
-    choices = [list(map(names.index, pair)) for pair in reversed(run.contrasts)]
+    choices: list[list[int | None]] = [list(map(names.index, pair)) for pair in reversed(run.contrasts)]
     compared = {name for pair in run.contrasts for name in pair}
     choices += [[None, at] for at, name in enumerate(names) if name not in (*compared, REFERENCES)]
     return {

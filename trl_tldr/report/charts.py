@@ -92,7 +92,7 @@ def _means(axes: Any, run: Results, figure: Figure, names: Sequence[str]) -> Non
         label = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center", "fontsize": 8}
         axes.annotate(figure.mean_text(name), (mean.value, place), **label)
     if run.baseline in names:
-        axes.axvline(figure.means[run.baseline].value, color="#cccccc", linewidth=0.8, zorder=0)
+        axes.axvline(figure.means[str(run.baseline)].value, color="#cccccc", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(names)), [run.title(name)[:LONGEST_LABEL] for name in names])
     axes.set_ylim(len(names) - 0.6, -0.8)
     axes.margins(x=0.1)
