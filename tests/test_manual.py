@@ -10,6 +10,7 @@ from re import DOTALL, findall
 
 import chat_server
 import pytest
+import real_templates
 import tiny
 import tiny_chat
 from tiny_runs import save_base_model, stages
@@ -31,7 +32,7 @@ STAND_INS = {
     "examples/largest_digit.yaml": "--model base",
     "examples/praise.yaml": "--model base --rl.num_generations 2",
     "examples/rubric.yaml": "--model chat --data.max_query_length 400 --measures null",
-    "calculator-cpu": "--model base --rl.total_episodes null",
+    "calculator-cpu": "--model caller --rl.total_episodes null",
     "judge-small": "--model base --data.comparisons bundled:comparisons",
 }
 
@@ -77,6 +78,10 @@ def test_a_tutorial_runs_from_top_to_bottom(tutorial, run, figure, server, monke
     Path("examples").symlink_to(ROOT / "examples")
     if tutorial == "rubric":
         server.respond = chat_server.checks_last_word
+    if tutorial == "tools":
+        (tokenizer := real_templates.tokenizer("qwen2_5")).save_pretrained("caller")
+        sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 2048}
+        tiny.policy("llama", **sizes, pad_token_id=None).save_pretrained("caller")
 
     for program, *arguments in commands(tutorial):
         if program == "python":

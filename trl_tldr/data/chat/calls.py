@@ -13,7 +13,10 @@ from trl_tldr.data.chat.template import ChatEncoder
 from trl_tldr.data.chat.turns import QUESTION, REPLY
 from trl_tldr.errors import UserError
 
-ADVICE = "Use a model that can call tools, or borrow a template that can, as with `data.chat_template: trl:qwen2_5`."
+ADVICE = (
+    "Use a model that can call tools, or borrow a template that can, as with `data.chat_template: trl:qwen2_5`. "
+    "Your tokenizer needs that template's control tokens, and gets them if you name a chat model there instead."
+)
 _PROBE_NAME, _PROBE_ARGUMENTS = "look", {"city": REPLY}
 
 
