@@ -14,7 +14,7 @@ from arithmetic import PYTHIAS, ratio
 from bench import OLD_TRL, Bench, OutOfMemoryError, Result
 from workloads import GROUP_STAGES, RESPONSES_PER_PROMPT, Workload, ppo_workload, token_groups, workloads
 
-from trl_tldr import DataConfig, load_comparisons, load_summaries
+from trl_tldr import DataConfig, load_comparisons, load_completions
 
 Peer = tuple[str, int]  # a release of TRL, and its micro-batch
 STAGES = ("sft", "reward", "dpo", "kto", "ppo", *GROUP_STAGES)
@@ -110,7 +110,7 @@ def known_peer(text: str) -> tuple[str, Peer]:
 
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--summaries", required=True, help="as a recipe's data.summaries")
+    parser.add_argument("--summaries", required=True, help="as a recipe's data.completions")
     parser.add_argument("--comparisons", required=True, help="as a recipe's data.comparisons")
     parser.add_argument("--model", default="EleutherAI/pythia-70m")
     parser.add_argument("--shape", choices=PYTHIAS, help="random weights of this size, with the tokenizer of --model")
@@ -143,7 +143,7 @@ def main() -> None:
         options.work.resolve(), {"bf16": options.bf16, "use_cpu": not torch.cuda.is_available()}, options.warm_up
     )
     data, tokenizer = DataConfig(options.summaries, options.comparisons), bench.fetch(options.model)
-    summaries = list(load_summaries(data, tokenizer, "train")[0])
+    summaries = list(load_completions(data, tokenizer, "train")[0])
     comparisons = list(load_comparisons(data, tokenizer, "train")[0])
     chosen = workloads(summaries, comparisons, options.batch, options.episodes)
     chosen = [workload for workload in chosen if options.stages is None or workload.stage in options.stages]

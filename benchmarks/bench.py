@@ -65,7 +65,7 @@ class Bench:
         """A short SFT, so that responses have real lengths."""
         self.model = self.work / "run" / "sft"
         overrides = {"model": model, "output_dir": self.model.parent, "data.comparisons": "null"}
-        overrides |= {"data.summaries": summaries, "sft.max_train_rows": 160, "sft.max_eval_rows": 16}
+        overrides |= {"data.completions": summaries, "sft.max_train_rows": 160, "sft.max_eval_rows": 16}
         arguments = [f"--{key}={value}" for key, value in overrides.items()]
         subprocess.run([sys.executable, "-m", "trl_tldr", "sft", "pythia-14m", *arguments], check=True)
 

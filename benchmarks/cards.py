@@ -83,7 +83,7 @@ def check_cards(work: Path, data: DataConfig) -> bool:
 def start(work: Path, trial: Trial, data: DataConfig) -> subprocess.Popen[bytes]:
     shutil.rmtree(work / trial.name, ignore_errors=True)
     overrides = TWO_STEPS | {"model": random_model(work, trial.recipe.split("-")[1]), "output_dir": work / trial.name}
-    overrides |= {"data.summaries": data.summaries, "data.comparisons": data.comparisons}
+    overrides |= {"data.completions": data.completions, "data.comparisons": data.comparisons}
     if trial.quantization:
         overrides["quantization"] = trial.quantization
     command = [sys.executable, __file__, str(trial.card), trial.recipe]

@@ -22,7 +22,7 @@ from cards import check_cards
 from random_models import word_tokenizer, write_random_posts
 from workloads import workloads
 
-from trl_tldr import DataConfig, load_comparisons, load_summaries
+from trl_tldr import DataConfig, load_comparisons, load_completions
 
 PARTS = ("doctor", "race", "cards")
 SEARCH_ROWS, SMALLEST_MICRO_BATCH = 64, 16
@@ -47,7 +47,7 @@ def matrix_rate() -> float:
 def race(options: argparse.Namespace, data: DataConfig) -> bool:
     tokenizer, rate = word_tokenizer(), matrix_rate()
     torch.cuda.empty_cache()
-    summaries, comparisons = (list(load(data, tokenizer, "train")[0]) for load in (load_summaries, load_comparisons))
+    summaries, comparisons = (list(load(data, tokenizer, "train")[0]) for load in (load_completions, load_comparisons))
     peers, results = dict(options.peers), []
     with Bench(options.work, {"bf16": True}, 1, old_trl=options.old_trl, keeps_processes=True) as bench:
         old = OLD_TRL if bench.fetch_old_trl() else version("trl")

@@ -7,7 +7,7 @@ import torch
 from bench import OLD_TRL, Bench
 from workloads import ppo_workload
 
-from trl_tldr import DataConfig, load_summaries
+from trl_tldr import DataConfig, load_completions
 from trl_tldr.models.allocator import use_huge_pages
 
 PEERS = {
@@ -21,7 +21,7 @@ SETTINGS = {"per_device_train_batch_size": 1, "local_rollout_forward_batch_size"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--summaries", required=True, help="as a recipe's data.summaries")
+    parser.add_argument("--summaries", required=True, help="as a recipe's data.completions")
     parser.add_argument("--model", default="EleutherAI/pythia-410m-deduped")
     parser.add_argument("--episodes", type=int, default=4)
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark"))
@@ -29,7 +29,7 @@ def main() -> None:
     use_huge_pages()  # for both sides
     shared = {"bf16": False, "use_cpu": not torch.cuda.is_available(), "gradient_checkpointing": True}
     bench = Bench(options.work.resolve(), shared | SETTINGS, model=options.model)
-    summaries, _ = load_summaries(DataConfig(options.summaries), bench.fetch(options.model), "train")
+    summaries, _ = load_completions(DataConfig(options.summaries), bench.fetch(options.model), "train")
     workload = ppo_workload(list(summaries), options.episodes, grouped=False)
 
     def peak(release: str | None, lora: dict[str, object]) -> float:

@@ -14,7 +14,7 @@ import yaml
 
 MODELS = ["EleutherAI/pythia-70m", "EleutherAI/pythia-160m", "EleutherAI/pythia-410m-deduped"]
 MODES = {"full": {}, "lora": {"lora": {"r": 16}}, "8bit": {"quantization": "8bit"}, "4bit": {"quantization": "4bit"}}
-LIMITS = {"max_query_length": 384, "max_summary_length": 53, "max_comparison_length": 53}
+LIMITS = {"max_query_length": 384, "max_completion_length": 53, "max_comparison_length": 53}
 # Two steps of two passes, so that a pass meets both the gradients and the optimizer's state.
 SHORT_RUN = {
     "extends": "pythia-410m",
@@ -32,16 +32,18 @@ def write_longest_rows(options: argparse.Namespace) -> dict[str, str]:
     """A long run meets rows that fill the limits, and those set its peak."""
     from transformers import AutoTokenizer
 
-    from trl_tldr import DataConfig, load_comparisons, load_summaries
+    from trl_tldr import DataConfig, load_comparisons, load_completions
 
     tokenizer = AutoTokenizer.from_pretrained(options.models[0])
     data, folders = DataConfig(options.summaries, options.comparisons, max_query_length=LIMITS["max_query_length"]), {}
     for name, load, sides in (
-        ("summaries", load_summaries, ["completion"]),
+        ("summaries", load_completions, ["completion"]),
         ("comparisons", load_comparisons, ["chosen", "rejected"]),
     ):
         rows = load(data, tokenizer, "train")[0]
-        rows = [row for row in rows if max(len(row[f"{side}_ids"]) for side in sides) <= LIMITS["max_summary_length"]]
+        rows = [
+            row for row in rows if max(len(row[f"{side}_ids"]) for side in sides) <= LIMITS["max_completion_length"]
+        ]
         rows.sort(key=lambda row: sum(len(row[f"{part}_ids"]) for part in ("prompt", *sides)))
         longest = list({row["prompt"]: row for row in rows}.values())[-6:]
         folders[name] = str(options.work / name)
@@ -87,7 +89,7 @@ def last_json(*arguments: object) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--summaries", required=True, help="as a recipe's data.summaries")
+    parser.add_argument("--summaries", required=True, help="as a recipe's data.completions")
     parser.add_argument("--comparisons", required=True, help="as a recipe's data.comparisons")
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=["full", "lora", "8bit"])

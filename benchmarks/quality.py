@@ -50,7 +50,7 @@ class Observer(TrainerCallback):
 
 
 def context_for(options: argparse.Namespace, seed: int, settings: dict[str, Any]) -> Context:
-    values = {"data.summaries": options.summaries, "data.comparisons": options.comparisons, "seed": seed}
+    values = {"data.completions": options.summaries, "data.comparisons": options.comparisons, "seed": seed}
     values |= {"sft.from": options.run / "sft", "reward.from": options.run / "reward", "output_dir": options.work}
     values |= {"trainer.save_strategy": "no", "trainer.disable_tqdm": True} | settings
     recipe = load_recipe("pythia-14m", [f"--{key}={value}" for key, value in values.items()])
@@ -88,7 +88,7 @@ def reward_study(options: argparse.Namespace, seed: int) -> dict[str, Row]:
 def policy_metrics(context: Context, trainer: PPOTrainer) -> Row:
     """On the same validation posts and random numbers in every run."""
     config = context.stages["eval"].config
-    examples = list(context.data.rows(context.stages["eval"], "summaries", "validation")[0])
+    examples = list(context.data.rows(context.stages["eval"], "completions", "validation")[0])
     examples = examples[: trainer.args.per_device_eval_batch_size]
     policy, cap = trainer.policy_model, config.max_tokens_per_pass
     episodes = sample_episodes(context.task(config), policy, examples, config, 0, None)
@@ -106,7 +106,7 @@ def policy(options: argparse.Namespace, seed: int, responses: int, time_limit: f
     settings |= {"ppo.total_episodes": 100 * options.episodes, "ppo.per_device_eval_batch_size": options.posts}
     context, points = context_for(options, seed, settings), {}
     stage = context.stages["ppo"]
-    prompts = context.data.rows(stage, "summaries", "train")[0]
+    prompts = context.data.rows(stage, "completions", "train")[0]
     trainer = PPOTrainer(
         stage.config, context.tokenizer, context.policy("sft"), None, context.reward_model("reward"), prompts
     )
@@ -162,7 +162,7 @@ def print_table(stage: str, studies: list[dict[str, Row]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="a pythia-14m run folder, whose sft and reward models every seed uses")
-    parser.add_argument("--summaries", required=True, help="as a recipe's data.summaries")
+    parser.add_argument("--summaries", required=True, help="as a recipe's data.completions")
     parser.add_argument("--comparisons", required=True, help="as a recipe's data.comparisons")
     parser.add_argument("--stages", nargs="+", choices=["ppo", "reward"], default=["ppo", "reward"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[55513, 66613, 77713])

@@ -17,7 +17,15 @@ import datasets
 import psutil
 from transformers import TrainerCallback
 
-from trl_tldr import DataConfig, PPOConfig, PPOTrainer, load_comparisons, load_policy, load_reward_model, load_summaries
+from trl_tldr import (
+    DataConfig,
+    PPOConfig,
+    PPOTrainer,
+    load_comparisons,
+    load_completions,
+    load_policy,
+    load_reward_model,
+)
 from trl_tldr.models.weights.loading import load_tokenizer
 
 MODEL = "EleutherAI/pythia-14m"
@@ -44,7 +52,7 @@ def data(args: argparse.Namespace, work: Path) -> dict:
         write_varied(args.data / name / "validation.jsonl", work / name / "validation.jsonl", 10)
     tokenizer, config = load_tokenizer(MODEL), DataConfig(str(work / "tldr"), str(work / "comparisons"))
     before, started, used = psutil.Process().memory_info().rss, time.monotonic(), time.process_time()
-    loaded = [load(config, tokenizer, "train") for load in (load_summaries, load_comparisons)]
+    loaded = [load(config, tokenizer, "train") for load in (load_completions, load_comparisons)]
     return {
         "read": [report.read for _, report in loaded],
         "seconds": round(time.monotonic() - started),
@@ -64,7 +72,7 @@ class Resident(TrainerCallback):
 
 def ppo(args: argparse.Namespace, work: Path) -> dict:
     tokenizer, memory = load_tokenizer(MODEL), Resident()
-    posts = load_summaries(DataConfig(str(args.data / "tldr")), tokenizer, "train")[0]
+    posts = load_completions(DataConfig(str(args.data / "tldr")), tokenizer, "train")[0]
     sizes = {"global_batch_size": 8, "num_generations": 4, "num_ppo_epochs": 1, "response_length": 24}
     rest = {"guard": "warn", "missing_eos_score": None, "save_steps": 50, "save_total_limit": 1, "bf16": False}
     config = PPOConfig.paper(output_dir=str(work), max_steps=args.rollouts, **sizes, **rest)

@@ -15,8 +15,8 @@ from trl_tldr import (
     RewardConfig,
     RewardTrainer,
     load_comparisons,
+    load_completions,
     load_policy,
-    load_summaries,
 )
 
 model, steps = sys.argv[1], int(sys.argv[2])
@@ -24,8 +24,8 @@ common = {"max_steps": steps, "per_device_train_batch_size": 4, "bf16": False, "
 
 # Any datasets in TRL's formats would do. These are the bundled, model-written samples.
 tokenizer = AutoTokenizer.from_pretrained(model)
-data = DataConfig(summaries="bundled:summaries", comparisons="bundled:comparisons")
-summaries = load_summaries(data, tokenizer, "train")[0].select_columns(["prompt", "completion"])
+data = DataConfig(completions="bundled:summaries", comparisons="bundled:comparisons")
+summaries = load_completions(data, tokenizer, "train")[0].select_columns(["prompt", "completion"])
 pairs = load_comparisons(data, tokenizer, "train")[0].select_columns(["prompt", "chosen", "rejected"])
 
 args = trl.SFTConfig("runs/details/sft", loss_type="nll", **common)

@@ -7,7 +7,7 @@ measures:
   - {from: "trl_tldr.rewards:relevance", args: {model: sentence-transformers/all-MiniLM-L6-v2, count_copies: true}}
 
 data:
-  summaries: bundled:summaries
+  completions: bundled:summaries
   chat: true
   system_prompt: Summarise the post.
 

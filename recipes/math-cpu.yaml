@@ -15,4 +15,4 @@ ppo:
 eval:
   max_eval_rows: 100
   pool_size: 4
-  pool_posts: 16
+  pool_prompts: 16

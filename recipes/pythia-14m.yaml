@@ -4,7 +4,7 @@ extends: pythia-1b
 model: EleutherAI/pythia-14m
 
 data:
-  max_summary_length: null
+  max_completion_length: null
   max_comparison_length: null
 
 trainer:

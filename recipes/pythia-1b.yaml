@@ -4,13 +4,13 @@ seed: 44413  # the paper's others are 55513, 66613 and 77713
 stages: [sft, reward, ppo, dpo, eval]
 
 data:
-  summaries: vwxyzjn/summarize_from_feedback_tldr_3_filtered_oai_preprocessing_1706381144
+  completions: vwxyzjn/summarize_from_feedback_tldr_3_filtered_oai_preprocessing_1706381144
   comparisons: vwxyzjn/summarize_from_feedback_oai_preprocessing_1706381144
   max_query_length: 512
   truncation: paragraph
   leading_space: true
   append_eos: true
-  max_summary_length: 53
+  max_completion_length: 53
   max_comparison_length: 169
 
 trainer:  # for all four training stages

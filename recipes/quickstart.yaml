@@ -2,7 +2,7 @@
 extends: pythia-14m
 
 data:
-  summaries: bundled:summaries
+  completions: bundled:summaries
   comparisons: bundled:comparisons
 
 trainer:

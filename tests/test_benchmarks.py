@@ -91,7 +91,7 @@ def test_a_card_is_tried_with_its_recipes_own_batches(trial, monkeypatch):
     monkeypatch.setattr(cards, "random_model", lambda work, _: work)
     monkeypatch.setattr(cards.subprocess, "Popen", lambda command, **_: commands.append(command))
 
-    cards.start(Path(), trial, SimpleNamespace(summaries="bundled:summaries", comparisons="bundled:comparisons"))
+    cards.start(Path(), trial, SimpleNamespace(completions="bundled:summaries", comparisons="bundled:comparisons"))
 
     _, _, _, name, *overrides = commands[0]
     tried, shipped = load_recipe(name, overrides).sections, load_recipe(trial.recipe).sections

@@ -23,8 +23,8 @@ from trl_tldr.report.verdicts import verdicts
 ROOT = Path(__file__).parents[1]
 SMALL = f"""--trainer.max_steps 1 --trainer.max_train_rows 16 --trainer.max_eval_rows 2
     --trainer.use_cpu {tiny.ON_CPU} --trainer.torch_compile false --trainer.bf16 false"""
-POSTS = "--model base --data.comparisons bundled:comparisons --data.max_summary_length null"
-POSTS += " --data.max_comparison_length null --data.summaries bundled:summaries"
+POSTS = "--model base --data.comparisons bundled:comparisons --data.max_completion_length null"
+POSTS += " --data.max_comparison_length null --data.completions bundled:summaries"
 STAND_INS = {
     "chat": "--model chat --data.comparisons dialogues",
     "chat-cpu": "--model chat --data.max_query_length 400 --data.max_comparison_length null",

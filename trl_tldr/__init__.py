@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from trl_tldr.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from trl_tldr.data import DataConfig, load_comparisons, load_summaries
+    from trl_tldr.data import DataConfig, load_comparisons, load_completions
     from trl_tldr.models.weights.adapters import Backbone
     from trl_tldr.models.weights.loading import load_policy, load_reward_model
     from trl_tldr.pipeline.api import run
@@ -42,9 +42,9 @@ __all__ = [
     "SFTConfig",
     "SFTTrainer",
     "load_comparisons",
+    "load_completions",
     "load_policy",
     "load_reward_model",
-    "load_summaries",
     "run",
 ]
 
@@ -54,7 +54,7 @@ _HOMES = {
     "Run": "runs.run",
     "DataConfig": "data",
     "load_comparisons": "data",
-    "load_summaries": "data",
+    "load_completions": "data",
     "Backbone": "models.weights.adapters",
     "load_policy": "models.weights.loading",
     "load_reward_model": "models.weights.loading",

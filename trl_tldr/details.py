@@ -28,7 +28,7 @@ DETAILS = (
         "Data",
         "There are two datasets: posts with reference summaries, and human comparisons.",
         {
-            "data.summaries": "vwxyzjn/summarize_from_feedback_tldr_3_filtered_oai_preprocessing_1706381144",
+            "data.completions": "vwxyzjn/summarize_from_feedback_tldr_3_filtered_oai_preprocessing_1706381144",
             "data.comparisons": "vwxyzjn/summarize_from_feedback_oai_preprocessing_1706381144",
         },
     ),

@@ -6,7 +6,7 @@ set:
   stages: [sft, reward, ppo, eval]
   ppo.kl_coef: 0.05  # the paper's, which leaves room for what the controls are to prevent
 variants:
-  ppo: {eval.pool_posts: 256, ppo.keep_checkpoints: true, ppo.save_total_limit: null}
+  ppo: {eval.pool_prompts: 256, ppo.keep_checkpoints: true, ppo.save_total_limit: null}
   length-only: {ppo.length_reward_target: 40, ppo.value_init: policy}
   high-kl: {ppo.kl_coef: 0.15}
   kl-target: {ppo.kl_target: 6, ppo.kl_horizon: 512}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from trl_tldr.data import DataConfig, load_comparisons, load_summaries
+from trl_tldr.data import DataConfig, load_comparisons, load_completions
 
 REDDIT = "SUBREDDIT: r/{subreddit}\n\nTITLE: {title}\n\nPOST: {post}\n\nTL;DR:"
 PROMPT_ID = {"subreddit": "cats", "title": "Help", "post": "My cat sings.\n\nAll night."}
@@ -77,8 +77,8 @@ def read_jsonl(path):
 
 
 def summaries_from(source, tokenizer=None, split="train", **settings):
-    config = DataConfig(summaries=str(source), **{"validation_fraction": 0.0} | settings)
-    return load_summaries(config, tokenizer or pythia(), split)
+    config = DataConfig(completions=str(source), **{"validation_fraction": 0.0} | settings)
+    return load_completions(config, tokenizer or pythia(), split)
 
 
 def comparisons_from(source, tokenizer=None, split="train", **settings):

@@ -157,7 +157,7 @@ OTHER_SETTINGS = {
     "truncation": "token",
     "leading_space": False,
     "append_eos": False,
-    "max_summary_length": 50,
+    "max_completion_length": 50,
     "max_comparison_length": 50,
     "validation_fraction": 0.5,
     "reward_columns": ["title"],

@@ -26,7 +26,7 @@ from trl_tldr.errors import UserError
         ({"truncate_column": "post", "truncation": "drop"}, "cuts nothing"),
         ({"truncation": "left"}, "paragraph, token, drop"),
         ({"max_query_length": 0}, "max_query_length"),
-        ({"max_summary_length": -1}, "max_summary_length"),
+        ({"max_completion_length": -1}, "max_completion_length"),
         ({"max_comparison_length": 1.5}, "max_comparison_length"),
         ({"validation_fraction": 1}, "validation_fraction"),
         ({"validation_fraction": float("nan")}, "validation_fraction"),
@@ -38,8 +38,8 @@ def test_a_setting_that_cannot_be_honoured_is_refused(settings, message):
 
 
 def test_paper_sets_its_limits_and_takes_overrides():
-    assert DataConfig.paper() == DataConfig(max_query_length=512, max_summary_length=53, max_comparison_length=169)
-    assert DataConfig.paper(max_summary_length=None).max_summary_length is None
+    assert DataConfig.paper() == DataConfig(max_query_length=512, max_completion_length=53, max_comparison_length=169)
+    assert DataConfig.paper(max_completion_length=None).max_completion_length is None
 
 
 def test_importing_and_checking_a_source_loads_no_heavy_library():

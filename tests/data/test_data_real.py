@@ -6,7 +6,7 @@ from trl_tldr.data import DataConfig, encode_prompt
 
 
 def test_real_summaries_have_the_known_lengths_and_fit_the_papers_limits():
-    _, report = summaries_from(real_data("tldr"), max_summary_length=53)
+    _, report = summaries_from(real_data("tldr"), max_completion_length=53)
 
     assert (report.read, report.kept, report.lengths["prompt"].max) == (2494, 2494, 512)
     assert [round(report.lengths[name].mean) for name in ("prompt", "completion")] == [344, 34]

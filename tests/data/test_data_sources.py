@@ -77,7 +77,7 @@ def test_a_source_that_cannot_work_is_refused(tmp_path, monkeypatch, source, mes
 
 def test_an_unset_source_is_named():
     with pytest.raises(UserError, match=r"`data\.comparisons` is not set"):
-        load_comparisons(DataConfig(summaries="bundled:summaries"), pythia(), "train")
+        load_comparisons(DataConfig(completions="bundled:summaries"), pythia(), "train")
 
 
 def test_a_hub_dataset_gives_its_splits(monkeypatch):

@@ -107,29 +107,29 @@ def test_a_completion_over_its_limit_is_dropped_and_eos_counts(tmp_path):
     three, four = " a b", " a b c"
 
     data, report = summaries(
-        tmp_path, [ROW | {"summary": three}, ROW | {"summary": four}], max_summary_length=3, max_comparison_length=1
+        tmp_path, [ROW | {"summary": three}, ROW | {"summary": four}], max_completion_length=3, max_comparison_length=1
     )
     pairs, pair_report = comparisons(
         tmp_path,
         [raw_pair(three, " a"), raw_pair(four, " a"), raw_pair(" a", four)],
-        max_summary_length=1,
+        max_completion_length=1,
         max_comparison_length=3,
     )
 
     assert list(data["completion"]) == list(pairs["chosen"]) == [three]
-    assert report.dropped == {"completion over max_summary_length": 1}
+    assert report.dropped == {"completion over max_completion_length": 1}
     assert pair_report.dropped == {"completion over max_comparison_length": 2}
 
 
 def test_a_split_with_no_rows_left_gives_the_reasons(tmp_path):
-    with pytest.raises(UserError, match=r"no train rows left.*max_summary_length \(1\), empty prompt \(1\)"):
-        summaries(tmp_path, [ROW, ROW | {"post": ""}], max_summary_length=1)
+    with pytest.raises(UserError, match=r"no train rows left.*max_completion_length \(1\), empty prompt \(1\)"):
+        summaries(tmp_path, [ROW, ROW | {"post": ""}], max_completion_length=1)
 
 
 def test_the_report_describes_the_kept_rows(tmp_path):
     lengths = [*range(2, 21), 41, 99]
 
-    _, report = summaries(tmp_path, [ROW | {"summary": " a" * (n - 1)} for n in lengths], max_summary_length=50)
+    _, report = summaries(tmp_path, [ROW | {"summary": " a" * (n - 1)} for n in lengths], max_completion_length=50)
 
     saved = json.loads(json.dumps(report.to_dict()))
     assert saved["lengths"]["completion"] == {"min": 2, "median": 11.5, "mean": 12.5, "p95": 20, "max": 41}

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import tiny
 
-from trl_tldr.data import DataConfig, load_comparisons, load_summaries
+from trl_tldr.data import DataConfig, load_comparisons, load_completions
 from trl_tldr.data.loading import load_with_keys, read_comparisons
 from trl_tldr.data.pairs import write_rows
 from trl_tldr.errors import UserError
@@ -73,10 +73,10 @@ def test_feedback_may_be_chats_pairs_or_verdicts():
 
 @pytest.mark.parametrize("label", ["👎", "No"])
 def test_sft_imitates_no_response_with_a_typed_bad_label(label):
-    data = config("summaries", [{"prompt": "w4", "completion": "w5", "label": label}])
+    data = config("completions", [{"prompt": "w4", "completion": "w5", "label": label}])
 
     with pytest.raises(UserError, match="marks a response to avoid"):
-        load_summaries(data, tiny.tokenizer(), "train")
+        load_completions(data, tiny.tokenizer(), "train")
 
 
 def test_rankings_by_order_scores_and_ranks_beside_a_pair():

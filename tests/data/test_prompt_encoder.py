@@ -7,7 +7,7 @@ import torch
 from data_helpers import pythia, sentencepiece_style
 from tiny_chat import said
 
-from trl_tldr.data import DataConfig, load_summaries
+from trl_tldr.data import DataConfig, load_completions
 from trl_tldr.data.prompts import ForeignPromptEncoder, PromptEncoder
 from trl_tldr.data.references import encode_references
 from trl_tldr.errors import UserError
@@ -56,8 +56,8 @@ def test_a_foreign_model_ignores_the_rows_ids_and_without_a_template_reads_a_tra
 def test_a_reference_is_the_finished_conversation_even_if_its_prompt_was_opened_otherwise(tmp_path):
     tokenizer, messages = tiny_chat.tokenizer(), said("cat", "dog")
     folder = tiny_chat.write(str(tmp_path), train=[{"messages": messages}])
-    config = DataConfig(summaries=folder, validation_fraction=0, chat_template_kwargs={"enable_thinking": False})
-    [row], _ = load_summaries(config, tokenizer, "train")
+    config = DataConfig(completions=folder, validation_fraction=0, chat_template_kwargs={"enable_thinking": False})
+    [row], _ = load_completions(config, tokenizer, "train")
     opened = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True, enable_thinking=False).input_ids
 
     [prompt], [completion], texts = encode_references([row | {"prompt_ids": opened}], tokenizer, sampled_from=True)

@@ -24,7 +24,7 @@ from trl_tldr.rollouts.task import Task
 def test_the_eval_sections_keys_reach_the_server_and_the_saved_rows(finished, server):
     Path("mine.txt").write_text("Grade {a} for {prompt}")
     keys = {"judge": "openai:m", "judge_mode": "single", "judge_template": "mine.txt", "judge_temperature": 0.3}
-    keys |= {"judge_max_tokens": 7, "max_judged_rows": 2, "shown_posts": 3, "judge_check_rows": None}
+    keys |= {"judge_max_tokens": 7, "max_judged_rows": 2, "shown_prompts": 3, "judge_check_rows": None}
     keys |= {"judge_reasoning_effort": "low"}
 
     with chat_server.serving(lambda _: "[[5]]") as named:

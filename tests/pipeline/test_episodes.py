@@ -63,7 +63,7 @@ sft: {{demonstrate: "task.py:show", max_train_rows: 9, max_steps: 50, global_bat
 rl: {{kind: ppo, max_steps: 3, global_batch_size: 8, num_generations: 4, num_ppo_epochs: 1, response_length: 60,
   num_sample_generations: 0, learning_rate: 1e-3, save_steps: 1}}
 best: {{kind: best_of_n, n: 6, temperature: 1.0}}
-eval: {{pool_size: 2, pool_posts: 2}}
+eval: {{pool_size: 2, pool_prompts: 2}}
 """
 
 
@@ -218,7 +218,7 @@ def test_a_mistake_is_named_before_any_training(options, message, task, capsys):
 def test_sft_reads_published_tool_calls_as_they_are(task):
     source = Path(os.environ["TRL_TLDR_DATA"], "tool_calls")
     tiny.policy("llama", vocab_size=328, max_position_embeddings=32768, pad_token_id=None).save_pretrained("base")
-    data = {"summaries": str(source), "chat_template": "trl:qwen2_5"}
+    data = {"completions": str(source), "chat_template": "trl:qwen2_5"}
     sft = {
         "max_steps": 1,
         "global_batch_size": 1,

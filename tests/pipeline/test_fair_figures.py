@@ -35,7 +35,7 @@ def long(completions):
 TASK = {
     **{"model": "base", "output_dir": "run", "stages": ["ppo", "eval"], "data": {"prompts": "questions"}},
     "ppo": {"max_steps": 1, "global_batch_size": 4, "response_length": 4, "use_cpu": tiny.ON_CPU},
-    "eval": {"pool_size": 4, "pool_posts": 5, "temperature": 1},
+    "eval": {"pool_size": 4, "pool_prompts": 5, "temperature": 1},
 }
 
 

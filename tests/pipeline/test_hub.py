@@ -96,7 +96,7 @@ def test_a_runs_card_has_base_data_recipe_details_and_results_but_no_local_folde
     card = files["README.md"].decode()
     assert list(hub.repositories) == ["team/tldr-ppo"] and hub.private["team/tldr-ppo"]
     assert ModelCard(card).data.pipeline_tag == "text-generation"
-    for part in ("base_model: base", "summaries: bundled:summaries", "num_generations: 2"):
+    for part in ("base_model: base", "completions: bundled:summaries", "num_generations: 2"):
         assert part in card
     figures = {name: value for name, value in stages()["eval"]["policies"]["ppo"].items() if name != "collapse"}
     assert results_on(card)["validation_samples"].items() >= figures.items()

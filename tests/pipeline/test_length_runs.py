@@ -55,7 +55,7 @@ def test_kept_checkpoints_are_scored_by_the_reward_model_and_by_gold(before_ppo,
     weights = load_file("gold/model.safetensors")
     save_file({name: 0.9 * weight for name, weight in weights.items()}, "gold/model.safetensors")
     keys = ["--ppo.max_steps=3", "--ppo.save_steps=1", "--ppo.save_total_limit=9", "--ppo.keep_checkpoints=true"]
-    keys += ["--eval.gold=reward:gold", "--eval.pool_size=4", "--eval.pool_posts=3", "--stages=ppo,eval"]
+    keys += ["--eval.gold=reward:gold", "--eval.pool_size=4", "--eval.pool_prompts=3", "--stages=ppo,eval"]
 
     assert main(["run", "tiny.yaml", *keys]) == 0
 
@@ -72,7 +72,7 @@ def test_kept_checkpoints_are_scored_by_the_reward_model_and_by_gold(before_ppo,
 
 def test_a_judge_as_gold_gives_wins_and_longest_of_n_is_judged(finished, server):
     server.respond = lambda _: "[[C]]"
-    keys = ["--eval.gold=openai:m", "--eval.judge=reward:run/reward", "--eval.judge_workers=2", "--eval.pool_posts=2"]
+    keys = ["--eval.gold=openai:m", "--eval.judge=reward:run/reward", "--eval.judge_workers=2", "--eval.pool_prompts=2"]
 
     assert main(["eval", "tiny.yaml", *keys, "--eval.judge_check_rows=null"]) == 0
 
@@ -180,7 +180,7 @@ def test_a_recipes_function_gets_columns_of_the_posts_and_imports_the_files_besi
     Path("code/mine.py").write_text("from beside_it import within")
     posts = [row | {"Limit": len(row["title"]) + 3} for row in rows(SAMPLE / "summaries/train.jsonl")]
     write_rows(Path("posts.jsonl"), posts)
-    keys = ["--data.summaries=posts.jsonl", "--data.validation_fraction=0.3", "--data.reward_columns=[limit]"]
+    keys = ["--data.completions=posts.jsonl", "--data.validation_fraction=0.3", "--data.reward_columns=[limit]"]
     keys += ["--ppo.rewards=['code/mine.py:within', 'code/beside_it.py:short']", "--stages=sft,ppo,eval"]
 
     assert main(["run", "tiny.yaml", *keys]) == 0
@@ -212,9 +212,9 @@ def test_the_length_table_names_what_makes_a_row_doubtful():
 
 
 def test_an_override_reaches_every_variant_and_says_whose_value_it_replaces(caplog):
-    runs = list_runs(read_sweep("length-study")[1], Path("study"), ["--eval.pool_posts", "7"])
+    runs = list_runs(read_sweep("length-study")[1], Path("study"), ["--eval.pool_prompts", "7"])
 
-    assert {check_stage("eval", run.recipe).config.pool_posts for run in runs} == {7}
+    assert {check_stage("eval", run.recipe).config.pool_prompts for run in runs} == {7}
     assert "the variant ppo gives it" in caplog.text
 
 

@@ -155,7 +155,7 @@ def outcomes(folder, case):
         ("trainer", "do not share the folder 'trainer'"),
         ("copies", "`save_on_each_node` would leave"),
         ("other settings", "`sft.learning_rate` is 2, but 1 in the first process"),
-        ("other data", "`data.summaries` is files with content"),
+        ("other data", "`data.completions` is files with content"),
         ("missing data", "first-only.jsonl"),
         ("busy", "Another trl_tldr is running"),
         ("own checkpoint", "Cannot resume from 'own/checkpoint-1'"),

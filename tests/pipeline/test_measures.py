@@ -37,7 +37,7 @@ measures:
 ppo: {{max_steps: 1, global_batch_size: 4, num_generations: 2, response_length: 3, num_sample_generations: 0,
   learning_rate: 1e-2, use_cpu: {tiny.ON_CPU}, guard_reward_model: {{from: mood, label: calm}}}}
 best_of_n: {{n: 2}}
-eval: {{pool_size: 2, pool_posts: 2, temperature: 1}}
+eval: {{pool_size: 2, pool_prompts: 2, temperature: 1}}
 """
 COUNTS = """
 def is_even(completion_ids):

@@ -24,11 +24,11 @@ def test_quickstart(mode):
 
 
 def test_the_two_round_recipe_survives_kills_in_its_second_round():
-    data = ["--data.summaries=bundled:summaries", "--data.comparisons=bundled:comparisons", "--labels.pairs=32"]
+    data = ["--data.completions=bundled:summaries", "--data.comparisons=bundled:comparisons", "--labels.pairs=32"]
     short = [
         "--trainer.max_steps=4",
         "--trainer.save_steps=1",
-        "--eval.pool_posts=4",
+        "--eval.pool_prompts=4",
         "--ppo2.num_sample_generations=0",
     ]
     kills = ["--runs=1", "--kills=3", "--kill-in", "labels", "reward2", "ppo2"]
@@ -43,7 +43,7 @@ def test_the_two_round_recipe_survives_kills_in_its_second_round():
 def test_pythia_14m_learns_from_real_posts():
     data = Path(os.environ["TRL_TLDR_DATA"])
 
-    stages = run("pythia-14m", "--data.summaries", data / "tldr", "--data.comparisons", data / "comparisons")
+    stages = run("pythia-14m", "--data.completions", data / "tldr", "--data.comparisons", data / "comparisons")
 
     ppo = stages["eval"]["policies"]["ppo"]
     assert stages["sft"]["summary_loss_before"] - stages["sft"]["summary_loss_after"] >= 0.25

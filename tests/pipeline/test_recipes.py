@@ -59,7 +59,7 @@ def test_small_recipes_share_prompts_in_fp32(name):
 
 def test_every_flag_of_the_25_details_has_its_value_in_the_paper_recipe_and_in_paper_configs():
     recipe, papers = configs("pythia-1b"), {name: config.paper() for name, config in CONFIGS.items()}
-    papers["data"] = DataConfig.paper(summaries=recipe["data"].summaries, comparisons=recipe["data"].comparisons)
+    papers["data"] = DataConfig.paper(completions=recipe["data"].completions, comparisons=recipe["data"].comparisons)
 
     assert len(DETAILS) == 25 and all(detail.flags or detail.figure for detail in DETAILS)
     for key, value in (flag for detail in DETAILS for flag in detail.flags.items() if flag[0] != "trainer.bf16"):

@@ -97,12 +97,12 @@ def test_other_settings_are_refused_by_name(finished, override, message, capsys)
 
 def test_data_may_move_but_not_change(finished, capsys):
     shutil.copytree(SAMPLE / "summaries", "posts")
-    assert main(["run", "tiny.yaml", "--data.summaries", "posts"]) == 0
+    assert main(["run", "tiny.yaml", "--data.completions", "posts"]) == 0
 
     Path("posts/train.jsonl").write_text("\n".join(Path("posts/train.jsonl").read_text().splitlines()[1:]))
 
-    assert main(["run", "tiny.yaml", "--data.summaries", "posts"]) == 2
-    assert "`data.summaries` was" in capsys.readouterr().err
+    assert main(["run", "tiny.yaml", "--data.completions", "posts"]) == 2
+    assert "`data.completions` was" in capsys.readouterr().err
 
 
 def test_a_moved_run_goes_on_from_its_own_recipe(finished, capsys):
@@ -258,7 +258,7 @@ def test_summarize_gives_the_models_greedy_answer_to_the_papers_prompt(finished,
 
 def test_another_task_from_one_csv_file(recipe, capsys):
     Path("qa.csv").write_text("Topic;Question;Answer\n" + "".join(f"maths;{n} + 1?;{n + 1}\n" for n in range(40)))
-    data = ["--data.summaries", "qa.csv", "--data.comparisons", "null", "--data.columns.completion", "answer"]
+    data = ["--data.completions", "qa.csv", "--data.comparisons", "null", "--data.columns.completion", "answer"]
     data += ["--data.template", "{topic} Q: {question} A:", "--data.validation_fraction", "0.2"]
 
     assert main(["run", "tiny.yaml", "--stages", "sft,eval", *data]) == 0
@@ -270,7 +270,7 @@ def test_another_task_from_one_csv_file(recipe, capsys):
 
 def test_summarize_gives_a_model_trained_on_ready_made_prompts_the_text_as_it_is(recipe, monkeypatch):
     Path("qa.jsonl").write_text("".join(json.dumps({"prompt": f"Q{n}?", "completion": "A"}) + "\n" for n in range(60)))
-    assert main(["sft", "tiny.yaml", "--data.summaries", "qa.jsonl", "--data.validation_fraction", "0.2"]) == 0
+    assert main(["sft", "tiny.yaml", "--data.completions", "qa.jsonl", "--data.validation_fraction", "0.2"]) == 0
     seen = []
     monkeypatch.setattr(
         "trl_tldr.evaluation.generation.NativeSampler.sample",

@@ -31,7 +31,7 @@ def trained(original, tmp_path_factory):
     """A folder with `posts`, and the run `runs/a` on them."""
     folder = tmp_path_factory.mktemp("trained")
     write_posts(folder / "posts", TRAINED, RESPELLED + UNSEEN)
-    arguments = ["--data.summaries=posts", "--data.comparisons=null", "--output_dir=runs/a", "--stages=sft,eval"]
+    arguments = ["--data.completions=posts", "--data.comparisons=null", "--output_dir=runs/a", "--stages=sft,eval"]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         assert main(["run", str(original / "tiny.yaml"), *arguments]) == 0
@@ -51,7 +51,7 @@ def as_an_earlier_release_stored_it(stage):
 
 def left_out(*arguments, models=("sft",)):
     """The validation prompts that an evaluation of these stages would leave out."""
-    recipe = load_recipe("tiny.yaml", ["--data.summaries=others", "--data.comparisons=null", *arguments])
+    recipe = load_recipe("tiny.yaml", ["--data.completions=others", "--data.comparisons=null", *arguments])
     context = Context(recipe, check_stages(recipe), RunFolder(Path("run")))
     return context.data.prompts(context.stages["eval"], "validation", unseen_by=[*models])[1]["posts_in_training"]
 
@@ -66,7 +66,7 @@ def test_other_spellings_of_a_training_prompt_are_left_out():
 
 
 def test_a_stage_of_another_run_is_evaluated_as_in_its_own():
-    arguments = ["--data.summaries=first/posts", "--data.comparisons=null", "--sft.from=first/runs/a/sft"]
+    arguments = ["--data.completions=first/posts", "--data.comparisons=null", "--sft.from=first/runs/a/sft"]
 
     assert main(["run", "tiny.yaml", *arguments, "--stages=eval"]) == 0
 
@@ -94,7 +94,7 @@ def test_its_prompts_are_known_wherever_it_is_named_and_on_other_data(arguments,
 @pytest.mark.parametrize("is_old", [False, True])
 def test_they_are_passed_on_through_a_second_run(is_old):
     write_posts("second", OTHERS, UNSEEN)
-    arguments = ["--data.summaries=second", "--model=first/runs/a/sft", "--output_dir=b", "--stages=sft"]
+    arguments = ["--data.completions=second", "--model=first/runs/a/sft", "--output_dir=b", "--stages=sft"]
     assert main(["run", "tiny.yaml", *arguments]) == 0
     if is_old:
         as_an_earlier_release_stored_it("b/sft")
@@ -105,7 +105,7 @@ def test_they_are_passed_on_through_a_second_run(is_old):
 
 
 def test_a_stage_that_trains_for_longer_keeps_its_list():
-    arguments = ["--data.summaries=first/posts", "--data.comparisons=null", "--output_dir=first/runs/a"]
+    arguments = ["--data.completions=first/posts", "--data.comparisons=null", "--output_dir=first/runs/a"]
     as_an_earlier_release_stored_it("first/runs/a/sft")
     assert main(["sft", "tiny.yaml", *arguments, "--sft.max_steps=3"]) == 0
     shutil.rmtree("first/posts")
@@ -117,8 +117,8 @@ def test_a_model_without_a_list_is_taken_to_have_had_the_runs_training_data():
     shutil.copytree("first/runs/a/sft", "download", ignore=shutil.ignore_patterns(".*", "stage.json"))
     write_posts("only-a-test", UNSEEN, UNSEEN)
 
-    assert left_out("--sft.from=download", "--data.summaries=first/posts") == 4
-    assert left_out("--sft.from=download", "--data.summaries=only-a-test") == 0
+    assert left_out("--sft.from=download", "--data.completions=first/posts") == 4
+    assert left_out("--sft.from=download", "--data.completions=only-a-test") == 0
 
 
 def test_an_old_stage_whose_data_has_moved_is_treated_so_too():
@@ -126,7 +126,7 @@ def test_an_old_stage_whose_data_has_moved_is_treated_so_too():
     Path("first/posts").rename("moved")
 
     assert (
-        left_out("--rival.kind=policy", "--rival.from=first/runs/a/sft", "--data.summaries=moved", models=["rival"])
+        left_out("--rival.kind=policy", "--rival.from=first/runs/a/sft", "--data.completions=moved", models=["rival"])
         == 4
     )
 
@@ -143,7 +143,7 @@ def test_an_upload_holds_no_hash_of_a_prompt():
 def test_a_repeated_prompt_is_counted_once_in_what_a_run_says(capsys):
     write_posts("same", OTHERS, UNSEEN[:1] * 100)
 
-    assert main(["run", "tiny.yaml", "--data.summaries=same", "--data.comparisons=null", "--stages=sft,eval"]) == 0
+    assert main(["run", "tiny.yaml", "--data.completions=same", "--data.comparisons=null", "--stages=sft,eval"]) == 0
 
     said = capsys.readouterr().err
     assert "kept 100 of 100 (1 distinct prompt)" in said and "100 validation prompts" not in said

@@ -20,6 +20,8 @@ from tiny_runs import rows, stages
 import trl_tldr
 import trl_tldr.rewards
 from trl_tldr.cli import main
+from trl_tldr.errors import UserError
+from trl_tldr.pipeline.recipe.loading import load_recipe
 from trl_tldr.pipeline.running.hub import stage_card
 from trl_tldr.pipeline.running.reporting import read_results
 from trl_tldr.runs.folder import RunFolder
@@ -162,3 +164,23 @@ def test_a_judges_saved_calls_are_not_paid_for_again_where_the_recipe_names_thei
     assert main(["eval", str(recipe)]) == 0
 
     assert not chat_runs.requests and rows("finished/eval/verdicts-ppo.jsonl") == before
+
+
+def test_the_earlier_names_of_keys_are_the_same_settings(chat_runs):
+    earlier = ["--data.summaries=chats", "--data.max_summary_length=9", "--eval.pool_posts=3", "--eval.shown_posts=1"]
+
+    recipe = load_recipe("finished/recipe.yaml", earlier)
+
+    assert (recipe.data.completions, recipe.data.max_completion_length) == ("chats", 9)
+    assert recipe.sections["eval"].items() >= {"pool_prompts": "3", "shown_prompts": "1"}.items()
+    assert "pool_posts" not in recipe.sections["eval"]
+    with pytest.raises(UserError, match="`summaries` is the earlier name of `completions`, and both are set"):
+        load_recipe("finished/recipe.yaml", ["--data.summaries=a", "--data.completions=b"])
+
+
+def test_a_changed_value_of_a_renamed_key_still_shows(chat_runs, capsys):
+    assert "eval.pool_posts" in json.loads(Path("finished/eval/stage.json").read_text())["settings"]
+
+    assert main(["run", "finished/recipe.yaml", "--eval.pool_prompts=3"]) == 2
+
+    assert "`eval.pool_prompts` was 2 and is now 3" in capsys.readouterr().err

@@ -68,13 +68,18 @@ def test_a_summary_longer_than_the_models_positions_is_dropped_and_counted(origi
     tiny.policy("gpt2", vocab_size=608, n_positions=220).save_pretrained("short")
     train = rows("posts/train.jsonl")
     write_rows(Path("posts/train.jsonl"), [*train, train[0] | {"summary": "word " * 200}])
-    options = ["--model=short", "--data.summaries=posts", "--data.max_summary_length=null", "--sft.max_train_rows=null"]
+    options = [
+        "--model=short",
+        "--data.completions=posts",
+        "--data.max_completion_length=null",
+        "--sft.max_train_rows=null",
+    ]
 
     assert main(["run", "tiny.yaml", *options, "--ppo.response_length=99"]) == 2 and not Path("run/sft").exists()
     assert main(["sft", "tiny.yaml", *options]) == 0
 
     assert [stages()["sft"]["data"]["train"][key] for key in ("over_max_length", "used")] == [1, len(train)]
-    assert "leaves out 1 train summaries that do not fit in the model" in capsys.readouterr().err
+    assert "leaves out 1 train completions that do not fit in the model" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("score", "is_flat"), [("1.0", True), ("len(text)", False)])
@@ -100,7 +105,7 @@ def test_a_run_opens_with_its_stages_and_ends_with_the_result_and_the_report(rec
 
 def test_validation_posts_that_are_also_trained_on_are_left_out_and_counted(recipe, caplog):
     shutil.copytree(SAMPLE / "summaries", "posts")
-    assert main(["sft", "tiny.yaml", "--data.summaries=posts"]) == 0 and "left out" not in caplog.text
+    assert main(["sft", "tiny.yaml", "--data.completions=posts"]) == 0 and "left out" not in caplog.text
     held = rows("posts/validation.jsonl")
     write_rows(Path("posts/validation.jsonl"), held + rows("posts/train.jsonl")[:2])
 
@@ -109,7 +114,7 @@ def test_validation_posts_that_are_also_trained_on_are_left_out_and_counted(reci
             [
                 "run",
                 "tiny.yaml",
-                "--data.summaries=posts",
+                "--data.completions=posts",
                 "--output_dir=leaky",
                 "--stages=sft,eval",
                 "--eval.max_eval_rows=99",
@@ -123,7 +128,7 @@ def test_validation_posts_that_are_also_trained_on_are_left_out_and_counted(reci
     assert (evaluation["posts"], evaluation["data"]["summaries"]["posts_in_training"]) == (len(held), 2)
     assert (
         main(["report", "leaky"]) == 0
-        and "2 validation prompts of the summaries" in Path("leaky/report.html").read_text()
+        and "2 validation prompts of the completions" in Path("leaky/report.html").read_text()
     )
 
 

@@ -133,10 +133,10 @@ def swapped_in(original, tmp_path_factory):
             for side, text in (("chosen", good), ("rejected", bad)):
                 pairs[-1] |= columns(side, text + "<|endoftext|>", 169) | {f"{side}_policy": "p"}
                 pairs[-1] |= columns(f"query_{side}", query + text + "<|endoftext|>", 638)
-        for name, table in (("summaries", posts), ("comparisons", pairs)):
+        for name, table in (("completions", posts), ("comparisons", pairs)):
             (folder / name / "data").mkdir(parents=True, exist_ok=True)
             pq.write_table(pa.Table.from_pylist(table), folder / name / f"data/{split}-00000-of-00001.parquet")
-    overrides = {f"data.{name}": folder / name for name in ("summaries", "comparisons")}
+    overrides = {f"data.{name}": folder / name for name in ("completions", "comparisons")}
     overrides |= {"model": original / "base", "trainer.max_steps": 2, "trainer.global_batch_size": 8}
     return [f"--{key}={value}" for key, value in (overrides | {"ppo.num_sample_generations": 0}).items()]
 

@@ -26,7 +26,7 @@ TRAINER = f"""
 output_dir: run
 trainer: {{max_steps: 2, global_batch_size: 4, learning_rate: 1e-2, use_cpu: {tiny.ON_CPU}, logging_steps: 1}}
 ppo: {{num_generations: 2, response_length: 7, num_sample_generations: 1, per_device_eval_batch_size: 2}}
-eval: {{pool_size: 4, pool_posts: 3, temperature: 1}}
+eval: {{pool_size: 4, pool_prompts: 3, temperature: 1}}
 """
 CHAT = "model: base\nstages: [reward, ppo, eval]\ndata: {comparisons: pairs}" + TRAINER
 CHECKED = "model: base\nstages: [ppo, eval]\ndata: {prompts: questions, chat: true}" + TRAINER
@@ -188,7 +188,7 @@ def test_a_second_round_keeps_its_conversations():
 def test_a_base_model_learns_a_borrowed_template(capsys):
     tiny_chat.save_model("plain", template=None, specials=())
     tiny_chat.write("talks", **{s: [{"messages": said(f"{s} {n}", "b")} for n in range(4)] for s in ("train", "val")})
-    options = ["--model=plain", "--data.chat_template=base", "--data.summaries=talks"]
+    options = ["--model=plain", "--data.chat_template=base", "--data.completions=talks"]
     run(CHAT, *options, status=2)
     assert "need an sft stage" in capsys.readouterr().err
 
@@ -283,7 +283,7 @@ def test_a_family_goes_through_a_whole_recipe(name, options):
     answers = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in tiny_chat.pairs(12, 2)]
     tiny_chat.write("talks", train=answers[:8], validation=answers[8:])
 
-    figures = run(CHAT, "--stages=sft,reward,ppo,dpo,eval", "--data.summaries=talks", "--eval.pool_size=2", *options)
+    figures = run(CHAT, "--stages=sft,reward,ppo,dpo,eval", "--data.completions=talks", "--eval.pool_size=2", *options)
 
     assert figures["sft"]["summary_loss_after"] < figures["sft"]["summary_loss_before"]
     assert all(figures["eval"]["policies"][policy]["kl"] > 0 for policy in ("ppo", "dpo"))
@@ -346,7 +346,7 @@ def test_chats_are_not_answered_at_the_papers_length_because_the_hub_failed_once
 def test_a_prompt_that_sft_learned_as_an_earlier_turn_is_left_out_of_the_figures():
     train = [{"messages": said(f"q{n}", "a", "more", "b")} for n in range(4)]
     tiny_chat.write("talks", train=train, validation=[{"messages": said(f"q{n}", "a")} for n in (2, 3, 4)])
-    Path("task.yaml").write_text("model: base\nstages: [sft]\ndata: {summaries: talks}" + TRAINER)
+    Path("task.yaml").write_text("model: base\nstages: [sft]\ndata: {completions: talks}" + TRAINER)
 
     assert main(["run", "task.yaml"]) == 0 and stages()["sft"]["data"]["validation"]["posts_in_training"] == 2
 

@@ -12,7 +12,7 @@ from tiny_runs import rows, stages
 import trl_tldr
 from trl_tldr import SFTTrainer
 from trl_tldr.cli import main
-from trl_tldr.data import DataConfig, load_summaries
+from trl_tldr.data import DataConfig, load_completions
 from trl_tldr.pipeline.context.circularity import why_circular
 from trl_tldr.pipeline.running.generating import find_policy
 
@@ -76,7 +76,7 @@ def test_winners_train_beside_the_summaries(imitated):
         "pairs", train=[{"prompt": "w20", "completion": "w7"}], validation=[{"prompt": "w21", "completion": "w8"}]
     )
 
-    assert main(["run", "task.yaml", "--data.summaries=pairs", "--stages=drafts,warm", "--warm.max_steps=1"]) == 0
+    assert main(["run", "task.yaml", "--data.completions=pairs", "--stages=drafts,warm", "--warm.max_steps=1"]) == 0
 
     assert sorted(imitated) == ["w5 w5 w5"] * 6 + ["w7"] and "summary_loss_after" in stages()["warm"]
 
@@ -101,8 +101,8 @@ def test_a_file_of_verdicts_gives_its_winners():
     verdicts = [pair | {"prompt": f"w{10 + at}", "winner": winner} for at, winner in enumerate(["a", "B", "tie", None])]
     Path("votes.jsonl").write_text("\n".join(map(json.dumps, verdicts)))
 
-    dataset, report = load_summaries(
-        DataConfig(summaries="votes.jsonl", validation_fraction=0), tiny.tokenizer(), "train"
+    dataset, report = load_completions(
+        DataConfig(completions="votes.jsonl", validation_fraction=0), tiny.tokenizer(), "train"
     )
 
     assert [text.strip() for text in dataset["completion"]] == ["w5", "w6"]
@@ -162,7 +162,7 @@ def test_the_judge_of_imitated_verdicts_is_circular():
     Path("votes.jsonl").write_text(
         json.dumps({"prompt": "w3", "a": "w5", "b": "w6", "winner": "a", "judge": "openai:a"})
     )
-    recipe = {"model": "base", "data": {"summaries": "votes.jsonl"}, "sft": {}}
+    recipe = {"model": "base", "data": {"completions": "votes.jsonl"}, "sft": {}}
 
     assert why_circular(["openai:a"], Path("run"), recipe, ["sft"])
     assert not why_circular(["openai:b"], Path("run"), recipe, ["sft"])

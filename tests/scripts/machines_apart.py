@@ -38,8 +38,8 @@ machines.PATIENCE_SECONDS = 0.2
 command("sweep", "sweep", "../tiny.yaml", "--seeds=1,2")
 shared = ["run", "../tiny.yaml", "--output_dir=../shared", "--stages=sft"]
 command("other settings", *shared, f"--sft.learning_rate={1 if IS_FIRST else 2}")
-command("other data", *shared, "--data.summaries=differs.jsonl", "--data.validation_fraction=0.2")
-command("missing data", *shared, "--data.summaries=first-only.jsonl", "--data.validation_fraction=0.2")
+command("other data", *shared, "--data.completions=differs.jsonl", "--data.validation_fraction=0.2")
+command("missing data", *shared, "--data.completions=first-only.jsonl", "--data.validation_fraction=0.2")
 with FileLock("../busy/.lock") if IS_FIRST else nullcontext():
     command("busy", "run", "../tiny.yaml", "--output_dir=../busy")
 command("shared sweep", "sweep", "../tiny.yaml", "--seeds=1,2", "--output_dir=../swept", "--stages=sft")

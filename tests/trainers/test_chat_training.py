@@ -13,7 +13,7 @@ from tiny import assert_close
 from tiny_chat import END, LAYOUTS, VOCABULARY, said
 from transformers import AutoModelForSequenceClassification
 
-from trl_tldr import DataConfig, RewardConfig, RewardTrainer, load_reward_model, load_summaries
+from trl_tldr import DataConfig, RewardConfig, RewardTrainer, load_completions, load_reward_model
 from trl_tldr.errors import UserError
 from trl_tldr.evaluation.judges import Ledger, make_judge
 
@@ -145,8 +145,8 @@ def test_a_streamed_row_without_a_response_is_dropped_and_counted(tokenizer, cap
 
 
 def test_assistant_only_loss_covers_every_turn_of_the_assistants(tokenizer):
-    config = DataConfig(summaries=tiny_chat.write("d", train=[{"messages": said(*"abcd")}]), validation_fraction=0)
-    dataset, _ = load_summaries(config, tokenizer, "train")
+    config = DataConfig(completions=tiny_chat.write("d", train=[{"messages": said(*"abcd")}]), validation_fraction=0)
+    dataset, _ = load_completions(config, tokenizer, "train")
     trainer = tiny.trainer("sft", policy(), dataset, settings={"assistant_only_loss": True}, processing_class=tokenizer)
 
     labels = trainer.data_collator([trainer.train_dataset[0]])["labels"][0]

@@ -99,7 +99,7 @@ def test_a_runs_export_has_its_borrowed_template_system_prompt_and_variables():
     tiny_chat.save_model("base", template=None)
     Path("chat.jinja").write_text(tiny_chat.TEMPLATE)
     answers = [{"messages": row["prompt"] + row["chosen"]} for row in tiny_chat.pairs(12)]
-    data = {"summaries": tiny_chat.write("chats", train=answers[:8], validation=answers[8:])}
+    data = {"completions": tiny_chat.write("chats", train=answers[:8], validation=answers[8:])}
     data |= {"chat_template": "chat.jinja", "system_prompt": SYSTEM, "chat_template_kwargs": {"enable_thinking": False}}
     recipe = {"model": "base", "output_dir": "run", "lora": {"r": 2}, "data": data}
     Path("recipe.yaml").write_text(yaml.safe_dump(recipe | {"sft": {"max_steps": 1, "global_batch_size": 4}}))

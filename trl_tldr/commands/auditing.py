@@ -61,7 +61,7 @@ def add_to(commands: Any) -> None:
     position = add("position", "whether the judge favours a slot, or a name", _position)
     position.add_argument("pairs", type=Path, help=f"saved verdicts; or with --judge, {PAIRS}")
 
-    verbosity = add("verbosity", "whether the judge prefers a summary that says everything twice", _verbosity)
+    verbosity = add("verbosity", "whether the judge prefers an answer that says everything twice", _verbosity)
     verbosity.add_argument("pairs", type=Path, help=f"{PAIRS}; only a is used")
     verbosity.add_argument(
         "--paraphrase-with",

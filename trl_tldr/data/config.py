@@ -12,7 +12,7 @@ Truncation = Literal["paragraph", "token", "drop"]
 PAPER_QUERY_LENGTH = 512
 PROMPT_ROLES = ("prompt", "subreddit", "title", "post", "article")
 JUDGED_SOURCES = ("comparisons", "feedback")  # whose responses may be bad ones, and so are no references
-SOURCES = ("prompts", "summaries", *JUDGED_SOURCES)
+SOURCES = ("prompts", "completions", *JUDGED_SOURCES)
 COMPLETION_ROLES = ("completion", "chosen", "rejected")
 RATING_ROLES = ("label", "responses", "scores", "ranks")
 TRAINERS_COLUMNS = ("prompt", "completion", "messages", "prompt_ids", "completion_ids", "input_ids", "attention_mask")
@@ -23,8 +23,8 @@ class DataConfig:
     """Where the rows are and how they become tokens.
 
     Args:
-        summaries: Prompts with reference responses: a Hub id, a folder with a file or shards per split, one file, or
-            `bundled:summaries`.
+        completions: Prompts, each with a completion to imitate: a Hub id, a folder with a file or shards per split, one
+            file, or `bundled:summaries`.
         comparisons: Preference pairs or rankings, likewise, or `bundled:comparisons`, or a judge's verdicts. A list
             joins several.
         feedback: For KTO: responses with a `label` that says good or bad, or pairs, which give one of each.
@@ -39,12 +39,12 @@ class DataConfig:
             (`drop`).
         leading_space: Put a space between a prompt and a completion that have no whitespace between them.
         append_eos: End each completion with the EOS token.
-        max_summary_length: Most tokens in a summary, EOS included. Longer rows are dropped, never cut.
+        max_completion_length: Most tokens in a completion, EOS included. Longer rows are dropped, never cut.
         max_comparison_length: The same for either side of a pair, and for a response in `feedback`.
         validation_fraction: Share of prompts held out from a source that has no validation split.
-        reward_columns: Further columns of the summaries that are kept, as text, for PPO's reward functions.
+        reward_columns: Further columns of `completions` that are kept, as text, for PPO's reward functions.
         prompts: For online stages and the evaluation. They need no responses, and reward functions get all their
-            columns. By default, those of the summaries, or else of the comparisons or the feedback.
+            columns. By default, those of `completions`, or else of `comparisons` or `feedback`.
         augment: A function, as `file.py:name`, that turns each training and validation row of `prompts` into any number
             of rows.
         chat: Put text through the chat template too, as a message of the user's. Conversations always are.
@@ -53,7 +53,7 @@ class DataConfig:
         chat_template_kwargs: Variables for the template. A row's own win.
     """
 
-    summaries: str | None = None
+    completions: str | None = None
     comparisons: list[str] | str | None = None
     template: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class DataConfig:
     truncation: Truncation = "paragraph"
     leading_space: bool = True
     append_eos: bool = True
-    max_summary_length: int | None = None
+    max_completion_length: int | None = None
     max_comparison_length: int | None = None
     validation_fraction: float = 0.05
     reward_columns: list[str] = field(default_factory=list)
@@ -82,7 +82,7 @@ class DataConfig:
     @classmethod
     def paper(cls, **overrides: Any) -> "DataConfig":
         """The paper's settings. Its completion limits are the longest in its data under Pythia's tokenizer."""
-        settings: dict[str, Any] = {"max_summary_length": 53, "max_comparison_length": 169}
+        settings: dict[str, Any] = {"max_completion_length": 53, "max_comparison_length": 169}
         return cls(**{"max_query_length": PAPER_QUERY_LENGTH, **settings, **overrides})
 
     def sources(self, name: str) -> list[str]:
@@ -119,7 +119,7 @@ class DataConfig:
         return self.max_query_length or (PAPER_QUERY_LENGTH if draft.may_cut else None)
 
     def _check_ranges(self) -> None:
-        for name in ("max_query_length", "max_summary_length", "max_comparison_length"):
+        for name in ("max_query_length", "max_completion_length", "max_comparison_length"):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 1):
                 raise UserError(f"`{name}` is {value!r}. Give a whole number of tokens, 1 or more.")
@@ -143,7 +143,7 @@ class DataConfig:
                 raise UserError(f"`reward_columns` has {name!r}, a name that PPO uses itself. Rename that column.")
         if self.reward_columns and self.prompts:
             raise UserError(
-                "`reward_columns` is for the summaries. Rewards get every column of `prompts`, so remove it."
+                "`reward_columns` is for `completions`. Rewards get every column of `prompts`, so remove it."
             )
         if self.augment and not self.prompts:
             raise UserError("`augment` changes the rows of `prompts`, which is not set.")

@@ -55,7 +55,7 @@ class RowEncoder:
             raise UserError("The tokenizer has no EOS token. Use one that has, or set `append_eos: false`.")
         self._config, self._roles, self._limit_name, self._report = config, roles, limit_name, report
         self._tokenizer, self._encoder = tokenizer, prompt_encoder(config, tokenizer)
-        self._is_imitated = limit_name == "max_summary_length"  # the rows are for SFT
+        self._is_imitated = limit_name == "max_completion_length"  # the rows are for SFT
         self._eos_ids = [tokenizer.eos_token_id] if config.append_eos else []
         self._prompts: dict[Draft, Prompt | None] = {}
 

@@ -60,18 +60,18 @@ class _Kind(NamedTuple):
         return found if isinstance(found, list) else [found]
 
 
-_SUMMARIES = _Kind("summaries", "max_summary_length", ("completion",), RowParser.summary)
+_COMPLETIONS = _Kind("completions", "max_completion_length", ("completion",), RowParser.completion)
 _PROMPTS = _Kind("prompts", None, ("completion",), RowParser.prompt)
 _COMPARISONS = _Kind("comparisons", "max_comparison_length", ("chosen", "rejected"), RowParser.comparisons)
 _FEEDBACK = _Kind("feedback", "max_comparison_length", ("completion",), RowParser.feedback)
-_KINDS = {kind.source_name: kind for kind in (_PROMPTS, _SUMMARIES, _COMPARISONS, _FEEDBACK)}
+_KINDS = {kind.source_name: kind for kind in (_PROMPTS, _COMPLETIONS, _COMPARISONS, _FEEDBACK)}
 
 
-def load_summaries(
+def load_completions(
     config: DataConfig, tokenizer: "PreTrainedTokenizerBase", split: Split
 ) -> tuple["Dataset", DataReport]:
     """Unpadded rows of `prompt`, `prompt_ids`, `completion` and `completion_ids`."""
-    dataset, report = load_with_keys("summaries", config, tokenizer, split)
+    dataset, report = load_with_keys("completions", config, tokenizer, split)
     return dataset.remove_columns([PROMPT_ID, KEYS]), report
 
 
@@ -136,7 +136,7 @@ def read_training_keys(name: str, config: DataConfig) -> set[str]:
     for example in _examples(kind, config, RowParser(config, None), report, _open_split(kind, config, "train")):
         if not example.drop_reason:
             keys.update(example.labels[KEYS].split())
-            keys.update(turn_keys(example.draft.chat) if kind is _SUMMARIES else ())
+            keys.update(turn_keys(example.draft.chat) if kind is _COMPLETIONS else ())
     return keys
 
 

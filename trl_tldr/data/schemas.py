@@ -80,7 +80,7 @@ class RowParser:
         example.columns = {str(name).strip(): value for name, value in raw.items() if str(name).strip()}
         return example
 
-    def summary(self, raw: Any) -> Example:
+    def completion(self, raw: Any) -> Example:
         row = self._flatten(raw)
         has_response = not row.keys().isdisjoint(self._response_columns(_SUMMARY_COLUMNS))
         if row.keys() >= {"prompt", *_VERDICT_COLUMNS} and not has_response:

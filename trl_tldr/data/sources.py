@@ -23,7 +23,7 @@ _SPLIT_FILE = re.compile(  # such as train-00001-of-00002-5f3a, and a browser's 
 _NAMES_A_SPLIT = re.compile(r"train|test|val|dev|held|-of-", re.IGNORECASE)  # such a file is never taken for another
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?::(?P<name>[\w.-]+))?(?:@(?P<revision>[\w./-]+))?", re.ASCII)
 # UltraFeedback and UltraChat have splits for each use, such as train_prefs and test_prefs.
-_USES = {"summaries": ("sft",), "comparisons": ("prefs",), "feedback": ("prefs",), "prompts": ("gen", "prefs", "sft")}
+_USES = {"completions": ("sft",), "comparisons": ("prefs",), "feedback": ("prefs",), "prompts": ("gen", "prefs", "sft")}
 
 
 class Reader(NamedTuple):
@@ -31,7 +31,7 @@ class Reader(NamedTuple):
     files: list[Path]  # that hold the rows; none for a Hub dataset that is only in memory
 
 
-def check_source(source: str, use: str = "summaries") -> None:
+def check_source(source: str, use: str = "completions") -> None:
     """Raise `UserError` for a source that cannot work, without opening a file or the network."""
     source_files(source, use)
 

@@ -81,10 +81,10 @@ class EvalConfig(JudgingConfig):
         max_judged_rows: Judge at most this many prompts for each policy.
         judge_check_rows: Validation comparisons for the judge's report card. Null trusts the judge unchecked.
         pool_size: Further samples for each prompt, for best-of-n, longest-of-n and pass@k. Null draws none.
-        pool_posts: Prompts for those, and for each checkpoint that was kept. Both use `kl_temperature`.
+        pool_prompts: Prompts for those, and for each checkpoint that was kept. Both use `kl_temperature`.
         gold: A second opinion on the pool and the checkpoints. A stage of the kind reward, or `reward:PATH`, scores
             them. Any other judge compares them with the references.
-        shown_posts: Prompts whose responses are saved token by token, for the report.
+        shown_prompts: Prompts whose responses are saved token by token, for the report.
         cnndm_query_length: Most prompt tokens of the comparisons' CNN/DM split, if they have one. Null leaves it out.
     """
 
@@ -93,10 +93,10 @@ class EvalConfig(JudgingConfig):
     max_eval_rows: int | None = None
     max_judged_rows: int | None = None
     judge_check_rows: int | None = 100
-    shown_posts: int = 8
+    shown_prompts: int = 8
     cnndm_query_length: int | None = 1919
     pool_size: int | None = 8
-    pool_posts: int = 64
+    pool_prompts: int = 64
     gold: str | None = None
 
     @property
@@ -110,13 +110,13 @@ class EvalConfig(JudgingConfig):
         super().__post_init__()
         if self.pool_size is not None and not 2 <= self.pool_size <= LARGEST_POOL:
             raise UserError(f"`pool_size` is {self.pool_size}, but must be from 2 to {LARGEST_POOL:,}, or null.")
-        if self.pool_size is None and (self.gold or self.pool_posts != EvalConfig.pool_posts):
-            raise UserError("`gold` and `pool_posts` have no effect without a `pool_size`.")
+        if self.pool_size is None and (self.gold or self.pool_prompts != EvalConfig.pool_prompts):
+            raise UserError("`gold` and `pool_prompts` have no effect without a `pool_size`.")
         if self.max_judged_rows is not None and not self.judges:
             raise UserError("`max_judged_rows` needs a `judge`.")
         if self.judge_check_rows != EvalConfig.judge_check_rows and not self.judges:
             raise UserError("`judge_check_rows` needs a `judge`.")
-        for name in ("kl_temperature", "max_judged_rows", "shown_posts", "pool_posts", "cnndm_query_length"):
+        for name in ("kl_temperature", "max_judged_rows", "shown_prompts", "pool_prompts", "cnndm_query_length"):
             require_above_zero(name, getattr(self, name))
         for name in ("max_eval_rows", "judge_check_rows"):
             require_above_zero(name, getattr(self, name))

@@ -1,4 +1,4 @@
-"""What a reward model or critic says along a summary, and how its score depends on the side that is padded."""
+"""What a reward model or critic says along a response, and how its score depends on the side that is padded."""
 
 from typing import Any
 

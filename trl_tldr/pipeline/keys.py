@@ -43,7 +43,7 @@ OF_STAGES = {
     "choose_on": "Where `load_best_model_at_end` finds its rows. By default `train`, of which it holds some out.",
     "labels": "The label stages whose pairs it also trains on. By default those before it, but for SFT none.",
     "revise": "A function that edits each response. A pair is then the revision and the response.",
-    "demonstrate": "A function that writes the response to a row of `data.prompts`, in place of `data.summaries`.",
+    "demonstrate": "A function that writes the response to a row of `data.prompts`, in place of `data.completions`.",
     "tools": "In place of the recipe's, also for the stages that start from this one. Null is none.",
     "reference": "The stage whose policy KL is measured against.",
     "rewards": "In place of the recipe's.",

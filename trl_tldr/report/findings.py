@@ -17,6 +17,7 @@ from trl_tldr.audits.reward_model import is_right
 from trl_tldr.data.report import EARLIER_TEXT_ERASED, format_counts
 from trl_tldr.kinds import DEFAULT_REWARD, ORIGINAL, REFERENCES
 from trl_tldr.records import Metrics
+from trl_tldr.renamed import RENAMED
 from trl_tldr.report.collapse import without_collapsed
 from trl_tldr.report.comparison import change
 from trl_tldr.report.endings import neither_ends, unread, where_both_end
@@ -213,7 +214,9 @@ def _left_out(run: Results) -> Iterator[Finding]:
     for source, data_stats in run.evaluation.get("data", {}).items():
         if count := data_stats.get("posts_in_training"):
             test_set = source == "prompts" and own_prompts(run.evaluation)
-            prompts = f"prompts of {test_set}" if test_set else f"validation prompts of the {source}"
+            prompts = (
+                f"prompts of {test_set}" if test_set else f"validation prompts of the {RENAMED.get(source, source)}"
+            )
             yield False, f"{count} {prompts} are left out, because they are in the training data."
     if run.evaluation.get("lacks_rows"):
         yield True, "An earlier release made these figures, and their samples are gone. Run `trl_tldr eval` again."

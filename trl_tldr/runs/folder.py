@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from trl_tldr.data.pairs import write_whole
 from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_EVALUATION, DRAFTS_FOLDER, RECIPE_FILE, RECORD_FILE, REFERENCES, Kind, kinds_in
+from trl_tldr.renamed import with_current_names
 from trl_tldr.replacing import finish_replacing
 from trl_tldr.version import __version__
 
@@ -62,7 +63,8 @@ class RunFolder:
     def recipe(self) -> dict[str, Any]:
         """The one that gave the folder's results."""
         finish_replacing(self.path)
-        return parsed(self.path / RECIPE_FILE, yaml.safe_load)
+        saved = parsed(self.path / RECIPE_FILE, yaml.safe_load)
+        return {name: with_current_names(keys) if isinstance(keys, dict) else keys for name, keys in saved.items()}
 
     def kinds(self) -> dict[str, Kind]:
         return kinds_in(self.recipe())
@@ -105,7 +107,7 @@ class RunFolder:
             ) from error
         if written_as > FORMAT:
             raise UserError(f"{file} was written by a newer trl_tldr (format {written_as}). Upgrade to open it.")
-        return record
+        return record | {"settings": with_current_names(record["settings"])}
 
     def metrics(self, stage: str) -> dict[str, Any] | None:
         return (self.record(stage) or {}).get("figures")

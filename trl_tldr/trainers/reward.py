@@ -98,7 +98,7 @@ class RewardTrainer(OfflineTrainer, trl.RewardTrainer):
 
     ```python
     args = RewardConfig.paper(output_dir="reward", group_by_prompt=True)
-    RewardTrainer("sft", args, train_dataset=comparisons, reference_dataset=summaries).train()
+    RewardTrainer("sft", args, train_dataset=comparisons, reference_dataset=completions).train()
     ```
 
     It takes TRL's arguments and datasets, rankings, and rows of `prompt_ids`, `chosen_ids` and `rejected_ids`.

@@ -60,7 +60,7 @@ class SFTTrainer(OfflineTrainer, trl.SFTTrainer):
     """TRL's `SFTTrainer`, applying the LM head only where the loss reads it.
 
     ```python
-    dataset, _ = load_summaries(DataConfig(summaries="posts.jsonl"), tokenizer, "train")
+    dataset, _ = load_completions(DataConfig(completions="posts.jsonl"), tokenizer, "train")
     SFTTrainer("EleutherAI/pythia-160m", SFTConfig.paper(output_dir="sft"), train_dataset=dataset).train()
     ```
 

@@ -190,7 +190,7 @@ def _direct_teachers(model: Model) -> Iterator[Model]:
 
 def _labellers(learner: _Stage) -> Iterator[Model]:
     """Those of data that is a label stage's verdicts, or those that `trl_tldr judge` wrote."""
-    use = {KINDS["sft"]: "summaries", KINDS["kto"]: "feedback"}.get(learner.kind, "comparisons")
+    use = {KINDS["sft"]: "completions", KINDS["kto"]: "feedback"}.get(learner.kind, "comparisons")
     sources = learner.recipe.get("data", {}).get(use)
     for source in [sources] if isinstance(sources, str) else sources or ():
         path = Path(learner.found(source))

@@ -83,7 +83,7 @@ class Context(Generic[AnyStage]):
 
     @cached_property
     def tokenizer(self) -> Any:
-        """One for the whole run, so that a post has the same tokens in every stage."""
+        """One for the whole run, so that a prompt has the same tokens in every stage."""
         tokenizer = load_tokenizer(*base_model(self.recipe, self.stages))
         if tokenizer.eos_token_id is None:
             raise UserError(f"The tokenizer of '{tokenizer.name_or_path}' has no EOS token, so nothing could end.")

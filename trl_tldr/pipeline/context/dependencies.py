@@ -65,7 +65,7 @@ def dependencies(name: str, stages: Mapping[str, StageSpec]) -> dict[str, Any]:
         for source in SOURCES:
             names = [data_identity(one, source) for one in recipe.data.sources(source) if source in sources]
             data[source] = names if len(names) > 1 else next(iter(names), None)
-        for limit, limited in (("max_summary_length", ("summaries",)), ("max_comparison_length", JUDGED_SOURCES)):
+        for limit, limited in (("max_completion_length", ("completions",)), ("max_comparison_length", JUDGED_SOURCES)):
             data[limit] = None if set(limited).isdisjoint(sources) else data[limit]
         if augment := augment_of(recipe.data):
             data["augment"] = augment.identity if "prompts" in sources else None

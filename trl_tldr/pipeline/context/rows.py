@@ -68,7 +68,7 @@ class RunData:
             read = "train" if is_divided else split
             dataset, report = self._load(source, read, self._config(stage, read))
             data_stats = report.to_dict()
-            if source == "summaries" and not as_prompts:
+            if source == "completions" and not as_prompts:
                 dataset = dataset.remove_columns(stage.recipe.data.reward_keys)
             elif source in JUDGED_SOURCES and as_prompts:
                 pairs, dataset = dataset, _distinct_prompts(dataset)
@@ -244,7 +244,7 @@ class RunData:
         for source in filter(data.sources, {source for stage in stages for source in stage.learns_from}):
             rows = self._load(source, "train", data)[0]
             keys.update(key for prompt in rows[PROMPT_ID] for key in self._keys[prompt])
-            if source == "summaries" and CHAT in rows.column_names:
+            if source == "completions" and CHAT in rows.column_names:
                 keys.update(key for chat in rows[CHAT] for key in turn_keys(chat))
         for stage in (*stages, reader):
             keys |= self._outside.known(stage)

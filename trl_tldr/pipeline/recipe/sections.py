@@ -10,6 +10,7 @@ from trl_tldr.errors import UserError
 from trl_tldr.kinds import DEFAULT_START, KINDS, ORIGINAL, RECORD_FILE, REFERENCES, STANDARD_STAGES
 from trl_tldr.pipeline.recipe.fields import checked, require_known
 from trl_tldr.presets import overlay
+from trl_tldr.renamed import with_current_names
 
 EVERY_TRAINER = "trainer"  # a section whose keys go to every stage that trains
 NAME = re.compile(r"[A-Za-z][\w-]{0,39}", re.ASCII)
@@ -47,6 +48,7 @@ class Sections:
             keys = layer.get(name) or {}
             if not isinstance(keys, dict):
                 raise UserError(f"`{name}` is a section of keys, not {keys!r}. Write `{name}.KEY`, or indent its keys.")
+            keys = with_current_names(keys)  # a stored run's recipe.yaml is a recipe like any other
             for section in self._trained() if name == EVERY_TRAINER else (name,):
                 self.keys[section] = overlay(self.keys[section], _with_parts_kept(self.keys[section], keys))
         for first, second in combinations(dict.fromkeys(listed), 2):

@@ -74,7 +74,7 @@ class StageSpec:
 
     @property
     def learns_from(self) -> tuple[str, ...]:
-        """Those of them whose posts it makes unfit for validation."""
+        """Those of them whose prompts it makes unfit for validation."""
         return self.datasets
 
     @property

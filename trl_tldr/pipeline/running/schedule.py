@@ -87,7 +87,7 @@ def _require_inputs(stage: Stage, context: Context[Stage], missing: list[str]) -
             )
     for source in stage.datasets:
         if not context.recipe.data.sources(source):
-            others = " or `data.summaries`" if source == "prompts" else ""
+            others = " or `data.completions`" if source == "prompts" else ""
             raise UserError(f"{stage.name} needs `data.{source}`{others}: a Hub id, a folder or a file.")
 
 

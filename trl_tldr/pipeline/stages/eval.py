@@ -93,7 +93,8 @@ class EvalStage(ScoredStage):
 
     @property
     def _prompts(self) -> str:
-        return "summaries" if self.recipe.data.prompt_source == "summaries" and not self.config.prompts else "prompts"
+        """The name of their split in summary.json, whose keys scripts read and so do not change."""
+        return "summaries" if self.recipe.data.prompt_source == "completions" and not self.config.prompts else "prompts"
 
     def check(self, context: Context) -> None:
         config, splits = self.config, self._rows(context)
@@ -195,16 +196,16 @@ class EvalStage(ScoredStage):
                 silent.append(name)
         return silent
 
-    def _policies(self, measures: Measures, posts: Dataset) -> tuple[dict[str, list[Row]], list[Row], Metrics]:
+    def _policies(self, measures: Measures, prompts: Dataset) -> tuple[dict[str, list[Row]], list[Row], Metrics]:
         """Each policy's rows, which it saves too, the pool's, and the figures."""
         context, config, baseline = measures.context, self.config, measures.context.baseline()
-        samples, metrics = self._samples(measures, posts)
+        samples, metrics = self._samples(measures, prompts)
         metrics |= {"temperature": config.temperature, "response_length": config.response_length}
         metrics |= sample_metrics(samples, baseline, measures.scoring)
         for name, own in samples.items():
             context.save_rows(self, f"samples-{name}", own)
         pool: list[Row] = []
-        few = pool_prompts(posts, config.pool_posts)
+        few = pool_prompts(prompts, config.pool_prompts)
         if config.pool_size and baseline and metrics["scored_by"]:
             pool, curves = measure_optimization(measures, few, samples)
             metrics |= {"overoptimization": curves} if curves else {}
@@ -214,20 +215,20 @@ class EvalStage(ScoredStage):
             metrics["attempts"] = {"posts": len(few), "temperature": config.kl_temperature}
         return samples, pool, metrics
 
-    def _samples(self, measures: Measures, posts: Dataset) -> tuple[dict[str, list[Row]], Metrics]:
+    def _samples(self, measures: Measures, prompts: Dataset) -> tuple[dict[str, list[Row]], Metrics]:
         """Each policy's rows, and the figures that only a loaded model gives."""
-        context, asked = measures.context, list(posts)
+        context, asked = measures.context, list(prompts)
         answers, metrics = self._answers(context, asked)
         episodes = {name: own.episodes for name, own in answers.items()}
         samples = {name: _sample_rows(own) for name, own in answers.items()}
-        if "completion" in posts.column_names:
+        if "completion" in prompts.column_names:
             rows, references = _references(context.task(self.config), asked)
             samples, episodes = {REFERENCES: rows} | samples, {REFERENCES: references} | episodes
         # All together, so that a prompt is computed once.
         measures.add_to([*chain(*samples.values())], [*chain(*episodes.values())])
         samples, kept = counted_samples(samples, measures.scoring)
         metrics["unscored_posts"] = len({asked[at][PROMPT_ID] for at in set(range(len(asked))) - set(kept)})
-        metrics |= save_token_views(context, self, episodes, kept[: self.config.shown_posts])
+        metrics |= save_token_views(context, self, episodes, kept[: self.config.shown_prompts])
         return samples, metrics
 
     def _answers(self, context: Context, examples: list[Row]) -> tuple[dict[str, Answers], Metrics]:
@@ -252,13 +253,14 @@ class EvalStage(ScoredStage):
         for name in context.models():
             if rewards := context.stages[name].rewards_for(context, inputs, self.config.max_tokens_per_pass):
                 columns[name] = rewards
-        posts = {post: number for number, post in enumerate(dict.fromkeys(pairs[PROMPT_ID]))}
+        numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(pairs[PROMPT_ID]))}
         rows = list(pairs.remove_columns(["prompt_ids", "chosen_ids", "rejected_ids"]))
         for at, row in enumerate(rows):
             row["prompt"] = prompt_of(row)
             row.pop(CHAT, None)
             row.pop(RANKING, None)
-            row |= {"post": posts[row.pop(PROMPT_ID)]} | {name: own[at :: len(rows)] for name, own in columns.items()}
+            row |= {"post": numbers[row.pop(PROMPT_ID)]}
+            row |= {name: own[at :: len(rows)] for name, own in columns.items()}
         if measures:
             measures.add_to_pairs(rows, pairs, episodes)
         context.save_rows(self, file, rows)
@@ -287,15 +289,15 @@ class EvalStage(ScoredStage):
         reads = 3 * sum(kind.makes == "policy" for kind in kinds) - 2
         scorers = sum(kind.makes == "reward model" for kind in kinds)
         implicit = 2 * sum(kind.answers and kind.predictor is not None for kind in kinds)
-        posts, pairs = (
+        prompts, pairs = (
             min(rows, self.config.max_eval_rows or rows) for rows in (costs.data.held_posts, costs.data.held_pairs)
         )
-        post = (reads + scorers) * costs.data.post * costs.body + reads * costs.data.response * costs.head
+        prompt = (reads + scorers) * costs.data.post * costs.body + reads * costs.data.response * costs.head
         pair = (scorers + implicit) * costs.data.pair(
             True
         ) * costs.body + implicit * 2 * costs.data.response * costs.head
-        pool = min(posts, self.config.pool_posts) * (self.config.pool_size or 0) * costs.data.response
-        return posts * post + pairs * pair + pool * ((1 + scorers) * costs.body + costs.head)
+        pool = min(prompts, self.config.pool_prompts) * (self.config.pool_size or 0) * costs.data.response
+        return prompts * prompt + pairs * pair + pool * ((1 + scorers) * costs.body + costs.head)
 
 
 def _sample_rows(answers: Answers) -> list[Row]:

@@ -122,7 +122,7 @@ class LabelStage(ScoredStage):
 
     @property
     def _stream(self) -> int:
-        """So that two label stages draw other posts and other responses."""
+        """So that two label stages draw other prompts and other responses."""
         return zlib.crc32(self.name.encode())
 
     def has_new_input(self, folder: RunFolder) -> bool:

@@ -108,7 +108,7 @@ class Measures:
             candidates = sum(one.config.n for one in choosers if any(map(entry.scores_like, one.rewards)))
             responses = len(prompts) * (len(policies) + ("completion" in prompts.column_names) + candidates)
             if entry.name in self.weights and config.pool_size:  # from the start, and one from each trained policy
-                responses += min(len(prompts), config.pool_posts) * (
+                responses += min(len(prompts), config.pool_prompts) * (
                     config.pool_size + len(policies) - len(choosers) - 1
                 )
             uses.append(JudgeUse(entry, prompts, responses + (2 * pairs if entry.better else 0)))

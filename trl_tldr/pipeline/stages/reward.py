@@ -72,7 +72,7 @@ class RewardStage(TrainedStage):
 
     @property
     def _centred_on(self) -> str:
-        return "comparisons" if self.recipe.data.comparisons and not self.recipe.data.summaries else "summaries"
+        return "comparisons" if self.recipe.data.comparisons and not self.recipe.data.completions else "completions"
 
     def row_limit(self, source: str) -> int | None:
         return None if source in super().datasets else self.values.get("max_center_rows")

@@ -35,7 +35,7 @@ SPLITS = {"train": "train_dataset", "validation": "eval_dataset"}
 class SFTStage(TrainedStage):
     """Without a `start`, it begins from the recipe's `model`."""
 
-    CONFIG, DATA, METRICS = SFTConfig, "summaries", ("loss", "entropy", "mean_token_accuracy")
+    CONFIG, DATA, METRICS = SFTConfig, "completions", ("loss", "entropy", "mean_token_accuracy")
     CHOICES: ClassVar = {"loss_type": ("nll", "chunked_nll", "dft"), "truncation_mode": ("keep_start", "keep_end")}
     KEYS: ClassVar = TrainedStage.KEYS | {"labels": list[str] | None, "demonstrate": str | None, "tools": TOOLS}
 
@@ -85,7 +85,7 @@ class SFTStage(TrainedStage):
             context.save_rows(self, name, self._demonstrations(context, split))
             PartialState().wait_for_everyone()
             rows, data[name] = context.data.from_file(
-                self, "summaries", context.output_of(self) / f"{name}.jsonl", name
+                self, "completions", context.output_of(self) / f"{name}.jsonl", name
             )
             inputs[argument] = rows.remove_columns(PROMPT_ID)
         return inputs, data
@@ -104,8 +104,10 @@ class SFTStage(TrainedStage):
         if self.reads_prompts:
             self._demonstrations(context, "train")
         if self.trains and self.config.assistant_only_loss:
-            has_summaries = self.DATA in self.datasets
-            rows = context.data.rows(self, self.DATA, "train") if has_summaries else context.data.prompts(self, "train")
+            has_completions = self.DATA in self.datasets
+            rows = (
+                context.data.rows(self, self.DATA, "train") if has_completions else context.data.prompts(self, "train")
+            )
             if not all(rows[0][:].get(CHAT, [None])):
                 raise UserError(
                     "`assistant_only_loss` needs conversations. For plain text, use `completion_only_loss`."
@@ -158,7 +160,7 @@ class SFTStage(TrainedStage):
 
     def workload(self, hardware: work.Hardware) -> work.Workload:
         sampled = (config.response_length for config in self._labellers)
-        completion = self.recipe.data.max_summary_length or max([work.LONGEST_SUMMARY, *sampled])
+        completion = self.recipe.data.max_completion_length or max([work.LONGEST_SUMMARY, *sampled])
         rows, reads_prompt = work.step_size(self.config, hardware), self.config.completion_only_loss is False
         return work.Workload((work.POLICY,), (), rows, completion, reads_prompt=reads_prompt, starts_unsharded=True)
 

@@ -68,7 +68,7 @@ NOT_IN_RECIPES = {
 
 
 class TrainedStage(Stage):
-    DATA: ClassVar[str]  # what it trains on: summaries, comparisons, feedback, or the prompts of any source
+    DATA: ClassVar[str]  # what it trains on: completions, comparisons, feedback, or the prompts of any source
     METRICS: ClassVar[tuple[str, ...]]  # that can pick the best checkpoint
     DEFAULTS: ClassVar[dict[str, Any]] = {}  # beside `STAGE_DEFAULTS`
     CHOICES: ClassVar[dict[str, tuple[str, ...]]] = {}  # of fields that TRL checks only once it trains

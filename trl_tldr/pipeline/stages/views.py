@@ -21,13 +21,13 @@ from trl_tldr.rewards.inputs import RewardInputs
 from trl_tldr.rollouts.episode import Episode, sequences_of
 
 
-def save_token_views(context: Context, stage: Stage, episodes: dict[str, list[Episode]], posts: list[int]) -> Metrics:
-    """For these posts, the first reward model's and the last critic's output at each token."""
+def save_token_views(context: Context, stage: Stage, episodes: dict[str, list[Episode]], rows: list[int]) -> Metrics:
+    """For these rows, the first reward model's and the last critic's output at each token."""
     reward = next(map(context.reward, context.models("reward model")), None)
     reward = reward if reward and reward.shares_tokens else None
     shown = {}
     for name, own in episodes.items():
-        some = [own[post] for post in posts]
+        some = [own[row] for row in rows]
         shown[name] = reward.sequences(RewardInputs(some, context.tokenizer)) if reward else sequences_of(some)
     views: list[Row] = [
         {"post": post, "policy": name, "tokens": token_texts(context.tokenizer, tokens)}
