@@ -68,3 +68,10 @@ def test_both_layouts_of_a_problem_give_the_same_worked_examples():
         assert call["tool_calls"][0]["function"]["arguments"] == {"expression": "2 * (3 + 4)"}
         assert (result["content"], answer["content"]) == ("14", "The answer is 14.")
         assert solved_unaided(row) == "2 * (3 + 4) = 14. The answer is 14."
+
+
+@pytest.mark.parametrize(
+    ("equation", "worked"), [("6 × (7 − 2)", "6 * (7 - 2) = 30"), ("2^3", "2 ** 3 = 8"), (12, "12 = 12")]
+)
+def test_an_equation_may_be_typed_as_the_calculator_takes_it(equation, worked):
+    assert solved_unaided({"equation": equation}).startswith(worked + ". ")

@@ -88,5 +88,5 @@ def solved_unaided(row: dict[str, Any]) -> str:
     return f"{expression} = {result}. The answer is {result}."
 
 
-def _without_spare_marks(equation: str) -> str:
-    return ast.unparse(ast.parse(equation.strip(), mode="eval"))
+def _without_spare_marks(equation: str | float) -> str:
+    return ast.unparse(ast.parse(str(equation).translate(_SIGNS).strip(), mode="eval"))

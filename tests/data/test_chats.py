@@ -290,6 +290,20 @@ def test_a_tool_call_is_kept_as_text_that_gives_its_own_ids_again(tmp_path):
     assert joined(dataset, "completion") == [ids(tokenizer, said("Sum?", "<call>add"))]
 
 
+@pytest.mark.parametrize("call", ['{"name": ""}', '{"name": null}', '{"arguments": {}}', '[{"name": "add"}, "add"]'])
+@pytest.mark.parametrize("after", [[], [{"from": "observation", "value": "3"}, {"from": "gpt", "value": "It is 3."}]])
+def test_a_row_whose_call_has_no_name_is_dropped_and_counted(tmp_path, call, after):
+    calls = "m.content + ('<call>' ~ m.tool_calls[0].function.name if m.tool_calls else '')"
+    tokenizer = tiny_chat.tokenizer(tiny_chat.TEMPLATE.replace("m.content", calls))
+    asked = {"from": "human", "value": "Sum?"}
+    named, nameless = ({"from": "function_call", "value": text} for text in ('{"name": "add"}', call))
+    rows = [{"conversations": [asked, named]}, {"conversations": [asked, nameless, *after]}]
+
+    dataset, report = summaries(tmp_path, rows, tokenizer=tokenizer)
+
+    assert len(dataset) == 1 and report.dropped == {"tool call without a name": 1}
+
+
 def test_a_rows_tools_do_not_gain_the_other_rows_parameters_from_parquet(tokenizer):
     tools = [[{"name": "f", "properties": {name: {"type": "string"}}}] for name in ("city", "ticker")]
     pd.DataFrame({"prompt": [said("a"), said("b")], "tools": tools}).to_parquet("asked.parquet")

@@ -226,6 +226,8 @@ class RowParser:
         example = self._cut_if_asked(self._in_chat(dialogue.prompt))
         example.completions = [_text(response, "completion") for response in dialogue.responses]
         example.drop_reason = dialogue.drop_reason or example.drop_reason
+        if dialogue.has_nameless_call:  # which a template would write with an empty name
+            example.drop_reason = example.drop_reason or "tool call without a name"
         return example
 
     def _in_chat(self, chat: Chat, last: Draft | None = None) -> Example:

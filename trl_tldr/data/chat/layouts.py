@@ -23,6 +23,12 @@ class Dialogue(NamedTuple):
     responses: list[str]  # text, or a `Chat` of the messages that answer. Empty text where the row has none
     drop_reason: str | None = None
 
+    @property
+    def has_nameless_call(self) -> bool:
+        chats = [part for part in (self.prompt, *self.responses) if isinstance(part, Chat)]
+        lists = [message.get("tool_calls") for chat in chats for message in chat.messages]
+        return not all(_name_of(call) for calls in lists if isinstance(calls, list) for call in calls)
+
 
 def read_dialogue(row: Mapping[str, Any], answers: Sequence[Any], as_chat: bool = False) -> Dialogue | None:
     """None for a row of plain text.
@@ -119,6 +125,11 @@ def _instruction(row: Mapping[str, Any]) -> Messages | None:
     last = "\n\n".join(str(part) for part in parts if part is not None and part == part and str(part).strip())
     texts = [*(str(text) for pair in history for text in pair), last]
     return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+
+
+def _name_of(call: Any) -> str | None:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    return function["name"] if isinstance(function, dict) and _is_text(function.get("name")) else None
 
 
 def _is_text(cell: Any) -> bool:
