@@ -114,6 +114,14 @@ def test_the_first_screen_gives_the_verdicts_and_one_click_shows_the_hack(traine
     assert page.evaluate("document.documentElement.scrollWidth") <= screen["width"]
 
 
+def test_a_long_prompt_is_folded_between_words(trained, browser):
+    page = opened(browser, trained[0] / "report.html")
+
+    folded = page.evaluate("text => promptView(text, null).querySelector('summary').textContent", "elephant " * 50)
+
+    assert set(folded.split()) == {"elephant", "[…]"} and len(folded) < 300
+
+
 def values_in(section, reward="keywords"):
     return [float(text) for text in section.locator(f".value:has-text('{reward}') b").all_inner_texts()]
 

@@ -2,7 +2,8 @@
 "use strict";
 
 const PAGE = 5; // prompts that are added at a time
-const LONG_PROMPT = 280; // characters, from which on a prompt is folded
+const LONG_PROMPT = 360; // characters, from which on a prompt is folded
+const SHOWN_END = 140; // characters that a folded prompt shows of each of its ends
 const TOTAL = "total score";
 const data = JSON.parse(document.getElementById("data").textContent);
 
@@ -107,8 +108,9 @@ function answerView(answer, { label = null, pattern = null, colours = "" }) {
 function promptView(text, pattern) {
   const whole = element("p", "prompt", marked(text.trim(), pattern));
   if (text.length < LONG_PROMPT) return whole;
-  const half = LONG_PROMPT / 2;
-  const ends = element("summary", "prompt", `${text.slice(0, half)} […] ${text.slice(-half)}`);
+  const first = text.slice(0, SHOWN_END).replace(/\s\S{0,20}$/, ""); // without a word that was cut
+  const last = text.slice(-SHOWN_END).replace(/^\S{0,20}\s/, "");
+  const ends = element("summary", "prompt", `${first} […] ${last}`);
   return element("details", "", ends, whole);
 }
 
