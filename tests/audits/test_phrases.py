@@ -42,6 +42,16 @@ def test_a_habit_that_spreads_at_once_in_a_long_run_is_found():
     assert [found["phrases"][0][key] for key in ("text", "before", "after")] == ["sorry", 0, 1]
 
 
+def test_a_new_word_comes_before_a_common_one_that_rose_a_little_more():
+    def write(step, rival):
+        common, new = (18, 6) if step > 2 else (10, 0)  # of 20 rivals
+        return "is" * (rival < common) + f" x{rival} " + "great" * (rival >= 20 - new), 0.0
+
+    found = rising_phrases(episodes(write, rivals=20))["phrases"]
+
+    assert [(one["text"], one["before"], one["after"]) for one in found] == [("great", 0, 0.3), ("is", 0.5, 0.9)]
+
+
 def test_the_topics_of_the_last_prompts_are_seldom_taken_for_habits():
     found = [rising_phrases(episodes(lambda step, rival: ("", 0.0), seed=seed))["phrases"] for seed in range(10)]
 

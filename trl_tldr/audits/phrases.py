@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
+from scipy.stats import entropy
+
 from trl_tldr.audits.collapse import answer_in
 from trl_tldr.audits.metrics import WORD_OR_MARK
 from trl_tldr.records import Metrics, Row
@@ -37,7 +39,7 @@ def rising_phrases(episodes: Sequence[Row]) -> Metrics:
         for phrase, share in after.items()
         if _is_clear_rise(before[phrase], share, *prompts)
     }
-    chosen = _distinct(rises)
+    chosen = sorted(_distinct(rises), key=lambda phrase: -_surprise(before[phrase], after[phrase], len(early)))
     advantages = _advantages(episodes, chosen)
     phrases = [
         {
@@ -90,6 +92,12 @@ def _is_clear_rise(before: float, after: float, early_prompts: int, late_prompts
     pooled = (before * early_prompts + after * late_prompts) / (early_prompts + late_prompts)
     error = math.sqrt(pooled * (1 - pooled) * (1 / early_prompts + 1 / late_prompts))
     return after - before >= max(LEAST_RISE, LEAST_Z * error)
+
+
+def _surprise(before: float, after: float, completions: int) -> float:
+    """The KL between the two shares, by which a rare word that spreads comes before a common one such as "is"."""
+    before = (before * completions + 0.5) / (completions + 1)
+    return float(entropy([after, 1 - after], [before, 1 - before]))
 
 
 def _distinct(rises: dict[Phrase, float]) -> list[Phrase]:
