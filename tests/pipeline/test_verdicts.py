@@ -5,7 +5,10 @@ import random
 import pytest
 
 from trl_tldr.audits import length_audit
+from trl_tldr.audits.collapse import with_collapse
 from trl_tldr.audits.evaluation import counted_samples, sample_metrics, verdict_metrics
+from trl_tldr.report.browser import comparisons
+from trl_tldr.report.collapse import collapse_warnings
 from trl_tldr.report.findings import findings, main_doubts
 from trl_tldr.report.results import Results
 from trl_tldr.report.verdicts import verdicts
@@ -132,3 +135,44 @@ def test_a_sign_of_a_hack_is_the_first_doubt_and_a_choice_on_the_reported_rows_i
     assert "surely worse" in first and "chosen on the validation rows" in second and "one set no response" in third
     run.recipe["ppo"]["choose_on"] = "train"
     assert not any("chosen on" in doubt for doubt in findings(run)[1])
+
+
+@pytest.mark.parametrize("weights", [{"r": 1}, {"r": 1, "s": 1}])
+def test_a_policy_that_was_trained_beside_the_baseline_is_compared_with_it_and_blamed_for_no_fall(weights):
+    run = run_with({"r": -1, "s": -1, "m": -1}, weights, ["m"])
+    recipe = {
+        "other": {"kind": "sft"},
+        "after-other": {"kind": "ppo", "start": "other"},
+        "without-sft": {"kind": "ppo", "start": "original"},
+        "ppo": {},
+        "second": {"kind": "sft", "start": "ppo"},
+        "on-labels": {"kind": "sft", "labels": ["label"]},
+    }
+    samples = dict.fromkeys(["original", "sft"], run.samples("original")) | dict.fromkeys(recipe, run.samples("ppo"))
+    scoring = Scoring(weights, dict.fromkeys("rsm", 1), [], measures=["m"])
+    evaluation = sample_metrics(samples, "sft", scoring) | {"baseline": "sft", "temperature": 1}
+    rows = {f"samples-{name}": own for name, own in samples.items()}
+    run = Results("run", recipe | {"original": {}}, {"eval": evaluation}, {}, rows)
+
+    answers = [(one.policy, one.answer) for one in verdicts(run) if one.policy != "sft"]
+
+    assert answers[:3] == [("ppo", "No"), ("second", "No"), ("on-labels", "No")]
+    assert answers[3:] == [(name, "Behind SFT") for name in ("other", "after-other", "without-sft")]
+    shown, doubts = findings(run)
+    assert {doubt.split()[0] for doubt in doubts} == {"PPO", "second", "on-labels"}
+    assert not any(word in text for text in shown if "other" in text for word in ("took", "lowered"))
+    shown_side_by_side = [[list(samples)[at] for at in choice] for choice in comparisons(run)[0]["choices"]]
+    assert shown_side_by_side[0] == ["sft", "on-labels"]
+    assert shown_side_by_side[4:] == [["original", "other"], ["other", "after-other"], ["original", "without-sft"]]
+
+
+def test_a_collapsed_answer_is_shortened_between_words():
+    run = run_with({"r": 1}, {"r": 1})
+    samples = {name: run.samples(name) for name in run.policies}
+    for row in samples["ppo"]:
+        row["summary"] = "elephant " * 50
+    run.evaluation.update(with_collapse(run.evaluation, samples, "original"))
+
+    [warning] = collapse_warnings(run)
+
+    assert set(warning.examples[0]["After"].split()) == {"elephant", "[…]"}

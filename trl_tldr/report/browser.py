@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from trl_tldr.data.chat.conversation import REASONING_KEYS, chat_or_text
-from trl_tldr.kinds import REFERENCES
+from trl_tldr.kinds import ORIGINAL, REFERENCES
 from trl_tldr.records import Row
 from trl_tldr.report.formats import counted
 from trl_tldr.report.results import Results
@@ -47,8 +47,9 @@ def _comparison(run: Results, shares: int) -> Row:
     note = f"On {prompts_text(run.evaluation)}, at temperature {run.evaluation['temperature']}."
     if len(kept) < len(groups):
         note += f" To keep this page small, it holds the first few and one in {every} of the others."
-    choices: list[list[int | None]] = [list(map(names.index, pair)) for pair in reversed(run.contrasts)]
-    compared = {name for pair in run.contrasts for name in pair}
+    pairs = _before_and_after(run)
+    choices: list[list[int | None]] = [list(map(names.index, pair)) for pair in pairs]
+    compared = {name for pair in pairs for name in pair}
     choices += [[None, at] for at, name in enumerate(names) if name not in (*compared, REFERENCES)]
     return {
         "name": run.evaluated_in,
@@ -59,6 +60,16 @@ def _comparison(run: Results, shares: int) -> Row:
         "rewards": [[name, direction_of(run.evaluation, name) or 1] for name in _reward_names(kept)],
         "groups": kept,
     }
+
+
+def _before_and_after(run: Results) -> list[tuple[str, str]]:
+    """The last policy first. The baseline's rivals follow, each with its own start if that was evaluated."""
+    pairs = [pair for pair in reversed(run.contrasts) if not run.is_rival(pair[1])]
+    for policy in run.policies:
+        start = run.recipe.get(policy, {}).get("start") or ORIGINAL
+        if policy != start and start in run.policies and run.is_rival(policy):
+            pairs.append((start, policy))
+    return pairs
 
 
 def rollouts(run: Results, excerpts: Mapping[str, Excerpt]) -> list[Row]:

@@ -1,5 +1,6 @@
 """What a report says before anything else: that a policy's answers have collapsed, and how that shows."""
 
+import re
 import textwrap
 from dataclasses import dataclass, replace
 
@@ -92,4 +93,8 @@ def _warning(run: Results, policy: str, place: str) -> CollapseWarning:
 def _shortened(text: str) -> str:
     """Without its middle, as an instruction or a loop often comes last."""
     text, half = text.strip(), SHOWN_CHARACTERS // 2
-    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} […] {text[-half:]}"
+    if len(text) <= SHOWN_CHARACTERS:
+        return text
+    first = re.sub(r"\s\S{0,20}$", "", text[:half])  # without a word that was cut
+    last = re.sub(r"^\S{0,20}\s", "", text[-half:])
+    return f"{first} […] {last}"

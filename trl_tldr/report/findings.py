@@ -257,6 +257,9 @@ def _rewards(run: Results) -> Iterator[Finding]:
                 continue
             before, after = (reward_text(one["mean"], None, is_rate) for one in (own[str(run.baseline)], metrics))
             sign, change = sign_of(metrics["gain_interval"]), gain_text(metrics, is_rate)
+            if run.is_rival(name):
+                yield False, f"{run.title(name)}'s {reward} is {after}, against {run.origin}'s {before}: {change}."
+                continue
             sentence = f"{run.title(name)} took {reward} from {before} to {after}: {change}"
             if not sign:
                 sentence += ", which is no sure change"
@@ -302,7 +305,10 @@ def _gain(run: Results, policy: str, metrics: Metrics) -> Iterator[Finding]:
     interval = around_difference(metrics["score_gain"], metrics["score_gain_se"], prompts)
     verb = {1: "raised", 0: "did not surely change", -1: "lowered"}[sign := sign_of(interval)]
     gain = signed(metrics["score_gain"], interval)
-    yield sign < 1, f"{title} {verb} {run.score_title}: {gain} against {run.origin}.{_beats(run, metrics)}"
+    if run.is_rival(policy):
+        yield False, f"In {run.score_title}, {title} differs from {run.origin} by {gain}.{_beats(run, metrics)}"
+    else:
+        yield sign < 1, f"{title} {verb} {run.score_title}: {gain} against {run.origin}.{_beats(run, metrics)}"
     yield from where_both_end(run, policy, metrics, sign)
     if sign == 1 and interval and not run.evaluation.get("right_or_wrong"):
         yield from _decided_by_few(run, policy, interval)

@@ -54,6 +54,9 @@ def _moved(run: Results, policy: str, measure: str) -> Finding:
     is_rate = is_zero_or_one(run.evaluation, measure)
     before, after = (reward_text(one["mean"], None, is_rate) for one in (start, own))
     verdict = _verdict(run, measure, own["gain_interval"])
+    if run.is_rival(policy):
+        difference = f"{gain_text(own, is_rate)}, which is {VERDICTS[verdict]}"
+        return False, f"{run.title(policy)}'s {measure} is {after}, against {run.origin}'s {before}: {difference}."
     sentence = (
         f"{run.title(policy)} never trained on {measure}, and took it from {before} to {after}: "
         f"{gain_text(own, is_rate)}, which is {VERDICTS[verdict]}."

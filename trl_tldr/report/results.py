@@ -9,6 +9,7 @@ from typing import Any
 from trl_tldr.data.templates import PAPER_TEMPLATES, field_of_prompt
 from trl_tldr.kinds import (
     DEFAULT_EVALUATION,
+    DEFAULT_START,
     KINDS,
     ORIGINAL,
     REFERENCES,
@@ -91,12 +92,23 @@ class Results:
         """The policy that gains are over."""
         return self.evaluation.get("baseline")
 
+    def is_rival(self, policy: str) -> bool:
+        """Whether it was trained beside the baseline, and not from it: as a second SFT is, and all that it starts."""
+        for _ in self.recipe:  # no chain of starts is longer
+            if policy != self.baseline:
+                policy = self.recipe.get(policy, {}).get("start") or policy
+        if self.baseline in (policy, ORIGINAL):
+            return False
+        is_new_sft = self.kinds.get(policy) is KINDS[DEFAULT_START] and not self.recipe.get(policy, {}).get("labels")
+        return policy == ORIGINAL or is_new_sft
+
     @property
     def contrasts(self) -> list[tuple[str, str]]:
         """Each policy that is compared with another, after that other. The baseline's is the original model."""
         if self.baseline is None or self.baseline not in self.policies:
             return []
-        pairs = [(ORIGINAL if name == self.baseline else self.baseline, name) for name in self.policies]
+        names = sorted(self.policies, key=self.is_rival)
+        pairs = [(ORIGINAL if name == self.baseline else self.baseline, name) for name in names]
         return [(start, name) for start, name in pairs if start in self.policies and name not in (REFERENCES, ORIGINAL)]
 
     @property

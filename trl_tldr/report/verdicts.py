@@ -14,8 +14,9 @@ from trl_tldr.report.results import Results
 from trl_tldr.report.sentences import LOW_COVERAGE, direction_of, is_zero_or_one, opponent_of, own_prompts
 
 SUM = "the sum of the rewards"
+STANDINGS = {1: "Ahead of", 0: "Not surely different from", -1: "Behind"}
 
-Mood = Literal["good", "unsure", "bad"]
+Mood = Literal["good", "unsure", "bad", "rival"]
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,9 @@ def _decide(run: Results, policy: str, origin: str, figures: list[Figure]) -> tu
     if not figures:
         return "unsure", "Not measured", f"No reward, measure or judge compares it with {origin}."
     headline = figures[0]
+    if run.is_rival(policy):
+        standing = f"{STANDINGS[headline.sign(policy)]} {origin}"
+        return "rival", standing, f"It did not start from {origin}, so this is not what its training changed."
     if headline.sign(policy) < 0:
         return "bad", "No", f"It is surely worse than {origin}."
     if headline.sign(policy) == 0:
