@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import tiny
 from tiny_runs import stages
 
 from trl_tldr.cli import main
@@ -71,3 +72,54 @@ def test_labelled_pairs_on_the_choosing_prompts_are_not_trained_on(finished, giv
 def test_choose_on_is_refused_without_a_choice(recipe, capsys):
     assert main(["sft", "tiny.yaml", "--sft.choose_on=train"]) == 2
     assert "load_best_model_at_end" in capsys.readouterr().err
+
+
+def evaluations(stage, metric):
+    log = json.loads(Path("run", stage, "trainer_state.json").read_text())["log_history"]
+    return {entry["step"]: entry[f"eval_{metric}"] for entry in log if f"eval_{metric}" in entry}
+
+
+@pytest.mark.parametrize(("stage", "metric"), [("ppo", "objective/kl"), ("sft", "entropy")])
+@pytest.mark.parametrize("is_reversed", [False, True])
+def test_the_best_step_is_kept_though_no_save_was_due(original, recipe, stage, metric, is_reversed):
+    keys = {"load_best_model_at_end": True, "metric_for_best_model": metric, "max_steps": 3, "eval_steps": 1}
+    keys |= {"eval_strategy": "steps", "save_steps": 3} | ({"greater_is_better": True} if is_reversed else {})
+    command = ["run", "tiny.yaml", f"--stages={stage}", *(f"--{stage}.{key}={value}" for key, value in keys.items())]
+    if stage == "ppo":
+        command += [f"--{name}.from={original}/run/{name}" for name in ("sft", "reward")]
+
+    assert main(command) == 0
+
+    values = evaluations(stage, metric)
+    assert len(set(values.values())) == 3
+    assert stages()[stage]["kept_step"] == (max if is_reversed else min)(values, key=values.get)
+
+
+@pytest.mark.parametrize("keys", [["--sft.eval_strategy=steps", "--sft.eval_steps=1"], ["--sft.eval_strategy=epoch"]])
+def test_saving_follows_a_stated_evaluation_strategy(original, keys):
+    sft = {"max_steps": 2, "global_batch_size": 4, "max_eval_rows": 4, "use_cpu": tiny.ON_CPU}
+    data = {"completions": "bundled:summaries"}
+    recipe = {"model": str(original / "base"), "output_dir": "run", "stages": ["sft"], "data": data, "sft": sft}
+    Path("mine.yaml").write_text(json.dumps(recipe))
+
+    assert main(["run", "mine.yaml", "--sft.load_best_model_at_end=true", *keys]) == 0
+
+    values = evaluations("sft", "loss")
+    assert stages()["sft"]["kept_step"] == min(values, key=values.get)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [([], "has no value on the prompts that choose"), (["--measures=mine.py:never"], "chooses its checkpoint by it")],
+)
+def test_neither_a_reward_without_a_value_nor_a_measure_chooses(recipe, keys, message, capsys):
+    Path("mine.py").write_text(
+        "def size(completions):\n    return [len(text) for text in completions]\n"
+        "def never(completions):\n    return [None for _ in completions]\n"
+    )
+    rewards = ["--rewards=mine.py:size,mine.py:never", "--reward_weights=1,0", "--stages=ppo,eval"]
+    best = ["--ppo.load_best_model_at_end=true", "--ppo.metric_for_best_model=rewards/never/mean"]
+
+    assert main(["run", "tiny.yaml", *rewards, *best, *keys]) == 2
+
+    assert message in capsys.readouterr().err

@@ -1,8 +1,11 @@
-"""The training prompts that are held out to choose a checkpoint, so that the choice flatters no reported figure."""
+"""Choosing a checkpoint, on training prompts that are held out so that the choice flatters no reported figure."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
+
+from transformers import TrainerCallback
 
 from trl_tldr.errors import UserError
 from trl_tldr.pipeline.recipe.stage import StageSpec
@@ -28,3 +31,20 @@ def held_out(stage: StageSpec, prompts: Sequence[str]) -> set[str]:
         held.add(prompt)
         room -= rows_of[prompt]
     return held
+
+
+class SaveBest(TrainerCallback):
+    """Saves each step that is the best so far. `Trainer` would keep the last step if the best was not due a save."""
+
+    def __init__(self, stage: str, metric: str) -> None:
+        self.stage, self.metric = stage, metric
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        value, best = given["metrics"].get(f"eval_{self.metric}"), state.best_metric
+        if value is None:
+            raise UserError(
+                f"`{self.stage}.metric_for_best_model` is {self.metric}, which has no value on the prompts that choose "
+                f"the checkpoint. Name another, or raise `{self.stage}.max_eval_rows` if it applies to few prompts."
+            )
+        if best is None or (value > best if args.greater_is_better else value < best):
+            control.should_save = True

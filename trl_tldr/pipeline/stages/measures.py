@@ -68,14 +68,19 @@ class Measures:
     def _why_circular(self, measure: RewardEntry) -> str | None:
         context, recipe = self.context, self.context.recipe
         policies = context.models("policy", "samples")
-        if measure.model is not None:
-            return why_circular([measure.model], context.folder.path, self.saved_recipe, policies)
         stages = (context.stages[name] for name in lineage(context.stages, policies))  # label stages too
         for one in (one for one in stages if isinstance(one, ScoredStage)):
-            for entry in (entry for entry in one.rewards if one.weight_of.get(entry.name)):
-                if function_behind(entry, recipe) == function_behind(measure, recipe):
+            chosen_by = one.values.get("load_best_model_at_end") and one.values.get("metric_for_best_model")
+            for entry in one.rewards:
+                if function_behind(entry, recipe) != function_behind(measure, recipe):
+                    continue
+                if one.weight_of.get(entry.name) and measure.model is None:
                     return f"`{one.name}` is rewarded by the same function, as `{entry.name}`"
-        return None
+                if str(chosen_by).endswith(f"rewards/{entry.name}/mean"):
+                    return f"`{one.name}` chooses its checkpoint by it, as `{entry.name}`"
+        if measure.model is None:
+            return None
+        return why_circular([measure.model], context.folder.path, self.saved_recipe, policies)
 
     @cached_property
     def saved_recipe(self) -> Saved:

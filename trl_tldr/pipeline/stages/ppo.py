@@ -27,7 +27,7 @@ from trl_tldr.pipeline.recipe.rewards import ENTRIES, RewardEntry
 from trl_tldr.pipeline.recipe.stage import StageSpec
 from trl_tldr.pipeline.sizing import work
 from trl_tldr.pipeline.sizing.shapes import parameters_of
-from trl_tldr.pipeline.stages.base import Need, Stage
+from trl_tldr.pipeline.stages.base import Need
 from trl_tldr.pipeline.stages.scored import JudgeUse, ScoredStage
 from trl_tldr.pipeline.stages.trained import TrainedStage
 from trl_tldr.records import TEACHER_ALONE, Metrics
@@ -126,15 +126,10 @@ class OnlineStage(ScoredStage, TrainedStage):
     def best_model_metrics(self) -> tuple[str, ...]:
         return (*self.METRICS, *(f"rewards/{entry.name}/mean" for entry in self.rewards))
 
-    @classmethod
-    def build(cls, name: str, recipe: Recipe) -> Stage:
-        stage = super().build(name, recipe)
-        assert isinstance(stage, OnlineStage)
-        if stage.values.get("greater_is_better") is None:  # less is better of a reward with a negative weight
-            for reward, weight in stage.weight_of.items():
-                if weight < 0 and (stage.config.metric_for_best_model or "").endswith(f"rewards/{reward}/mean"):
-                    stage.config.greater_is_better = False
-        return stage
+    @property
+    def minimised_metrics(self) -> tuple[str, ...]:
+        penalties = (name for name, weight in self.weight_of.items() if weight < 0)
+        return (*super().minimised_metrics, *(f"rewards/{name}/mean" for name in penalties))
 
     def reference(self, stages: Mapping[str, StageSpec]) -> str:
         if self.source:  # taken to come from the SFT model that is named beside it

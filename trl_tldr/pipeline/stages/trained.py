@@ -18,6 +18,7 @@ from trl_tldr.errors import UserError, require_above_zero
 from trl_tldr.fingerprints import Fingerprint, content_name, fingerprint, model_identity
 from trl_tldr.models.devices import has_triton
 from trl_tldr.models.processes import on_main_process
+from trl_tldr.pipeline.context.choosing import SaveBest
 from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.context.continuing import Continuity
 from trl_tldr.pipeline.context.progress import StageProgress, as_callback, tracker_name
@@ -93,6 +94,8 @@ class TrainedStage(Stage):
         if compiles_if_it_can and has_triton(config.device) and not why_layers_cannot_compile(config):
             config.torch_compile, config.torch_compile_backend = True, config.torch_compile_backend or "inductor"
         (stage := cls(name, recipe, values, config)).check_config()
+        if values.get("greater_is_better") is None and stage.best_model_metric in stage.minimised_metrics:
+            config.greater_is_better = False
         return stage
 
     @classmethod
@@ -132,6 +135,15 @@ class TrainedStage(Stage):
     @property
     def best_model_metrics(self) -> tuple[str, ...]:
         return self.METRICS
+
+    @property
+    def minimised_metrics(self) -> tuple[str, ...]:
+        """Of the `best_model_metrics`. `Trainer` takes more to be better of all but a loss."""
+        return ("entropy", "objective/kl")
+
+    @property
+    def best_model_metric(self) -> str:
+        return (self.config.metric_for_best_model or "").removeprefix("eval_")
 
     def check_config(self) -> None:
         """Mistakes that TRL and `Trainer` would find only once the stage has started, perhaps hours into a run."""
@@ -270,6 +282,8 @@ class TrainedStage(Stage):
             trainer.add_callback(StageProgress(self.name))
         if (checkpoint := on_main_process(lambda: newest_checkpoint(self.config.output_dir))) is not None:
             logger.info("Resuming from %s.", checkpoint)
+        if self.config.load_best_model_at_end:
+            trainer.add_callback(SaveBest(self.name, self.best_model_metric))
         trainer.add_callback(continuity := Continuity(checkpoint))
         trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         return continuity.earlier_seconds
@@ -295,11 +309,13 @@ class TrainedStage(Stage):
 def _choosing_defaults(name: str, recipe: Recipe, stated: dict[str, Any]) -> dict[str, Any]:
     """What follows from asking for evaluations during training, or for the best checkpoint."""
     keeps_best, defaults = stated.get("load_best_model_at_end"), dict[str, Any]()
-    if "eval_strategy" not in stated and (keeps_best or stated.get("eval_steps")):
+    if keeps_best or stated.get("eval_steps"):
         defaults["eval_strategy"] = "steps"
-        if keeps_best:  # only a step that is both evaluated and saved can be kept
-            every = stated.get("eval_steps") or stated.get("save_steps") or STAGE_DEFAULTS["save_steps"]
-            defaults |= {"eval_steps": every, "save_steps": every}
+    if keeps_best and stated.get("eval_strategy") == "epoch":  # `Trainer` needs saving and evaluation to match
+        defaults["save_strategy"] = "epoch"
+    elif keeps_best:
+        every = stated.get("eval_steps") or stated.get("save_steps") or STAGE_DEFAULTS["save_steps"]
+        defaults |= {"eval_steps": every, "save_steps": every}
     if keeps_best and not _chose_on_validation(RunFolder(Path(recipe.output_dir).expanduser()), name):
         defaults["choose_on"] = "train"
     return defaults
