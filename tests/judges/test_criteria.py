@@ -53,6 +53,16 @@ def test_a_file_gives_them_too(name, text):
 
 
 @pytest.mark.parametrize(
+    ("name", "text"),
+    [("r.txt", "[Vital] It is polite.\nIt cites [1]"), ("r.md", "# Rubric\n\n- [Vital] It is polite.\n- It cites [1]")],
+)
+def test_a_file_of_lines_may_start_and_end_with_brackets(name, text):
+    Path(name).write_text(text)
+
+    assert [one.text for one in read_rubric(name)] == ["[Vital] It is polite.", "It cites [1]"]
+
+
+@pytest.mark.parametrize(
     ("rubric", "words"),
     [
         ([], "no criteria"),

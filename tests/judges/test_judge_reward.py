@@ -116,6 +116,10 @@ def test_without_a_rubric_it_grades_and_its_template_reads_columns_too(server):
         ("empty", None, {}, "empty in every row"),
         (["It is {glod}."], None, {}, "has {glod}, but the rows have no such column"),
         (["It is {gold}."], None, {}, "prompt 'Second\\?'. It has nothing in the column 'gold'"),
+        (["It is {Gold Answer}."], None, {}, "prompt 'Second\\?'. It has nothing in the column 'Gold Answer'"),
+        (["It is {Gold Anwser}."], None, {}, "has {Gold Anwser}, but the rows have no such column"),
+        (["It is {ref-answer}."], None, {}, "has {ref-answer}, but"),
+        (["Fine."], "{a} {criterion} {答案}", {}, "has {答案}, but"),
         (["Fine."], "{a}", {}, "lacks {criterion}"),
         (["Fine."], "{criterion}", {}, "lacks {a}"),
         (None, "{a} {criterion}", {}, "no `rubric`"),
@@ -128,6 +132,7 @@ def test_without_a_rubric_it_grades_and_its_template_reads_columns_too(server):
 def test_what_would_fail_in_training_is_refused_at_once(rubric, template, settings, words):
     Path("t.txt").write_text(template or "")
     given = [("First?", {"gold": 0, "broken": '["A"]', "empty": ""}), ("Second?", {"gold": " ", "broken": '["A'})]
+    given[0][1]["gold_answer"] = 7
 
     with pytest.raises(UserError, match=words):
         JudgeReward("openai:m", rubric, template=template and "t.txt", **settings).check(given)

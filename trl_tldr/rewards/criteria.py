@@ -24,8 +24,8 @@ LONGEST_NAME = 40  # characters of a text that stand for it in the logs
 _KEYS = {"text": "text", "criterion": "text", "description": "text", "weight": "weight", "points": "weight"}
 _KEYS |= {"name": "name", "title": "name"}
 _LABELS = ("id", "tags")
-_YAML, _LINES = (".yaml", ".yml"), ".txt"
-_SPELLS_LIST = re.compile(r"""\[\s*["'{\u2018\u201c]|\{\s*["'\u2018\u201c]|\[.*\]\Z""", re.S)
+_YAML, _LINES = (".yaml", ".yml"), (".txt", ".md")
+_SPELLS_LIST = re.compile(r"""\[\s*["'{\u2018\u201c]|\{\s*["'\u2018\u201c]|\[[^\]]*\]\Z""")
 _BULLET = re.compile(r"^(?:[-*\u2022]|\d+[.)])\s+")
 
 
@@ -56,7 +56,7 @@ def read_rubric(given: Any) -> Rubric | str:
         given = _items_in_text(given.strip())
     elif isinstance(given, str | Path):
         path, name = Path(given).expanduser(), str(given).strip()
-        if name and not (format_of(path) or path.suffix.lower() in (*_YAML, _LINES)):
+        if name and not (format_of(path) or path.suffix.lower() in (*_YAML, *_LINES)):
             return name
         given = _items_in(path) if name else []
     if not isinstance(given, list | tuple):
@@ -85,8 +85,11 @@ def _items_in(path: Path) -> Any:
         raise UserError(f"The rubric's file, {path}, is not there.")
     if format_of(path):
         return [row for _, row in rows_in(path, _KEYS)]
-    if path.suffix.lower() == _LINES:
-        return _items_in_text(read_text(path).strip())
+    if path.suffix.lower() in _LINES:
+        lines = read_text(path).strip().splitlines()
+        if path.suffix.lower() == ".md":
+            lines = [line for line in lines if not re.match(r"#+ ", line)]  # a heading is no criterion
+        return _items_in_text("\n".join(lines).strip())
     try:
         items = yaml.load(read_text(path), yaml.BaseLoader)  # to which a criterion named `no` is text
     except yaml.YAMLError as error:

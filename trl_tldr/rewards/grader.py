@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from functools import partial
 from itertools import islice
 from typing import Any, Literal, NamedTuple
@@ -115,12 +116,13 @@ class Grader:
                 f"The rubric is to come from the column {self.rubric!r}, which the rows lack. {listed} Criteria that "
                 "all rows share go in a list."
             )
-        if missing := [name for name in self._needed - {"prompt"} if known.isdisjoint(_spellings(name))]:
+        meant = self._needed | {name for name in self._named if " " not in name or _resembles(name, known)}
+        if missing := [name for name in meant - {"prompt"} if known.isdisjoint(_spellings(name))]:
             raise UserError(
                 f"The judge's template or rubric has {{{min(missing)}}}, but the rows have no such column. {listed} If "
                 f"it is no placeholder, write it with spaces, as {{ {min(missing)} }}."
             )
-        rubrics = [self._read(Case(prompt, "", columns))[0] for prompt, columns in rows]
+        rubrics = [self._read(Case(prompt, "", {**dict.fromkeys(known), **columns}))[0] for prompt, columns in rows]
         if rows and not any(rubrics):
             raise UserError(f"The column {self.rubric!r} is empty in every row, so nothing would be scored.")
         return rubrics
@@ -144,7 +146,8 @@ class Grader:
         try:
             rubric = criteria_in(_cell(columns, self.rubric)) if isinstance(self.rubric, str) else self.rubric
             texts = {name: text for name in self._needed | self._named if (text := _text(_cell(columns, name)))}
-            if rubric != () and (empty := self._needed - texts.keys()):
+            needed = self._needed | {name for name in self._named if not columns.keys().isdisjoint(_spellings(name))}
+            if rubric != () and (empty := needed - texts.keys()):
                 raise UserError(f"It has nothing in the column {min(empty)!r}. Fill that in, or remove the row.")
         except UserError as error:
             raise UserError(f"The judge cannot use the row with the prompt {case.prompt[-200:]!r}. {error}") from error
@@ -175,6 +178,11 @@ class Grader:
 
 def _spellings(column: str) -> tuple[str, str]:
     return column, column_key(column)
+
+
+def _resembles(name: str, columns: set[str]) -> bool:
+    """Whether words in braces are a column's name, perhaps mistyped, unlike `{your reasons}`."""
+    return bool(get_close_matches(column_key(name), list(map(column_key, columns)), cutoff=0.8))
 
 
 def _cell(columns: Mapping[str, Any], name: str) -> Any:
