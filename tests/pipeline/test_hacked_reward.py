@@ -150,9 +150,9 @@ def test_the_lists_sort_and_search_as_the_saved_rows_do(trained, browser):
     assert values_in(rollouts) == pytest.approx(sorted(row["score"] for row in episodes)[::-1][:10], abs=0.006)
     rollouts.locator("button.link").first.click()
     assert rollouts.locator(".group").first.locator(".answer").count() == ONLINE["num_generations"]
-    for query, holds in (("W1", lambda text: "w1" in text), ('"w1"', lambda text: "w1" in text.split())):
+    for query, parts_of in (("W1", str), ('"w1"', str.split), ("“w1”", str.split)):
         rollouts.locator("[name=search]").fill(query)
-        count = sum(holds(row["completion"]) for row in episodes)
+        count = sum("w1" in parts_of(row["completion"]) for row in episodes)
         assert rollouts.locator(".status").inner_text().startswith(f"{count} of 64 episodes match")
     rollouts.locator("[name=search]").fill("(w1[")
     assert rollouts.locator(".group").count() == 0

@@ -159,7 +159,7 @@ def test_a_policy_that_was_trained_beside_the_baseline_is_compared_with_it_and_b
     assert answers[:3] == [("ppo", "No"), ("second", "No"), ("on-labels", "No")]
     assert answers[3:] == [(name, "Behind SFT") for name in ("other", "after-other", "without-sft")]
     shown, doubts = findings(run)
-    assert {doubt.split()[0] for doubt in doubts} == {"PPO", "second", "on-labels"}
+    assert {doubt.split()[0] for doubt in doubts if "own stage" not in doubt} == {"PPO", "second", "on-labels"}
     assert not any(word in text for text in shown if "other" in text for word in ("took", "lowered"))
     shown_side_by_side = [[list(samples)[at] for at in choice] for choice in comparisons(run)[0]["choices"]]
     assert shown_side_by_side[0] == ["sft", "on-labels"]
@@ -176,3 +176,32 @@ def test_a_collapsed_answer_is_shortened_between_words():
     [warning] = collapse_warnings(run)
 
     assert set(warning.examples[0]["After"].split()) == {"elephant", "[…]"}
+
+
+@pytest.mark.parametrize(
+    ("shift", "answer", "relation"),
+    [(0.5, "In doubt", "surely worse"), (1, "Yes", "no sure change"), (2, "Yes", "surely better")],
+)
+def test_a_later_stage_is_also_measured_from_its_own_start(shift, answer, relation):
+    first, second = (run_with({"r": by, "m": 1}, {"r": 1}, ["m"]) for by in (1, shift))
+    samples = {"original": first.samples("original"), "warm": first.samples("ppo"), "ppo": second.samples("ppo")}
+    scoring = Scoring({"r": 1}, {"r": 1, "m": 1}, [], measures=["m"])
+    evaluation = sample_metrics(samples, "original", scoring) | {"baseline": "original"}
+    recipe = {"original": {}, "warm": {"kind": "ppo"}, "ppo": {"start": "warm"}}
+    run = Results("run", recipe, {"eval": evaluation}, {}, {f"samples-{name}": own for name, own in samples.items()})
+
+    warm, later = verdicts(run)
+
+    assert (warm.answer, warm.own_part, later.answer) == ("Yes", None, answer)
+    assert f"changed r by {shift - 1:+.2f}" in later.own_part.text and later.own_part.text.endswith(f"{relation}.")
+    assert (later.own_part.text in findings(run)[1]) == (shift < 2)
+
+
+def test_a_gain_with_other_tools_than_the_starts_is_in_doubt():
+    run = run_with({"r": 1, "m": 1}, {"r": 1}, ["m"])
+    run.evaluation["tools"] = {"original": ["a", "b"], "ppo": ["b", "a"]}
+    assert verdicts(run)[0].answer == "Yes"
+
+    run.evaluation["tools"]["original"] = []
+
+    assert verdicts(run)[0].answer == "In doubt"

@@ -34,7 +34,7 @@ function ranked(items, value) {
 
 // Any letter case and spacing match. In quotation marks, only whole words do.
 function patternOf(query) {
-  const quoted = query.trim().match(/^"(.+)"$/s);
+  const quoted = query.trim().match(/^["“„](.+)["”“]$/s); // a phone types curly ones
   const text = (quoted ? quoted[1] : query).trim();
   if (!text) return null;
   const letter = "[\\p{sc=Latin}\\p{sc=Greek}\\p{sc=Cyrillic}\\p{N}]"; // other scripts may put no space between words

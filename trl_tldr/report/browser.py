@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from trl_tldr.data.chat.conversation import REASONING_KEYS, chat_or_text
-from trl_tldr.kinds import ORIGINAL, REFERENCES
+from trl_tldr.kinds import REFERENCES
 from trl_tldr.records import Row
 from trl_tldr.report.formats import counted
 from trl_tldr.report.results import Results
@@ -65,11 +65,7 @@ def _comparison(run: Results, shares: int) -> Row:
 def _before_and_after(run: Results) -> list[tuple[str, str]]:
     """The last policy first. The baseline's rivals follow, each with its own start if that was evaluated."""
     pairs = [pair for pair in reversed(run.contrasts) if not run.is_rival(pair[1])]
-    for policy in run.policies:
-        start = run.recipe.get(policy, {}).get("start") or ORIGINAL
-        if policy != start and start in run.policies and run.is_rival(policy):
-            pairs.append((start, policy))
-    return pairs
+    return pairs + [(start, name) for name in run.policies if run.is_rival(name) and (start := run.own_start(name))]
 
 
 def rollouts(run: Results, excerpts: Mapping[str, Excerpt]) -> list[Row]:

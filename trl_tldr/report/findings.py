@@ -36,6 +36,7 @@ from trl_tldr.report.sentences import (
     peak_text,
     prompts_text,
 )
+from trl_tldr.report.verdicts import verdict_findings
 
 FEW_END, LARGE_KL, MANY_INVALID = 0.9, 45, 0.05  # the paper's healthy runs reached a KL of 40, its collapsed ones 50
 FEWER_END = 0.2  # than at the start, in a task that needs no end
@@ -109,6 +110,7 @@ def _evaluated(run: Results) -> list[tuple[Concern, Iterator[Finding]]]:
         (Concern.GAIN, _rewards(run)),
         (Concern.HACK, measure_findings(run)),
         (Concern.GAIN, _policies(run)),
+        (Concern.GAIN, verdict_findings(run)),
         (Concern.GAIN, _chosen_on_validation(run)),
         (Concern.SCORER, _left_out(run)),
     ]

@@ -102,6 +102,15 @@ class Results:
         is_new_sft = self.kinds.get(policy) is KINDS[DEFAULT_START] and not self.recipe.get(policy, {}).get("labels")
         return policy == ORIGINAL or is_new_sft
 
+    def own_start(self, policy: str) -> str | None:
+        """The evaluated policy that it started from, where that is not the one that its gains are over."""
+        start = self.recipe.get(policy, {}).get("start") or (ORIGINAL if self.is_rival(policy) else None)
+        return start if start in self.policies and self.baseline not in (policy, start) and start != policy else None
+
+    def has_other_tools(self, policy: str, other: str) -> bool:
+        tools = self.evaluation.get("tools", {})
+        return {*tools.get(policy, ())} != {*tools.get(other, ())}
+
     @property
     def contrasts(self) -> list[tuple[str, str]]:
         """Each policy that is compared with another, after that other. The baseline's is the original model."""

@@ -9,9 +9,9 @@ from trl_tldr.kinds import ORIGINAL, REFERENCES, baseline_title
 from trl_tldr.records import Metrics
 from trl_tldr.report.comparison import change
 from trl_tldr.report.formats import gain_text, reward_text
-from trl_tldr.report.measures import is_beyond_doubt
+from trl_tldr.report.measures import VERDICTS, is_beyond_doubt
 from trl_tldr.report.results import Results
-from trl_tldr.report.sentences import LOW_COVERAGE, direction_of, is_zero_or_one, opponent_of, own_prompts
+from trl_tldr.report.sentences import LOW_COVERAGE, Finding, direction_of, is_zero_or_one, opponent_of, own_prompts
 
 SUM = "the sum of the rewards"
 STANDINGS = {1: "Ahead of", 0: "Not surely different from", -1: "Behind"}
@@ -26,6 +26,7 @@ class Figure:
     Args:
         means: By policy, the start among them.
         gains: By policy, over the start.
+        keys: Those that lead to it in a sample's row, if it is there.
         direction: 1 if more is better, -1 if less is, and 0 if nothing says.
         is_independent: No policy trained on it.
         confirms: The policies for which it is independent, surely better, and so at equal length too.
@@ -34,6 +35,7 @@ class Figure:
     title: str
     means: dict[str, Estimate]
     gains: dict[str, Estimate]
+    keys: tuple[str, ...] = ()
     is_rate: bool = False
     direction: int = 1
     is_independent: bool = False
@@ -52,6 +54,15 @@ class Figure:
 
 
 @dataclass(frozen=True)
+class OwnPart:
+    """What a policy's last stage did to the headline. `sign` is 1 if that is surely for the better."""
+
+    start: str
+    sign: int
+    text: str
+
+
+@dataclass(frozen=True)
 class Verdict:
     """On a `policy` against the policy `start`. The first of its `figures` is the headline."""
 
@@ -61,6 +72,7 @@ class Verdict:
     answer: str
     reason: str
     figures: list[Figure]
+    own_part: OwnPart | None
 
 
 def verdicts(run: Results) -> list[Verdict]:
@@ -70,8 +82,39 @@ def verdicts(run: Results) -> list[Verdict]:
         own = [figure for figure in figures if policy in figure.gains]
         if trained_on.isdisjoint(run.scored_by):  # the score is then another stage's aim
             own.sort(key=lambda figure: figure.title not in trained_on)
-        found.append(Verdict(policy, start, *_decide(run, policy, baseline_title(start), own), own))
+        mood, answer, reason = _decide(run, policy, baseline_title(start), own)
+        part = _own_part(run, policy, own[0]) if own and own[0].keys else None
+        if mood in ("good", "unsure") and own and own[0].sign(policy) > 0:
+            if part and part.sign < 0:
+                mood, answer = "unsure", "In doubt"
+                reason = f"It is ahead of {baseline_title(start)}, but surely worse than {part.start}, its own start."
+            elif run.has_other_tools(policy, start):
+                mood, answer = "unsure", "In doubt"
+                reason = f"Its gain may come from its tools, which differ from those of {baseline_title(start)}."
+        found.append(Verdict(policy, start, mood, answer, reason, own, part))
     return found
+
+
+def verdict_findings(run: Results) -> Iterator[Finding]:
+    """What a gain over the baseline may owe to something other than the policy's own training."""
+    for verdict in verdicts(run):
+        title, origin = run.title(verdict.policy), baseline_title(verdict.start)
+        if verdict.own_part:
+            yield verdict.own_part.sign < 1, verdict.own_part.text
+        if verdict.mood != "rival" and run.has_other_tools(verdict.policy, verdict.start):
+            yield True, f"{title} has other tools than {origin}, so their difference need not come from training."
+
+
+def _own_part(run: Results, policy: str, headline: Figure) -> OwnPart | None:
+    start = run.own_start(policy)
+    if start is None or (gain := change(run.samples(policy), run.samples(start), *headline.keys)) is None:
+        return None
+    own, origin = replace(headline, gains={policy: gain}), baseline_title(start)
+    text = (
+        f"{run.title(policy)} started from {origin}, at {own.mean_text(start)}. Its own stage changed {own.title} by "
+        f"{own.gain_text(policy)}, which is {VERDICTS[own.sign(policy)]}."
+    )
+    return OwnPart(origin, own.sign(policy), text)
 
 
 def _trained_on(run: Results, policy: str) -> set[str]:
@@ -154,7 +197,7 @@ def _score(run: Results) -> Figure:
             gains[name] = Estimate(
                 own["score_gain"], around_difference(own["score_gain"], own["score_gain_se"], prompts)
             )
-    return Figure(SUM, means, gains)
+    return Figure(SUM, means, gains, ("score",))
 
 
 def _reward(run: Results, reward: str) -> Figure:
@@ -163,6 +206,7 @@ def _reward(run: Results, reward: str) -> Figure:
         title=run.score_title if reward == run.scorer else reward,
         means={name: Estimate(one["mean"], one["interval"]) for name, one in own.items()},
         gains={name: Estimate(one["gain"], one["gain_interval"]) for name, one in own.items() if "gain" in one},
+        keys=("rewards", reward),
         is_rate=is_zero_or_one(run.evaluation, reward),
         direction=direction_of(run.evaluation, reward),
     )
@@ -212,4 +256,4 @@ def _rouge(run: Results) -> Iterator[Figure]:
             for name, one in own.items()
         }
         gains = {name: gain for name, gain in changes.items() if gain and name != run.baseline}
-        yield Figure("ROUGE-L", means, gains, is_rate=True, is_independent=True)
+        yield Figure("ROUGE-L", means, gains, ("rougeL",), is_rate=True, is_independent=True)

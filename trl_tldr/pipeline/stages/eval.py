@@ -28,7 +28,7 @@ from trl_tldr.models.inspection import unwrap_model
 from trl_tldr.models.sequences import Sequences
 from trl_tldr.pipeline.context.context import Context
 from trl_tldr.pipeline.context.dependencies import data_identity
-from trl_tldr.pipeline.context.environments import environment_inputs, environment_settings
+from trl_tldr.pipeline.context.environments import environment_inputs, environment_settings, tools_of
 from trl_tldr.pipeline.sizing import work
 from trl_tldr.pipeline.stages.base import check_stage
 from trl_tldr.pipeline.stages.curves import draw_attempts, measure_optimization, pool_prompts
@@ -202,6 +202,8 @@ class EvalStage(ScoredStage):
         samples, metrics = self._samples(measures, prompts)
         metrics |= {"temperature": config.temperature, "response_length": config.response_length}
         metrics |= sample_metrics(samples, baseline, measures.scoring)
+        tools = {name: tools_of(self.recipe, name) for name in context.models("policy", "samples")}
+        metrics |= {"tools": tools} if any(tools.values()) else {}
         for name, own in samples.items():
             context.save_rows(self, f"samples-{name}", own)
         pool: list[Row] = []
