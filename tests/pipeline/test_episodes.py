@@ -12,6 +12,8 @@ from tiny_runs import rows, stages
 
 import trl_tldr
 from trl_tldr.cli import main
+from trl_tldr.errors import UserError
+from trl_tldr.pipeline.recipe.loading import load_recipe
 
 TEMPLATE = (
     "{% if tools %}<|im_start|>tools\n{% for tool in tools %}{{ tool.function.name }}{% endfor %}"
@@ -231,3 +233,25 @@ def test_sft_reads_published_tool_calls_as_they_are(task):
 
     accounts = run.summary["stages"]["sft"]["data"].values()
     assert sum(account["kept"] for account in accounts) == 265 and not any(account["dropped"] for account in accounts)
+
+
+def test_a_saved_runs_environment_gives_way_only_with_its_reward(task):
+    Path("other.py").write_text(CODE)
+    saved = {"model": "base", "environment": "task.py:Game", "rewards": ["task.py:says_a", "task.py:Game"]}
+    Path("run/recipe.yaml").write_text(json.dumps(saved))
+
+    with pytest.raises(UserError, match="also among its `rewards`"):
+        load_recipe("run/recipe.yaml", {"environment": "other.py:Game"})
+    changed = load_recipe("run/recipe.yaml", {"environment": "other.py:Game", "rewards": ["task.py:says_a"]})
+
+    assert changed.rewards == ["task.py:says_a", "other.py:Game"]
+
+
+def test_a_gain_over_a_start_without_the_tool_is_not_credited_to_training(task):
+    keys = ["--output_dir=given", "--stages=sft,rl,eval", "--sft.from=run/sft", "--sft.demonstrate=null"]
+    keys += ["--tools=null", "--rl.tools=task.py:peek", "--rl.max_steps=1"]
+
+    assert main(["run", "task.yaml", *keys]) == 0
+
+    assert "rl has other tools than SFT" in Path("given/report.html").read_text()
+    assert "other tools" not in Path("run/report.html").read_text()

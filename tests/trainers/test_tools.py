@@ -4,6 +4,7 @@ import asyncio
 import random
 import sqlite3
 import threading
+from enum import Enum
 from functools import cache
 from pathlib import Path
 
@@ -309,6 +310,48 @@ def test_a_reward_model_reads_the_whole_conversation():
     assert row["score"] == pytest.approx(model(torch.tensor([ids])).logits.item(), abs=1e-4) and row["calls"] == 1
 
 
+class Unit(str, Enum):
+    CELSIUS = "c"
+
+
+class Weather:
+    def reset(self):
+        pass
+
+    @cache  # noqa: B019
+    def forecast(self, unit: Unit, days: float) -> str:
+        """Forecasts.
+
+        Args:
+            unit: Of temperature.
+            days: Ahead.
+        """
+        return f"{unit.name} in {days}"
+
+    @classmethod
+    def from_file(cls, path):
+        raise AssertionError
+
+
+def test_a_cached_method_is_a_tool_and_gets_an_enums_member():
+    _, [row] = ppo([[call("forecast", unit="c", days=3), "End."]], environment_factory=Weather)
+
+    assert row["messages"][1]["content"] == "CELSIUS in 3"
+
+
+class ResetsLikeGym:
+    def reset(self):
+        return "Go.", {}
+
+
+class StepsLikeGym:
+    def reset(self):
+        pass
+
+    def get_reply(self, message):
+        return "No.", 0.0, False, {}
+
+
 def undescribed(text):
     return text
 
@@ -322,6 +365,8 @@ def undescribed(text):
         ({}, {"tools": [undescribed]}, "`undescribed` cannot be described"),
         ({}, {"tools": [multiply, multiply]}, "Two tools are named"),
         ({}, {"environment_factory": object}, "needs a method `reset`"),
+        ({}, {"environment_factory": ResetsLikeGym}, "`ResetsLikeGym.reset` returned a tuple"),
+        ({"max_turns": 2}, {"environment_factory": StepsLikeGym}, "`StepsLikeGym.get_reply` returned a tuple"),
         ({}, {"environment_factory": Tally()}, "given as its class"),
         ({}, {"environment_factory": {"a": Tally}}, "`environment` is None, but must be one of a"),
         ({}, {"tools": [multiply], "dataset": [{"prompt": "text"}]}, "need prompts that are conversations"),

@@ -36,7 +36,7 @@ class Place:
     def __init__(self, factory: Factory | None, tools: list[Tool]) -> None:
         self.worker, self.is_spoiled = Worker(), False
         self.instance: Any = None if factory is None else self.worker.call(factory)
-        methods = inspect.getmembers(type(self.instance), inspect.isfunction)  # the instance would run its properties
+        methods = inspect.getmembers(type(self.instance), _is_method)  # the instance would run its properties
         own = [Tool(getattr(self.instance, name)) for name, _ in methods if name not in NO_TOOLS and name[0] != "_"]
         self.tools = by_name(tools + own)
         self.schemas = [tool.schema for tool in self.tools.values()] or None
@@ -70,7 +70,17 @@ class Place:
     def text_from(self, method: str, returned: Any) -> str:
         if messages_in(returned) and not isinstance(returned, str):
             raise UserError(f"`{self.name}.{method}` returned messages, but must return the text of one.")
+        if isinstance(returned, tuple):
+            raise UserError(
+                f"`{self.name}.{method}` returned a tuple, but must return only the text that the policy reads. A "
+                "reward comes from `get_reward`, and `get_reply` ends an episode by returning None."
+            )
         return as_text(returned)
+
+
+def _is_method(member: Any) -> bool:
+    """Also under a decorator such as `functools.cache`."""
+    return callable(member) and not inspect.ismethod(member) and inspect.isfunction(inspect.unwrap(member))
 
 
 class Environment:

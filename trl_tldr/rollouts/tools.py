@@ -58,6 +58,7 @@ class Tool:
     def call(self, arguments: Any, worker: Worker, timeout: float | None) -> Result:
         if fault := self._fault_in(arguments):
             return failed(self.name, "bad_arguments", fault)
+        arguments = {name: self._as_hinted(name, value) for name, value in arguments.items()}
         try:
             return Result(self.name, as_text(worker.call(partial(self.function, **arguments), timeout)))
         except TimeLimitError:
@@ -66,6 +67,11 @@ class Tool:
             raise
         except BaseException as error:  # even `sys.exit`. This is never the main thread
             return failed(self.name, "error", str(error) or type(error).__name__)
+
+    def _as_hinted(self, name: str, value: Any) -> Any:
+        """An Enum's member, for one. What JSON can hold stays as the model wrote it, so that 3 does not become 3.0."""
+        hinted = value if value is None else self._types[name].validate_json(json.dumps(value), strict=True)
+        return value if _is_json(hinted) else hinted
 
     def _fault_in(self, arguments: Any) -> str | None:
         known = self._parameters["properties"]
@@ -86,6 +92,14 @@ class Tool:
             if value not in known[name].get("enum", [value]):
                 return f"The argument {name} must be one of {known[name]['enum']}."
         return None
+
+
+def _is_json(value: Any) -> bool:
+    if type(value) is dict:
+        return all(map(_is_json, [*value, *value.values()]))
+    if type(value) is list:
+        return all(map(_is_json, value))
+    return value is None or type(value) in (str, int, float, bool)
 
 
 def by_name(tools: list[Tool]) -> dict[str, Tool]:

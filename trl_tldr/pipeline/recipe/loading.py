@@ -98,6 +98,7 @@ def load_recipe(
     """Read a shipped recipe, a file or a mapping. Then apply overrides: values by key, or words as in `--a.b 1`."""
     stem, layers = _layers_of(recipe)
     is_saved = isinstance(layers[-1][0], Path) and _is_of_a_run(layers[-1][0])
+    saved_environment = layers[-1][1].get("environment") if is_saved else None
     if isinstance(overrides, Mapping):
         layers.append(("the overrides", nested(overrides)))
     else:
@@ -138,8 +139,14 @@ def load_recipe(
     finished = sections.finished()
     _check_turns(top, finished)
     # A run's own recipe lists the environment among its rewards already, and opening it runs none of the user's code.
-    if top.get("environment") and not is_saved and gives_reward(top["environment"], functions):
-        top, finished = with_own_reward(top, finished)
+    if top.get("environment") != saved_environment:
+        if saved_environment in (top.get("rewards") or ()):
+            raise UserError(
+                f"The run's environment, {saved_environment}, is also among its `rewards`. To change it, give "
+                "`rewards` too, or start from the recipe that made the run."
+            )
+        if top.get("environment") and gives_reward(top["environment"], functions):
+            top, finished = with_own_reward(top, finished)
     return Recipe(
         **top,
         functions=functions,
