@@ -1,14 +1,16 @@
 """The tutorials' commands, each with a tiny model and few steps, and the pages that are generated."""
 
-import os
+import json
 import runpy
 import shlex
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from re import DOTALL, findall
 
 import chat_server
+import llama_server
 import pytest
 import real_templates
 import tiny
@@ -115,6 +117,13 @@ def holds_of_checkable():
     assert policies["grpo"]["samples"] == 280 and policies["grpo"]["eos_rate"] < 0.05
 
 
+def holds_of_rubric():
+    groups = json.loads(findall(r'id="data">(.*?)</script>', said_of("rubric")[1])[0])["rollouts"][0]["groups"]
+    criteria = [answer["criteria"] for group in groups for answer in group["answers"]]
+    assert len(criteria) == 128 and all(len(own) == 3 and all(one["reply"] for one in own) for own in criteria)
+    assert stages("runs/rubric")["eval"]["measures"] == ["relevance"]
+
+
 def holds_of_tools():
     original, sft, rl = (own["score"] for own in stages("runs/calculator-cpu")["eval"]["policies"].values())
     assert sft - original > max(rl - sft, 0) and "calculator({" in said_of("calculator-cpu")[1]
@@ -129,18 +138,25 @@ def holds_of_real_gain():
     spread = findall(r"Training spread “<button[^>]*>(.*?)<", page)[0]
     assert answers == ["No"] and stages("runs/praise")["eval"]["policies"]["rl"]["score_gain"] > 1
     assert runpy.run_path("examples/praise.py")["praise"]([spread]) != [0]
+    judge = stages("runs/quickstart")["eval"]["judge"]
+    assert not judge["circular"] and bool(judge["policies"]) == judge["card"]["passes"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("tutorial", ["paper", "chat", "checkable", "tools", "from-trl", "real-gain"])
-def test_what_a_tutorial_says_of_its_first_commands_holds_with_real_models(tutorial, threads):
-    """The later commands need a GPU, the Hub's datasets or a served judge, as all of the rubric's do."""
+@pytest.mark.parametrize("tutorial", ["paper", "chat", "checkable", "rubric", "tools", "from-trl", "real-gain"])
+def test_what_a_tutorial_says_holds_with_real_models(tutorial, threads, tmp_path, monkeypatch):
+    """After its first block, any other tutorial than `real-gain` needs a GPU or the Hub's datasets."""
     Path("examples").symlink_to(ROOT / "examples")
+    monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+    monkeypatch.setenv("MKL_NUM_THREADS", str(threads))
 
-    for program, *arguments in commands(tutorial, blocks=1):
-        command = [sys.executable, *(["-m", program] if program == "trl_tldr" else []), *arguments]
-        subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": str(threads)})
+    with llama_server.serving(tmp_path) if tutorial == "rubric" else nullcontext() as judge:
+        if judge:
+            monkeypatch.setenv("OPENAI_BASE_URL", judge.url)
+        for program, *arguments in commands(tutorial, blocks=None if tutorial == "real-gain" else 1):
+            module = ["-m", program] if program == "trl_tldr" else []
+            subprocess.run([sys.executable, *module, *arguments], check=True)
 
     globals()[f"holds_of_{tutorial.replace('-', '_')}"]()
 

@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 import pytest
-from test_real_server import PROMPT_ID, write_gguf
+from llama_server import write_gguf
+from test_real_server import POST
 
 from trl_tldr.evaluation.judges import JudgeSettings, Ledger
 from trl_tldr.llm.language_model import Request
@@ -39,6 +40,6 @@ def model(tmp_path_factory):
 # With the template, 25 posts have 509 tokens.
 @pytest.mark.parametrize(("posts", "is_cut"), [(2, False), (25, False), (26, True), (100, True)])
 def test_a_prompt_that_ollama_cuts_is_found(model, posts, is_cut):
-    answer = model.ask(Ledger(), Request((" ".join([PROMPT_ID] * posts),), 4))
+    answer = model.ask(Ledger(), Request((" ".join([POST] * posts),), 4))
 
     assert ("too long for the server" in (answer.problem or "")) == is_cut
