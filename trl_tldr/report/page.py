@@ -4,7 +4,7 @@ import base64
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -30,6 +30,7 @@ from trl_tldr.report.verdicts import verdicts
 from trl_tldr.runs.rollouts import Excerpt
 
 
+@cache
 def templates() -> Environment:
     pages = Environment(
         loader=PackageLoader("trl_tldr.report", ""),

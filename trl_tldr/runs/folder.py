@@ -1,10 +1,12 @@
 """The run folder: which stages have finished, with which settings and figures."""
 
+import copy
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,12 @@ def parsed(file: Path, parse: Callable[[str], Any]) -> Any:
         raise UserError(f"{file} is missing or damaged. Restore it, or run its stage again.") from error
 
 
+@lru_cache(maxsize=16)
+def _read_yaml(text: str) -> Any:
+    """A run reads its recipe for every card and table, and PyYAML is slow."""
+    return yaml.safe_load(text)
+
+
 def record_text(record: dict[str, Any]) -> str:
     return json.dumps({"format": FORMAT} | record, indent=2) + "\n"
 
@@ -63,7 +71,7 @@ class RunFolder:
     def recipe(self) -> dict[str, Any]:
         """The one that gave the folder's results."""
         finish_replacing(self.path)
-        saved = parsed(self.path / RECIPE_FILE, yaml.safe_load)
+        saved = copy.deepcopy(parsed(self.path / RECIPE_FILE, _read_yaml))
         return {name: with_current_names(keys) if isinstance(keys, dict) else keys for name, keys in saved.items()}
 
     def kinds(self) -> dict[str, Kind]:
