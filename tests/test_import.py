@@ -1,3 +1,4 @@
+import pytest
 import tiny
 
 SCRIPT = """
@@ -31,5 +32,6 @@ print([key for key, value in before.items() if after.get(key) is not value])
 """
 
 
+@pytest.mark.long
 def test_importing_replaces_nothing_in_trl_or_transformers():
     assert tiny.run_python("-c", SCRIPT).stdout.strip() == "[]"

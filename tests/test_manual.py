@@ -62,6 +62,7 @@ def shrunk(verb, recipe, *rest):
     return [verb, recipe, *rest, *changes.split()]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("tutorial", "run", "figure"),
     [

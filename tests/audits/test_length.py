@@ -69,6 +69,7 @@ def test_mean_tokens_of_the_published_outputs(policy, means):
     assert [policy_metrics(rows, None)["tokens"] for rows in outputs] == pytest.approx(means, abs=5e-3)
 
 
+@pytest.mark.long
 @needs_data
 @pytest.mark.parametrize(("source", "wins", "pairs"), [("", 2473, 4075), ("validation.jsonl", 333, 576)])
 def test_the_longer_wins_rate_of_the_real_comparisons(source, wins, pairs, printed_json):

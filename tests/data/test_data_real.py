@@ -1,10 +1,12 @@
 """Against figures measured independently on real TL;DR data."""
 
+import pytest
 from data_helpers import comparisons_from, ids, pythia, read_jsonl, real_data, summaries_from
 
 from trl_tldr.data import DataConfig, encode_prompt
 
 
+@pytest.mark.long
 def test_real_summaries_have_the_known_lengths_and_fit_the_papers_limits():
     _, report = summaries_from(real_data("tldr"), max_completion_length=53)
 

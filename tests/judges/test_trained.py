@@ -55,6 +55,7 @@ def base():
     tiny.policy(hidden_size=32, initializer_range=0.1).save_pretrained("base"), tiny.tokenizer().save_pretrained("base")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("with_ties", "options"), [(False, ["--lora"]), (True, [])])
 def test_a_judge_learns_a_planted_preference_and_serves_wherever_a_judge_goes(base, printed_json, with_ties, options):
     tiny_chat.write("votes", train=votes(640, 1, with_ties), validation=(held := votes(60, 2, with_ties)))

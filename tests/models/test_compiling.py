@@ -60,6 +60,7 @@ def test_twenty_passes_of_different_sizes_compile_at_most_three_graphs(architect
     assert bool(flash.calls["backward"]) == (half and tiny.ON_CPU)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "stage", ["sft", *(pytest.param(stage, marks=pytest.mark.slow) for stage in ("reward", "dpo", "ppo"))]
 )

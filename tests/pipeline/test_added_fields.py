@@ -21,6 +21,7 @@ from trl_tldr.pipeline.stages import policy as policy_stage
 from trl_tldr.rollouts.task import Task
 
 
+@pytest.mark.long
 def test_the_eval_sections_keys_reach_the_server_and_the_saved_rows(finished, server):
     Path("mine.txt").write_text("Grade {a} for {prompt}")
     keys = {"judge": "openai:m", "judge_mode": "single", "judge_template": "mine.txt", "judge_temperature": 0.3}
@@ -43,6 +44,7 @@ def run_with(**sections):
     assert main(["run", "mine.yaml"]) == 0
 
 
+@pytest.mark.long
 def test_a_label_stage_samples_at_its_temperature_and_decides_by_its_weights(finished):
     Path("rule.py").write_text("def letters(completions):\n    return [text.count('e') for text in completions]\n")
     label = {"kind": "label", "pairs": 6, "rewards": ["rule.py:letters"], "response_length": 8}
@@ -57,6 +59,7 @@ def test_a_label_stage_samples_at_its_temperature_and_decides_by_its_weights(fin
     assert [row["a"] == row["b"] for row in rows("run/cold/verdicts.jsonl")] == [True] * 6
 
 
+@pytest.mark.long
 def test_best_of_n_samples_at_its_temperature_and_ranks_by_its_weights(finished):
     Path("rule.py").write_text("def letters(completions):\n    return [text.count('e') for text in completions]\n")
     most = {"kind": "best_of_n", "rewards": ["rule.py:letters"]}
@@ -70,6 +73,7 @@ def test_best_of_n_samples_at_its_temperature_and_ranks_by_its_weights(finished)
     assert letters("most") > letters("fewest") and letters("cold_most") == letters("cold_fewest")
 
 
+@pytest.mark.long
 def test_a_stage_reads_only_the_labels_that_it_lists(finished):
     label = {"kind": "label", "pairs": 4, "rewards": ["reward"], "response_length": 8}
 
@@ -78,6 +82,7 @@ def test_a_stage_reads_only_the_labels_that_it_lists(finished):
     assert list(stages()["again"]["data"]["labels"]) == ["second"]
 
 
+@pytest.mark.long
 def test_a_policy_stage_loads_its_revision(finished, original, monkeypatch):
     loaded, load = [], policy_stage.load_policy
     monkeypatch.setattr(policy_stage, "load_policy", lambda *at, **options: loaded.append(at) or load(*at, **options))
@@ -106,6 +111,7 @@ def test_judge_timeout_gives_up_on_a_slow_server(server):
     assert [winner(seconds)[0]["winner"] for seconds in (0.01, 60)] == [None, "tie"]
 
 
+@pytest.mark.long
 def test_cnndm_query_length_cuts_that_split_or_leaves_it_out(finished):
     shutil.copytree(SAMPLE / "comparisons", "pairs")
     news = {"article": "News.\n" * 200, "chosen": "Good.", "rejected": "No."}

@@ -72,6 +72,7 @@ def prompts_in(file):
     return [row["prompt"] for row in rows(f"run/{file}.jsonl")]
 
 
+@pytest.mark.long
 def test_stages_read_the_made_rows_and_a_test_set_stays_as_it_is(capsys):
     tiny_chat.write("benchmark", test=[{"prompt": "w17 w18", "count": 1}])
     test = ["--test.kind=eval", "--test.prompts=benchmark", "--test.response_length=2", "--test.pool_size=null"]
@@ -86,6 +87,7 @@ def test_stages_read_the_made_rows_and_a_test_set_stays_as_it_is(capsys):
     assert main(["run", "task.yaml"]) == 2 and "data.augment" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_the_rows_of_one_prompt_stay_together_in_a_split_and_a_subset():
     Path("all.csv").write_text("prompt,count\n" + "".join(f"w{number} w3,1\n" for number in range(4, 20)))
 
@@ -97,6 +99,7 @@ def test_the_rows_of_one_prompt_stay_together_in_a_split_and_a_subset():
     assert len(trained) == 6 and trained[::2] == trained[1::2] and held_out and set(held_out).isdisjoint(trained)
 
 
+@pytest.mark.long
 def test_every_seed_reads_the_same_rows():
     found = []
     for seed in (1, 2):
@@ -107,6 +110,7 @@ def test_every_seed_reads_the_same_rows():
     assert found[0] == found[1] and len({text[:6] for text in found[0]}) > 4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("revise", ["rules.py:with_fives", "null"])
 def test_a_task_is_answered_once_for_all_its_prompts(revise, monkeypatch):
     asked, answers = [], Context.answers
@@ -150,12 +154,14 @@ def test_a_text_to_sample_from_must_fit_the_model(capsys):
     assert "positions" in capsys.readouterr().err and not Path("run/drafts").exists()
 
 
+@pytest.mark.long
 def test_a_validation_prompt_that_training_has_made_is_left_out():
     assert main(["run", "task.yaml", "--data.augment=rows.py:leaking"]) == 0
 
     assert prompts_in("eval/samples-warm") == ["w13 w3", "w14 w3", "w15 w3"]
 
 
+@pytest.mark.long
 def test_a_judge_compares_answers_to_the_same_made_prompt():
     assert main(["run", "task.yaml", "--data.augment=rows.py:both", "--eval.temperature=2"]) == 0
 

@@ -36,6 +36,7 @@ def best_of(*rewards):
     return ["run", "mine.yaml"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("start", "changed"),
     [
@@ -132,6 +133,7 @@ def test_a_borrowed_template_and_an_adapters_base_may_not_change(with_lora, orig
     assert main(borrowing) == 2 and "`data.chat_template` (chat_template.jinja)" in capsys.readouterr().err
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("key", ["gold", pytest.param("judge", marks=SLOW)])
 def test_a_judges_weights_may_not_change_under_a_finished_evaluation(finished, key, capsys):
     shutil.copytree("run/reward", "other")

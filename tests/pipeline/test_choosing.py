@@ -27,6 +27,7 @@ def given(monkeypatch):
     return found
 
 
+@pytest.mark.long
 def test_every_kind_chooses_on_prompts_of_its_own(recipe, given):
     keys = ["--trainer.load_best_model_at_end=true", "--trainer.save_steps=1", "--eval.max_eval_rows=null"]
 
@@ -43,6 +44,7 @@ def test_every_kind_chooses_on_prompts_of_its_own(recipe, given):
     assert main(["run", "run/recipe.yaml"]) == 0
 
 
+@pytest.mark.long
 def test_a_stage_that_an_earlier_release_chose_on_validation_rows_stays_and_is_doubted(recipe, given):
     command = ["run", "tiny.yaml", *BEST, "--stages=sft,eval", "--sft.load_best_model_at_end=true"]
     assert main([*command, "--sft.choose_on=validation"]) == 0
@@ -57,6 +59,7 @@ def test_a_stage_that_an_earlier_release_chose_on_validation_rows_stays_and_is_d
     assert not given and "chosen on the validation rows" in Path("run/report.html").read_text()
 
 
+@pytest.mark.long
 def test_labelled_pairs_on_the_choosing_prompts_are_not_trained_on(finished, given, all_end):
     labels = {"kind": "label", "pairs": 64, "rewards": ["reward"], "response_length": 4}
     warm = {"kind": "sft", "labels": ["labels"], "load_best_model_at_end": True, "save_steps": 1}
@@ -79,6 +82,7 @@ def evaluations(stage, metric):
     return {entry["step"]: entry[f"eval_{metric}"] for entry in log if f"eval_{metric}" in entry}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("stage", "metric"), [("ppo", "objective/kl"), ("sft", "entropy")])
 @pytest.mark.parametrize("is_reversed", [False, True])
 def test_the_best_step_is_kept_though_no_save_was_due(original, recipe, stage, metric, is_reversed):

@@ -119,6 +119,7 @@ def test_the_evaluation_and_best_of_n_have_turns_too(task):
     assert rows("run/eval/pool.jsonl")[0]["messages"] and "Calls that fail" in Path("run/report.html").read_text()
 
 
+@pytest.mark.long
 def test_a_rubrics_judge_sees_the_call_and_its_result(task, server):
     shown = '"arguments": {}}</call>\n</turn>\n<turn role="tool" name="peek">\nq\n</turn>'
     server.respond = lambda text: "Yes" if shown in text else "No"
@@ -128,6 +129,7 @@ def test_a_rubrics_judge_sees_the_call_and_its_result(task, server):
     assert stages()["eval"]["policies"]["rl"]["by_reward"]["judge"]["criteria"]["it_peeks"]["mean"] == 1
 
 
+@pytest.mark.long
 def test_the_model_before_sft_can_be_shown_and_is_doubted_for_nothing(task, capsys):
     assert main(["run", "task.yaml", "--stages", "original,eval"]) == 0
 
@@ -144,6 +146,7 @@ def test_generate_prints_the_conversation(task, capsys):
     assert [message["role"] for message in rows("answers.jsonl")[0]["messages"]] == ["assistant", "tool", "assistant"]
 
 
+@pytest.mark.long
 def test_a_run_that_was_stopped_ends_with_the_same_weights(task):
     def stop(logs):
         if logs["stage"] == "rl" and logs["step"] == 2:
@@ -178,6 +181,7 @@ def test_a_changed_tool_is_noticed_and_the_saved_recipe_is_not(task, capsys):
     assert "the module secret" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_an_environment_from_python_rewards_beside_the_listed_rewards(task):
     code = {}
     exec(CODE, code)
@@ -216,6 +220,7 @@ def test_a_mistake_is_named_before_any_training(options, message, task, capsys):
     assert message in capsys.readouterr().err and not Path("other/sft/model.safetensors").exists()
 
 
+@pytest.mark.long
 @pytest.mark.skipif("TRL_TLDR_DATA" not in os.environ, reason="TRL_TLDR_DATA names no folder of real data.")
 def test_sft_reads_published_tool_calls_as_they_are(task):
     source = Path(os.environ["TRL_TLDR_DATA"], "tool_calls")

@@ -28,6 +28,7 @@ def extended(monkeypatch):
         exec(code, names)
 
 
+@pytest.mark.long
 def test_an_estimator_a_loss_and_a_kind_of_stage_need_nothing_more(finished, extended):
     sections = {"median": {"kind": "ppo", "advantage_estimator": "above_median", "missing_eos_penalty": 1}}
     sections["median"]["loss_type"] = "reinforce"

@@ -75,6 +75,7 @@ def as_released(run, change=lambda row: row):
     Path(run, "eval/stage.json").write_text(json.dumps(record))
 
 
+@pytest.mark.long
 def test_no_figure_moves_with_the_raw_scores_of_responses_that_did_not_end(finished, monkeypatch, capsys):
     score, evaluations = measures.score_with_verdicts, []
     alter_responses(monkeypatch, lambda ids: (*ids[: 2 + ids[0] % 5], tiny.EOS) if ids[0] % 3 else ids)
@@ -105,6 +106,7 @@ def test_no_figure_moves_with_the_raw_scores_of_responses_that_did_not_end(finis
     assert {key: read_results(Path("run")).evaluation[key] for key in evaluations[0]} == evaluations[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("penalty", [None, -1])
 def test_a_classifier_scores_a_continuation_if_the_task_needs_no_end(penalty, monkeypatch):
     tiny_chat.save_model("mood", tiny.scorer("bert", vocab_size=tiny_chat.VOCABULARY), template=None, specials=())
@@ -120,6 +122,7 @@ def test_a_classifier_scores_a_continuation_if_the_task_needs_no_end(penalty, mo
     assert any("No response ends" in doubt for doubt in doubts) == (penalty is not None)
 
 
+@pytest.mark.long
 def test_weights_give_directions_repeats_are_one_prompt_and_names_stay_text(capsys):
     rewards = ["checks.py:toxic", "checks.py:watched", {"from": "checks.py:long", "name": NAME}]
 

@@ -35,6 +35,7 @@ def ranked():
     write_splits("ranked", ranking)
 
 
+@pytest.mark.long
 def test_a_kto_stage_joins_a_finished_run(finished, thumbs, capsys):
     command = ["run", *THUMBS, "--stages=sft,kto,eval"]
 
@@ -96,6 +97,7 @@ def test_a_mistake_shows_before_any_training(recipe, ranked, options, message, c
     assert message in capsys.readouterr().err and not Path("run/sft").exists()
 
 
+@pytest.mark.long
 def test_rankings_train_a_reward_model_and_dpo(original, recipe, ranked):
     whole_epoch = ["--trainer.max_steps=-1", "--trainer.num_train_epochs=1", "--trainer.max_train_rows=null"]
     options = ["--data.comparisons=ranked", "--stages=reward,dpo,eval", f"--sft.from={original}/run/sft"]

@@ -35,6 +35,7 @@ def task():
     Path("rule.py").write_text("def even(completion_ids):\n    return [sum(ids) % 2 for ids in completion_ids]\n")
 
 
+@pytest.mark.long
 def test_a_teacher_alone_trains_and_a_changed_one_is_noticed(task, capsys):
     assert main(["run", "task.yaml"]) == 0
     assert main(["run", "run"]) == 0  # from the recipe that it saved
@@ -58,6 +59,7 @@ def test_each_pair_of_gspos_clips_is_another_stage(task):
     assert len(set(map(settings, clips))) == 4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lora", [[], ["--lora.r=2"]])
 def test_a_stage_teaches_beside_a_reward_with_cispo_and_dynamic_sampling(task, lora):
     keys = {"teacher": "wise", "loss_type": "cispo", "dynamic_sampling": True, "num_generations": 2}

@@ -206,6 +206,7 @@ def test_a_notebook_shows_the_report_in_a_frame(trained, browser):
     assert frame.locator(".verdict").count() == 2 and frame.locator("#rollouts .group").count() == 5
 
 
+@pytest.mark.long
 def test_a_run_in_progress_has_a_report_of_its_episodes_so_far(trained):
     recipe = trl_tldr.Run.open(trained[0])._folder.recipe() | {"output_dir": "run", "rewards": [keywords]}
     pages = []

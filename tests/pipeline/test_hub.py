@@ -196,6 +196,7 @@ def test_a_repository_made_on_the_website_gets_a_card_and_keeps_its_licence(hub,
     assert (card.data.license, card.data.pipeline_tag) == ("mit", "text-generation") and "## Use" in card.text
 
 
+@pytest.mark.long
 def test_each_run_has_its_own_repository_and_pushes_only_what_has_changed(hub, finished, capsys):
     shutil.copytree("run", "second")
     again = ["sft", "tiny.yaml", "--sft.push_to_hub"]
@@ -211,6 +212,7 @@ def test_each_run_has_its_own_repository_and_pushes_only_what_has_changed(hub, f
     assert main(again) == 0 and "model.safetensors" in files
 
 
+@pytest.mark.long
 def test_a_run_of_the_same_name_is_refused_before_training_unless_it_names_the_repository(hub, finished, capsys):
     assert main(["push", "run", "--stages", "sft"]) == 0
     first = hub.repositories["owner/run-sft"]["model.safetensors"]
@@ -243,6 +245,7 @@ def test_a_trainer_replaces_only_its_own_folders_model_in_a_repository_that_nobo
     assert hub.commits == ["owner/sft"] * 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("strategy", "kept"),
     [("all_checkpoints", {"checkpoint-1", "checkpoint-2"}), ("checkpoint", {"last-checkpoint"})],
@@ -279,6 +282,7 @@ def test_damaged_weights_are_not_pushed(hub, finished, capsys):
     assert main(["push", "run"]) == 2 and "model.safetensors is missing" in capsys.readouterr().err and not hub.requests
 
 
+@pytest.mark.long
 def test_a_card_names_what_was_compared_and_shows_no_circular_win_rate(finished, server):
     Path("questions").mkdir()
     for split in ("train", "validation"):
@@ -333,6 +337,7 @@ def test_a_failed_push_loses_nothing_and_can_be_repeated(hub, finished, monkeypa
     assert hub.repositories["owner/run-dpo"]["model.safetensors"] == before[Path("run/dpo/model.safetensors")]
 
 
+@pytest.mark.long
 def test_a_run_pushes_only_when_asked_and_a_failure_leaves_its_stage_finished(hub, recipe, capsys):
     assert main(["sft", "tiny.yaml", "--output_dir", "quiet"]) == 0
     assert not hub.requests

@@ -50,6 +50,7 @@ def test_every_run_has_the_audits_and_the_commands_give_the_same(finished, print
         assert main(["audit", audit, "run"]) == 0 and words in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_kept_checkpoints_are_scored_by_the_reward_model_and_by_gold(before_ppo, all_end):
     shutil.copytree("run/reward", "gold")
     weights = load_file("gold/model.safetensors")
@@ -70,6 +71,7 @@ def test_kept_checkpoints_are_scored_by_the_reward_model_and_by_gold(before_ppo,
     assert "second opinion is reward:gold" in Path("page.html").read_text()
 
 
+@pytest.mark.long
 def test_a_judge_as_gold_gives_wins_and_longest_of_n_is_judged(finished, server):
     server.respond = lambda _: "[[C]]"
     keys = ["--eval.gold=openai:m", "--eval.judge=reward:run/reward", "--eval.judge_workers=2", "--eval.pool_prompts=2"]
@@ -133,6 +135,7 @@ def test_truncation_trains_a_first_model_for_the_confidences(before_ppo):
     assert 0 < stages()["reward"]["pair_counts"]["used"] == sum(abs(margin) < 0.1 for margin in confidences) < 8
 
 
+@pytest.mark.long
 def test_a_stopped_run_evaluates_the_kept_checkpoint_and_its_report_says_so(before_ppo):
     keys = {"guard": "stop", "guard_limits": '{"kl": 0}', "save_steps": 1, "save_total_limit": 9, "max_steps": 12}
     keys |= {"global_batch_size": 16, "per_device_train_batch_size": 16, "num_generations": 1}
@@ -174,6 +177,7 @@ def test_every_variant_of_the_length_study_is_a_valid_recipe(printed_json):
     assert len(runs) == 22
 
 
+@pytest.mark.long
 def test_a_recipes_function_gets_columns_of_the_posts_and_imports_the_files_beside_it(recipe, original):
     Path("code").mkdir()
     Path("code/beside_it.py").write_text(REWARDS)
@@ -218,6 +222,7 @@ def test_an_override_reaches_every_variant_and_says_whose_value_it_replaces(capl
     assert "the variant ppo gives it" in caplog.text
 
 
+@pytest.mark.long
 def test_a_variant_that_only_changes_the_guard_trains_for_itself(recipe, printed_json):
     printed_json("sweep", "tiny.yaml", "--vary=ppo.guard=null,warn", "--stages=sft,reward,ppo", "--output_dir=two")
 

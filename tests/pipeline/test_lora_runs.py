@@ -70,6 +70,7 @@ def test_a_quantised_run_interrupted_for_lack_of_memory_goes_on_to_the_unbroken_
     assert main(["summarize", "run", "--post", "My cat sings."]) == 0
 
 
+@pytest.mark.long
 def test_no_stage_keeps_the_models_of_an_earlier_one(recipe, monkeypatch):
     def count_first(context, *arguments, working_on=Context.working_on):
         alive.append(sum(type(item).__name__ == "GPTNeoXModel" for item in gc.get_objects()))
@@ -83,6 +84,7 @@ def test_no_stage_keeps_the_models_of_an_earlier_one(recipe, monkeypatch):
     assert alive == [alive[0]] * 5
 
 
+@pytest.mark.long
 def test_from_takes_adapters_and_whole_models_with_and_without_lora(original, with_lora, recipe, capsys):
     def given(folder):
         return [word for stage in ("sft", "reward") for word in (f"--{stage}.from", str(folder / "run" / stage))]
@@ -177,6 +179,7 @@ def test_the_papers_reward_model_gives_its_own_centred_score(original, shards):
     assert plain(IDS).logits.item() - plain.config.score_offset == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", [[], ["--quantization", "8bit"]])
 def test_ppo_starts_from_the_papers_checkpoints_and_keeps_their_offset(original, recipe, mode):
     save_as_the_paper_did(original)

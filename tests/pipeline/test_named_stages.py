@@ -51,6 +51,7 @@ def started_from(monkeypatch):
     return seen
 
 
+@pytest.mark.long
 def test_rivals_from_one_sft_model_are_rows_of_one_table(finished, original, all_end):
     save_base_model(Path("other"), vocabulary=400)
     command = write(
@@ -91,6 +92,7 @@ def test_rivals_from_one_sft_model_are_rows_of_one_table(finished, original, all
     assert main(["summarize", "run/rloo", "--post", "My cat sings."]) == 0
 
 
+@pytest.mark.long
 def test_best_of_n_keeps_the_response_that_its_rewards_rank_highest(finished):
     Path("rule.py").write_text(
         "import json\ndef letters(completions, subreddit):\n"
@@ -113,6 +115,7 @@ def test_best_of_n_keeps_the_response_that_its_rewards_rank_highest(finished):
     assert [row["summary"] for row in kept] == best and best != seen[::5]
 
 
+@pytest.mark.long
 def test_a_second_round_keeps_the_critic_and_the_reference_and_reads_the_new_pairs(finished, started_from):
     command = write(
         labels={"kind": "label", "start": "ppo", "pairs": 5, "rewards": ["reward"], "response_length": 8},
@@ -136,6 +139,7 @@ def test_a_second_round_keeps_the_critic_and_the_reference_and_reads_the_new_pai
     assert main([*command, "--labels.pairs=6"]) == 2
 
 
+@pytest.mark.long
 def test_a_judge_labels_pairs_and_its_verdicts_are_comparisons_as_they_are(finished, server, original):
     server.respond = lambda request: "[[A]]"  # the first slot, so that both orders together tie
     command = write(labels={"kind": "label", "pairs": 3, "judge": "openai:m", "response_length": 8})
@@ -152,6 +156,7 @@ def test_a_judge_labels_pairs_and_its_verdicts_are_comparisons_as_they_are(finis
     assert (joined["kept"], joined["dropped"]) == (alone["kept"] + 2, {"tie": 1})
 
 
+@pytest.mark.long
 def test_a_ballot_waits_for_its_votes(finished, capsys):
     command = write(votes={"kind": "label", "pairs": 4, "ballot": True, "response_length": 8}, again={"kind": "dpo"})
 
@@ -180,6 +185,7 @@ def test_a_ballot_waits_for_its_votes(finished, capsys):
     assert stages()["again"]["data"]["labels"]["votes"]["dropped"] == {"tie": 1, "no verdict": 1}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [[], ["--lora.r=4"]])
 @pytest.mark.parametrize("stage", ["sft", "reward", "ppo", "dpo"])
 def test_a_raised_budget_continues_a_finished_stage(original, with_lora, recipe, stage, options, capsys):
@@ -199,6 +205,7 @@ def test_a_raised_budget_continues_a_finished_stage(original, with_lora, recipe,
     assert "was 4 and is now 3" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_with_its_checkpoint_and_a_constant_rate_a_continued_stage_is_the_long_one(original, recipe):
     command = ["ppo", "tiny.yaml", *(f"--{name}.from={original}/run/{name}" for name in ("sft", "reward"))]
     command += ["--ppo.lr_scheduler_type=constant", "--ppo.keep_checkpoints", "--ppo.max_steps=-1"]
@@ -303,6 +310,7 @@ def test_no_stage_starts_from_a_policy_with_another_vocabulary(recipe, capsys):
     assert "another vocabulary" in capsys.readouterr().err and not Path("run").exists()
 
 
+@pytest.mark.long
 def test_stages_that_are_run_one_by_one_read_the_labels_defined_before_them_and_each_draws_its_own(finished):
     label = {"kind": "label", "pairs": 4, "rewards": ["reward"], "response_length": 8}
     sections = {"first": label, "again": {"kind": "dpo"}, "second": label}
@@ -314,12 +322,14 @@ def test_stages_that_are_run_one_by_one_read_the_labels_defined_before_them_and_
     assert list(stages()["again"]["data"]["labels"]) == ["first"] and first != second
 
 
+@pytest.mark.long
 def test_a_stage_that_leaves_the_recipe_stays_in_the_run(finished):
     assert main(write(best={"kind": "best_of_n", "n": 2})) == main(["ppo", "tiny.yaml"]) == main(["report", "run"]) == 0
 
     assert "best of 2 from sft" in Path("run/report.html").read_text() and "best" in stages()
 
 
+@pytest.mark.long
 def test_an_sft_stage_of_any_name_is_the_baseline_and_a_second_evaluation_is_reported(recipe, original):
     sections = {"mine": {"kind": "sft"}, "dpo": {"start": "mine"}, "reward": {"from": f"{original}/run/reward"}}
     sections["judged"] = {"kind": "eval", "judge": f"reward:{original}/run/reward", "pool_size": None}
@@ -355,6 +365,7 @@ def test_what_cannot_go_on_or_would_not_run_is_refused_and_the_run_stays_whole(f
     assert stages() == before and not Path("new").exists()
 
 
+@pytest.mark.long
 def test_a_saved_recipe_gives_the_same_stages(finished):
     command = write(labels={"kind": "label", "pairs": 2, "rewards": ["reward"]}, **{"round-2": {"kind": "dpo"}})
     assert main([*command, "--round-2.beta=0.2"]) == 0

@@ -45,6 +45,7 @@ def interrupted(monkeypatch, command, step):
         return main([*command, "--trainer.save_steps=1"]) == 130
 
 
+@pytest.mark.long
 def test_an_evaluation_that_fails_leaves_the_run_as_it_was_and_one_that_ends_leaves_no_old_rows(finished):
     Path("rule.py").write_text(FAILING)
     command = ["eval", "tiny.yaml", "--eval.temperature=1"]
@@ -75,6 +76,7 @@ def test_an_evaluation_whose_judge_fails_does_not_replace_a_complete_one(finishe
     assert main(command) == 0 and "judge" in stages()["eval"]
 
 
+@pytest.mark.long
 def test_a_finished_stage_stands_after_a_larger_budget_is_interrupted(finished, monkeypatch, capsys):
     Path("run/ppo/README.md").write_text("My own card.")
     before = contents("run")

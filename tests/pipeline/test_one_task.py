@@ -20,6 +20,7 @@ def log_of(stage):
     return json.loads(Path("run", stage, "trainer_state.json").read_text())["log_history"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("watched", ["reward", "mine.py:length", "run/reward"])
 def test_the_guards_reward_is_whatever_a_recipes_reward_can_be(finished, watched):
     Path("mine.py").write_text(LENGTH)
@@ -41,6 +42,7 @@ def test_a_guards_reward_stage_must_have_run(recipe, capsys):
     assert "ppo needs the result of reward" in capsys.readouterr().err
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("rewards", "weights", "name", "best"),
     [(["reward"], None, "reward", max), (["reward", "mine.py:length"], [1, -0.1], "length", min)],
@@ -88,6 +90,7 @@ def test_a_stop_token_is_left_out_of_the_text_unless_it_is_text():
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stated", [{}, {"missing_eos_score": -1}])
 def test_a_function_teaches_where_no_response_ends(recipe, stated):
     Path("mine.py").write_text(LENGTH)

@@ -34,6 +34,7 @@ def defined(source):
     return names["reward"]
 
 
+@pytest.mark.long
 def test_a_mapping_with_a_function_trains_as_a_file_with_its_name_does(recipe):
     Path("mine.py").write_text("def letters(completions):\n    return [text.count('e') for text in completions]\n")
     words = ["--stages=ppo", "--ppo.advantage_estimator=grpo", "--ppo.missing_eos_score=null"]
@@ -62,6 +63,7 @@ def test_a_mapping_with_a_function_trains_as_a_file_with_its_name_does(recipe):
     assert first["rewards/letters/mean"] == np.mean([one["rewards"]["letters"] for one in episodes[:4]])
 
 
+@pytest.mark.long
 def test_a_function_that_keeps_a_log_resumes_and_a_changed_one_is_refused(recipe, capsys):
     source = "calls, WORD = [], {!r}\ndef reward(completions):\n    calls.append(1)\n"
     source += "    return [text.count(WORD) for text in completions]"

@@ -39,6 +39,7 @@ def judged(finished, server):
     return stages()["eval"]
 
 
+@pytest.mark.long
 def test_the_eval_stage_judges_each_policy_once_and_sets_the_reward_model_beside_the_judge(
     judged, server, printed_json
 ):
@@ -65,6 +66,7 @@ def test_the_eval_stage_judges_each_policy_once_and_sets_the_reward_model_beside
     assert [path.name for path in Path("run/eval").glob("verdicts*")] == ["verdicts-mine.jsonl"]
 
 
+@pytest.mark.long
 def test_a_judge_that_fails_costs_no_other_figure_and_is_asked_only_for_the_rest(finished, server, capsys):
     before, command = stages()["eval"]["policies"], ["run", "tiny.yaml", *UNCHECKED, "--eval.judge_retries", "0"]
     command += ["--eval.pool_size", "null"]
@@ -79,6 +81,7 @@ def test_a_judge_that_fails_costs_no_other_figure_and_is_asked_only_for_the_rest
     assert server.requests and all(post in request["messages"][0]["content"] for request in server.requests)
 
 
+@pytest.mark.long
 def test_a_post_that_moderation_refuses_is_one_invalid_row_and_unreadable_verdicts_fail_the_command(finished, server):
     post = rows("run/eval/samples-sft.jsonl")[0]["prompt"].strip()
     refusal = 400, {"error": {"message": "Invalid prompt: your prompt was flagged", "code": "invalid_prompt"}}
@@ -91,6 +94,7 @@ def test_a_post_that_moderation_refuses_is_one_invalid_row_and_unreadable_verdic
     assert main(["eval", "tiny.yaml", *UNCHECKED, "--eval.judge", "openai:mute"]) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("goes_by", ["people", "length", "slot"])
 def test_only_a_judge_that_passes_its_report_card_gets_a_headline(finished, server, capsys, goes_by):
     chosen = {row["summaries"][row["choice"]]["text"].strip() for row in rows(SAMPLE / "comparisons/validation.jsonl")}

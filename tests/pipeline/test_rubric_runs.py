@@ -47,6 +47,7 @@ def by_hand(prompt, response):
     return (3 * (letter in response) + ("e" not in response)) / 4
 
 
+@pytest.mark.long
 def test_a_rubric_trains_chooses_labels_and_evaluates_at_the_cost_that_was_shown(server, printed_json, capsys):
     more = {"best": {"kind": "best_of_n", "n": 3}, "stages": ["ppo", "best", "labels", "eval"]}
     more["labels"] = {"kind": "label", "pairs": 5, "samples": 3, "rewards": RECIPE["rewards"]}
@@ -86,6 +87,7 @@ def test_a_changed_rubric_is_noticed_and_the_same_one_in_another_form_is_no_chan
     assert main(["run", "task.yaml"]) == 2 and "ppo.rewards" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_as_a_measure_of_which_less_is_better_an_unread_verdict_counts_as_met(server):
     measures = [{"from": "openai:m", "rubric": ["It has #", "It has ?"], "better": "lower"}]
     server.respond = lambda text: "Hm." if "It has ?" in text else "No"

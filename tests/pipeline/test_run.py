@@ -112,6 +112,7 @@ def test_a_moved_run_goes_on_from_its_own_recipe(finished, capsys):
     assert capsys.readouterr().err.count("is finished already") == 5 and not Path("run").exists()
 
 
+@pytest.mark.long
 def test_eval_command_evaluates_again_with_new_settings(finished, all_end):
     assert main(["eval", "tiny.yaml"]) == 0
     before = stages()["eval"]["policies"]["ppo"]
@@ -124,6 +125,7 @@ def test_eval_command_evaluates_again_with_new_settings(finished, all_end):
     assert hotter["kl"] < before["kl"]
 
 
+@pytest.mark.long
 def test_stage_commands_and_an_interrupted_stage_give_the_unbroken_run(original, recipe, monkeypatch, capsys):
     def interrupt_second_rollout(self, *inputs, step=PPOTrainer.training_step):
         if self.state.global_step == 1:
@@ -143,6 +145,7 @@ def test_stage_commands_and_an_interrupted_stage_give_the_unbroken_run(original,
     assert Path("run/ppo/checkpoint-2/critic/model.safetensors").is_file()
 
 
+@pytest.mark.long
 def test_from_skips_training_and_centres_a_reward_model_without_touching_it(original, recipe):
     shutil.copytree(original / "run/reward", "foreign")
     config = json.loads(Path("foreign/config.json").read_text())
@@ -230,6 +233,7 @@ def test_a_folder_in_use_or_with_foreign_files_is_refused(recipe, capsys):
     assert "Another trl_tldr is running" in printed and "files that trl_tldr did not write" in printed
 
 
+@pytest.mark.long
 def test_a_base_model_that_forbids_eos_gets_a_warning(original, recipe, capsys):
     shutil.copytree(original / "base", "stubborn")
     model = AutoModelForCausalLM.from_pretrained("stubborn")
@@ -321,6 +325,7 @@ def in_autocast(monkeypatch):
     return found
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("bf16", [True, False])
 def test_models_are_measured_in_the_precision_that_they_trained_in(recipe, bf16, in_autocast):
     assert main(["run", "tiny.yaml", "--stages=sft,reward,dpo,eval", f"--trainer.bf16={bf16}"]) == 0
@@ -330,6 +335,7 @@ def test_models_are_measured_in_the_precision_that_they_trained_in(recipe, bf16,
     assert {title: in_autocast[title] for title in titles} == dict.fromkeys(titles, bf16)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("bf16", [True, False])
 def test_models_from_elsewhere_are_measured_in_the_recipes_precision(original, recipe, bf16, in_autocast):
     save_base_model(Path("other"), vocabulary=500)
@@ -342,6 +348,7 @@ def test_models_from_elsewhere_are_measured_in_the_recipes_precision(original, r
     assert {title: in_autocast[title] for title in titles} == dict.fromkeys(titles, bf16)
 
 
+@pytest.mark.long
 def test_centring_reads_only_as_many_references_as_it_may(recipe, capsys):
     command = ["run", "tiny.yaml", "--stages=sft,reward", "--reward.max_center_rows=3"]
 

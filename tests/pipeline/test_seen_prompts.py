@@ -91,6 +91,7 @@ def test_its_prompts_are_known_wherever_it_is_named_and_on_other_data(arguments,
     assert left_out(*arguments, models=models) == 4 and left_out() == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_old", [False, True])
 def test_they_are_passed_on_through_a_second_run(is_old):
     write_posts("second", OTHERS, UNSEEN)

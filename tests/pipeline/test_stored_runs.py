@@ -49,6 +49,7 @@ def chat_runs(server):
     return server
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", ["tiny.yaml", "run/recipe.yaml"])
 def test_a_half_done_run_resumes_to_the_end_that_its_own_release_reached(stored, recipe, capsys):
     Path("half-done").rename("run")
@@ -81,6 +82,7 @@ def test_a_finished_run_stays_finished_and_every_command_reads_it(stored, printe
     assert main(["summarize", "finished", "--post", "My cat sings."]) == 0
 
 
+@pytest.mark.long
 def test_a_finished_run_takes_a_larger_budget_and_a_new_stage(stored):
     more = {"extends": "tiny.yaml", "output_dir": "finished", "stages": ["ppo", "again", "eval"]}
     Path("more.yaml").write_text(json.dumps(more | {"ppo": {"max_steps": 3}, "again": {"kind": "ppo", "start": "ppo"}}))
@@ -113,6 +115,7 @@ def test_a_run_without_fingerprints_stays_finished_and_later_changes_show(chat_r
     assert main(["run", "finished/recipe.yaml"]) == 2 and "the module helpers" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_a_checkpoint_without_checksums_resumes_to_the_end_that_its_own_release_reached(chat_runs, capsys):
     Path("half-done").rename("run")
 

@@ -36,6 +36,7 @@ def test_the_quickstart_survives_kills_at_random_moments(options):
     assert [outcome["differing"] for outcome in outcomes] == [[], []]
 
 
+@pytest.mark.long
 def test_checkpoints_that_a_kill_left_in_a_finished_stage_go_and_kept_ones_stay(recipe, monkeypatch):
     assert main(["sft", "tiny.yaml", "--sft.keep_checkpoints"]) == 0
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
@@ -48,6 +49,7 @@ def test_checkpoints_that_a_kill_left_in_a_finished_stage_go_and_kept_ones_stay(
     assert {path.parent.name for path in Path("run").glob("*/checkpoint-*")} == {"sft"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("saving", ["steps", "no"])
 def test_a_disk_that_takes_no_more_gets_a_message_and_the_same_command_goes_on(recipe, original, saving, capsys):
     command, before = ["sft", "tiny.yaml", f"--sft.save_strategy={saving}"], resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -82,6 +84,7 @@ def test_a_summary_longer_than_the_models_positions_is_dropped_and_counted(origi
     assert "leaves out 1 train completions that do not fit in the model" in capsys.readouterr().err
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("score", "is_flat"), [("1.0", True), ("len(text)", False)])
 def test_a_reward_that_never_varies_is_said_to_have_taught_nothing(finished, capsys, score, is_flat):
     Path("rule.py").write_text(f"def same(completions):\n    return [{score} for text in completions]\n")
@@ -93,6 +96,7 @@ def test_a_reward_that_never_varies_is_said_to_have_taught_nothing(finished, cap
     assert ("it has taught nothing" in printed.err) == ("so it taught PPO nothing" in printed.out) == is_flat
 
 
+@pytest.mark.long
 def test_a_run_opens_with_its_stages_and_ends_with_the_result_and_the_report(recipe, capsys):
     assert main(["run", "tiny.yaml", "--stages=sft,eval"]) == 0
     brief = capsys.readouterr()
@@ -103,6 +107,7 @@ def test_a_run_opens_with_its_stages_and_ends_with_the_result_and_the_report(rec
     assert "prompt tokens: min" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_validation_posts_that_are_also_trained_on_are_left_out_and_counted(recipe, caplog):
     shutil.copytree(SAMPLE / "summaries", "posts")
     assert main(["sft", "tiny.yaml", "--data.completions=posts"]) == 0 and "left out" not in caplog.text

@@ -145,6 +145,7 @@ OTHER_TASKS = ("chat", "math", "judge", "sentiment", "instructions")  # see test
 ON_POSTS = [name for name in shipped_recipes() if not name.startswith(OTHER_TASKS)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n == "pythia-6.9b-8bit" else pytest.mark.slow) for n in ON_POSTS]
 )

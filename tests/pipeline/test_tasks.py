@@ -62,6 +62,7 @@ def page():
     return re.sub(r"<(style|script).*?</\1>|<[^>]*>", " ", Path("run/report.html").read_text(), flags=re.S)
 
 
+@pytest.mark.long
 def test_everyone_gives_a_chat_reward_model_the_ids_that_it_trained_on(monkeypatch):
     """The policy answers with each pair's chosen response, and the judge is asked about the same pairs."""
     tokenizer, seen, layout_for = tiny_chat.tokenizer(), [], forward.layout_for
@@ -105,6 +106,7 @@ def ids(tokenizer, messages, **options):
     return tokenizer.apply_chat_template(messages, return_dict=True, **options)["input_ids"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [[], ["--lora.r", "2"]], ids=["whole", "lora"])
 def test_a_chat_run_needs_only_comparisons(options, capsys):
     figures = run(CHAT, "--stages", "reward,ppo,dpo,eval", *options)
@@ -134,6 +136,7 @@ def test_a_checked_answer_is_measured_before_and_after(capsys):
     assert "correct=" in shown.err and "pass@4" in shown.out and "PPO took correct from" in page()
 
 
+@pytest.mark.long
 def test_the_recipes_rewards_serve_every_stage_that_names_none(server):
     server.respond = lambda text: f"[[{1 + len(text) % 10}]]"
     tiny_chat.save_model("other", tiny.scorer("bert", vocab_size=VOCABULARY), template=None, specials=())
@@ -162,12 +165,14 @@ def test_the_recipes_rewards_serve_every_stage_that_names_none(server):
     assert main(["eval", "run/recipe.yaml"]) == 0 and len(server.requests) == asked and "did not apply" in page()
 
 
+@pytest.mark.long
 def test_prompts_that_no_reward_applies_to_are_left_out_and_counted():
     evaluation = run(CHECKED, "--rewards", "checks.py:sometimes")["eval"]
 
     assert (evaluation["posts"], evaluation["unscored_posts"]) == (3, 3) and "3 prompts are left out" in page()
 
 
+@pytest.mark.long
 def test_without_references_the_judge_compares_with_the_start(server):
     judged = run(CHECKED, "--eval.judge", "openai:m")["eval"]["judge"]
 
@@ -176,6 +181,7 @@ def test_without_references_the_judge_compares_with_the_start(server):
     assert "against the original model" in page()
 
 
+@pytest.mark.long
 def test_a_second_round_keeps_its_conversations():
     more = "labels: {kind: label, start: ppo, pairs: 4, rewards: [reward]}\nagain: {kind: reward, start: reward}\n"
 
@@ -185,6 +191,7 @@ def test_a_second_round_keeps_its_conversations():
     assert all(isinstance(row["prompt"], list) for row in rows("run/labels/verdicts.jsonl"))
 
 
+@pytest.mark.long
 def test_a_base_model_learns_a_borrowed_template(capsys):
     tiny_chat.save_model("plain", template=None, specials=())
     tiny_chat.write("talks", **{s: [{"messages": said(f"{s} {n}", "b")} for n in range(4)] for s in ("train", "val")})
@@ -217,6 +224,7 @@ def test_a_mistake_in_the_task_shows_before_any_work(override, message, capsys):
     assert message in capsys.readouterr().err and not Path("run/ppo").exists()
 
 
+@pytest.mark.long
 def test_generate_answers_as_the_plain_model_does_in_the_runs_format(capsys):
     run(CHECKED, "--stages=ppo", "--data.system_prompt=S")
     model, tokenizer = AutoModelForCausalLM.from_pretrained("run/ppo"), AutoTokenizer.from_pretrained("run/ppo")
@@ -236,6 +244,7 @@ def test_generate_answers_as_the_plain_model_does_in_the_runs_format(capsys):
     )
 
 
+@pytest.mark.long
 def test_samples_and_figures_reach_tensorboard():
     accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 
@@ -272,6 +281,7 @@ FAMILIES = (
 FAMILIES = (FAMILIES + "olmo2 olmo3 granite smollm3 lfm2 gemma4_text gpt_oss mamba").split()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [[], ["--lora.r=2"]], ids=["whole", "lora"])
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n == "granite" else pytest.mark.slow) for n in FAMILIES])
 def test_a_family_goes_through_a_whole_recipe(name, options):
@@ -289,6 +299,7 @@ def test_a_family_goes_through_a_whole_recipe(name, options):
     assert all(figures["eval"]["policies"][policy]["kl"] > 0 for policy in ("ppo", "dpo"))
 
 
+@pytest.mark.long
 def test_a_reward_function_may_be_called_reward():
     Path("checks.py").write_text("def reward(completion_ids):\n    return [len(ids) for ids in completion_ids]\n")
     Path("task.yaml").write_text(CHECKED.replace("checks.py:correct", "checks.py:reward"))

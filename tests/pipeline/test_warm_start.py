@@ -61,6 +61,7 @@ def imitated(monkeypatch):
     return seen
 
 
+@pytest.mark.long
 def test_the_policy_learns_the_revisions_and_its_gain_is_over_the_original(imitated, capsys):
     assert main(["run", "task.yaml"]) == main(["run", "run"]) == 0
 
@@ -71,6 +72,7 @@ def test_the_policy_learns_the_revisions_and_its_gain_is_over_the_original(imita
     assert main(["run", "task.yaml"]) == 2 and "drafts.revise" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_winners_train_beside_the_summaries(imitated):
     tiny_chat.write(
         "pairs", train=[{"prompt": "w20", "completion": "w7"}], validation=[{"prompt": "w21", "completion": "w8"}]
@@ -81,6 +83,7 @@ def test_winners_train_beside_the_summaries(imitated):
     assert sorted(imitated) == ["w5 w5 w5"] * 6 + ["w7"] and "summary_loss_after" in stages()["warm"]
 
 
+@pytest.mark.long
 def test_people_who_vote_for_a_response_that_broke_off_do_not_teach_it(imitated):
     command = ["run", "task.yaml", "--drafts.rewards=null", "--drafts.ballot=true", "--stages=drafts,warm"]
     assert main(command) == 3
@@ -134,6 +137,7 @@ def test_a_mistake_shows_before_any_stage(change, message, capsys):
     assert message in capsys.readouterr().err and not Path("run/drafts").exists()
 
 
+@pytest.mark.long
 def test_from_python_and_a_given_model_up_to_dpo():
     def revise(completions, address):
         return [" w5"] * len(completions)

@@ -124,6 +124,7 @@ class StopAt(TrainerCallback):
         control.should_training_stop = state.global_step == self.step
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("stage", "settings", "lora"),
     [

@@ -16,6 +16,7 @@ needs_deepspeed = pytest.mark.skipif(find_spec("deepspeed") is None, reason="nee
 ENGINES = [pytest.param("zero2", marks=needs_deepspeed), pytest.param("zero3", marks=needs_deepspeed), "fsdp2"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("engine", ENGINES[1:])
 def test_a_ppo_run_under_a_sharding_engine_gives_the_weights_of_one_process(engine):
     tiny.launch(engine, tiny.SCRIPTS / "engines.py", "ppo-grouped")

@@ -170,6 +170,7 @@ def test_a_trainer_without_a_guard_warns_of_a_collapse_and_of_nothing_else(caplo
     assert {alarm["signal"] for alarm in alarms_of(trainer.state)} <= COLLAPSE_SIGNALS.keys()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_with_a_kl_penalty_the_same_run_learns_without_an_alarm(seed):
     trainer = ppo(HACKED | {"seed": seed, "kl_coef": 0.1}, reward_model=share_of_w5)
@@ -178,6 +179,7 @@ def test_with_a_kl_penalty_the_same_run_learns_without_an_alarm(seed):
     assert sum(scores[-3:]) / 3 > 1.5 * scores[0] and tiny.logged(trainer, "guard/alarms")[-1] == 0
 
 
+@pytest.mark.long
 def test_a_hacked_run_is_warned_of_with_a_sample_and_a_resume_finds_the_same(caplog):
     unbroken = ppo(HACKED | SAVED | {"save_total_limit": None}, reward_model=share_of_w5)
     warned, alarms = caplog.text, alarms_of(unbroken.state)
@@ -206,6 +208,7 @@ def test_stop_without_a_healthy_checkpoint_is_an_error():
         ppo(HACKED | SAVED | {"guard": "stop", "guard_limits": '{"kl": 0}', "save_steps": 9}, reward_model=share_of_w5)
 
 
+@pytest.mark.long
 def test_a_second_reward_model_is_watched_and_does_not_train():
     opposite = tiny.scorer()
     opposite.score.weight.data.neg_()

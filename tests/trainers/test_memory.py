@@ -52,6 +52,7 @@ def count_recomputed(model):
     return calls
 
 
+@pytest.mark.long
 @every_stage
 def test_running_out_halfway_through_a_backward_pass_halves_the_passes_and_changes_nothing(stage, caplog):
     model = made(stage)
@@ -66,6 +67,7 @@ def test_running_out_halfway_through_a_backward_pass_halves_the_passes_and_chang
     assert "a training pass now holds at most" in caplog.text and "now checkpointed" not in caplog.text
 
 
+@pytest.mark.long
 @every_stage
 def test_when_no_pass_fits_activations_are_checkpointed_unless_that_is_off(stage, caplog):
     def failing_unless_recomputed():

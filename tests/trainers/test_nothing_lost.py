@@ -47,6 +47,7 @@ def usual_handlers():
     signal.signal(signal.SIGTERM, before[1])
 
 
+@pytest.mark.long
 @every_stage
 def test_ctrl_c_saves_the_step_under_way_and_a_resume_gives_the_unbroken_run(stage):
     with pytest.raises(KeyboardInterrupt):
@@ -219,6 +220,7 @@ def test_the_configs_resume_from_checkpoint_is_honoured(value):
     assert len(seen.steps) == 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("stage", "file"),
     [
@@ -252,6 +254,7 @@ def test_a_row_longer_than_the_models_positions_is_refused_before_training(stage
         tiny.trainer(stage, model, Dataset.from_list(rows), settings={"max_length": None})
 
 
+@pytest.mark.long
 def test_a_kill_that_follows_sigterm_in_mid_rollout_leaves_the_last_checkpoint_whole():
     """As a launcher does when its grace time is over. The only checkpoint must not have made room for the next."""
     settings, calls = SAVED | {"save_total_limit": 1}, []

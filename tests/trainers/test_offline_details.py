@@ -24,6 +24,7 @@ def whole_rows(dataset, column="completion"):
     return [torch.tensor([[*tiny.tokenizer().encode(row["prompt"] + row[column]), tiny.EOS]]) for row in dataset]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("micro_batch", [1, 3, 8])
 def test_paper_sft_loss_is_the_mean_of_each_whole_sequences_own_loss(micro_batch):
     model, rows = tiny.policy(), whole_rows(tiny.completions())

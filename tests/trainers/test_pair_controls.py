@@ -112,6 +112,7 @@ def test_confidence_is_the_mean_margin_after_the_first_epoch():
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("more", [{}, {"group_by_prompt": True}, {"data_collator": True}])
 def test_recorded_margins_are_the_models_own_and_survive_a_resume(more):
     settings = {"record_margins": True, "learning_rate": 0.0, "num_train_epochs": 2, "per_device_train_batch_size": 3}
@@ -235,6 +236,7 @@ def test_odin_has_the_loss_and_gradient_of_one_whole_batch_however_it_is_split(s
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lora", [False, True])
 def test_odin_resumes_with_both_heads_and_is_saved_with_the_quality_head_alone(lora):
     def trainer():
@@ -288,6 +290,7 @@ def test_length_regularised_dpo_starts_at_the_hand_worked_loss_in_training_and_e
     )
 
 
+@pytest.mark.long
 def test_length_regularisation_keeps_dpo_from_lengthening_its_answers():
     def mean_length(model):
         return fmean(map(len, tiny.sample(model, [(2,)] * 256, draw_noise(256, 40, [0]), 1.0, [tiny.EOS], 256)))

@@ -57,6 +57,7 @@ class CopyingReward(torch.nn.Module):
         self.body, self.score = self.Body(), torch.nn.Identity()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("paper", "lora"), [(True, False), *(pytest.param(both, both, marks=pytest.mark.slow) for both in (False, True))]
 )
@@ -79,6 +80,7 @@ def test_ppo_finds_the_best_policy(paper, lora):
     assert sum(response == (prompt[1],) * 2 for prompt, response in zip(prompts * 100, responses, strict=True)) >= 190
 
 
+@pytest.mark.long
 def test_ppo_settles_at_the_kl_regularised_optimum():
     """With one token and a reward of 1 for token 5, the best policy is π_ref · exp(reward / β), normalised."""
     model, prompt = tiny.policy(initializer_range=0.05), torch.tensor([[2, 5]])

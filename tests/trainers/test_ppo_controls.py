@@ -75,12 +75,14 @@ def test_the_length_penalty_shortens_responses():
     assert last(penalised, "response/length") < last(plain, "response/length") - 3
 
 
+@pytest.mark.long
 def test_a_length_only_reward_draws_length_to_its_target():
     short, long = (ppo(LEARNING | {"length_reward_target": n}, reward_model=None) for n in (3, 12))
 
     assert last(short, "response/length") < 6 < 11 < last(long, "response/length")
 
 
+@pytest.mark.long
 def test_an_adaptive_coefficient_holds_kl_down_or_lets_it_rise():
     settings = LEARNING | {"kl_coef": 0.1, "kl_horizon": 32, "max_steps": 16}
 

@@ -266,6 +266,7 @@ def test_a_response_that_does_not_end_scores_below_a_functions_scores(score, une
     assert rollouts[0].scores.tolist() == [score, unended]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("architecture", ["granite", "cohere"])
 @pytest.mark.parametrize("wrap", [lambda model: model, tiny.adapted])
 def test_a_decoder_without_a_classifier_class_gets_a_critic_that_resumes(architecture, wrap):

@@ -72,6 +72,7 @@ def test_a_reward_model_that_pads_with_eos_gives_transformers_score(given, recor
     assert rollouts[0].scores[0].item() == pytest.approx(plain(torch.tensor([[4, 5, 7, 0]])).logits.item(), abs=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stage", ["sft", "ppo"])
 def test_a_resume_goes_on_with_the_latest_run_and_the_earlier_ones_checkpoints_are_kept(stage):
     saving = {"save_strategy": "steps", "save_steps": 1, "lr_scheduler_type": "constant", "learning_rate": 1e-2}

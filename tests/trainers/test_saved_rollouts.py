@@ -51,6 +51,7 @@ class Crash(TrainerCallback):
             raise RuntimeError("The power went.")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("limit", [100, 0.0012])
 def test_a_resumed_run_saves_what_an_unbroken_one_does(limit):
     settings = CHECKPOINTS | {"max_rollouts_mb": limit}

@@ -6,6 +6,8 @@ from tiny import assert_close
 
 DEPEND_ON_LAYOUT = {"ppo-process-whitening", "ppo-trl"}
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
