@@ -21,6 +21,7 @@ from trl_tldr.rewards import correct_number
 from trl_tldr.tools import calculator
 
 RECIPE = "calculator-cpu"
+GROUP, TEMPERATURE = 4, 1.1  # cooler than the recipe, so that both sides write well-formed calls of like length
 PRECISIONS = {
     "fp32": (torch.float32, False),
     "autocast": (torch.float32, True),
@@ -36,7 +37,7 @@ def is_right(completions: list[Any], answer: list[Any], **_: Any) -> list[float 
 def one_step(package: str, precision: str, micro_batch: int, options: argparse.Namespace) -> dict[str, float]:
     library, recipe, (dtype, autocasts) = import_module(package), load_recipe(RECIPE), PRECISIONS[precision]
     rl, system = recipe.sections["rl"], {"system": recipe.data.system_prompt}
-    problems = [row for _, row in rows_in(options.problems, ())][: options.episodes // rl["num_generations"]]
+    problems = [row for _, row in rows_in(options.problems, ())][: options.episodes // GROUP]
     rows = [
         {"prompt": chat_in(system, [{"role": "user", "content": row["question"]}]).messages, "answer": row["answer"]}
         for row in problems
@@ -47,10 +48,10 @@ def one_step(package: str, precision: str, micro_batch: int, options: argparse.N
             max_steps=1,
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=options.episodes // micro_batch,
-            num_generations=rl["num_generations"],
+            num_generations=GROUP,
             max_completion_length=rl["response_length"],
             max_tool_calling_iterations=int(recipe.max_turns or 1) - 1,
-            temperature=rl["temperature"],
+            temperature=TEMPERATURE,
             bf16=autocasts,
             use_cpu=not torch.cuda.is_available(),
             gradient_checkpointing=False,

@@ -20,13 +20,13 @@ rl: &rl
   kind: ppo
   start: sft
   advantage_estimator: grpo
-  num_generations: 4
+  num_generations: 8
   global_batch_size: 128
   total_episodes: 5120
   num_ppo_epochs: 1
   response_length: 96
-  temperature: 1.1
-  learning_rate: 8.0e-5
+  temperature: 1.5  # after SFT a cooler policy repeats one wrong expression, and its group teaches nothing
+  learning_rate: 6.0e-5
   warmup_steps: 3
   kl_coef: 0
   num_sample_generations: 0
