@@ -205,3 +205,23 @@ def test_a_gain_with_other_tools_than_the_starts_is_in_doubt():
     run.evaluation["tools"]["original"] = []
 
     assert verdicts(run)[0].answer == "In doubt"
+
+
+@pytest.mark.parametrize(("shifts", "is_said"), [((2, 1), True), ((1, -1), False), ((-1, -2), False)])
+def test_the_leader_is_set_against_the_true_runner_up(shifts, is_said):
+    first, second = (run_with({"r": by}, {"r": 1}) for by in shifts)
+    samples = {"sft": first.samples("original"), "ppo": first.samples("ppo"), "dpo": second.samples("ppo")}
+    evaluation = sample_metrics(samples, "sft", Scoring({"r": 1}, {"r": 1})) | {"baseline": "sft"}
+    run = Results("run", {}, {"eval": evaluation}, {}, {f"samples-{name}": own for name, own in samples.items()})
+
+    assert any(text.startswith("PPO scores highest, surely ahead of DPO") for text in findings(run)[0]) == is_said
+
+
+def test_a_reward_that_is_the_same_for_every_response_is_the_first_doubt():
+    run = run_with({"r": 0}, {"r": 1})
+    assert "every response" not in main_doubts(run)[0]
+
+    for row in (*run.samples("original"), *run.samples("ppo")):
+        row["rewards"]["r"] = 2 / 3
+
+    assert main_doubts(run)[0] == "r gave every response 0.67, so it tells none from another."

@@ -107,6 +107,7 @@ def _found(run: Results) -> list[tuple[Concern, Finding]]:
 def _evaluated(run: Results) -> list[tuple[Concern, Iterator[Finding]]]:
     return [
         (Concern.DATA, _test_set(run)),
+        (Concern.GAIN, _constant_rewards(run)),
         (Concern.GAIN, _rewards(run)),
         (Concern.HACK, measure_findings(run)),
         (Concern.GAIN, _policies(run)),
@@ -241,6 +242,16 @@ def _test_set(run: Results) -> Iterator[Finding]:
         yield False, f"The policies' figures are on {prompts_text(run.evaluation)}, which has {counted(rows, 'row')}."
 
 
+def _constant_rewards(run: Results) -> Iterator[Finding]:
+    """As from a judge that says yes to everything. That all answers are right, or all wrong, is a result."""
+    rows = [row for name in run.policies for row in run.samples(name)]
+    for reward in run.scored_by:
+        values = {row["rewards"].get(reward) for row in rows if "rewards" in row} - {None}
+        is_rate, is_floored = is_zero_or_one(run.evaluation, reward), reward in run.evaluation.get("floors", ())
+        if len(rows) > 1 and len(values) == 1 and not (is_rate or is_floored):
+            yield True, f"{reward} gave every response {values.pop():.2f}, so it tells none from another."
+
+
 def _rewards(run: Results) -> Iterator[Finding]:
     """Those that are no reward stage, and no measure."""
     for reward in run.rewards:
@@ -350,11 +361,17 @@ def _by_other_measures(run: Results, policy: str) -> Iterator[Finding]:
 
 
 def _leader(run: Results) -> Iterator[Finding]:
+    """Where the baseline is first or second, the gains over it have said this."""
     sound = {name: row for name, row in run.policies.items() if name not in (REFERENCES, *run.collapsed)}
     gains = {name: row["score_gain"] for name, row in sound.items() if "score_gain" in row}
     if len(gains) > 1:
+        gains[str(run.baseline)] = 0.0
         first, second = sorted(gains, key=gains.__getitem__, reverse=True)[:2]
-        if (lead := change(run.samples(first), run.samples(second), "score")) and lead.value:
+        if (
+            run.baseline not in (first, second)
+            and (lead := change(run.samples(first), run.samples(second), "score"))
+            and lead.value
+        ):
             how = "surely ahead" if sign_of(lead.interval) == 1 else "but not surely ahead"
             yield False, f"{run.title(first)} scores highest, {how} of {run.title(second)}: {signed(*lead)}."
 
