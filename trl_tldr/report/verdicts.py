@@ -82,16 +82,8 @@ def verdicts(run: Results) -> list[Verdict]:
         own = [figure for figure in figures if policy in figure.gains]
         if trained_on.isdisjoint(run.scored_by):  # the score is then another stage's aim
             own.sort(key=lambda figure: figure.title not in trained_on)
-        mood, answer, reason = _decide(run, policy, baseline_title(start), own)
         part = _own_part(run, policy, own[0]) if own and own[0].keys else None
-        if mood in ("good", "unsure") and own and own[0].sign(policy) > 0:
-            if part and part.sign < 0:
-                mood, answer = "unsure", "In doubt"
-                reason = f"It is ahead of {baseline_title(start)}, but surely worse than {part.start}, its own start."
-            elif run.has_other_tools(policy, start):
-                mood, answer = "unsure", "In doubt"
-                reason = f"Its gain may come from its tools, which differ from those of {baseline_title(start)}."
-        found.append(Verdict(policy, start, mood, answer, reason, own, part))
+        found.append(Verdict(policy, start, *_decide(run, policy, start, own, part), own, part))
     return found
 
 
@@ -124,7 +116,10 @@ def _trained_on(run: Results, policy: str) -> set[str]:
     return {name for name in run.rewards if f"rewards/{name}/mean" in logged or name in named}
 
 
-def _decide(run: Results, policy: str, origin: str, figures: list[Figure]) -> tuple[Mood, str, str]:
+def _decide(
+    run: Results, policy: str, start: str, figures: list[Figure], part: OwnPart | None
+) -> tuple[Mood, str, str]:
+    origin = baseline_title(start)
     if policy in run.collapsed:
         return "bad", "No", "Its gain is not real: its answers have collapsed."
     if not figures:
@@ -137,6 +132,10 @@ def _decide(run: Results, policy: str, origin: str, figures: list[Figure]) -> tu
         return "bad", "No", f"It is surely worse than {origin}."
     if headline.sign(policy) == 0:
         return "unsure", "Not surely", f"Its difference from {origin} may be chance."
+    if part and part.sign < 0:
+        return "unsure", "In doubt", f"It is ahead of {origin}, but surely worse than {part.start}, its own start."
+    if run.has_other_tools(policy, start):
+        return "unsure", "In doubt", f"Its gain may come from its tools, which differ from those of {origin}."
     if worse := [one.title for one in figures if one.sign(policy) < 0]:
         return "unsure", "In doubt", f"It has gained, but is surely worse by {' and '.join(worse)}."
     if better := [one.title for one in figures if policy in one.confirms]:
