@@ -62,6 +62,11 @@ def test_a_file_of_lines_may_start_and_end_with_brackets(name, text):
     assert [one.text for one in read_rubric(name)] == ["[Vital] It is polite.", "It cites [1]"]
 
 
+def test_a_cell_that_spells_a_list_of_lists_is_no_line_of_text():
+    with pytest.raises(UserError, match="must be a text"):
+        criteria_in('[["It is polite.", 2],\n ["It is short.", 1]]')
+
+
 @pytest.mark.parametrize(
     ("rubric", "words"),
     [

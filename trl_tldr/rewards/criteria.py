@@ -25,7 +25,7 @@ _KEYS = {"text": "text", "criterion": "text", "description": "text", "weight": "
 _KEYS |= {"name": "name", "title": "name"}
 _LABELS = ("id", "tags")
 _YAML, _LINES = (".yaml", ".yml"), (".txt", ".md")
-_SPELLS_LIST = re.compile(r"""\[\s*["'{\u2018\u201c]|\{\s*["'\u2018\u201c]|\[[^\]]*\]\Z""")
+_SPELLS_LIST = re.compile(r"""\[\s*["'{\u2018\u201c]|\{\s*["'\u2018\u201c]|\[(?:\s*\[.*|[^\]]*)\]\Z""", re.S)
 _BULLET = re.compile(r"^(?:[-*\u2022]|\d+[.)])\s+")
 
 
